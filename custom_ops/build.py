@@ -1,0 +1,153 @@
+"""Compiles the core into one shared library. Needs g++ and nothing from Python but its own library.
+
+python custom_ops/build.py OUTPUT_FOLDER [--strict]
+"""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+SOURCES = Path(__file__).resolve().parent
+OBJECTS = SOURCES.parent / "build" / "objects"
+LIBRARY = "libpaddle_fast_core.so"
+WARNINGS = ["-Wall", "-Wextra"]
+
+# Narrowest first, and linked in this order: of an inline function that several objects contain,
+# the linker keeps the first copy, which must be the one that every processor can run.
+INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
+if platform.machine() == "x86_64":
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
+    INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mfma", "-mf16c"]
+
+
+class BuildError(RuntimeError):
+    """A compiler is missing or has failed."""
+
+
+def compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX", "g++"))
+
+
+def run(command: list[str]) -> str:
+    """Runs a build tool and returns what it printed."""
+    english = {**os.environ, "LC_ALL": "C"}
+    if shutil.which(command[0]) is None:
+        raise BuildError(f"{command[0]} was not found; install g++, or name a compiler in CXX")
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=english)
+    if done.returncode != 0:
+        raise BuildError(f"{shlex.join(command)}\n{done.stdout}{done.stderr}")
+    return done.stdout + done.stderr
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One source file and the command that compiles it."""
+
+    source: Path
+    command: tuple[str, ...]
+
+    @property
+    def target(self) -> Path:
+        key = hashlib.sha256(repr(self).encode()).hexdigest()[:12]
+        return OBJECTS / f"{self.source.stem}-{key}.o"
+
+    def messages(self) -> str:
+        """What the compiler said when it made the object file."""
+        return self.target.with_suffix(".log").read_text()
+
+    def compile(self) -> Path:
+        """Returns the object file, made again if any file that went into it has changed."""
+        target = self.target
+        # Written last, so a build that was killed leaves nothing that looks finished.
+        inputs = target.with_suffix(".inputs")
+        if inputs.exists() and target.exists():
+            paths = map(Path, shlex.split(inputs.read_text().replace("\\\n", " "))[1:])
+            made = target.stat().st_mtime_ns
+            if all(path.exists() and path.stat().st_mtime_ns < made for path in paths):
+                return target
+        OBJECTS.mkdir(parents=True, exist_ok=True)
+        inputs.unlink(missing_ok=True)
+        rule = target.with_suffix(".d")
+        dependencies = ["-MMD", "-MF", str(rule), "-MT", "object"]
+        log = run([*self.command, *dependencies, "-c", str(self.source), "-o", str(target)])
+        target.with_suffix(".log").write_text(log)
+        inputs.write_text(rule.read_text().replace("object :", "object:"))
+        return target
+
+
+def cpp_command(flags: list[str]) -> tuple[str, ...]:
+    # Without contraction, only multiply_add fuses, so every tile shape rounds alike.
+    base = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off"]
+    return (*compiler(), *base, "-fno-math-errno", f"-I{SOURCES}", *WARNINGS, *flags)
+
+
+def cpu_units(flags: list[str], with_cuda: bool) -> list[Unit]:
+    per_set = sorted(SOURCES.glob("cpu/*.isa.cc"))
+    units = []
+    for source in [*sorted(SOURCES.glob("core/*.cc")), *sorted(SOURCES.glob("cpu/*.cc"))]:
+        if source not in per_set:
+            switch = ["-DPF_WITH_CUDA"] if with_cuda and source.name == "api.cc" else []
+            units.append(Unit(source, cpp_command([*flags, *switch])))
+    for name, target in INSTRUCTION_SETS.items():
+        defines = [f"-DPF_ISA={name}", f'-DPF_ISA_HEADER="cpu/isa_{name}.h"']
+        units += [Unit(source, cpp_command([*flags, *target, *defines])) for source in per_set]
+    return units
+
+
+def compile_all(units: list[Unit]) -> list[Path]:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(Unit.compile, units))
+
+
+def link(units: list[Unit], output: Path, flags: list[str]) -> None:
+    """Compiles the units into `output`, which is replaced whole: a process may have it mapped."""
+    objects = map(str, compile_all(units))
+    output.parent.mkdir(parents=True, exist_ok=True)
+    partial = output.with_suffix(f".{os.getpid()}.partial")
+    # nodelete: the pool's workers outlive any dlclose.
+    options = ["-shared", "-pthread", f"-Wl,-soname,{output.name},-z,nodelete,-z,defs"]
+    run([*compiler(), *options, *objects, *flags, "-o", str(partial)])
+    partial.replace(output)
+
+
+def refuse_warnings(units: list[Unit]) -> None:
+    """Does the job of -Werror from the kept messages, so that checking costs no second build."""
+    for unit in units:
+        if "warning" in unit.messages():
+            raise BuildError(f"{unit.source} compiles with warnings:\n{unit.messages()}")
+
+
+def build(folder: Path, strict: bool = False) -> str:
+    """Fills `folder` with the core and the op shim's sources, and says what was built."""
+    units = cpu_units([], False)
+    link(units, folder / LIBRARY, [])
+    if strict:
+        refuse_warnings(units)
+    for source in [SOURCES / "core" / "paddle_fast.h", *SOURCES.glob("ops/*")]:
+        shutil.copyfile(source, folder / source.name)
+    return f"paddle_fast: built the CPU back end ({', '.join(INSTRUCTION_SETS)})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--strict", action="store_true", help="treat warnings as errors")
+    arguments = parser.parse_args()
+    try:
+        print(build(arguments.folder, arguments.strict))
+    except BuildError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

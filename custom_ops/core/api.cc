@@ -1,0 +1,79 @@
+// The C interface: picks the back end, and keeps exceptions from crossing.
+#include <cstdio>
+#include <new>
+
+#include "core/entries.h"
+
+namespace pf {
+namespace {
+
+#ifdef PF_WITH_CUDA
+constexpr bool kWithCuda = true;
+#else
+constexpr bool kWithCuda = false;
+#endif
+
+std::unique_ptr<Backend> make_backend(const pf_call& call, int threads) {
+  if (call.device == PF_CPU) return make_cpu_backend(call, threads);
+#ifdef PF_WITH_CUDA
+  return make_cuda_backend(call);
+#else
+  fail(PF_INVALID, "the tensors are on GPU ", call.device,
+       ", but paddle_fast was built without CUDA; reinstall it where nvcc and cuBLAS are found");
+#endif
+}
+
+void set_message(pf_call* call, const char* text) {
+  std::snprintf(call->message, sizeof call->message, "%s", text);
+}
+
+template <class Work>
+pf_status guarded(pf_call* call, Work work) {
+  try {
+    work();
+    return PF_OK;
+  } catch (const Error& error) {
+    set_message(call, error.what());
+    return error.status;
+  } catch (const std::bad_alloc&) {
+    set_message(call, "out of host memory");
+    return PF_OUT_OF_MEMORY;
+  } catch (const std::exception& error) {
+    set_message(call, error.what());
+    return PF_FAILED;
+  }
+}
+
+pf_status run(pf_call* call, void (*entry)(const Job&)) {
+  return guarded(call, [&] {
+    std::vector<Record> records = parse_records(call->request);
+    TensorList inputs("input", call->inputs, call->input_count);
+    const auto backend = make_backend(*call, records[0].integer("threads", 1, kMaxSize, 0));
+    entry({*call, *backend, records, inputs});
+  });
+}
+
+void fingerprint(const Job& job) {
+  job.require_all_read();
+  TensorList list("weight", job.call.weights, job.call.weight_count);
+  std::vector<Tensor> weights;
+  for (int i = 0; i < list.size(); ++i)
+    require_float("a weight", weights.emplace_back(list.take(i)));
+  require(!weights.empty(), "there is no weight to fingerprint");
+  void* out = job.backend.allocate(0, tensor_like(PF_INT32, {list.size(), kFingerprintSize}));
+  job.backend.fingerprint({job.backend.upload(weights), list.size(), static_cast<int32_t*>(out)});
+}
+
+}  // namespace
+}  // namespace pf
+
+pf_status pf_forward(pf_call* call) { return pf::run(call, pf::forward); }
+pf_status pf_generate(pf_call* call) { return pf::run(call, pf::generate); }
+pf_status pf_fingerprint(pf_call* call) { return pf::run(call, pf::fingerprint); }
+pf_status pf_kernel(pf_call* call) { return pf::run(call, pf::run_kernel); }
+
+pf_status pf_describe(pf_call* call) {
+  return pf::guarded(call, [&] {
+    pf::set_message(call, (pf::describe_cpu() + " cuda=" + (pf::kWithCuda ? "1" : "0")).c_str());
+  });
+}

@@ -1,0 +1,45 @@
+#include "core/backend.h"
+
+#include <algorithm>
+
+namespace pf {
+
+void* Backend::allocate(int output, const Tensor& like) {
+  const int64_t bytes = product({element_count(like), element_size(like.dtype)});
+  if (bytes == 0 && output == PF_SCRATCH) return nullptr;
+  void* memory = call_.allocate(call_.owner, output, &like);
+  if (!memory && bytes > 0) {
+    fail(PF_OUT_OF_MEMORY, "out of ", call_.device == PF_CPU ? "host" : "GPU", " memory for ",
+         bytes, " bytes; use a smaller batch, beam or length limit");
+  }
+  return memory;
+}
+
+std::vector<int64_t> Backend::download_integers(std::string_view name, const Tensor& tensor) {
+  const int64_t count = element_count(tensor);
+  if (tensor.dtype == PF_INT64) return download(static_cast<const int64_t*>(tensor.data), count);
+  require(tensor.dtype == PF_INT32, name, " is ", tensor, "; it must be int32 or int64");
+  const auto narrow = download(static_cast<const int32_t*>(tensor.data), count);
+  return {narrow.begin(), narrow.end()};
+}
+
+float* Backend::as_float32(std::string_view name, const Tensor& tensor) {
+  require_float(name, tensor);
+  const int64_t count = element_count(tensor);
+  if (tensor.dtype == PF_FLOAT32 || count == 0) return static_cast<float*>(tensor.data);
+  float* wide = temporary<float>(count);
+  convert({tensor.data, wide, tensor.dtype, PF_FLOAT32, count});
+  return wide;
+}
+
+char* Backend::scratch(int64_t bytes) {
+  if (bytes > scratch_bytes_) {
+    constexpr int kLine = 64;
+    scratch_bytes_ = std::max(bytes, scratch_bytes_ * 3 / 2);
+    char* memory = temporary<char>(scratch_bytes_ + kLine);
+    scratch_ = memory + -reinterpret_cast<uintptr_t>(memory) % kLine;
+  }
+  return scratch_;
+}
+
+}  // namespace pf

@@ -1,0 +1,107 @@
+// What the core asks of a device: memory, the kernels, and a way to repeat a step.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "core/kernels.h"
+#include "core/search.h"
+#include "core/tensor.h"
+
+namespace pf {
+
+struct Loop {
+  // Issues the same kernels with the same arguments every time, so a GPU may record and replay it.
+  std::function<void()> step;
+  const int32_t* running;  // Back-end memory. Steps after it reaches zero change nothing.
+  int max_steps;
+  std::chrono::steady_clock::time_point pause_at;  // At least one step runs.
+  size_t signature;                                // Equal for steps that issue the same kernels.
+};
+
+// Lives for one call, on one thread. Kernels run in order, perhaps after their method returns, and
+// are never given zero rows.
+class Backend {
+ public:
+  explicit Backend(const pf_call& call) : call_(call) {}
+  Backend(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  virtual void embed(const Embed&) = 0;
+  virtual void normalize(const Normalize&) = 0;
+  virtual void linear(const Linear&) = 0;
+  virtual void append(const Append&) = 0;
+  virtual void attend(const Attend&) = 0;
+  virtual void top_k(const TopK&) = 0;
+  virtual void sample(const Sample&) = 0;
+  virtual void convert(const Convert&) = 0;
+  virtual void fingerprint(const Fingerprint&) = 0;
+
+  // The three kernels of search_rules.h. `schedule` returns the step's number of rows.
+  virtual int schedule(const Search&) = 0;
+  virtual void constrain(const Search&, Rows logits, int rows) = 0;
+  virtual void advance(const Search&) = 0;
+
+  virtual void repeat(const Loop&) = 0;
+
+  // The host buffer is free to change, or complete, when these return.
+  virtual void copy_to_device(void* to, const void* from, int64_t bytes) = 0;
+  virtual void copy_to_host(void* to, const void* from, int64_t bytes) = 0;
+
+  void* allocate(int output, const Tensor& like);
+
+  // Uninitialised memory that lasts for the call.
+  template <class T>
+  T* temporary(int64_t count) {
+    const int64_t bytes = product({count, sizeof(T)});
+    return static_cast<T*>(allocate(PF_SCRATCH, tensor_like(PF_UINT8, {bytes})));
+  }
+
+  template <class T>
+  void upload(T* to, const std::vector<T>& values) {
+    if (!values.empty()) copy_to_device(to, values.data(), values.size() * sizeof(T));
+  }
+
+  template <class T>
+  T* upload(const std::vector<T>& values) {
+    T* to = temporary<T>(values.size());
+    upload(to, values);
+    return to;
+  }
+
+  template <class T>
+  void write_output(int output, const Tensor& like, const std::vector<T>& values) {
+    upload(static_cast<T*>(allocate(output, like)), values);
+  }
+
+  template <class T>
+  std::vector<T> download(const T* from, int64_t count) {
+    std::vector<T> values(count);
+    if (count > 0) copy_to_host(values.data(), from, count * sizeof(T));
+    return values;
+  }
+
+  std::vector<int64_t> download_integers(std::string_view name, const Tensor& tensor);
+
+  // The tensor's own data if it is float32, else a widened copy.
+  float* as_float32(std::string_view name, const Tensor& tensor);
+
+ protected:
+  // Working memory of one kernel. It only grows, so a loop soon stops allocating.
+  char* scratch(int64_t bytes);
+
+ private:
+  const pf_call& call_;
+  char* scratch_ = nullptr;
+  int64_t scratch_bytes_ = 0;
+};
+
+// `threads` of zero asks for the default.
+std::unique_ptr<Backend> make_cpu_backend(const pf_call& call, int threads);
+std::string describe_cpu();
+
+std::unique_ptr<Backend> make_cuda_backend(const pf_call& call);
+
+}  // namespace pf

@@ -1,0 +1,237 @@
+// The kernel contracts: what every back end computes. Pointers are back-end memory, strides count
+// elements, and all sums are float32. Outputs overlap no input unless a contract says so.
+#pragma once
+
+#include <cstdint>
+
+#include "core/paddle_fast.h"
+
+#ifdef __CUDACC__
+#define PF_SHARED __host__ __device__ inline
+#else
+#define PF_SHARED inline
+#endif
+
+namespace pf {
+
+constexpr float kInfinity = __builtin_huge_valf();
+
+template <class Integer>
+PF_SHARED constexpr Integer ceil_div(Integer value, int divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class Integer>
+PF_SHARED constexpr Integer round_up(Integer value, int multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+// Rows of floats, `stride` apart.
+struct Rows {
+  float* data = nullptr;
+  int64_t stride = 0;
+
+  PF_SHARED float* operator[](int64_t row) const { return data + row * stride; }
+  PF_SHARED Rows from_column(int64_t column) const { return {data + column, stride}; }
+};
+
+// Columns per panel: four AVX-512 registers, and whole cache lines in every dtype.
+constexpr int kPanel = 64;
+
+// Weights [in, out], in panels of columns. A packed tensor [ceil(out / 64), in, 64] and a plain one
+// [in, out] differ only in their strides; only the packed one may be read past column `out`.
+struct Matrix {
+  const void* data = nullptr;
+  int dtype = PF_FLOAT32;
+  int in = 0, out = 0;
+  bool packed = false;
+
+  PF_SHARED int64_t row_stride() const { return packed ? kPanel : out; }
+  PF_SHARED int64_t panel_stride() const { return packed ? int64_t{in} * kPanel : kPanel; }
+  PF_SHARED int64_t offset(int row, int column) const {
+    return column / kPanel * panel_stride() + row * row_stride() + column % kPanel;
+  }
+};
+
+enum class NormKind { kNone, kLayer, kRms };
+
+// (x - mean) / sqrt(variance + epsilon) * gain + bias. kRms takes the mean to be zero, and kNone
+// leaves x as it is.
+struct Norm {
+  NormKind kind = NormKind::kNone;
+  float epsilon = 0;
+  const float* gain = nullptr;  // [width], or null for ones
+  const float* bias = nullptr;  // [width], or null for zeros
+};
+
+// y = norm(x). y may be x.
+struct Normalize {
+  Rows x, y;
+  int rows, width;
+  Norm norm;
+};
+
+// y[r] = scale * column tokens[r] of table + positions[position[r]].
+struct Embed {
+  Rows y;
+  int rows;
+  const int32_t* tokens;
+  const int32_t* position;
+  Matrix table;  // [width, vocabulary], so that a tied head is the same tensor
+  float scale;
+  int zero_id;             // This token looks up as zeros; -1 for none.
+  const float* positions;  // [n, width], or null
+};
+
+enum class Activation { kNone, kRelu, kGelu, kGeluTanh, kSilu };
+enum class Combine { kStore, kAdd, kMultiply };
+
+// y (=, += or *=) activation(scale * norm(x) @ weight + bias).
+// On the CPU each element is summed in the order of `in`, whatever the rows and threads.
+// On a GPU, many rows times 16-bit weights round norm(x) to that type, scaled to stay in range.
+struct Linear {
+  Rows x, y;
+  int rows = 0;
+  Norm norm;
+  Matrix weight;
+  const float* bias = nullptr;  // [out], or null
+  float scale = 1;
+  Activation activation = Activation::kNone;
+  Combine combine = Combine::kStore;
+};
+
+// The keys or the values of one attention. A head's elements lie in chunks, `chunk_stride` apart;
+// in every layout but PaddleNLP's batch-major keys, one chunk is the whole head.
+struct Plane {
+  void* data = nullptr;
+  int64_t sequence_stride = 0, head_stride = 0, position_stride = 0;
+  int chunk = 0;
+  int64_t chunk_stride = 0;
+
+  PF_SHARED int64_t start(int sequence, int head, int position) const {
+    return sequence * sequence_stride + head * head_stride + position * position_stride;
+  }
+  PF_SHARED int64_t within(int element) const {
+    return element < chunk ? element : element / chunk * chunk_stride + element % chunk;
+  }
+};
+
+struct KeyValues {
+  Plane keys, values;
+  int dtype = PF_FLOAT32;
+  int heads = 0, head_size = 0;
+};
+
+// Writes row r of keys and values [rows, heads * head_size] at (sequence[r], position[r]).
+struct Append {
+  Rows keys, values;
+  int rows;
+  const int32_t* sequence;
+  const int32_t* position;
+  KeyValues cache;
+};
+
+// Added to the scores. Row r is query r % queries of batch entry r / queries. A stride of zero
+// broadcasts.
+struct Mask {
+  const float* data = nullptr;
+  int queries = 1;
+  int64_t batch_stride = 0, head_stride = 0, query_stride = 0, key_stride = 0;
+
+  PF_SHARED const float* row(int r, int head) const {
+    return data + r / queries * batch_stride + head * head_stride + r % queries * query_stride;
+  }
+};
+
+// Which keys each row sees: positions [0, visible[r]) of sequence[r]. With an ancestry table, that
+// sequence's position j is stored in sequence ancestry[sequence[r] * max_keys + j].
+struct Span {
+  const int32_t* sequence = nullptr;
+  const int32_t* visible = nullptr;
+  int max_keys = 0;  // No row sees more.
+  const int32_t* ancestry = nullptr;
+  Mask mask;
+
+  PF_SHARED int holder(int own_sequence, int position) const {
+    return ancestry ? ancestry[int64_t{own_sequence} * max_keys + position] : own_sequence;
+  }
+};
+
+// A score term that depends on key position - query position, clamped to [-reach, reach].
+struct DistanceBias {
+  const float* data = nullptr;  // [heads, 2 * reach + 1], or null
+  int reach = 0;
+
+  PF_SHARED float at(int head, int distance) const {
+    const int clamped = distance < -reach ? -reach : distance > reach ? reach : distance;
+    return data[int64_t{head} * (2 * reach + 1) + reach + clamped];
+  }
+};
+
+// y = softmax(scale * queries . keys + bias + mask) @ values, per head. Query head h reads cache
+// head h / (heads / cache.heads). A row that sees no key, or only keys at -infinity, gets zeros.
+struct Attend {
+  Rows queries, y;  // [rows, heads * head_size]
+  int rows, heads;
+  float scale;
+  KeyValues cache;
+  Span span;
+  const int32_t* position;  // of each query; read only for `bias`
+  DistanceBias bias;
+};
+
+// Each row's log-sum-exp and its `count` largest logits, largest first and the lower id on a tie.
+// Logits of -infinity are never listed: a short list is filled with id -1 and -infinity. A NaN or
+// +infinity makes the log-sum-exp not finite, and leaves the list unspecified.
+struct TopK {
+  Rows logits;
+  int rows, vocabulary, count;
+  int32_t* ids;        // [rows, count]
+  float* values;       // [rows, count]
+  float* log_sum_exp;  // [rows], or null
+};
+
+// Draws one token per row from softmax(logits / temperature), kept to the top_k likeliest (0: all;
+// ties stay) and then to the fewest that hold top_p of their mass. The token is the one at which
+// the kept mass, in id order, passes uniform[r] of its total. values - log_sum_exp is its
+// log-probability before the two cuts. Overwrites the logits.
+struct Sample {
+  Rows logits;
+  int rows, vocabulary;
+  float temperature, top_p;
+  int top_k;
+  const float* uniform;  // [rows], in [0, 1)
+  int32_t* ids;          // [rows]
+  float* values;         // [rows]
+  float* log_sum_exp;    // [rows]
+};
+
+// Between float dtypes, rounding to nearest even.
+struct Convert {
+  const void* from;
+  void* to;
+  int from_dtype, to_dtype;
+  int64_t count;
+};
+
+constexpr int kFingerprintSize = 64;
+
+// out[t][i] = the bits of the i-th of 64 evenly spaced elements of float tensor t.
+struct Fingerprint {
+  const pf_tensor* tensors;
+  int count;
+  int32_t* out;
+
+  PF_SHARED void take(int t, int i) const {
+    int64_t size = 1;
+    for (int axis = 0; axis < tensors[t].rank; ++axis) size *= tensors[t].shape[axis];
+    const int64_t at = (size - 1) * i / (kFingerprintSize - 1);
+    const void* data = tensors[t].data;
+    out[t * kFingerprintSize + i] = size == 0 ? 0
+                                    : tensors[t].dtype == PF_FLOAT32
+                                        ? static_cast<const int32_t*>(data)[at]
+                                        : static_cast<const uint16_t*>(data)[at];
+  }
+};
+
+}  // namespace pf

@@ -1,0 +1,164 @@
+#include "core/model.h"
+
+namespace pf {
+namespace {
+
+constexpr int kFormatVersion = 1;
+
+// A GPU warp keeps a head in registers.
+constexpr int kMaxHeadSize = 512;
+
+Attention read_attention(Record& record, WeightReader& weights, const Stack& stack) {
+  Attention a{};
+  a.cross = record.kind() == "cross_attention";
+  a.heads = record.size("heads");
+  a.cache_heads = record.integer("cache_heads", 1, a.heads, a.heads);
+  require(a.heads % a.cache_heads == 0, "cache_heads ", a.cache_heads, " must divide heads ",
+          a.heads);
+  a.head_size = record.integer("head_size", 1, kMaxHeadSize);
+  checked_size("heads x head_size", {a.heads, a.head_size});
+  a.scale = record.real("scale");
+  if (!a.cross && record.has("qkv")) {
+    a.inputs = {weights.projection("qkv", stack.width, a.query_width() + 2 * a.cache_width())};
+  } else {
+    const int source_width = a.cross ? stack.memory_width : stack.width;
+    a.inputs = {weights.projection("q", stack.width, a.query_width()),
+                weights.projection("k", source_width, a.cache_width()),
+                weights.projection("v", source_width, a.cache_width())};
+  }
+  a.out = weights.projection("out", a.query_width(), stack.width);
+  if (!a.cross) a.bias = weights.optional_distance_bias(a.heads);
+  return a;
+}
+
+FeedForward read_feed_forward(Record& record, WeightReader& weights, int width) {
+  const int inner = record.size("inner");
+  FeedForward f{weights.activation(), weights.projection("up", width, inner),
+                weights.projection("down", inner, width), std::nullopt};
+  if (record.has("gate")) f.gate = weights.projection("gate", width, inner);
+  return f;
+}
+
+void read_part(Record& record, WeightReader& weights, Stack& stack) {
+  const auto add_sublayer = [&](auto body) {
+    stack.sublayers.push_back({weights.optional_norm("norm_before", stack.width),
+                               weights.optional_norm("norm_after", stack.width), std::move(body)});
+  };
+  const std::string_view kind = record.kind();
+  if (kind == "self_attention" || kind == "cross_attention") {
+    add_sublayer(read_attention(record, weights, stack));
+  } else if (kind == "feed_forward") {
+    add_sublayer(read_feed_forward(record, weights, stack.width));
+  } else if (kind == "embedding" && !stack.embedding) {
+    stack.embedding = weights.embedding(stack.width);
+  } else if (kind == "head" && !stack.head) {
+    stack.head = {weights.projection("weight", stack.width, record.size("vocabulary")),
+                  record.real("scale", 1)};
+  } else {
+    fail(PF_INVALID, "the description has an unknown or repeated record '", kind, "'");
+  }
+}
+
+}  // namespace
+
+std::vector<const Attention*> Stack::attentions() const {
+  std::vector<const Attention*> found;
+  for (const Sublayer& sublayer : sublayers) {
+    if (const auto* attention = std::get_if<Attention>(&sublayer.body)) found.push_back(attention);
+  }
+  return found;
+}
+
+std::vector<Stack> read_model(const pf_call& call, Backend& backend) {
+  TensorList tensors("weight", call.weights, call.weight_count);
+  std::vector<Record> records = parse_records(call.model);
+  require(records[0].kind() == "model", "a description must start with a 'model' record");
+  const int version = records[0].size("version");
+  require(version == kFormatVersion, "the model has format version ", version,
+          ", but this paddle_fast reads version ", kFormatVersion, "; upgrade paddle-fast");
+  records[0].require_all_read();
+
+  std::vector<Stack> stacks;
+  for (auto record = records.begin() + 1; record != records.end(); ++record) {
+    WeightReader weights(*record, tensors, backend);
+    if (record->kind() == "stack") {
+      Stack& stack = stacks.emplace_back();
+      stack.width = record->size("width");
+      stack.memory_width = record->integer("memory_width", 1, kMaxSize, stack.width);
+      stack.final_norm = weights.optional_norm("final_norm", stack.width);
+    } else {
+      require(!stacks.empty(), "'", record->kind(), "' comes before any stack");
+      read_part(*record, weights, stacks.back());
+    }
+    record->require_all_read();
+  }
+  require(stacks.size() == 1 || stacks.size() == 2, "the description has ", stacks.size(),
+          " stacks; it must have one or two");
+  tensors.require_all_used();
+  return stacks;
+}
+
+std::string WeightReader::name(const std::string& key) const {
+  return std::string(record_.kind()) + " weight '" + key + "'";
+}
+
+Matrix WeightReader::matrix(const std::string& key, int in, int out) {
+  const Tensor& tensor = record_.tensor(key, tensors_);
+  const bool packed = tensor.rank == 3;
+  require_float(name(key), tensor);
+  if (packed) {
+    require_shape(name(key), tensor, {ceil_div(out, kPanel), in, kPanel});
+  } else {
+    require_shape(name(key), tensor, {in, out});
+  }
+  return {tensor.data, tensor.dtype, in, out, packed};
+}
+
+const float* WeightReader::optional_vector(const std::string& key, int size) {
+  const Tensor* tensor = record_.optional_tensor(key, tensors_);
+  if (!tensor) return nullptr;
+  require_shape(name(key), *tensor, {size});
+  return backend_.as_float32(name(key), *tensor);
+}
+
+Projection WeightReader::projection(const std::string& key, int in, int out) {
+  return {matrix(key, in, out), optional_vector(key + ".bias", out)};
+}
+
+Norm WeightReader::optional_norm(const std::string& key, int width) {
+  if (!record_.has(key)) return {};
+  const Norm norm{record_.choice<NormKind>(key, {"none", "layer", "rms"}),
+                  record_.real(key + ".epsilon"), optional_vector(key + ".gain", width),
+                  optional_vector(key + ".bias", width)};
+  require(norm.epsilon >= 0, key, ".epsilon is ", norm.epsilon, "; it must not be negative");
+  return norm;
+}
+
+DistanceBias WeightReader::optional_distance_bias(int heads) {
+  const Tensor* table = record_.optional_tensor("distance_bias", tensors_);
+  if (!table) return {};
+  const std::string label = name("distance_bias");
+  require_shape(label, *table, {heads, kAny});
+  require(table->shape[1] % 2 == 1, label, " is ", *table, "; its width must be odd");
+  return {backend_.as_float32(label, *table), checked_size(label, {table->shape[1] / 2})};
+}
+
+Embedding WeightReader::embedding(int width) {
+  Embedding e{};
+  e.table = matrix("table", width, record_.size("vocabulary"));
+  e.scale = record_.real("scale", 1);
+  e.zero_id = record_.integer("zero_id", 0, e.table.out - 1, -1);
+  if (const Tensor* positions = record_.optional_tensor("positions", tensors_)) {
+    require_shape(name("positions"), *positions, {kAny, width});
+    e.positions = backend_.as_float32(name("positions"), *positions);
+    e.max_positions = checked_size(name("positions"), {positions->shape[0]});
+  }
+  e.norm = optional_norm("norm", width);
+  return e;
+}
+
+Activation WeightReader::activation() {
+  return record_.choice<Activation>("activation", {"none", "relu", "gelu", "gelu_tanh", "silu"});
+}
+
+}  // namespace pf

@@ -1,0 +1,67 @@
+/* The C interface of the engine. It needs no Paddle, throws nothing and keeps no state between
+ * calls. docs/formats.md lists the fields of the `model` and `request` texts. */
+#ifndef PADDLE_FAST_H
+#define PADDLE_FAST_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define PF_API __attribute__((visibility("default")))
+
+enum { PF_MAX_RANK = 8, PF_MESSAGE_SIZE = 512, PF_CPU = -1, PF_SCRATCH = -1 };
+
+typedef enum { PF_FLOAT32, PF_FLOAT16, PF_BFLOAT16, PF_INT32, PF_INT64, PF_UINT8 } pf_dtype;
+
+typedef enum { PF_OK, PF_INVALID, PF_OUT_OF_MEMORY, PF_NOT_FINITE, PF_FAILED } pf_status;
+
+/* Dense, row-major, and on the device of the call. */
+typedef struct {
+  void* data;
+  int32_t dtype;
+  int32_t rank;
+  int64_t shape[PF_MAX_RANK];
+} pf_tensor;
+
+typedef struct {
+  const char* model;   /* The description; it names `weights` by index. */
+  const char* request; /* What to do; it names `inputs` by index. */
+  const pf_tensor* weights;
+  const pf_tensor* inputs;
+  int32_t weight_count;
+  int32_t input_count;
+  int32_t device; /* PF_CPU or a CUDA ordinal. */
+  void* stream;   /* cudaStream_t. Outputs are ready in stream order. */
+  /* Returns device memory for a tensor of the given dtype and shape, 16-byte aligned, or null.
+   * `output` is the index of a result, or PF_SCRATCH for memory that the caller may reuse, in
+   * stream order, once the call has returned. */
+  void* (*allocate)(void* owner, int32_t output, const pf_tensor* like);
+  void* owner;
+  char message[PF_MESSAGE_SIZE]; /* Set when the status is not PF_OK. */
+} pf_call;
+
+/* One pass of a stack over hidden states [B, T, D]. Caches among the inputs are written in place.
+ * Output: the new hidden states. */
+PF_API pf_status pf_forward(pf_call* call);
+
+/* A whole generation, or a slice of one.
+ * Outputs: ids int32 [B, K, T], lengths int32 [B, K], scores float32 [B, K], the number of rows
+ * still running int32 [1], and the state uint8 [n]. Only a first slice returns a real state; later
+ * slices take it as an input and advance it in place. */
+PF_API pf_status pf_generate(pf_call* call);
+
+/* Output: int32 [weights, 64], evenly spaced elements of each weight, as bits. */
+PF_API pf_status pf_fingerprint(pf_call* call);
+
+/* Runs the one kernel that `request` names, in place on `inputs`: the conformance suite's door. */
+PF_API pf_status pf_kernel(pf_call* call);
+
+/* Writes "key=value ..." about this build and machine into `message`. Reads no other field. */
+PF_API pf_status pf_describe(pf_call* call);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

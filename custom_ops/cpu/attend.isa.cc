@@ -1,0 +1,186 @@
+// The attention kernel. Neighbouring rows that read the same keys (an encoder's tokens, a
+// sentence's beams) go through in fours and share each load. A row is summed in the same order
+// alone and in a four.
+#include <algorithm>
+
+#include "cpu/thread_pool.h"
+#include "cpu/vec.h"
+#include "cpu/vector_kernels.h"
+
+namespace pf::cpu::PF_ISA {
+namespace {
+
+constexpr int kShared = 4;
+
+// One thread's memory. `width` is the head size in whole vectors.
+struct Desk {
+  int width;
+  int64_t capacity;  // Keys, in whole vectors.
+  const float** keys;
+  const float** values;
+  float* queries;  // [kShared, width]
+  float* scores;   // [kShared, capacity]
+  float* copies;   // [2, capacity, width], for caches that cannot be read in place
+};
+
+bool readable_in_place(const KeyValues& cache) {
+  return cache.dtype == PF_FLOAT32 && cache.head_size % kLanes == 0 &&
+         cache.keys.chunk == cache.head_size && cache.values.chunk == cache.head_size;
+}
+
+// Points vectors[j] at position j of the plane, as `width` floats.
+void gather(const Attend& a, const Plane& plane, int sequence, int head, int count, int width,
+            const float** vectors, float* copies) {
+  const int size = a.cache.head_size;
+  const bool in_place = readable_in_place(a.cache);
+  for (int j = 0; j < count; ++j) {
+    const int64_t start = plane.start(a.span.holder(sequence, j), head, j);
+    if (in_place) {
+      vectors[j] = static_cast<const float*>(plane.data) + start;
+      for (int i = 0; i < size; i += 16) __builtin_prefetch(vectors[j] + i, 0, 2);
+      continue;
+    }
+    float* copy = copies + int64_t{j} * width;
+    with_type(a.cache.dtype, [&](auto type) {
+      const auto* from = static_cast<const decltype(type)*>(plane.data) + start;
+      for (int i = 0; i < size; i += plane.chunk, from += plane.chunk_stride) {
+        for (int e = 0; e < plane.chunk; ++e) copy[i + e] = widen(from[e]);
+      }
+    });
+    std::fill(copy + size, copy + width, 0.0f);
+    vectors[j] = copy;
+  }
+  std::fill(vectors + count, vectors + round_up(count, kLanes), vectors[0]);
+}
+
+template <int kRows>
+void score(const Desk& desk, int count, float scale) {
+  constexpr int kKeys = kLanes / kRows;
+  for (int j = 0; j < count; j += kKeys) {
+    Vec products[kLanes] = {};
+    for (int i = 0; i < desk.width; i += kLanes) {
+      PF_UNROLL
+      for (int k = 0; k < kKeys; ++k) {
+        const Vec key = load(desk.keys[j + k] + i);
+        PF_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          Vec& total = products[r * kKeys + k];
+          total = multiply_add(load(desk.queries + r * desk.width + i), key, total);
+        }
+      }
+    }
+    float scores[kLanes];
+    store(scores, sums_of(products) * scale);
+    PF_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      std::memcpy(desk.scores + r * desk.capacity + j, scores + r * kKeys, kKeys * sizeof(float));
+    }
+  }
+}
+
+// Turns a row's scores into weights, zero past its own keys. Returns what normalises them.
+float weigh(const Attend& a, int row, int head, float* scores, int count) {
+  const int visible = a.span.visible[row];
+  if (a.bias.data) {
+    for (int j = 0; j < visible; ++j) scores[j] += a.bias.at(head, j - a.position[row]);
+  }
+  if (a.span.mask.data) {
+    const float* mask = a.span.mask.row(row, head);
+    for (int j = 0; j < visible; ++j) scores[j] += mask[j * a.span.mask.key_stride];
+  }
+  const int padded = round_up(count, kLanes);
+  std::fill(scores + visible, scores + padded, -kInfinity);
+  const float largest = largest_of(scores, padded);
+  const float total = exponentiate(scores, padded, largest == -kInfinity ? 0 : largest);
+  return total == 0 ? 0 : 1 / total;
+}
+
+// Elements from `first` on of each row's weighted values, in strips as wide as still fit.
+template <int kRows, int kVectors>
+void mix(const Desk& desk, int count, const float* scales, Rows y, int size, int first) {
+  for (; first + kVectors * kLanes <= desk.width; first += kVectors * kLanes) {
+    Vec total[kRows][kVectors] = {};
+    for (int j = 0; j < count; ++j) {
+      PF_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const Vec value = load(desk.values[j] + first + v * kLanes);
+        PF_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          total[r][v] = multiply_add(splat(desk.scores[r * desk.capacity + j]), value, total[r][v]);
+        }
+      }
+    }
+    PF_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      PF_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const int at = first + v * kLanes;
+        store_first(y[r] + at, total[r][v] * scales[r], size - at);
+      }
+    }
+  }
+  if constexpr (kVectors > 1) mix<kRows, kVectors / 2>(desk, count, scales, y, size, first);
+}
+
+template <int kRows>
+void attend_rows(const Attend& a, const Desk& desk, int row, int head) {
+  const int size = a.cache.head_size;
+  const int count = *std::max_element(a.span.visible + row, a.span.visible + row + kRows);
+  float scales[kRows];
+  for (int r = 0; r < kRows; ++r) {
+    const float* query = a.queries[row + r] + head * size;
+    for (int i = 0; i < size; i += kLanes) {
+      store(desk.queries + r * desk.width + i, load_first(query + i, size - i));
+    }
+  }
+  score<kRows>(desk, count, a.scale);
+  for (int r = 0; r < kRows; ++r) {
+    scales[r] = weigh(a, row + r, head, desk.scores + r * desk.capacity, count);
+  }
+  mix<kRows, kRows == 1 ? 4 : kRegisters / 8>(desk, count, scales,
+                                              {a.y[row] + head * size, a.y.stride}, size, 0);
+}
+
+// Rows [first, last) of one head. Keys are gathered once for each run of rows that share them.
+void attend_range(const Attend& a, const Desk& desk, int first, int last, int head) {
+  const int cache_head = head / (a.heads / a.cache.heads);
+  for (int row = first; row < last;) {
+    const int sequence = a.span.sequence[row];
+    int end = row + 1;
+    while (end < last && a.span.sequence[end] == sequence) ++end;
+    const int count = *std::max_element(a.span.visible + row, a.span.visible + end);
+    gather(a, a.cache.keys, sequence, cache_head, count, desk.width, desk.keys, desk.copies);
+    gather(a, a.cache.values, sequence, cache_head, count, desk.width, desk.values,
+           desk.copies + desk.capacity * desk.width);
+    for (; row + kShared <= end; row += kShared) attend_rows<kShared>(a, desk, row, head);
+    for (; row < end; ++row) attend_rows<1>(a, desk, row, head);
+  }
+}
+
+}  // namespace
+
+void attend(const Attend& a, const Workshop& shop) {
+  constexpr int kRowsPerItem = 32;
+  const int width = round_up(a.cache.head_size, kLanes);
+  const int64_t capacity = round_up(a.span.max_keys, 16);
+  const int64_t copies = readable_in_place(a.cache) ? 0 : 2 * capacity * width;
+  const int64_t desk_bytes =
+      round_up(2 * capacity * sizeof(float*) + 4 * (kShared * (width + capacity) + copies), 64);
+  // The cache comes from memory or from another core, which costs more than the arithmetic.
+  const int keys = *std::max_element(a.span.visible, a.span.visible + a.rows);
+  const int threads = shop.threads_for(int64_t{4} * a.rows * a.heads * width * keys);
+  char* memory = shop.scratch(threads * desk_bytes);
+
+  const int ranges = ceil_div(a.rows, kRowsPerItem);
+  parallel_for(threads, a.heads * ranges, [&](int item, int thread) {
+    const auto** vectors = reinterpret_cast<const float**>(memory + thread * desk_bytes);
+    float* queries = reinterpret_cast<float*>(vectors + 2 * capacity);
+    float* scores = queries + kShared * width;
+    const Desk desk{
+        width, capacity, vectors, vectors + capacity, queries, scores, scores + kShared * capacity};
+    const int first = item % ranges * kRowsPerItem;
+    attend_range(a, desk, first, std::min(first + kRowsPerItem, a.rows), item / ranges);
+  });
+}
+
+}  // namespace pf::cpu::PF_ISA

@@ -1,0 +1,21 @@
+// AVX2 with FMA and F16C: the intrinsics that vec.h builds on.
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/half.h"
+
+namespace pf::cpu::avx2 {
+
+constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
+using Vec = float __attribute__((vector_size(32)));
+
+inline Vec splat(float x) { return _mm256_set1_ps(x); }
+inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+
+inline Vec load(const Half* from) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+}
+
+}  // namespace pf::cpu::avx2

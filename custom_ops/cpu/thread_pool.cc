@@ -1,0 +1,166 @@
+#include "cpu/thread_pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <fstream>
+#include <mutex>
+#include <system_error>
+#include <thread>
+
+namespace pf::cpu {
+namespace {
+
+constexpr int kMaxThreads = 256;
+
+// Outlasts the serial gaps inside a step and between the calls of a Python loop. Waking a sleeper
+// costs tens of microseconds, which is several kernels.
+constexpr std::chrono::microseconds kSpinTime{500};
+
+// Waits while `busy()`, and gives up at the deadline.
+template <class Busy>
+bool spin_while(Busy busy, std::chrono::steady_clock::time_point deadline) {
+  for (int spins = 1; busy(); ++spins) {
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+    if (spins % 256 != 0) continue;
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::yield();  // The awaited thread may need this very core.
+  }
+  return true;
+}
+
+class Pool {
+ public:
+  // False if another caller has the workers.
+  bool try_run(int threads, int items, Task task, const void* closure) {
+    if (taken_.exchange(true, std::memory_order_acquire)) return false;
+    add_workers(threads - 1);
+    task_ = task;
+    closure_ = closure;
+    threads_ = threads;
+    for (int t = 0; t < threads; ++t) {
+      shares_[t].next.store(int64_t{items} * t / threads, std::memory_order_relaxed);
+      shares_[t].end = int64_t{items} * (t + 1) / threads;
+    }
+    gate_.store((job_of(gate_.load(std::memory_order_relaxed)) + 1) << 32 | kOpen);
+    if (sleepers_.load() > 0) {
+      const std::lock_guard<std::mutex> lock(mutex_);
+      wake_.notify_all();
+    }
+    work(0);
+    gate_.fetch_and(~kOpen);
+    spin_while([&] { return (gate_.load(std::memory_order_acquire) & kInside) != 0; },
+               std::chrono::steady_clock::time_point::max());
+    taken_.store(false, std::memory_order_release);
+    return true;
+  }
+
+ private:
+  // The gate holds the job's number, whether workers may still enter it, and how many are inside.
+  static constexpr uint64_t kOpen = uint64_t{1} << 31, kInside = kOpen - 1;
+  static uint64_t job_of(uint64_t gate) { return gate >> 32; }
+
+  void work(int thread) {
+    for (int i = 0; i < threads_; ++i) {
+      Share& share = shares_[(thread + i) % threads_];
+      for (int item; (item = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) {
+        task_(closure_, item, thread);
+      }
+    }
+  }
+
+  void serve(int thread) {
+    for (uint64_t seen = 0;;) {
+      const auto idle = [&] { return job_of(gate_.load()) == seen; };
+      if (!spin_while(idle, std::chrono::steady_clock::now() + kSpinTime)) {
+        std::unique_lock<std::mutex> lock(mutex_);
+        ++sleepers_;
+        wake_.wait(lock, [&] { return !idle(); });
+        --sleepers_;
+      }
+      uint64_t gate = gate_.load();
+      while ((gate & kOpen) && !gate_.compare_exchange_weak(gate, gate + 1)) continue;
+      seen = job_of(gate);
+      if (!(gate & kOpen)) continue;
+      if (thread < threads_) work(thread);
+      gate_.fetch_sub(1, std::memory_order_release);
+    }
+  }
+
+  void add_workers(int wanted) {
+    if (workers_ >= wanted) return;
+    // Workers inherit a full mask, so that signals go to the program's own threads.
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    try {
+      for (; workers_ < wanted; ++workers_) std::thread(&Pool::serve, this, workers_ + 1).detach();
+    } catch (const std::system_error&) {
+      // The threads that exist take the missing ones' shares.
+    }
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  }
+
+  struct alignas(64) Share {
+    std::atomic<int> next;
+    int end;
+  };
+
+  alignas(64) std::atomic<uint64_t> gate_{0};
+  Task task_ = nullptr;
+  const void* closure_ = nullptr;
+  int threads_ = 0;
+  alignas(64) std::atomic<bool> taken_{false};
+  std::atomic<int> sleepers_{0};
+  int workers_ = 0;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  Share shares_[kMaxThreads];
+};
+
+// Never destroyed: its workers run until the process ends. A forked child has none of them, and
+// starts a new pool.
+Pool& pool() {
+  static Pool* current = [] {
+    pthread_atfork(nullptr, nullptr, [] { new (&pool()) Pool; });
+    return new Pool;
+  }();
+  return *current;
+}
+
+int cgroup_cores() {
+  int64_t quota = 0, period = 0;
+  if (!(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period)) {
+    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") >> quota;
+    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_period_us") >> period;
+  }
+  if (quota <= 0 || period <= 0) return kMaxThreads;
+  return static_cast<int>(std::min<int64_t>((quota + period - 1) / period, kMaxThreads));
+}
+
+}  // namespace
+
+int available_cores() {
+  static const int quota = cgroup_cores();
+  cpu_set_t allowed;
+  const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                        ? CPU_COUNT(&allowed)
+                        : static_cast<int>(std::thread::hardware_concurrency());
+  return std::clamp(cores, 1, quota);
+}
+
+void run_items(int threads, int items, Task task, const void* closure) {
+  threads = std::min({threads, items, kMaxThreads});
+  if (threads > 1 && pool().try_run(threads, items, task, closure)) return;
+  for (int item = 0; item < items; ++item) task(closure, item, 0);
+}
+
+}  // namespace pf::cpu

@@ -1,0 +1,275 @@
+// The Paddle custom ops: each hands its tensors to one function of the core's C interface.
+// Exported graphs hold these names and signatures, so they never change; new inputs and options
+// arrive through the lists and the two texts.
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <iomanip>
+#include <locale>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "paddle/extension.h"
+#include "paddle_fast.h"
+
+namespace {
+
+using Tensors = std::vector<paddle::Tensor>;
+using Shape = std::vector<int64_t>;
+using Shapes = std::vector<Shape>;
+using Dtype = paddle::DataType;
+using Dtypes = std::vector<Dtype>;
+
+// In the order of pf_dtype.
+const Dtype kDtypes[] = {Dtype::FLOAT32, Dtype::FLOAT16, Dtype::BFLOAT16,
+                         Dtype::INT32,   Dtype::INT64,   Dtype::UINT8};
+
+// Paddle passes on only the text of an exception; the Python side reads the status back from it.
+template <class... Parts>
+[[noreturn]] void fail(pf_status status, const Parts&... parts) {
+  std::ostringstream message;
+  message << "[paddle_fast " << status << "] ";
+  (message << ... << parts) << "\n";
+  throw std::runtime_error(message.str());
+}
+
+// One call into the core, which takes all its memory from Paddle.
+class Call {
+ public:
+  Call(const Tensors& weights, const Tensors& inputs) {
+    if (weights.empty()) fail(PF_INVALID, "an op needs at least one weight");
+    for (const auto& tensor : weights) weights_.push_back(view(tensor, weights[0]));
+    for (const auto& tensor : inputs) inputs_.push_back(view(tensor, weights[0]));
+    place_ = weights[0].place();
+    call_.device = PF_CPU;
+    if (weights[0].is_cpu()) return;
+#ifdef PADDLE_WITH_CUDA
+    if (weights[0].is_gpu()) {
+      call_.device = place_.GetDeviceId();
+      call_.stream = weights[0].stream();
+      return;
+    }
+#endif
+    fail(PF_INVALID, "the tensors are on ", place_,
+         ", but this op library runs only on the CPU and, if built with CUDA, on NVIDIA GPUs; "
+         "`paddle-fast doctor` says what is missing");
+  }
+
+  Tensors run(pf_status (*entry)(pf_call*), const std::string& model, const std::string& request) {
+    call_.model = model.c_str();
+    call_.request = request.c_str();
+    call_.weights = weights_.data();
+    call_.weight_count = static_cast<int32_t>(weights_.size());
+    call_.inputs = inputs_.data();
+    call_.input_count = static_cast<int32_t>(inputs_.size());
+    call_.allocate = allocate;
+    call_.owner = this;
+    if (const pf_status status = entry(&call_); status != PF_OK) fail(status, call_.message);
+    return outputs_;
+  }
+
+ private:
+  static pf_tensor view(const paddle::Tensor& tensor, const paddle::Tensor& first) {
+    const Shape shape = tensor.shape();
+    const Dtype* dtype = std::find(std::begin(kDtypes), std::end(kDtypes), tensor.dtype());
+    if (dtype == std::end(kDtypes)) {
+      fail(PF_INVALID, "a tensor is ", tensor.dtype(),
+           "; numbers must be float32, float16 or bfloat16, and ids int32 or int64");
+    }
+    if (shape.size() > PF_MAX_RANK) fail(PF_INVALID, "a tensor has ", shape.size(), " axes");
+    pf_tensor result{
+        nullptr, static_cast<int32_t>(dtype - kDtypes), static_cast<int32_t>(shape.size()), {}};
+    std::copy(shape.begin(), shape.end(), result.shape);
+    if (tensor.numel() == 0) return result;
+    if (!tensor.initialized()) fail(PF_INVALID, "a tensor holds no values");
+    if (tensor.place() != first.place()) {
+      fail(PF_INVALID, "one tensor is on ", tensor.place(), " and the first weight on ",
+           first.place(), "; weights and inputs must be on one device");
+    }
+    result.data = const_cast<void*>(tensor.data());
+    return result;
+  }
+
+  static void* allocate(void* owner, int32_t output, const pf_tensor* like) {
+    Call& self = *static_cast<Call*>(owner);
+    try {
+      paddle::Tensor tensor = paddle::empty(Shape(like->shape, like->shape + like->rank),
+                                            kDtypes[like->dtype], self.place_);
+      if (output == PF_SCRATCH) {
+        self.scratch_.push_back(tensor);
+      } else {
+        self.outputs_.resize(std::max<size_t>(self.outputs_.size(), output + 1));
+        self.outputs_[output] = tensor;
+      }
+      return tensor.numel() == 0 ? nullptr : tensor.data();
+    } catch (const std::exception&) {
+      return nullptr;  // The core reports how much it asked for.
+    }
+  }
+
+  pf_call call_{};
+  paddle::Place place_;
+  std::vector<pf_tensor> weights_, inputs_;
+  Tensors outputs_, scratch_;
+};
+
+// ---- fusion_decoding: a whole generation
+
+Tensors decoding(const Tensors& weights, const Tensors& inputs, const std::string& model,
+                 const std::string& request) {
+  return Call(weights, inputs).run(pf_generate, model, request);
+}
+
+Shapes decoding_shapes(const Shapes&, const Shapes& inputs, const std::string&,
+                       const std::string& request) {
+  const std::string field = " returned=";
+  const size_t at = request.find(field);
+  const int64_t batch = inputs.at(0).empty() ? -1 : inputs[0][0];
+  const int64_t returned = at == std::string::npos ? -1 : std::atoi(&request[at + field.size()]);
+  return {{batch, returned, -1}, {batch, returned}, {batch, returned}, {1}, {-1}};
+}
+
+Dtypes decoding_dtypes(const Dtypes&, const Dtypes&) {
+  return {Dtype::INT32, Dtype::INT32, Dtype::FLOAT32, Dtype::INT32, Dtype::UINT8};
+}
+
+// ---- fusion_forward: one pass of a stack. The request counts the caches after the inputs.
+
+Tensors forward(const Tensors& weights, const Tensors& inputs, Tensors& caches,
+                const std::string& model, const std::string& request) {
+  Tensors all = inputs;
+  // Paddle takes no empty list, so a pass without caches brings a placeholder.
+  if (request.find("\ncache ") != std::string::npos) {
+    all.insert(all.end(), caches.begin(), caches.end());
+  }
+  return Call(weights, all).run(pf_forward, model, request);
+}
+
+Shapes forward_shapes(const Shapes&, const Shapes& inputs, const Shapes&, const std::string&,
+                      const std::string&) {
+  return {inputs.at(0)};
+}
+
+Dtypes forward_dtypes(const Dtypes&, const Dtypes& inputs, const Dtypes&) { return {inputs.at(0)}; }
+
+// ---- fusion_decoder: PaddleNLP's view of that pass, for one pre-norm ReLU layer and one step
+
+Tensors decoder(const paddle::Tensor& input, const paddle::Tensor& memory,
+                const paddle::Tensor& memory_lengths, const Tensors& all_weights,
+                paddle::Tensor& keys, paddle::Tensor& values, paddle::Tensor& memory_cache,
+                int step, int heads, int head_size, int memory_width, bool joined) {
+  constexpr size_t kWeights = 26, kInnerWeight = 22;
+  if (all_weights.size() != kWeights || all_weights[kInnerWeight].shape().empty()) {
+    fail(PF_INVALID, "fusion_decoder takes the 26 weights of a decoder layer");
+  }
+  const Shape shape = input.shape();
+  if (shape.size() != 3 || shape[1] != 1) {
+    fail(PF_INVALID, "from_tensor must have the shape [batch, 1, d_model]");
+  }
+
+  std::ostringstream model;
+  model.imbue(std::locale::classic());
+  model << std::setprecision(9);
+  Tensors weights;
+  size_t next = 0;
+  const auto take = [&](const std::string& weight, const std::string& bias) {
+    model << " " << weight << "=" << weights.size() << " " << bias << "=" << weights.size() + 1;
+    weights.insert(weights.end(), {all_weights[next], all_weights[next + 1]});
+    next += 2;
+  };
+  const auto linear = [&](const std::string& name) { take(name, name + ".bias"); };
+  const auto sublayer = [&](const char* kind) {
+    model << "\n" << kind << " norm_before=layer norm_before.epsilon=1e-5";
+    take("norm_before.gain", "norm_before.bias");
+  };
+  const auto attention = [&](const char* kind, bool qkv) {
+    sublayer(kind);
+    model << " heads=" << heads << " head_size=" << head_size
+          << " scale=" << 1 / std::sqrt(std::max(head_size, 1));
+    if (qkv) {
+      linear("qkv");
+      next += 4;
+    } else {
+      for (const char* name : {"q", "k", "v"}) linear(name);
+    }
+    linear("out");
+  };
+  model << "model version=1\nstack width=" << shape[2] << " memory_width=" << memory_width;
+  attention("self_attention", joined);
+  attention("cross_attention", false);
+  sublayer("feed_forward");
+  model << " activation=relu inner=" << all_weights[kInnerWeight].shape().back();
+  linear("up");
+  linear("down");
+
+  const std::string layouts = keys.shape().size() == 5 ? "keys.layout=bhctx values.layout=bhtd"
+                                                       : "keys.layout=tbw values.layout=tbw";
+  const std::string request =
+      "forward hidden=0 memory=1 memory_lengths=2 step=" + std::to_string(step) +
+      "\ncache keys=3 values=4 " + layouts +
+      "\ncache keys=5 values=5 keys.layout=btw values.layout=btw values.plane=1";
+  return Call(weights, {input, memory, memory_lengths, keys, values, memory_cache})
+      .run(pf_forward, model.str(), request);
+}
+
+Shapes decoder_shapes(const Shape& input, const Shape&, const Shape&, const Shapes&, const Shape&,
+                      const Shape&, const Shape&) {
+  return {input};
+}
+
+Dtypes decoder_dtypes(Dtype input, Dtype, Dtype, const Dtypes&, Dtype, Dtype, Dtype) {
+  return {input};
+}
+
+// ---- fusion_fingerprint: a few elements of each weight, to notice when they change
+
+Tensors fingerprint(const Tensors& weights) {
+  return Call(weights, {}).run(pf_fingerprint, "", "fingerprint");
+}
+
+Shapes fingerprint_shapes(const Shapes& weights) {
+  return {{static_cast<int64_t>(weights.size()), -1}};
+}
+
+Dtypes fingerprint_dtypes(const Dtypes&) { return {Dtype::INT32}; }
+
+}  // namespace
+
+PD_BUILD_OP(fusion_decoding)
+    .Inputs({paddle::Vec("Weights"), paddle::Vec("Inputs")})
+    .Outputs({"Ids", "Lengths", "Scores", "Running", "State"})
+    .Attrs({"model: std::string", "request: std::string"})
+    .SetKernelFn(PD_KERNEL(decoding))
+    .SetInferShapeFn(PD_INFER_SHAPE(decoding_shapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(decoding_dtypes));
+
+PD_BUILD_OP(fusion_forward)
+    .Inputs({paddle::Vec("Weights"), paddle::Vec("Inputs"), paddle::Vec("Caches")})
+    .Outputs({"Out", paddle::Vec("NewCaches")})
+    .Attrs({"model: std::string", "request: std::string"})
+    .SetInplaceMap({{paddle::Vec("Caches"), paddle::Vec("NewCaches")}})
+    .SetKernelFn(PD_KERNEL(forward))
+    .SetInferShapeFn(PD_INFER_SHAPE(forward_shapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(forward_dtypes));
+
+PD_BUILD_OP(fusion_decoder)
+    .Inputs({"Input", "Memory", "MemSeqLen", paddle::Vec("Weights"), "OldSelfCacheKey",
+             "OldSelfCacheValue", "OldMemCache"})
+    .Outputs({"DecoderOutput", "NewSelfCacheKey", "NewSelfCacheValue", "NewMemCache"})
+    .Attrs({"step: int", "n_head: int", "size_per_head: int", "memory_hidden_dim: int",
+            "is_fuse_qkv: bool"})
+    .SetInplaceMap({{"OldSelfCacheKey", "NewSelfCacheKey"},
+                    {"OldSelfCacheValue", "NewSelfCacheValue"},
+                    {"OldMemCache", "NewMemCache"}})
+    .SetKernelFn(PD_KERNEL(decoder))
+    .SetInferShapeFn(PD_INFER_SHAPE(decoder_shapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(decoder_dtypes));
+
+PD_BUILD_OP(fusion_fingerprint)
+    .Inputs({paddle::Vec("Weights")})
+    .Outputs({"Out"})
+    .SetKernelFn(PD_KERNEL(fingerprint))
+    .SetInferShapeFn(PD_INFER_SHAPE(fingerprint_shapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(fingerprint_dtypes));

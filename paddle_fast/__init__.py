@@ -1,0 +1,63 @@
+"""Fast Transformer text generation for PaddlePaddle.
+
+The names in `__all__` are the public interface; every module beneath this one is private.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import warnings
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._model import Generation, Model, load
+    from .layers._decoder import (
+        InferTransformerDecoder,
+        get_op_cache_config,
+        infer_transformer_decoder,
+        transfer_param,
+    )
+    from .layers._faster_decoder import FasterDecoder
+
+__all__ = [
+    "FasterDecoder",
+    "Generation",
+    "InferTransformerDecoder",
+    "Model",
+    "get_op_cache_config",
+    "infer_transformer_decoder",
+    "load",
+    "transfer_param",
+]
+
+# Imported on first use: the core, and the command's help and diagnosis, work without Paddle.
+_HOMES = ["._model", ".layers._decoder", ".layers._faster_decoder"]
+
+_NO_PADDLE = (
+    "paddle_fast needs PaddlePaddle. For a CPU, install paddlepaddle (the extra paddle-fast[cpu]); "
+    "for an NVIDIA GPU, paddlepaddle-gpu (the extra paddle-fast[gpu]). Install only one of them."
+)
+
+if importlib.util.find_spec("paddle") is None:
+    warnings.warn(_NO_PADDLE, stacklevel=2)
+
+
+def _require_paddle() -> None:
+    if importlib.util.find_spec("paddle") is None:
+        raise ImportError(_NO_PADDLE)
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        _require_paddle()
+        for home in _HOMES:
+            module = importlib.import_module(home, __name__)
+            if hasattr(module, name):
+                globals()[name] = getattr(module, name)
+                return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

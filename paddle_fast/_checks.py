@@ -1,0 +1,54 @@
+"""Argument checks whose errors name the value and the rule."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+import numpy as np
+
+_T = TypeVar("_T")
+
+
+def integer(name: str, value: Any, low: int = 0, high: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} is {value!r}; it must be an integer")
+    if int(value) < low or (high is not None and int(value) > high):
+        bounds = f"at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{name} is {value}; it must be {bounds}")
+    return int(value)
+
+
+def real(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is {value!r}; it must be a number")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} is {value}; it must be finite")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} is {value!r}; it must be True or False")
+    return bool(value)
+
+
+def choice(name: str, value: _T, choices: Collection[Any]) -> _T:
+    if value not in list(choices):
+        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
+    return value
+
+
+def sequence(name: str, value: Any) -> list[Any]:
+    """A list, tuple, array or tensor, as a list."""
+    listed = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(listed, list | tuple):
+        raise TypeError(f"{name} is {value!r}; it must be a list")
+    return list(listed)
+
+
+def token_ids(name: str, value: Any, vocabulary: int) -> list[int]:
+    ids = sequence(name, value)
+    return [integer(f"{name}[{i}]", token, 0, vocabulary - 1) for i, token in enumerate(ids)]

@@ -1,0 +1,52 @@
+"""Between NumPy arrays and Paddle tensors."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import numpy as np
+import paddle
+
+from .models._packing import DTYPES
+from .ops._calls import Tensor
+
+
+def find_place(device: str | None) -> Any:
+    """Paddle's current device unless one is named."""
+    name = paddle.get_device() if device is None else device
+    match = re.fullmatch(r"cpu|gpu(?::(\d+))?", name) if isinstance(name, str) else None
+    if match is None:
+        raise ValueError(f"device is {name!r}; it must be 'cpu', 'gpu' or 'gpu:N'")
+    if name == "cpu":
+        return paddle.CPUPlace()
+    if not paddle.is_compiled_with_cuda():
+        raise ValueError(f"device is {name!r}, but this Paddle has no CUDA; use paddlepaddle-gpu")
+    index, count = int(match[1] or 0), paddle.device.cuda.device_count()
+    if index >= count:
+        raise ValueError(f"device is {name!r}, but Paddle sees {count} GPU(s)")
+    return paddle.CUDAPlace(index)
+
+
+def to_tensor(array: np.ndarray, place: Any) -> Tensor:
+    """An eager tensor, even while a graph is being built. On the CPU it shares the memory."""
+    if array.dtype == DTYPES["bfloat16"]:
+        array = array.view(np.uint16)  # Paddle's stand-in for it.
+    on_cpu = isinstance(place, paddle.CPUPlace)
+    return paddle.base.core.eager.Tensor(value=array, place=place, zero_copy=on_cpu)
+
+
+def to_array(tensor: Tensor) -> np.ndarray:
+    array = tensor.numpy()
+    return array.view(DTYPES["bfloat16"]) if tensor.dtype == paddle.bfloat16 else array
+
+
+def place_of(tensor: Tensor) -> Any:
+    place = tensor.place
+    return paddle.CUDAPlace(place.gpu_device_id()) if place.is_gpu_place() else paddle.CPUPlace()
+
+
+def require_tensor(name: str, value: Any) -> Tensor:
+    if not paddle.is_tensor(value):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a paddle.Tensor")
+    return value

@@ -1,0 +1,206 @@
+"""PaddleNLP's fused decoder, one step at a time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import nn
+
+from .. import _checks
+from .._tensors import place_of, require_tensor, to_array, to_tensor
+from ..models._packing import DTYPES
+from ..ops import _library
+from ..ops._calls import Plane, Tensor, fusion_decoder, fusion_forward
+from ._inspect import describe_stack
+from ._weights import LayerWeights
+
+
+def infer_transformer_decoder(
+    from_tensor: Tensor,
+    memory_tensor: Tensor,
+    mem_seq_len: Tensor,
+    self_ln_weight: Tensor,
+    self_ln_bias: Tensor,
+    self_q_weight: Tensor,
+    self_q_bias: Tensor,
+    self_k_weight: Tensor,
+    self_k_bias: Tensor,
+    self_v_weight: Tensor,
+    self_v_bias: Tensor,
+    self_out_weight: Tensor,
+    self_out_bias: Tensor,
+    cross_ln_weight: Tensor,
+    cross_ln_bias: Tensor,
+    cross_q_weight: Tensor,
+    cross_q_bias: Tensor,
+    cross_k_weight: Tensor,
+    cross_k_bias: Tensor,
+    cross_v_weight: Tensor,
+    cross_v_bias: Tensor,
+    cross_out_weight: Tensor,
+    cross_out_bias: Tensor,
+    ffn_ln_weight: Tensor,
+    ffn_ln_bias: Tensor,
+    ffn_inter_weight: Tensor,
+    ffn_inter_bias: Tensor,
+    ffn_out_weight: Tensor,
+    ffn_out_bias: Tensor,
+    old_self_cache_key: Tensor,
+    old_self_cache_value: Tensor,
+    old_mem_cache: Tensor,
+    step: int,
+    n_head: int,
+    size_per_head: int,
+    memory_hidden_dim: int,
+    is_fuse_qkv: bool = False,
+) -> list[Tensor]:
+    """One pre-norm ReLU layer for one position, through the op `fusion_decoder`.
+
+    Returns the output [B, 1, D] and the three caches, which are written in place. With
+    `is_fuse_qkv`, `self_q` holds Q, K and V side by side, and `self_k` and `self_v` are not read.
+    """
+    if is_fuse_qkv:
+        self_k_weight = self_v_weight = self_q_weight
+        self_k_bias = self_v_bias = self_q_bias
+    arguments = dict(locals())
+    names = infer_transformer_decoder.__code__.co_varnames[:32]
+    tensors = [require_tensor(name, arguments[name]) for name in names]
+    attributes = {
+        "step": _checks.integer("step", step),
+        "n_head": _checks.integer("n_head", n_head, 1),
+        "size_per_head": _checks.integer("size_per_head", size_per_head, 1),
+        "memory_hidden_dim": _checks.integer("memory_hidden_dim", memory_hidden_dim, 1),
+        "is_fuse_qkv": bool(is_fuse_qkv),
+    }
+    _library.register()
+    return fusion_decoder(tensors[:3], tensors[3:29], tensors[29:], attributes)
+
+
+def get_op_cache_config(
+    use_batch_major_op_cache: bool, size_per_head: int, is_fp16: bool
+) -> tuple[bool, int]:
+    """Whether the batch-major layout can be used, and the x of its keys [B, H, d / x, N, x]."""
+    x = 8 if is_fp16 else 4
+    usable = use_batch_major_op_cache is True and size_per_head % x == 0
+    return (True, x) if usable else (False, 1)
+
+
+def transfer_param(
+    p: Tensor, is_bias: bool = False, dtype: str = "float16", restore_data: bool = False
+) -> Tensor:
+    """`p` if it has that dtype, else a new parameter that does. The values are always kept."""
+    target = DTYPES[_checks.choice("dtype", dtype, DTYPES)]
+    values = to_array(require_tensor("p", p))
+    if values.dtype == target:
+        return p
+    with np.errstate(over="ignore"):
+        cast = values.astype(target)
+    if np.any(np.isinf(cast) & ~np.isinf(values)):
+        raise ValueError(f"p holds {np.abs(values).max()}, which is too large for {dtype}")
+    tensor = to_tensor(cast, place_of(p)).clone()
+    return paddle.base.framework.EagerParamBase.from_tensor(tensor, trainable=not p.stop_gradient)
+
+
+class InferTransformerDecoder(nn.Layer):
+    """All layers of a `paddle.nn.TransformerDecoder` for one position, without its final norm.
+
+    It shares the decoder's parameters, never changes them, and adds no state keys.
+    """
+
+    def __init__(
+        self,
+        decoder: nn.TransformerDecoder,
+        n_head: int,
+        size_per_head: int,
+        decoder_lib: str | None = None,
+        use_fp16_decoder: bool = False,
+        use_batch_major_op_cache: bool = False,
+    ) -> None:
+        super().__init__()
+        records = describe_stack(decoder, nn.TransformerDecoder, final_norm=False)
+        actual = records[1][1]["heads"], records[1][1]["head_size"]
+        if (n_head, size_per_head) != actual:
+            raise ValueError(
+                f"n_head and size_per_head are {n_head} and {size_per_head}; the decoder's are "
+                f"{actual[0]} and {actual[1]}"
+            )
+        _library.register(decoder_lib)
+        self.n_head = n_head
+        self.size_per_head = size_per_head
+        self.use_batch_major_op_cache = use_batch_major_op_cache
+        # In a tuple, so that Paddle does not take it for a sublayer.
+        self._decoder = (decoder,)
+        self._memory_width = records[0][1]["memory_width"]
+        self._weights = LayerWeights(records, "float16" if use_fp16_decoder else None)
+
+    def refresh(self) -> None:
+        """Makes the float16 copies again. Needed only after editing single elements in place."""
+        self._weights.refresh()
+
+    def forward(
+        self,
+        from_tensor: Tensor,
+        memory_tensor: Tensor,
+        mem_seq_len: Tensor,
+        self_cache_key: Tensor,
+        self_cache_value: Tensor,
+        mem_cache: Tensor,
+        step: Any,
+        memory_hidden_dim: int,
+        is_fuse_qkv: bool,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Returns the output [B, 1, D] and the three caches, each with a leading axis of layers.
+
+        The key cache's rank picks the layout. Time-major caches, [L, step, B, D], come back one
+        position longer. Batch-major ones and `mem_cache` are written in place. The weights' shapes
+        show whether Q, K and V are joined, so `is_fuse_qkv` changes no result.
+        """
+        (decoder,) = self._decoder
+        layers = len(decoder.layers)
+        inputs = {
+            "hidden": require_tensor("from_tensor", from_tensor),
+            "memory": require_tensor("memory_tensor", memory_tensor),
+            "memory_lengths": require_tensor("mem_seq_len", mem_seq_len),
+            "step_tensor": step if paddle.is_tensor(step) else None,
+        }
+        fields = {"step": None if paddle.is_tensor(step) else _checks.integer("step", step)}
+        if memory_hidden_dim != self._memory_width:
+            raise ValueError(
+                f"memory_hidden_dim is {memory_hidden_dim}; the decoder's is {self._memory_width}"
+            )
+        if len(from_tensor.shape) != 3 or from_tensor.shape[1] not in (1, -1):
+            raise ValueError(f"from_tensor has the shape {from_tensor.shape}; it must be [B, 1, D]")
+
+        batch_major = len(require_tensor("self_cache_key", self_cache_key).shape) == 6
+        for name, cache, rank in [
+            ("self_cache_key", self_cache_key, 6 if batch_major else 4),
+            ("self_cache_value", self_cache_value, 5 if batch_major else 4),
+            ("mem_cache", mem_cache, 5),
+        ]:
+            shape = require_tensor(name, cache).shape
+            if len(shape) != rank or shape[0] not in (layers, -1):
+                raise ValueError(
+                    f"{name} has the shape {shape}; it needs {rank} axes, the first of them for "
+                    f"the {layers} layers"
+                )
+        caches = [self_cache_key, self_cache_value, mem_cache]
+        if not batch_major:
+            caches[:2] = map(_one_position_longer, caches[:2])
+
+        key_layout, value_layout = ("bhctx", "bhtd") if batch_major else ("tbw", "tbw")
+        planes = []
+        for i in range(layers):
+            planes.append((Plane(0, key_layout, i), Plane(1, value_layout, i)))
+            planes.append((Plane(2, "btw", 2 * i), Plane(2, "btw", 2 * i + 1)))
+        weights = self._weights.tensors(decoder)
+        output, (keys, values, memory) = fusion_forward(
+            self._weights.description, weights, inputs, fields, caches, planes
+        )
+        return output, keys, values, memory
+
+
+def _one_position_longer(cache: Tensor) -> Tensor:
+    layers, _, batch, width = cache.shape if paddle.in_dynamic_mode() else paddle.shape(cache)
+    return paddle.concat([cache, paddle.zeros([layers, 1, batch, width], cache.dtype)], axis=1)

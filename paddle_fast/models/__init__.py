@@ -1,0 +1,1 @@
+"""Private: one file per family turns a checkpoint into a description and weights."""

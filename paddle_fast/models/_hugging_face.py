@@ -1,0 +1,132 @@
+"""What Hugging Face folders have in common: weights, tokenizer and generation settings."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (lets safetensors hand out bfloat16 arrays)
+import numpy as np
+import safetensors
+
+from .. import _checks
+from .._options import OPTIONS
+from ._checkpoint import Checkpoint, Profile
+from ._config import Config
+from ._description import Record
+from ._tokenizers import JsonTokenizer
+
+# By Hugging Face's name.
+ACTIVATIONS = {
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+# Settings that change what is generated and that we do not offer, with their neutral values.
+_UNSUPPORTED: dict[str, Any] = {
+    "begin_suppress_tokens": [],
+    "diversity_penalty": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": None,
+    "forced_decoder_ids": None,
+    "guidance_scale": 1,
+    "min_p": 0,
+    "num_beam_groups": 1,
+    "penalty_alpha": 0,
+    "sequence_bias": None,
+    "stop_strings": None,
+    "suppress_tokens": [],
+    "typical_p": 1,
+}
+
+
+class SafeTensors(Mapping[str, np.ndarray]):
+    """A folder's weights, sharded or not, read when they are asked for."""
+
+    def __init__(self, folder: Path) -> None:
+        index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
+        if single.exists():
+            files = {single}
+        elif index.exists():
+            files = {folder / name for name in Config(index).get("weight_map").values()}
+        else:
+            raise FileNotFoundError(
+                f"{folder} has no model.safetensors; save the model with safe serialisation"
+            )
+        self._files = {name: file for file in files for name in self._open(file).keys()}  # noqa: SIM118
+
+    @staticmethod
+    def _open(file: Path) -> Any:
+        try:
+            return safetensors.safe_open(file, "numpy")
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{file} is damaged: {error}") from None
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        # Opened anew each time: pages of a mapping that stays open count as the process's memory.
+        return self._open(self._files[name]).get_tensor(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+
+def _generation_defaults(settings: Config) -> dict[str, Any]:
+    for key, neutral in _UNSUPPORTED.items():
+        if settings.get(key, neutral) != neutral:
+            raise ValueError(f"{settings.name(key)} is {settings.get(key)!r}; it is not supported")
+    defaults = {key: settings.get(key) for key in OPTIONS if settings.values.get(key) is not None}
+    # These two count the start token.
+    for total, new in [("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")]:
+        if length := settings.get(total, 0):
+            defaults.setdefault(new, _checks.integer(settings.name(total), length) - 1)
+    return defaults
+
+
+def checkpoint(
+    config: Config,
+    records: list[Record],
+    tensors: SafeTensors,
+    spare: Collection[str],
+    max_positions: int | None = None,
+    task_prefixes: Mapping[str, str] | None = None,
+) -> Checkpoint:
+    """A family's records, with the tokenizer and generation settings that lie beside `config`."""
+    path = config.path.with_name("generation_config.json")
+    settings = Config(path) if path.exists() else config
+    for key in ("decoder_start_token_id", "eos_token_id", "pad_token_id"):
+        settings.values[key] = settings.get(key, config.get(key, None))
+    sizes = [fields["vocabulary"] for _, fields in records if "vocabulary" in fields]
+
+    def token(key: str) -> int | None:
+        return None if settings.get(key, None) is None else settings.token(key, sizes[-1])
+
+    profile = Profile(
+        rule="hugging_face",
+        source_vocabulary=sizes[0],
+        vocabulary=sizes[-1],
+        start_id=settings.token("decoder_start_token_id", sizes[-1]),
+        pad_id=token("pad_token_id"),
+        max_positions=max_positions,
+        defaults=_generation_defaults(settings),
+        first_id=token("forced_bos_token_id"),
+        last_id=token("forced_eos_token_id"),
+        task_prefixes=dict(task_prefixes or {}),
+    )
+    definition = config.path.with_name("tokenizer.json")
+    tokenizer = JsonTokenizer(definition) if definition.exists() else None
+    return Checkpoint(records, tensors, spare, profile, tokenizer)

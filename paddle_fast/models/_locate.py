@@ -1,0 +1,54 @@
+"""From a folder or a hub name to the family that reads it."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from . import _paddlenlp, _t5
+from ._checkpoint import Checkpoint
+from ._config import Config
+
+# By model_type.
+_FAMILIES = {"t5": _t5.load}
+
+_HUB_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-*-of-*.safetensors",
+]
+
+
+def find_folder(name: str | os.PathLike[str]) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise NotADirectoryError(f"{path} is a file; give the folder that holds the model")
+    if not (isinstance(name, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)):
+        raise FileNotFoundError(f"the model folder {path} does not exist")
+    import huggingface_hub  # Slow to import, and folders do not need it.
+
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_HUB_FILES))
+    except Exception as error:  # Each version of the hub's HTTP client has its own errors.
+        reason = str(error).strip().partition("\n")[0]
+        raise FileNotFoundError(
+            f"{name!r} is not a folder, and Hugging Face did not supply it: {reason}"
+        ) from error
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    if (folder / "config.json").exists():
+        config = Config(folder / "config.json")
+        return _FAMILIES[config.choice("model_type", _FAMILIES)](config)
+    if any(folder.glob("*.pdparams")):
+        return _paddlenlp.load(folder)
+    raise FileNotFoundError(
+        f"{folder} holds no model: it needs a config.json (Hugging Face) or a .pdparams file and "
+        "its YAML (PaddleNLP)"
+    )

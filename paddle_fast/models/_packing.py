@@ -1,0 +1,145 @@
+"""Turns stored tensors into the arrays that the core reads (docs/formats.md, packed weights)."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ._description import Array, Matrix, Weight
+
+PANEL = 64
+DTYPES = {
+    "float32": np.dtype(np.float32),
+    "float16": np.dtype(np.float16),
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+}
+PRECISIONS = ("auto", *DTYPES)
+
+# Matrices are converted in pieces of about this many elements, which stay in the cache.
+_PIECE = 1 << 18
+
+
+class _Slab:
+    """Hands out zeroed arrays from large mappings, which the kernel can back with huge pages.
+
+    A step reads every weight once, so with 4 KB pages it would miss the TLB on every page.
+    """
+
+    _SIZE = 256 << 20
+
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.uint8)
+
+    def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+        size = math.prod(shape) * dtype.itemsize
+        if size > self._free.size:
+            mapping = mmap.mmap(-1, max(size, self._SIZE), mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):  # A kernel without huge pages.
+                mapping.madvise(mmap.MADV_HUGEPAGE)
+            self._free = np.frombuffer(mapping, np.uint8)
+        taken, self._free = self._free[:size], self._free[-(-size // 64) * 64 :]
+        return taken.view(dtype).reshape(shape)
+
+
+def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
+    rows = max(1, _PIECE // array.shape[1])
+    return (array[first : first + rows] for first in range(0, len(array), rows))
+
+
+def _fits(parts: list[np.ndarray], dtype: np.dtype[Any]) -> bool:
+    def exact(piece: np.ndarray) -> bool:
+        return np.array_equal(piece.astype(dtype).astype(piece.dtype), piece)
+
+    with np.errstate(over="ignore"):
+        return all(part.dtype == dtype or all(map(exact, _pieces(part))) for part in parts)
+
+
+def _storage(parts: list[np.ndarray], precision: str) -> np.dtype[Any]:
+    if precision in DTYPES:
+        return DTYPES[precision]
+    for name in ("bfloat16", "float16"):
+        if _fits(parts, DTYPES[name]):
+            return DTYPES[name]
+    if precision == "auto":
+        return DTYPES["float32"]
+    in_range = all(np.abs(piece).max() <= 65504 for part in parts for piece in _pieces(part))
+    return DTYPES["float16" if in_range else "bfloat16"]
+
+
+def _pack_matrix(
+    weight: Matrix, parts: list[np.ndarray], precision: str, slab: _Slab
+) -> np.ndarray:
+    shape = (-(-sum(weight.outputs) // PANEL), weight.inputs, PANEL)
+    packed = slab.take(shape, _storage(parts, precision))
+    column = 0
+    for name, part in zip(weight.names, parts, strict=True):
+        rest = part.T if weight.transposed else part
+        while rest.shape[1]:
+            panel, first = divmod(column, PANEL)
+            width = min(PANEL - first, rest.shape[1])
+            try:
+                with np.errstate(over="raise"):
+                    packed[panel, :, first : first + width] = rest[:, :width].astype(packed.dtype)
+            except FloatingPointError:
+                raise ValueError(
+                    f"{name} holds {np.abs(part).max()}, which is too large for {packed.dtype}; "
+                    "choose another precision"
+                ) from None
+            rest, column = rest[:, width:], column + width
+    return packed
+
+
+def _read(weight: Weight, tensors: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    parts = [tensors[name] for name in weight.names]
+    for name, shape, part in zip(weight.names, weight.shapes, parts, strict=True):
+        if part.shape != shape:
+            raise ValueError(
+                f"the weight {name} has the shape {list(part.shape)}; the model's settings need "
+                f"{list(shape)}"
+            )
+        if part.dtype not in (*DTYPES.values(), np.float64):
+            raise ValueError(f"the weight {name} is {part.dtype}; it must be a float type")
+    return parts
+
+
+def _make_array(weight: Array, parts: list[np.ndarray]) -> np.ndarray:
+    made = weight.make(*parts) if weight.make else np.concatenate(parts)
+    return np.ascontiguousarray(made, np.float32)
+
+
+def pack(
+    weights: Iterable[Weight], tensors: Mapping[str, np.ndarray], precision: str
+) -> Iterator[np.ndarray]:
+    """Each weight's array, one at a time.
+
+    `precision` is a dtype's name; "auto", for the narrowest dtype that loses no bit of a matrix;
+    or "16-bit", which is "auto" but rounds where that would take float32.
+    """
+    slab = _Slab()
+    for weight in weights:
+        if isinstance(weight, Matrix):
+            yield _pack_matrix(weight, _read(weight, tensors), precision, slab)
+        else:
+            yield _make_array(weight, _read(weight, tensors))
+
+
+def check_names(
+    stored: Collection[str], needed: Collection[str], spare: Collection[str] = ()
+) -> None:
+    """A checkpoint holds what is needed, and otherwise only what is known to be `spare`."""
+    missing = sorted(set(needed) - set(stored))
+    stray = sorted(set(stored) - set(needed) - set(spare))
+    for names, fault in [(missing, "lacks"), (stray, "has no use for")]:
+        if names:
+            subject = "the checkpoint" if fault == "lacks" else "the model"
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            raise ValueError(
+                f"{subject} {fault} the weights {', '.join(names[:3])}{more}; the checkpoint and "
+                "the model's settings must match"
+            )

@@ -1,0 +1,118 @@
+"""A PaddleNLP translation folder: a YAML, a .pdparams file and, for text, vocabularies."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from . import _transformer as t
+from ._checkpoint import Checkpoint, Profile
+from ._config import Config, read_text
+from ._description import Record
+from ._pdparams import read_pdparams
+from ._tokenizers import WordTokenizer
+
+
+def only_file(folder: Path, usual: str, *patterns: str) -> Path:
+    found = sorted(path for pattern in patterns for path in folder.glob(pattern))
+    if folder / usual in found:
+        return folder / usual
+    if not found:
+        raise FileNotFoundError(f"{folder} has no {usual}")
+    if len(found) > 1:
+        names = ", ".join(path.name for path in found)
+        raise ValueError(f"{folder} holds {names}; keep one of them, or name one {usual}")
+    return found[0]
+
+
+def read_vocabulary(path: Path, size: int) -> list[str]:
+    words = read_text(path).removesuffix("\n").split("\n")
+    while len(words) > size and not words[-1]:
+        words.pop()
+    if len(words) > size:
+        raise ValueError(
+            f"{path} has {len(words)} lines, but the checkpoint has only {size} tokens"
+        )
+    return words
+
+
+def fit_position_tables(tensors: dict[str, np.ndarray], length: int, width: int) -> None:
+    """The tables are never trained, so one of another length is simply computed again."""
+    for name in (t.SOURCE_POSITIONS, t.TARGET_POSITIONS):
+        if name not in tensors or tensors[name].shape[:1] != (length,):
+            tensors[name] = t.position_table(length, width)
+
+
+def _stacks(config: Config) -> tuple[list[Record], list[Record]]:
+    width, heads = config.size("d_model", 512), config.size("n_head", 8)
+    if width % heads:
+        raise ValueError(f"{config.name('n_head')} is {heads}; it must divide d_model, {width}")
+    layer = t.LayerSettings(
+        width,
+        heads,
+        config.size("d_inner_hid", 2048),
+        config.choice("activation", ["relu", "gelu", "silu"], "relu"),
+        config.flag("normalize_before", True),
+    )
+
+    def stack(side: str, settings: t.LayerSettings) -> list[Record]:
+        count = config.size(f"num_{side}_layers", config.size("n_layer", 6))
+        norm = t.layer_norm(f"transformer.{side}.norm", width, 1e-5)
+        final_norm = norm if settings.normalize_before else None
+        return t.stack(f"transformer.{side}.", [settings] * count, final_norm)
+
+    return stack("encoder", layer), stack("decoder", replace(layer, cross_heads=heads))
+
+
+def _tokenizer(config: Config, profile: Profile) -> WordTokenizer | None:
+    folder = config.path.parent
+    paths = [folder / f"{side}_vocab.txt" for side in ("src", "trg")]
+    if not any(path.exists() for path in paths):
+        paths = [folder / "vocab.txt"] * 2
+        if not paths[0].exists():
+            return None
+    source = read_vocabulary(paths[0], profile.source_vocabulary)
+    target = read_vocabulary(paths[1], profile.vocabulary)
+    unk_id = config.token("unk_idx", min(len(source), len(target)), 2)
+    return WordTokenizer(source, target, profile.start_id, profile.defaults["eos_token_id"], unk_id)
+
+
+def load(folder: Path) -> Checkpoint:
+    config = Config(only_file(folder, "transformer.yaml", "*.yaml", "*.yml"))
+    path = only_file(folder, "transformer.pdparams", "*.pdparams")
+    tensors = read_pdparams(path)
+    for name in (t.SOURCE_EMBEDDING, t.TARGET_EMBEDDING):
+        if name not in tensors or tensors[name].ndim != 2:
+            raise ValueError(
+                f"{path} lacks the matrix {name}, so it is not a PaddleNLP Transformer"
+            )
+    # The scripts overwrite the YAML's vocabulary sizes, and build the model one position longer.
+    source, target = len(tensors[t.SOURCE_EMBEDDING]), len(tensors[t.TARGET_EMBEDDING])
+    positions = config.size("max_length", 256) + 1
+    fit_position_tables(tensors, positions, config.size("d_model", 512))
+    shared = config.flag("weight_sharing", True)
+
+    rule = config.choice("beam_search_version", ["v1", "v2"], "v1")
+    bos_id = config.token("bos_idx", target, 0)
+    pad_id = config.token("pad_idx", min(source, target), bos_id)
+    profile = Profile(
+        rule=rule,
+        source_vocabulary=source,
+        vocabulary=target,
+        start_id=bos_id,
+        pad_id=pad_id,
+        max_positions=positions,
+        defaults={
+            "eos_token_id": config.token("eos_idx", target, 1),
+            "num_beams": config.size("beam_size", 4),
+            "num_return_sequences": config.size("n_best", 1),
+            "max_new_tokens": config.size("max_out_len", 256),
+            "length_penalty": config.real("alpha", 0.6),
+            "diversity_rate": config.real("diversity_rate", 0.0),
+        },
+        relative_length=rule == "v2" and config.flag("use_rel_len", False),
+    )
+    records = t.translation_model(*_stacks(config), (source, target), positions, shared, pad_id)
+    return Checkpoint(records, tensors, [t.SOURCE_EMBEDDING], profile, _tokenizer(config, profile))

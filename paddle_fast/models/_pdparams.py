@@ -1,0 +1,59 @@
+"""Reads a .pdparams file, which is a pickle, without letting it call anything."""
+
+from __future__ import annotations
+
+import collections
+import os
+import pickle
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+# Paddle stores bfloat16 as uint16.
+_DTYPES = {"f2": np.float16, "f4": np.float32, "f8": np.float64, "u2": ml_dtypes.bfloat16}
+_NAME_MAP = "StructuredToParameterName@@"
+
+
+class _Recorded:
+    """Stands in for NumPy's array and dtype, whose own unpickling trusts what it is given."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.split(".")[0] == "numpy" and name in ("_reconstruct", "ndarray", "dtype"):
+            return type("Recorded", (_Recorded,), {})  # A class of its own to scribble on.
+        if (module, name) == ("collections", "OrderedDict"):
+            return collections.OrderedDict
+        if (module, name) in [("builtins", "tuple"), ("__builtin__", "tuple")]:
+            return tuple
+        if (module, name) == ("_codecs", "encode"):  # How protocol 2 writes bytes.
+            return lambda text, encoding: str.encode(text, "latin-1")
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only arrays are allowed")
+
+
+def _array(name: str, value: Any) -> np.ndarray:
+    if isinstance(value, tuple):  # A tensor saved on its own: its name, then its array.
+        value = value[1]
+    if not isinstance(value, _Recorded):
+        raise ValueError(f"{name!r} is a {type(value).__name__}, not an array")
+    _, shape, dtype, column_major, data = value.state
+    if dtype.arguments[0] not in _DTYPES or dtype.state[1] != "<":
+        raise ValueError(f"{name!r} is not an array of little-endian floats")
+    flat = np.frombuffer(data, _DTYPES[dtype.arguments[0]])
+    return flat.reshape(shape, order="F" if column_major else "C")
+
+
+def read_pdparams(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    with open(path, "rb") as file:
+        try:
+            stored = _Unpickler(file).load()
+            return {str(k): _array(k, value) for k, value in stored.items() if k != _NAME_MAP}
+        except Exception as error:  # A damaged pickle can raise anything.
+            raise ValueError(f"{path} is not a state dict saved by paddle.save: {error}") from None

@@ -1,0 +1,113 @@
+"""T5, T5 v1.1 and Flan-T5 in Hugging Face's layout."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+
+from . import _description as d
+from ._checkpoint import Checkpoint
+from ._config import Config
+from ._hugging_face import ACTIVATIONS, SafeTensors, checkpoint
+
+_EMBEDDINGS = ["shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"]
+_HEAD = "lm_head.weight"
+# The first checkpoints hold this table, which no version of the model reads.
+_UNUSED = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
+
+
+def buckets_by_distance(buckets: int, reach: int, both_ways: bool) -> np.ndarray:
+    """The bucket of each key position - query position from -reach to reach."""
+    distance = np.arange(-reach, reach + 1)
+    per_side = buckets // 2 if both_ways else buckets
+    size = np.abs(distance) if both_ways else np.maximum(-distance, 0)
+    exact = per_side // 2
+    # In float32, as in training: the rounding decides some boundaries.
+    growth = np.log(np.maximum(size, 1).astype(np.float32) / np.float32(exact))
+    spread = growth / np.float32(math.log(reach / exact)) * np.float32(per_side - exact)
+    bucket = np.where(size < exact, size, np.minimum(exact + spread.astype(int), per_side - 1))
+    return bucket + per_side * (both_ways & (distance > 0))
+
+
+def _stack(config: Config, side: str, layers: int, table: d.Matrix) -> list[d.Record]:
+    width, inner = config.size("d_model"), config.size("d_ff")
+    heads, head_size = config.size("num_heads"), config.size("d_kv")
+    buckets = config.size("relative_attention_num_buckets", 32)
+    reach = config.size("relative_attention_max_distance", 128)
+    if not 4 <= buckets < 2 * reach:
+        raise ValueError(
+            f"{config.name('relative_attention_num_buckets')} is {buckets}; it must be at least 4 "
+            f"and under twice the maximum distance, {reach}"
+        )
+    kinds = [*ACTIVATIONS, *(f"gated-{name}" for name in ACTIVATIONS)]
+    kind = config.choice("feed_forward_proj", kinds, "relu")
+    implied = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
+    activation = ACTIVATIONS[config.choice("dense_act_fn", ACTIVATIONS, implied)]
+
+    def norm(name: str) -> d.Norm:
+        epsilon = config.real("layer_norm_epsilon", 1e-6)
+        return d.Norm("rms", epsilon, d.vector(f"{name}.weight", width))
+
+    def linear(name: str, inputs: int, outputs: int) -> d.Linear:
+        return d.Linear(d.matrix(f"{name}.weight", inputs, outputs, transposed=True))
+
+    def attention(kind: str, at: str, name: str, bias: d.Array | None) -> d.Record:
+        projections = [linear(f"{at}.{name}.{part}", width, heads * head_size) for part in "qkv"]
+        projections.append(linear(f"{at}.{name}.o", heads * head_size, width))
+        before = norm(f"{at}.layer_norm")
+        return d.attention(
+            kind, heads, head_size, 1.0, projections, norm_before=before, distance_bias=bias
+        )
+
+    def feed_forward(at: str) -> d.Record:
+        parts = ["wi_0", "wi_1"] if kind.startswith("gated-") else ["wi"]
+        up, *gate = (linear(f"{at}.DenseReluDense.{part}", width, inner) for part in parts)
+        down = linear(f"{at}.DenseReluDense.wo", inner, width)
+        return d.feed_forward(activation, up, down, *gate, norm_before=norm(f"{at}.layer_norm"))
+
+    bias = d.Array(
+        (f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight",),
+        ((buckets, heads),),
+        lambda stored: stored[buckets_by_distance(buckets, reach, side == "encoder")].T,
+    )
+    records = [d.stack(width, norm(f"{side}.final_layer_norm")), d.embedding(table)]
+    for i in range(layers):
+        at = f"{side}.block.{i}.layer"
+        records.append(attention("self", f"{at}.0", "SelfAttention", bias))
+        if side == "decoder":
+            records.append(attention("cross", f"{at}.1", "EncDecAttention", None))
+        records.append(feed_forward(f"{at}.{2 if side == 'decoder' else 1}"))
+    return records
+
+
+def describe(config: Config, stored: Collection[str]) -> list[d.Record]:
+    width, vocabulary = config.size("d_model"), config.size("vocab_size")
+    layers = config.size("num_layers")
+    # Tied tensors are saved once, under any of their names.
+    name = next((name for name in _EMBEDDINGS if name in stored), _EMBEDDINGS[0])
+    table = d.matrix(name, width, vocabulary, transposed=True)
+    # transformers 5 always writes tie_word_embeddings: true. It keeps the scaling in a key of its
+    # own, and uses a stored head if there is one.
+    tied = config.flag("tie_word_embeddings", True)
+    scaled = config.flag("scale_decoder_outputs", tied)
+    own_head = _HEAD in stored or not tied
+    output = d.matrix(_HEAD, width, vocabulary, transposed=True) if own_head else table
+    return [
+        *_stack(config, "encoder", layers, table),
+        *_stack(config, "decoder", config.size("num_decoder_layers", layers), table),
+        d.head(d.Linear(output), width**-0.5 if scaled else 1.0),
+    ]
+
+
+def load(config: Config) -> Checkpoint:
+    tensors = SafeTensors(config.path.parent)
+    config.values.setdefault("decoder_start_token_id", config.get("pad_token_id", 0))
+    prefixes = {
+        task.rpartition("_to_")[2]: settings["prefix"]
+        for task, settings in config.get("task_specific_params", {}).items()
+        if task.startswith("translation_") and "prefix" in settings
+    }
+    records = describe(config, tensors)
+    return checkpoint(config, records, tensors, [*_EMBEDDINGS, _UNUSED], task_prefixes=prefixes)

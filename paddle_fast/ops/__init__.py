@@ -1,0 +1,1 @@
+"""Private: builds, loads and calls the custom ops."""

@@ -1,0 +1,137 @@
+"""Calls the custom ops, in eager mode and in both kinds of static graph."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import paddle
+from paddle.base.layer_helper import LayerHelper
+
+from ._core import ERRORS
+from ._records import number_inputs, record
+
+Tensor = Any  # paddle.Tensor in eager mode; a Variable or a Value in a static graph.
+
+_MARKED_ERROR = re.compile(r"\[paddle_fast (\d)\] (.*)")
+
+
+def _run(
+    op: str, inputs: Mapping[str, Any], attributes: Mapping[str, Any], outputs: Mapping[str, Any]
+) -> list[Tensor]:
+    """`outputs` maps each name to a dtype or, if it is written in place, to its input's name.
+
+    Returns the outputs as one flat list.
+    """
+    if paddle.in_dynamic_mode():
+        try:
+            return paddle.base.core.eager._run_custom_op(op, *inputs.values(), *attributes.values())
+        except Exception as error:
+            marked = _MARKED_ERROR.search(str(error))
+            if marked is None:
+                raise
+            raise ERRORS[int(marked[1])](marked[2]) from None
+    if paddle.framework.in_pir_mode():
+        return paddle._C_ops._run_custom_op(op, *inputs.values(), *attributes.values())
+    helper = LayerHelper(op)
+    made = {
+        name: inputs[kind] if kind in inputs else helper.create_variable(dtype=kind)
+        for name, kind in outputs.items()
+    }
+    helper.append_op(type=op, inputs=dict(inputs), outputs=made, attrs=dict(attributes))
+    return paddle.utils.flatten(list(made.values()))
+
+
+class Decoded(NamedTuple):
+    ids: Tensor  # int32 [B, K, T], best first
+    lengths: Tensor  # int32 [B, K]
+    scores: Tensor  # float32 [B, K]
+    running: Tensor  # int32 [1]: the rows that a slice has left unfinished
+    state: Tensor  # of a first slice
+
+
+def fusion_decoding(
+    description: str,
+    weights: Sequence[Tensor],
+    inputs: Mapping[str, Tensor | None],
+    fields: Mapping[str, Any],
+) -> Decoded:
+    """A generation. The first input has the batch as its first axis."""
+    names, tensors = number_inputs(inputs)
+    dtypes = ["int32", "int32", "float32", "int32", "uint8"]
+    return Decoded(
+        *_run(
+            "fusion_decoding",
+            {"Weights@VECTOR": list(weights), "Inputs@VECTOR": tensors},
+            {"model": description, "request": record("generate", {**names, **fields})},
+            dict(zip(["Ids", "Lengths", "Scores", "Running", "State"], dtypes, strict=True)),
+        )
+    )
+
+
+class Plane(NamedTuple):
+    """Where an attention's keys, or its values, are cached."""
+
+    cache: int  # index among the caches
+    layout: str  # its trailing axes: tbw, btw, bhtd or bhctx
+    plane: int = 0  # index among its flattened leading axes
+
+
+def fusion_forward(
+    description: str,
+    weights: Sequence[Tensor],
+    inputs: Mapping[str, Tensor | None],
+    fields: Mapping[str, Any],
+    caches: Sequence[Tensor] = (),
+    planes: Sequence[tuple[Plane, Plane]] = (),
+) -> tuple[Tensor, list[Tensor]]:
+    """One pass over `hidden`, the first input. `planes` has the keys and values of each attention.
+
+    Returns the new hidden states and the caches, which are written in place.
+    """
+    names, tensors = number_inputs(inputs)
+    lines = [record("forward", {**names, **fields})]
+    for keys, values in planes:
+        lines.append(
+            f"cache keys={len(tensors) + keys.cache} keys.layout={keys.layout} "
+            f"keys.plane={keys.plane} values={len(tensors) + values.cache} "
+            f"values.layout={values.layout} values.plane={values.plane}"
+        )
+    hidden, *written = _run(
+        "fusion_forward",
+        {
+            "Weights@VECTOR": list(weights),
+            "Inputs@VECTOR": tensors,
+            "Caches@VECTOR": list(caches) or [paddle.zeros([1])],
+        },
+        {"model": description, "request": "\n".join(lines)},
+        {"Out": tensors[0].dtype, "NewCaches@VECTOR": "Caches@VECTOR"},
+    )
+    return hidden, written[: len(caches)]
+
+
+def fusion_decoder(
+    inputs: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    caches: Sequence[Tensor],
+    attributes: Mapping[str, Any],
+) -> list[Tensor]:
+    """One layer, one step: the input, memory and lengths, 26 weights, and three caches."""
+    cache_names = ["SelfCacheKey", "SelfCacheValue", "MemCache"]
+    return _run(
+        "fusion_decoder",
+        {
+            **dict(zip(["Input", "Memory", "MemSeqLen"], inputs, strict=True)),
+            "Weights@VECTOR": list(weights),
+            **{f"Old{name}": cache for name, cache in zip(cache_names, caches, strict=True)},
+        },
+        attributes,
+        {"DecoderOutput": inputs[0].dtype, **{f"New{n}": f"Old{n}" for n in cache_names}},
+    )
+
+
+def fingerprint(weights: Sequence[Tensor]) -> bytes:
+    """Differs when one of 64 evenly spaced elements of any weight does. Eager mode only."""
+    (sample,) = _run("fusion_fingerprint", {"Weights@VECTOR": list(weights)}, {}, {"Out": "int32"})
+    return sample.numpy().tobytes()

@@ -1,0 +1,24 @@
+"""Writes the text format of descriptions and requests (docs/formats.md)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(map(_text, value))
+    return str(int(value) if isinstance(value, bool) else value)
+
+
+def record(kind: str, fields: Mapping[str, Any]) -> str:
+    """One line. A field that is None is left out."""
+    pairs = [f"{key}={_text(value)}" for key, value in fields.items() if value is not None]
+    return " ".join([kind, *pairs])
+
+
+def number_inputs(inputs: Mapping[str, Any]) -> tuple[dict[str, int], list[Any]]:
+    """The request fields that name the inputs that are not None, and the list that they index."""
+    given = {name: tensor for name, tensor in inputs.items() if tensor is not None}
+    return {name: index for index, name in enumerate(given)}, list(given.values())

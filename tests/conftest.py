@@ -1,0 +1,17 @@
+import pytest
+
+from . import tiny
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        choices=["cpu", "emulated", "gpu"],
+        default="cpu",
+        help="where the tests in tests/core run",
+    )
+
+
+@pytest.fixture
+def tiny_folder(tmp_path):
+    return tiny.write_folder(tmp_path / "tiny model")

@@ -1,0 +1,27 @@
+import pytest
+
+from paddle_fast.ops import _core
+
+from .driver import Core
+
+
+def pytest_generate_tests(metafunc):
+    if "core" in metafunc.fixturenames:
+        backend = metafunc.config.getoption("backend")
+        targets = _core.describe()["isas"].split(",") if backend == "cpu" else [backend]
+        metafunc.parametrize("core", targets, indirect=True)
+
+
+@pytest.fixture
+def core(request, monkeypatch):
+    """The core on each instruction set of this machine, or on the back end that was asked for."""
+    monkeypatch.setenv("PADDLE_FAST_ISA", request.param)
+    assert _core.describe()["isa"] == request.param
+    return Core(_core.library_path())
+
+
+@pytest.fixture
+def cpu_core(core):
+    if core.is_cuda:
+        pytest.skip("only the CPU promises this")
+    return core

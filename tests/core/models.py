@@ -1,0 +1,48 @@
+"""PaddleNLP-style models for the core, from a state dict."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from paddle_fast.models import _transformer as t
+from paddle_fast.models._description import serialise
+from paddle_fast.models._packing import pack
+
+IDS = {"start_id": 0, "fill_id": 1, "end_ids": 1}
+
+
+def stack_records(state, heads, side):
+    at = f"transformer.{side}"
+    width, inner = state[f"{at}.layers.0.linear1.weight"].shape
+    layer = t.LayerSettings(width, heads, inner)
+    if side == "decoder":
+        layer = replace(layer, cross_heads=heads)
+    count = sum(name.startswith(at) and name.endswith("linear1.weight") for name in state)
+    return t.stack(f"{at}.", [layer] * count, t.layer_norm(f"{at}.norm", width, 1e-5))
+
+
+def packed(core, records, state, precision="float32"):
+    description, weights = serialise(records)
+    return description, [core.put(array) for array in pack(weights, state, precision)]
+
+
+def translation_records(state, heads):
+    stacks = [stack_records(state, heads, side) for side in ("encoder", "decoder")]
+    vocabulary, positions = len(state[t.TARGET_EMBEDDING]), len(state[t.TARGET_POSITIONS])
+    return t.translation_model(*stacks, (vocabulary, vocabulary), positions, True, 0)
+
+
+def translator(core, state, heads, precision="float32"):
+    return packed(core, translation_records(state, heads), state, precision)
+
+
+def hypotheses(outputs):
+    """[row][hypothesis] lists of ids, and the scores."""
+    ids, lengths, scores = (buffer.read() for buffer in outputs[:3])
+    rows = zip(ids, lengths, strict=True)
+    return [[h[:n].tolist() for h, n in zip(*row, strict=True)] for row in rows], scores
+
+
+def search(core, model, sources, inputs=None, **fields):
+    fields = {"rule": "v1", "pad_id": 0, **IDS, **fields}
+    return hypotheses(core.generate(model, {"source": np.array(sources), **(inputs or {})}, fields))

@@ -1,0 +1,148 @@
+"""Conformance of the kernels that touch the cache: append and attend."""
+
+import numpy as np
+import pytest
+
+from paddle_fast.models._packing import DTYPES
+
+from .. import reference
+
+LAYOUTS = {
+    "bhtd": lambda c: c,
+    "tbw": lambda c: c.transpose(2, 0, 1, 3).reshape(c.shape[2], c.shape[0], -1),
+    "btw": lambda c: c.transpose(0, 2, 1, 3).reshape(c.shape[0], c.shape[2], -1),
+    "bhctx": lambda c: c.reshape(*c.shape[:3], -1, 2).transpose(0, 1, 3, 2, 4),
+}
+
+
+def cache_arguments(keys, values, layout):
+    """From [sequence, head, position, element]."""
+    value_layout = "bhtd" if layout == "bhctx" else layout
+    sequences, heads, _, size = keys.shape
+    return (
+        {"keys": LAYOUTS[layout](keys).copy(), "values": LAYOUTS[value_layout](values).copy()},
+        {"keys.layout": layout, "values.layout": value_layout}
+        | {"sequences": sequences, "cache_heads": heads, "head_size": size},
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_append(core, layout, dtype):
+    rng = np.random.default_rng(0)
+    old = rng.normal(size=(2, 3, 4, 5, 6)).astype(DTYPES[dtype])
+    new = rng.normal(size=(2, 3, 24)).astype(np.float32)
+    sequence, position = np.array([[2, 0, 0], [4, 0, 1]], np.int32)
+    tensors, fields = cache_arguments(*old, layout)
+    tensors |= {
+        "new_keys": new[0],
+        "new_values": new[1],
+        "sequence": sequence,
+        "position": position,
+    }
+    after = core.kernel("append", tensors, {"rows": 3, **fields})
+
+    for row in range(3):
+        old[:, sequence[row], :, position[row]] = new[:, row].reshape(2, 4, 6)
+    for name, expected in cache_arguments(*old, layout)[0].items():
+        np.testing.assert_array_equal(after[name], expected)
+
+
+def attend(core, sequence, visible, heads=3, size=16, layout="bhtd", dtype="float32", **options):
+    """Checks the kernel against the reference and returns its output."""
+    rng = np.random.default_rng(size)
+    sequence, visible = np.array(sequence, np.int32), np.array(visible, np.int32)
+    rows, sequences, capacity = (
+        len(sequence),
+        sequence.max() + 1,
+        options.get("keys", visible.max()),
+    )
+    cache_heads = options.get("cache_heads", heads)
+    cache = rng.normal(size=(2, sequences, cache_heads, capacity, size)).astype(DTYPES[dtype])
+    cache[:, :, :, visible.max() :] = np.nan
+    queries = rng.normal(size=(rows, heads, size)).astype(np.float32)
+    position = np.maximum(visible - 3, 0)
+    holder = np.arange(sequences, dtype=np.int32)[:, None].repeat(capacity, 1)
+    if options.get("ancestry"):
+        holder = rng.integers(0, sequences, holder.shape, np.int32)
+    bias = rng.normal(size=(heads, 9)).astype(np.float32) if options.get("bias") else None
+    mask, per_batch = options.get("mask"), options.get("queries", 1)
+    scale = options.get("scale", size**-0.5)
+
+    tensors, fields = cache_arguments(*cache, layout)
+    tensors |= {"queries": queries.reshape(rows, -1), "sequence": sequence, "visible": visible}
+    tensors |= {"position": position, "distance_bias": bias, "mask": mask}
+    tensors["ancestry"] = holder if options.get("ancestry") else None
+    tensors["y"] = np.full((rows, heads * size + 4), np.nan, np.float32)
+    fields |= {"rows": rows, "heads": heads, "max_keys": capacity, "scale": scale}
+    y = core.kernel("attend", tensors, {**fields, "mask.queries": per_batch})["y"]
+
+    expected = np.zeros((rows, heads, size))
+    for row, head in np.ndindex(rows, heads):
+        seen = np.arange(visible[row])
+        group = head // (heads // cache_heads)
+        keys, values = cache[:, holder[sequence[row], seen], group, seen].astype(np.float64)
+        scores = scale * keys @ queries[row, head]
+        if bias is not None:
+            scores += bias[head, np.clip(seen - position[row], -4, 4) + 4]
+        if mask is not None:
+            whole = np.broadcast_to(mask, (rows // per_batch, heads, per_batch, capacity))
+            scores += whole[row // per_batch, head, row % per_batch, seen]
+        if np.isfinite(scores).any():
+            expected[row, head] = np.exp(reference.log_softmax(scores)) @ values
+    tolerance = 1e-5 * max(1, scale * size**0.5)
+    np.testing.assert_allclose(y[:, :-4], expected.reshape(rows, -1), atol=tolerance)
+    assert np.isnan(y[:, -4:]).all()
+    return y
+
+
+STEP = [0, 1, 2, 3, 4], [1, 17, 0, 33, 5]
+BEAMS = [0] * 4 + [1] * 4, [9] * 4 + [21] * 4
+PROMPTS = [0] * 37 + [1] + [2] * 6, [*range(1, 38), 1, *range(1, 7)]
+ENCODER = [0] * 3 + [1] * 70 + [2] * 2, [3] * 3 + [70] * 70 + [2] * 2
+PATTERNS = {"step": STEP, "beams": BEAMS, "prompts": PROMPTS, "encoder": ENCODER}
+
+
+@pytest.mark.parametrize("size", [1, 6, 48, 64, 80, 256])
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_attend_head_sizes(core, pattern, size):
+    attend(core, *PATTERNS[pattern], heads=2, size=size, bias=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("pattern", ["step", "prompts"])
+def test_attend_layouts(core, pattern, layout, dtype):
+    attend(core, *PATTERNS[pattern], heads=2, layout=layout, dtype=dtype, keys=40)
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize("cache_heads", [1, 2])
+def test_attend_grouped_heads_through_ancestry(core, pattern, cache_heads):
+    attend(core, *PATTERNS[pattern], heads=4, cache_heads=cache_heads, ancestry=True)
+
+
+@pytest.mark.parametrize("visible", [[1500], [3, 1025, 0]])
+def test_attend_long_cache_with_few_rows(core, visible):
+    attend(core, range(len(visible)), visible, 2, 64, keys=1600, ancestry=True, bias=True)
+
+
+def test_attend_scores_that_would_overflow_exp(core):
+    attend(core, *PROMPTS, scale=30.0)
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+@pytest.mark.parametrize("axes", ["k", "qk", "h1k", "b11k", "b1qk", "bhqk", "bhq1"])
+def test_attend_masks(core, axes, queries):
+    sizes = {"b": 2, "h": 3, "q": queries, "k": 11, "1": 1}
+    rng = np.random.default_rng(1)
+    mask = rng.normal(size=[sizes[axis] for axis in axes]).astype(np.float32)
+    mask[rng.random(mask.shape) < 0.4] = -np.inf
+    sequence = np.repeat([0, 1], queries)
+    attend(core, sequence, [11] * len(sequence), mask=mask, queries=queries)
+
+
+def test_attend_row_has_the_same_bits_alone_and_among_others(cpu_core):
+    together = attend(cpu_core, [0] * 5, [30, 7, 35, 1, 35], size=48, keys=35)
+    alone = attend(cpu_core, [0, 0], [30, 35], size=48, keys=35)
+    assert together[0].tobytes() == alone[0].tobytes()

@@ -1,0 +1,198 @@
+"""Conformance of the kernels that read weights: linear, normalize, embed and convert."""
+
+import numpy as np
+import pytest
+
+from paddle_fast.models._packing import DTYPES
+
+from .. import reference
+
+
+def laid_out(matrix, packed):
+    if not packed:
+        return matrix
+    wide = np.zeros((len(matrix), -(-matrix.shape[1] // 64) * 64), matrix.dtype)
+    wide[:, : matrix.shape[1]] = matrix
+    return wide.reshape(len(matrix), -1, 64).transpose(1, 0, 2).copy()
+
+
+def with_margin(values, margin=3):
+    """Rows whose stride is wider than they are, with NaN in between."""
+    return np.pad(values.astype(np.float32), [(0, 0), (0, margin)], constant_values=np.nan)
+
+
+def norm_arguments(rng, kind, width):
+    if kind is None:
+        return {}, {}, lambda x: x.astype(np.float64)
+    gain = rng.normal(1, 0.3, width).astype(np.float32)
+    bias = rng.normal(size=width).astype(np.float32) if kind == "layer" else None
+    return (
+        {"norm.gain": gain, "norm.bias": bias},
+        {"norm": kind, "norm.epsilon": 1e-3},
+        lambda x: reference.norm(x, kind, 1e-3, gain, 0 if bias is None else bias),
+    )
+
+
+def check_linear(core, shape, dtype, packed, x_scale=1.0, margin=3, **options):
+    rows, inputs, outputs = shape
+    o = {
+        "norm": None,
+        "bias": False,
+        "activation": "none",
+        "combine": "store",
+        "scale": 1,
+    } | options
+    rng = np.random.default_rng(shape)
+    x = (rng.normal(0.3, 1, (rows, inputs)) * x_scale).astype(np.float32)
+    weight = (rng.normal(size=(inputs, outputs)) / np.sqrt(inputs)).astype(DTYPES[dtype])
+    bias = rng.normal(size=outputs).astype(np.float32) if o["bias"] else None
+    before = rng.normal(size=(rows, outputs)).astype(np.float32)
+    if o["combine"] == "store":
+        before[:] = np.nan
+    norm_tensors, norm_fields, normalize = norm_arguments(rng, o["norm"], inputs)
+
+    y = core.kernel(
+        "linear",
+        {"x": with_margin(x, margin), "y": with_margin(before, margin), "weight.bias": bias}
+        | {"weight": laid_out(weight, packed), **norm_tensors},
+        {"rows": rows, "inputs": inputs, "outputs": outputs, **norm_fields}
+        | {key: o[key] for key in ("activation", "combine", "scale")},
+    )["y"]
+
+    normed, wide = normalize(x), weight.astype(np.float64)
+    expected = o["scale"] * normed @ wide + (0 if bias is None else bias)
+    expected = reference.ACTIVATIONS[o["activation"]](expected)
+    # A GPU's tensor cores round the inputs to the weights' type.
+    rounding = {"float16": 2**-11, "bfloat16": 2**-8}.get(dtype, 0) if core.is_cuda else 0
+    error = (rounding * (rows > 8) * 1.2 + 1e-6) * (np.abs(normed) @ np.abs(wide)) + 2e-6
+    if o["combine"] == "add":
+        expected = expected + before
+    if o["combine"] == "multiply":
+        expected, error = expected * before, error * np.abs(before)
+    assert np.all(np.abs(y[:, :outputs] - expected) <= error)
+    assert np.isnan(y[:, outputs:]).all()
+
+
+SHAPES = [
+    (1, 1, 1),
+    (1, 50, 37),
+    (2, 64, 64),
+    (3, 129, 65),
+    (4, 200, 136),
+    (5, 7, 200),
+    (7, 65, 127),
+    (8, 1100, 72),
+    (13, 130, 192),
+    (25, 70, 100),
+    (200, 33, 70),
+]
+
+
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_linear_shapes(core, shape, dtype, packed):
+    check_linear(core, shape, dtype, packed, bias=True)
+
+
+@pytest.mark.parametrize("combine", ["store", "add", "multiply"])
+@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+@pytest.mark.parametrize("rows", [3, 18])
+def test_linear_epilogues(core, rows, activation, combine):
+    options = {"activation": activation, "combine": combine, "bias": True, "scale": 0.7}
+    check_linear(core, (rows, 50, 75), "bfloat16", True, x_scale=4, **options)
+
+
+@pytest.mark.parametrize("margin", [0, 3])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("norm", [None, "layer", "rms"])
+@pytest.mark.parametrize("rows", [1, 4, 40])
+def test_linear_norms(core, rows, norm, dtype, margin):
+    check_linear(core, (rows, 128, 128), dtype, True, 1, margin, norm=norm, combine="add")
+
+
+@pytest.mark.parametrize("rows", [2, 20])
+def test_linear_inputs_beyond_float16(core, rows):
+    check_linear(core, (rows, 96, 64), "float16", True, x_scale=1e6)
+
+
+def test_linear_of_deep_matrix_in_row_groups(core):
+    check_linear(core, (50, 6000, 20), "bfloat16", True, norm="rms")
+
+
+@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+def test_activations_keep_nan_and_survive_extremes(core, activation):
+    x = np.array([[np.nan], [-1e4], [-90], [-1e-30], [0], [90], [1e4]], np.float32)
+    y = core.kernel(
+        "linear",
+        {"x": x, "y": np.zeros_like(x), "weight": np.ones((1, 1), np.float32)},
+        {"rows": 7, "inputs": 1, "outputs": 1, "activation": activation, "combine": "store"},
+    )["y"]
+    expected = reference.ACTIVATIONS[activation](x.astype(np.float64))
+    np.testing.assert_allclose(y, expected, rtol=1e-6, atol=1e-20)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_linear_row_has_the_same_bits_in_any_batch_layout_and_thread_count(cpu_core, dtype):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(61, 300)).astype(np.float32)
+    weight = rng.normal(size=(300, 200)).astype(DTYPES[dtype])
+
+    def last_row(rows, packed, threads):
+        tensors = {"x": x[-rows:], "y": np.zeros((rows, 200), np.float32)}
+        fields = {"rows": rows, "inputs": 300, "outputs": 200, "threads": threads}
+        fields |= {"activation": "gelu", "combine": "store", "norm": "layer", "norm.epsilon": 0}
+        y = cpu_core.kernel("linear", {**tensors, "weight": laid_out(weight, packed)}, fields)["y"]
+        return y[-1].tobytes()
+
+    batches = [1, 2, 3, 4, 5, 6, 7, 23, 24, 61]
+    assert len({last_row(n, p, t) for n in batches for p in (True, False) for t in (1, 2)}) == 1
+
+
+@pytest.mark.parametrize("kind", [None, "layer", "rms"])
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 50), (2, 1031), (40, 512)])
+def test_normalize(core, rows, width, kind):
+    rng = np.random.default_rng(width)
+    x = rng.normal(5e4, 1e4, (rows, width)).astype(np.float32)
+    tensors, fields, normalize = norm_arguments(rng, kind, width)
+    tensors |= {"x": with_margin(x), "y": with_margin(x * np.nan, 5)}
+    y = core.kernel("normalize", tensors, {"rows": rows, "width": width, **fields})["y"]
+    np.testing.assert_allclose(y[:, :width], normalize(x), atol=1e-5)
+    assert np.isnan(y[:, width:]).all()
+
+
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("with_positions", [True, False])
+def test_embed(core, dtype, packed, with_positions):
+    rng = np.random.default_rng(0)
+    table = rng.normal(size=(300, 137)).astype(DTYPES[dtype])
+    positions = rng.normal(size=(9, 300)).astype(np.float32)
+    tokens, position = np.array([[0, 5, 63, 64, 136], [8, 0, 3, 3, 1]], np.int32)
+    y = core.kernel(
+        "embed",
+        {"y": with_margin(np.full((5, 300), np.nan)), "tokens": tokens, "position": position}
+        | {"table": laid_out(table, packed), "positions": positions if with_positions else None},
+        {"rows": 5, "width": 300, "vocabulary": 137, "scale": 1.5, "zero_id": 5},
+    )["y"]
+    expected = 1.5 * table.T[tokens].astype(np.float64) * (tokens != 5)[:, None]
+    np.testing.assert_allclose(
+        y[:, :300], expected + with_positions * positions[position], atol=1e-6
+    )
+    assert np.isnan(y[:, 300:]).all()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_convert_every_16_bit_value_and_the_floats_around_each_tie(core, dtype):
+    def convert(x, to):
+        return core.kernel("convert", {"x": x, "y": np.ones(len(x), to)}, {"rows": len(x)})["y"]
+
+    narrow = np.arange(2**16, dtype=np.uint16).view(DTYPES[dtype])
+    with np.errstate(invalid="ignore", over="ignore"):
+        wide = narrow.astype(np.float32)
+        ties = (wide[:-1] / 2 + wide[1:] / 2)[::7]
+        floats = np.concatenate([ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
+        floats = np.append(floats, np.array([65519.9, 65520, 3.4e38, 1e-45], np.float32))
+        expected = floats.astype(narrow.dtype).astype(np.float32)
+    np.testing.assert_array_equal(convert(narrow, np.float32), wide)
+    np.testing.assert_array_equal(convert(floats, narrow.dtype).astype(np.float32), expected)
