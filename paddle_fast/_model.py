@@ -76,7 +76,7 @@ class Model:
             fields["prefix_pad_id"] = -1
         arrays = {name: array.repeat(search.copies, axis=0) for name, array in arrays.items()}
         if search.sample:
-            seed = int(paddle.randint(0, 2**31 - 1, [1])) if seed is None else seed
+            seed = paddle.randint(0, 2**31 - 1, [1]).item() if seed is None else seed
             arrays["seeds"] = _inputs.read_seeds(seed, batch, search.copies)
             fields["seed_per_row"] = hasattr(seed, "__len__")
         elif seed is not None:

@@ -1,6 +1,6 @@
 """transformers as the reference for `generate`."""
 
-import pytest
+import numpy as np
 import torch
 
 
@@ -22,8 +22,9 @@ def expected_outputs(model, source, **options):
         sequences.append(made[:length])
     if "sequences_scores" in result:
         return sequences, result.sequences_scores.tolist()
-    steps = model.compute_transition_scores(result.sequences, result.scores, normalize_logits=True)
-    return sequences, [steps.sum().item()]
+    # In float32, torch's log-softmax over a real vocabulary is off by 5e-5 a token.
+    steps = torch.cat(result.scores).double().log_softmax(-1)
+    return sequences, [steps[range(len(steps)), sequences[0]].sum().item()]
 
 
 def assert_same_generation(ours, theirs, sources, **options):
@@ -31,5 +32,5 @@ def assert_same_generation(ours, theirs, sources, **options):
     result = ours.generate(sources, **options)
     for source, sequences, scores in zip(sources, result.sequences, result.scores, strict=True):
         expected, expected_scores = expected_outputs(theirs, source, **options)
-        assert sequences == expected
-        assert scores == pytest.approx(expected_scores, rel=2e-4, abs=2e-4)
+        assert sequences == expected, f"{sequences} != {expected}"
+        np.testing.assert_allclose(scores, expected_scores, rtol=2e-4, atol=2e-4)

@@ -76,7 +76,7 @@ def test_import_without_paddle_says_which_to_install():
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("PADDLE_FAST_ISA", "mmx", "'mmx'; .* portable"),
+        ("PADDLE_FAST_ISA", "mmx", "'mmx'; .*portable"),
         ("PADDLE_FAST_THREADS", "0", "is 0; it must"),
     ],
 )

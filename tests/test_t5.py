@@ -52,7 +52,12 @@ def pair(tmp_path_factory):
     [
         {},
         {"own_head": True, "tie_word_embeddings": False, "feed_forward_proj": "gated-gelu"},
-        {"feed_forward_proj": "gelu", "num_decoder_layers": 3, "layer_norm_epsilon": 0.1},
+        {
+            "feed_forward_proj": "gelu",
+            "num_layers": 3,
+            "num_decoder_layers": 1,
+            "layer_norm_epsilon": 0.1,
+        },
         {"feed_forward_proj": "gated-silu", "d_kv": 80, "dtype": torch.bfloat16},
         {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 20},
         {"dtype": torch.float16},

@@ -7,7 +7,6 @@
 #include <iomanip>
 #include <locale>
 #include <sstream>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -26,23 +25,29 @@ using Dtypes = std::vector<Dtype>;
 const Dtype kDtypes[] = {Dtype::FLOAT32, Dtype::FLOAT16, Dtype::BFLOAT16,
                          Dtype::INT32,   Dtype::INT64,   Dtype::UINT8};
 
-// Paddle passes on only the text of an exception; the Python side reads the status back from it.
+// Paddle aborts on any exception type but its own, and passes on only the text. The Python side
+// reads the status back from that.
 template <class... Parts>
 [[noreturn]] void fail(pf_status status, const Parts&... parts) {
   std::ostringstream message;
   message << "[paddle_fast " << status << "] ";
   (message << ... << parts) << "\n";
-  throw std::runtime_error(message.str());
+  PD_THROW(message.str());
+}
+
+template <class T>
+const T& first(const std::vector<T>& list) {
+  if (list.empty()) fail(PF_INVALID, "an op needs at least one weight and one input");
+  return list[0];
 }
 
 // One call into the core, which takes all its memory from Paddle.
 class Call {
  public:
   Call(const Tensors& weights, const Tensors& inputs) {
-    if (weights.empty()) fail(PF_INVALID, "an op needs at least one weight");
-    for (const auto& tensor : weights) weights_.push_back(view(tensor, weights[0]));
-    for (const auto& tensor : inputs) inputs_.push_back(view(tensor, weights[0]));
-    place_ = weights[0].place();
+    place_ = first(weights).place();
+    for (const auto& tensor : weights) weights_.push_back(view(tensor));
+    for (const auto& tensor : inputs) inputs_.push_back(view(tensor));
     call_.device = PF_CPU;
     if (weights[0].is_cpu()) return;
 #ifdef PADDLE_WITH_CUDA
@@ -71,7 +76,7 @@ class Call {
   }
 
  private:
-  static pf_tensor view(const paddle::Tensor& tensor, const paddle::Tensor& first) {
+  pf_tensor view(const paddle::Tensor& tensor) const {
     const Shape shape = tensor.shape();
     const Dtype* dtype = std::find(std::begin(kDtypes), std::end(kDtypes), tensor.dtype());
     if (dtype == std::end(kDtypes)) {
@@ -84,9 +89,9 @@ class Call {
     std::copy(shape.begin(), shape.end(), result.shape);
     if (tensor.numel() == 0) return result;
     if (!tensor.initialized()) fail(PF_INVALID, "a tensor holds no values");
-    if (tensor.place() != first.place()) {
-      fail(PF_INVALID, "one tensor is on ", tensor.place(), " and the first weight on ",
-           first.place(), "; weights and inputs must be on one device");
+    if (tensor.place() != place_) {
+      fail(PF_INVALID, "one tensor is on ", tensor.place(), " and the first weight on ", place_,
+           "; weights and inputs must be on one device");
     }
     result.data = const_cast<void*>(tensor.data());
     return result;
@@ -126,7 +131,7 @@ Shapes decoding_shapes(const Shapes&, const Shapes& inputs, const std::string&,
                        const std::string& request) {
   const std::string field = " returned=";
   const size_t at = request.find(field);
-  const int64_t batch = inputs.at(0).empty() ? -1 : inputs[0][0];
+  const int64_t batch = first(inputs).empty() ? -1 : inputs[0][0];
   const int64_t returned = at == std::string::npos ? -1 : std::atoi(&request[at + field.size()]);
   return {{batch, returned, -1}, {batch, returned}, {batch, returned}, {1}, {-1}};
 }
@@ -149,10 +154,12 @@ Tensors forward(const Tensors& weights, const Tensors& inputs, Tensors& caches,
 
 Shapes forward_shapes(const Shapes&, const Shapes& inputs, const Shapes&, const std::string&,
                       const std::string&) {
-  return {inputs.at(0)};
+  return {first(inputs)};
 }
 
-Dtypes forward_dtypes(const Dtypes&, const Dtypes& inputs, const Dtypes&) { return {inputs.at(0)}; }
+Dtypes forward_dtypes(const Dtypes&, const Dtypes& inputs, const Dtypes&) {
+  return {first(inputs)};
+}
 
 // ---- fusion_decoder: PaddleNLP's view of that pass, for one pre-norm ReLU layer and one step
 
