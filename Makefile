@@ -52,4 +52,5 @@ bench: core .venv-peer/.installed
 	$(BIN)/python -m benchmarks.faster_decoder
 
 quality: .venv/.extra-test core
+	$(BIN)/pip install --quiet sacrebleu
 	$(BIN)/python -m benchmarks.quality $(TEXT) $(ARGS)

@@ -47,7 +47,7 @@ def library_path() -> Path:
 
 
 def describe() -> dict[str, str]:
-    """isa: the instruction set in use; isas: all that would run; threads: the default; cuda: 0 or 1."""
+    """isa: the instruction set in use; isas: all that would run; threads; cuda: 0 or 1."""
     call = Call()
     call.run(ctypes.CDLL(str(library_path())), "pf_describe")
     return dict(field.split("=") for field in call.message.decode().split())

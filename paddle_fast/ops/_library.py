@@ -84,7 +84,8 @@ def build() -> Path:
                 shutil.rmtree(work)
     except OSError as error:
         raise RuntimeError(
-            f"cannot build the ops in {folder} ({error}); set PADDLE_FAST_CACHE to a writable folder"
+            f"cannot build the ops in {folder} ({error}); "
+            "set PADDLE_FAST_CACHE to a writable folder"
         ) from error
     return folder / OP_LIBRARY
 

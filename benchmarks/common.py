@@ -1,0 +1,31 @@
+"""What the benchmarks share."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+T5_PREFIX = "translate English to German: "
+
+
+def sample_lines(path: Path, count: int) -> list[str]:
+    """Evenly spaced lines of the file's first thousand."""
+    lines = [line for line in path.read_text("utf-8-sig").split("\n")[:1000] if line.strip()]
+    count = min(count, len(lines))
+    return [lines[i * len(lines) // count] for i in range(count)]
+
+
+def processor() -> str:
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return found[1] if found else "unknown processor"
+
+
+def megabytes(field: str) -> float:
+    """VmRSS, or its peak VmHWM, of this process."""
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in [header, ["---"] * len(header), *rows]:
+        print("|", " | ".join(map(str, row)), "|", flush=True)
