@@ -18,13 +18,23 @@ if TYPE_CHECKING:
         infer_transformer_decoder,
         transfer_param,
     )
+    from .layers._decoding import InferTransformerDecoding
     from .layers._faster_decoder import FasterDecoder
+    from .layers._faster_transformer import FasterTransformer
+    from .layers._generator import TransformerGenerator
+    from .layers._swap import accelerate, disable_fast_encoder, enable_fast_encoder
 
 __all__ = [
     "FasterDecoder",
+    "FasterTransformer",
     "Generation",
     "InferTransformerDecoder",
+    "InferTransformerDecoding",
     "Model",
+    "TransformerGenerator",
+    "accelerate",
+    "disable_fast_encoder",
+    "enable_fast_encoder",
     "get_op_cache_config",
     "infer_transformer_decoder",
     "load",
@@ -32,7 +42,15 @@ __all__ = [
 ]
 
 # Imported on first use: the core, and the command's help and diagnosis, work without Paddle.
-_HOMES = ["._model", ".layers._decoder", ".layers._faster_decoder"]
+_HOMES = [
+    "._model",
+    ".layers._swap",
+    ".layers._decoder",
+    ".layers._decoding",
+    ".layers._faster_decoder",
+    ".layers._faster_transformer",
+    ".layers._generator",
+]
 
 _NO_PADDLE = (
     "paddle_fast needs PaddlePaddle. For a CPU, install paddlepaddle (the extra paddle-fast[cpu]); "

@@ -46,7 +46,24 @@ def place_of(tensor: Tensor) -> Any:
     return paddle.CUDAPlace(place.gpu_device_id()) if place.is_gpu_place() else paddle.CPUPlace()
 
 
+def is_tensor(value: Any) -> bool:
+    """Eager, or in either kind of static graph."""
+    return paddle.is_tensor(value) or isinstance(value, paddle.static.Variable)
+
+
+def shape_of(tensor: Tensor) -> list[Any]:
+    """In a static graph, a size that is not known yet is a tensor."""
+    return [paddle.shape(tensor)[axis] if n < 0 else n for axis, n in enumerate(tensor.shape)]
+
+
+def zeros(shape: list[Any], like: Tensor) -> Tensor:
+    """With the dtype of `like` and on its device, which need not be Paddle's current one."""
+    if paddle.in_dynamic_mode():
+        return paddle._C_ops.full(shape, 0.0, like.dtype, place_of(like))
+    return paddle.zeros(shape, like.dtype)
+
+
 def require_tensor(name: str, value: Any) -> Tensor:
-    if not paddle.is_tensor(value):
+    if not is_tensor(value):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a paddle.Tensor")
     return value

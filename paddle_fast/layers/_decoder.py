@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,28 @@ import paddle
 from paddle import nn
 
 from .. import _checks
-from .._tensors import place_of, require_tensor, to_array, to_tensor
+from .._tensors import is_tensor, place_of, require_tensor, shape_of, to_array, to_tensor, zeros
+from ..models._description import Record
 from ..models._packing import DTYPES
 from ..ops import _library
 from ..ops._calls import Plane, Tensor, fusion_decoder, fusion_forward
+from ._fused import FusedLayer, untranslated
 from ._inspect import describe_stack
 from ._weights import LayerWeights
 
 
+def _writable(name: str, cache: Tensor) -> Tensor:
+    """Paddle would hand the op a copy of a strided view, and the step's keys would be lost."""
+    require_tensor(name, cache)
+    if paddle.in_dynamic_mode() and 0 not in cache.shape and not cache.is_contiguous():
+        raise ValueError(
+            f"{name} is a strided view, which cannot be written in place; pass a whole tensor, "
+            "or a slice along its first axis"
+        )
+    return cache
+
+
+@untranslated
 def infer_transformer_decoder(
     from_tensor: Tensor,
     memory_tensor: Tensor,
@@ -65,8 +80,9 @@ def infer_transformer_decoder(
         self_k_weight = self_v_weight = self_q_weight
         self_k_bias = self_v_bias = self_q_bias
     arguments = dict(locals())
-    names = infer_transformer_decoder.__code__.co_varnames[:32]
-    tensors = [require_tensor(name, arguments[name]) for name in names]
+    names = list(inspect.signature(infer_transformer_decoder).parameters)
+    tensors = [require_tensor(name, arguments[name]) for name in names[:29]]
+    caches = [_writable(name, arguments[name]) for name in names[29:32]]
     attributes = {
         "step": _checks.integer("step", step),
         "n_head": _checks.integer("n_head", n_head, 1),
@@ -75,7 +91,7 @@ def infer_transformer_decoder(
         "is_fuse_qkv": bool(is_fuse_qkv),
     }
     _library.register()
-    return fusion_decoder(tensors[:3], tensors[3:29], tensors[29:], attributes)
+    return fusion_decoder(tensors[:3], tensors[3:], caches, attributes)
 
 
 def get_op_cache_config(
@@ -103,7 +119,7 @@ def transfer_param(
     return paddle.base.framework.EagerParamBase.from_tensor(tensor, trainable=not p.stop_gradient)
 
 
-class InferTransformerDecoder(nn.Layer):
+class InferTransformerDecoder(FusedLayer):
     """All layers of a `paddle.nn.TransformerDecoder` for one position, without its final norm.
 
     It shares the decoder's parameters, never changes them, and adds no state keys.
@@ -119,26 +135,28 @@ class InferTransformerDecoder(nn.Layer):
         use_batch_major_op_cache: bool = False,
     ) -> None:
         super().__init__()
-        records = describe_stack(decoder, nn.TransformerDecoder, final_norm=False)
+        # In a tuple, so that Paddle does not take it for a sublayer.
+        self._decoder = (decoder,)
+        records = self._records()
         actual = records[1][1]["heads"], records[1][1]["head_size"]
         if (n_head, size_per_head) != actual:
             raise ValueError(
                 f"n_head and size_per_head are {n_head} and {size_per_head}; the decoder's are "
                 f"{actual[0]} and {actual[1]}"
             )
-        _library.register(decoder_lib)
         self.n_head = n_head
         self.size_per_head = size_per_head
         self.use_batch_major_op_cache = use_batch_major_op_cache
-        # In a tuple, so that Paddle does not take it for a sublayer.
-        self._decoder = (decoder,)
         self._memory_width = records[0][1]["memory_width"]
-        self._weights = LayerWeights(records, "float16" if use_fp16_decoder else None)
+        self._start(LayerWeights("float16" if use_fp16_decoder else None), decoder_lib)
 
-    def refresh(self) -> None:
-        """Makes the float16 copies again. Needed only after editing single elements in place."""
-        self._weights.refresh()
+    def _root(self) -> nn.Layer:
+        return self._decoder[0]
 
+    def _records(self) -> list[Record]:
+        return describe_stack(self._root(), nn.TransformerDecoder, final_norm=False)
+
+    @untranslated
     def forward(
         self,
         from_tensor: Tensor,
@@ -157,15 +175,14 @@ class InferTransformerDecoder(nn.Layer):
         position longer. Batch-major ones and `mem_cache` are written in place. The weights' shapes
         show whether Q, K and V are joined, so `is_fuse_qkv` changes no result.
         """
-        (decoder,) = self._decoder
-        layers = len(decoder.layers)
+        layers = len(self._root().layers)
         inputs = {
             "hidden": require_tensor("from_tensor", from_tensor),
             "memory": require_tensor("memory_tensor", memory_tensor),
             "memory_lengths": require_tensor("mem_seq_len", mem_seq_len),
-            "step_tensor": step if paddle.is_tensor(step) else None,
+            "step_tensor": step if is_tensor(step) else None,
         }
-        fields = {"step": None if paddle.is_tensor(step) else _checks.integer("step", step)}
+        fields = {"step": None if is_tensor(step) else _checks.integer("step", step)}
         if memory_hidden_dim != self._memory_width:
             raise ValueError(
                 f"memory_hidden_dim is {memory_hidden_dim}; the decoder's is {self._memory_width}"
@@ -185,22 +202,26 @@ class InferTransformerDecoder(nn.Layer):
                     f"{name} has the shape {shape}; it needs {rank} axes, the first of them for "
                     f"the {layers} layers"
                 )
-        caches = [self_cache_key, self_cache_value, mem_cache]
-        if not batch_major:
-            caches[:2] = map(_one_position_longer, caches[:2])
+        caches = [
+            _writable(name, cache) if batch_major else _one_position_longer(cache)
+            for name, cache in [
+                ("self_cache_key", self_cache_key),
+                ("self_cache_value", self_cache_value),
+            ]
+        ]
+        caches.append(_writable("mem_cache", mem_cache))
 
         key_layout, value_layout = ("bhctx", "bhtd") if batch_major else ("tbw", "tbw")
         planes = []
         for i in range(layers):
             planes.append((Plane(0, key_layout, i), Plane(1, value_layout, i)))
             planes.append((Plane(2, "btw", 2 * i), Plane(2, "btw", 2 * i + 1)))
-        weights = self._weights.tensors(decoder)
         output, (keys, values, memory) = fusion_forward(
-            self._weights.description, weights, inputs, fields, caches, planes
+            *self._model(), inputs, fields, caches, planes
         )
         return output, keys, values, memory
 
 
 def _one_position_longer(cache: Tensor) -> Tensor:
-    layers, _, batch, width = cache.shape if paddle.in_dynamic_mode() else paddle.shape(cache)
-    return paddle.concat([cache, paddle.zeros([layers, 1, batch, width], cache.dtype)], axis=1)
+    layers, _, batch, width = shape_of(cache)
+    return paddle.concat([cache, zeros([layers, 1, batch, width], cache)], axis=1)

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import os
-
-from .. import _checks
-from .._options import MAX_BEAMS
-from .._tensors import require_tensor
-from ..ops import _library
-from ..ops._calls import Tensor, fusion_decoding
+from ..ops._calls import Tensor
+from ._fused import untranslated
+from ._search import beam_search
 from ._translation_model import TranslationModel
 from ._weights import LayerWeights
 
@@ -57,43 +53,17 @@ class FasterDecoder(TranslationModel):
             bos_id,
             eos_id,
         )
-        self.rel_len = _checks.flag("rel_len", rel_len)
-        self.max_out_len = _checks.integer("max_out_len", max_out_len, 0 if rel_len else 1)
-        self.beam_size = _checks.integer("beam_size", beam_size, 1, MAX_BEAMS)
-        self.beam_search_version = _checks.choice(
-            "beam_search_version", beam_search_version, ["v1", "v2"]
+        self._search = beam_search(
+            beam_search_version, bos_id, eos_id, beam_size, max_out_len, rel_len, alpha
         )
-        self.alpha = _checks.real("alpha", alpha)
-        _library.register(decoder_lib)
-        self._weights = LayerWeights(self._records(), "float16" if use_fp16_decoder else "auto")
+        self.max_out_len = max_out_len
+        self._start(LayerWeights("float16" if use_fp16_decoder else "auto"), decoder_lib)
 
-    def load(self, init_from_params: str | os.PathLike[str]) -> None:
-        """Loads a TransformerModel's .pdparams file."""
-        self._load_file(init_from_params)
-        self.refresh()
-
-    def refresh(self) -> None:
-        """Packs the weights again. Needed only after editing single elements in place."""
-        self._weights.refresh()
-
+    @untranslated
     def forward(self, src_word: Tensor) -> tuple[Tensor, Tensor]:
         """From ids [B, S], padded with `bos_id`, to ids int64 [B, K, T] and scores float32 [B, K].
 
         The best hypothesis comes first. Each is without BOS and filled out with EOS.
         """
-        fields = {
-            "rule": self.beam_search_version,
-            "beams": self.beam_size,
-            "returned": self.beam_size,
-            "max_new_tokens": self.max_out_len,
-            "relative_length": self.rel_len,
-            "length_penalty": self.alpha,
-            "pad_id": self.pad_id,
-            "start_id": self.bos_id,
-            "fill_id": self.eos_id,
-            "end_ids": self.eos_id,
-        }
-        inputs = {"source": require_tensor("src_word", src_word)}
-        weights = self._weights.tensors(self)
-        decoded = fusion_decoding(self._weights.description, weights, inputs, fields)
+        decoded = self._decode(self._search, src_word)
         return decoded.ids.astype("int64"), decoded.scores

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
+from operator import attrgetter
 from typing import Any
 
 import paddle
 from paddle import nn
 
-from ..models import _transformer
+from ..models import _description, _transformer
 from ..models._description import Record
 from ..models._transformer import LayerSettings
 
@@ -16,6 +18,10 @@ _ACTIVATIONS = {
     nn.functional.gelu: "gelu",
     nn.functional.silu: "silu",
     nn.functional.swish: "silu",
+    nn.ReLU: "relu",
+    nn.GELU: "gelu",
+    nn.Silu: "silu",
+    nn.Swish: "silu",
 }
 
 _STACKS = {
@@ -24,21 +30,82 @@ _STACKS = {
 }
 
 
-def _require_plain(name: str, layer: Any, kind: type) -> None:
+# What a description is read from, besides the classes and the parameters.
+_SETTINGS = (
+    *("activation", "normalize_before", "_epsilon", "num_heads", "need_weights", "_padding_idx"),
+    *("training", "p", "mode", "dropout", "forward"),
+)
+
+
+def outline(root: nn.Layer) -> list[Any]:
+    """Differs once a part of `root` has been replaced or set anew. Cheap enough for every step."""
+    found: list[Any] = []
+    layers = [root]
+    for layer in layers:
+        own = layer.__dict__
+        layers += [part for part in own["_sub_layers"].values() if part is not None]
+        found += map(own.get, _SETTINGS)
+        found += map(id, own["_parameters"].values())
+        found += type(layer), len(own["_forward_pre_hooks"]), len(own["_forward_post_hooks"])
+    return found
+
+
+def drops_out(root: nn.Layer) -> bool:
+    return any(
+        (isinstance(part, nn.Dropout) and part.p)
+        or (isinstance(part, nn.MultiHeadAttention) and part.dropout)
+        for part in root.sublayers()
+        if part.training
+    )
+
+
+def plain_class(layer: nn.Layer) -> type:
+    """The class that a layer had before it was accelerated."""
+    return getattr(layer, "_plain_class", type(layer))
+
+
+def require_plain(name: str, layer: Any, kind: type, hooks_run: bool = False) -> None:
     """A subclass passes if it overrides none of the base's methods but the constructor."""
-    found = type(layer).__name__
     if not isinstance(layer, kind):
-        raise TypeError(f"{name} is a {found}; it must be a paddle.nn.{kind.__name__}")
+        raise TypeError(
+            f"{name} is a {type(layer).__name__}; it must be a paddle.nn.{kind.__name__}"
+        )
+    found = plain_class(layer)
     for method, original in [*vars(kind).items(), ("__call__", kind.__call__)]:
-        if callable(original) and method != "__init__":
-            own = vars(layer).get(method, getattr(type(layer), method))
-            if own is not original:
-                raise TypeError(
-                    f"{name} is a {found} with its own {method}; paddle_fast reproduces only the "
-                    f"arithmetic of paddle.nn.{kind.__name__}"
-                )
-    if layer._forward_pre_hooks or layer._forward_post_hooks:
+        if not inspect.isfunction(original) or method in ("__init__", "extra_repr"):
+            continue
+        # to_static puts a translation of `forward` on the instance, and keeps the source aside.
+        own = layer._original_funcs.get(method, vars(layer).get(method))
+        own = getattr(own, "__func__", own)
+        if getattr(found, method) is not original or own not in (
+            None,
+            getattr(type(layer), method),
+        ):
+            raise TypeError(
+                f"{name} is a {found.__name__} with its own {method}; paddle_fast reproduces only "
+                f"the arithmetic of paddle.nn.{kind.__name__}"
+            )
+    if not hooks_run and (layer._forward_pre_hooks or layer._forward_post_hooks):
         raise ValueError(f"{name} has a forward hook, which the fused op would not run")
+    for key, parameter in layer._parameters.items():
+        if parameter is not None and parameter.dtype == paddle.float64:
+            raise ValueError(f"{name}.{key} is float64; it must be float32, float16 or bfloat16")
+
+
+def _norm_epsilon(name: str, norm: nn.LayerNorm) -> float:
+    if len(norm._normalized_shape) != 1:
+        raise ValueError(f"{name} normalises {norm._normalized_shape}; it must take the last axis")
+    return norm._epsilon
+
+
+def _activation(name: str, activation: Any) -> str:
+    if type(activation) is nn.GELU and activation._approximate in (True, "tanh"):
+        return "gelu_tanh"
+    key = type(activation) if isinstance(activation, nn.Layer) else activation
+    if key not in _ACTIVATIONS:
+        found = getattr(key, "__name__", key)
+        raise ValueError(f"{name} has the activation {found}; it must be relu, gelu or silu")
+    return _ACTIVATIONS[key]
 
 
 def _layer_settings(name: str, layer: Any, decoder: bool) -> LayerSettings:
@@ -46,34 +113,37 @@ def _layer_settings(name: str, layer: Any, decoder: bool) -> LayerSettings:
     norms = [f"norm{number}" for number in range(1, len(attentions) + 2)]
     linears = [f"{a}.{part}_proj" for a in attentions for part in ("q", "k", "v", "out")]
     linears += ["linear1", "linear2"]
-    parts = dict(layer.named_sublayers())
+    dropouts = ["dropout", *(f"dropout{number}" for number in range(1, len(norms) + 1))]
+    # By name, since `named_sublayers` lists a shared part only once.
+    parts = {key: attrgetter(key)(layer) for key in [*attentions, *norms, *linears, *dropouts]}
     for keys, kind in [
         (attentions, nn.MultiHeadAttention),
         (norms, nn.LayerNorm),
         (linears, nn.Linear),
     ]:
         for key in keys:
-            _require_plain(f"{name}.{key}", parts.get(key), kind)
+            require_plain(f"{name}.{key}", parts[key], kind)
     if any(parts[key].need_weights for key in attentions):
         raise ValueError(f"{name} has need_weights=True, but attention weights are not computed")
-    for key, part in parts.items():
+    for key in dropouts:
+        part = parts[key]
+        require_plain(
+            f"{name}.{key}", part, nn.Identity if isinstance(part, nn.Identity) else nn.Dropout
+        )
         mode = part.mode if isinstance(part, nn.Dropout) and part.p else "upscale_in_train"
         if mode != "upscale_in_train":
             raise ValueError(f"{name}.{key} has the mode {mode!r}; it must be 'upscale_in_train'")
-    if layer.activation not in _ACTIVATIONS:
-        activation = getattr(layer.activation, "__name__", layer.activation)
-        raise ValueError(f"{name} has the activation {activation}; it must be relu, gelu or silu")
 
     width, inner = layer.linear1.weight.shape
     return LayerSettings(
         width=width,
         heads=layer.self_attn.num_heads,
         inner=inner,
-        activation=_ACTIVATIONS[layer.activation],
+        activation=_activation(name, layer.activation),
         normalize_before=layer.normalize_before,
         cross_heads=layer.cross_attn.num_heads if decoder else None,
         memory_width=layer.cross_attn.k_proj.weight.shape[0] if decoder else None,
-        epsilons=tuple(parts[key]._epsilon for key in norms),
+        epsilons=tuple(_norm_epsilon(f"{name}.{key}", parts[key]) for key in norms),
         absent=frozenset(
             f"{key}.{parameter}"
             for key in [*linears, *norms]
@@ -85,20 +155,34 @@ def _layer_settings(name: str, layer: Any, decoder: bool) -> LayerSettings:
 
 
 def describe_stack(
-    stack: paddle.nn.Layer, kind: type, prefix: str = "", final_norm: bool = True
+    stack: paddle.nn.Layer,
+    kind: type,
+    prefix: str = "",
+    final_norm: bool = True,
+    hooks_run: bool = False,
 ) -> list[Record]:
-    """The records of a TransformerEncoder or TransformerDecoder whose keys start with `prefix`."""
+    """The records of a TransformerEncoder or TransformerDecoder whose keys start with `prefix`.
+
+    `hooks_run` says that the stack itself is still called, so its own hooks are allowed.
+    """
     decoder = kind is nn.TransformerDecoder
     name = "decoder" if decoder else "encoder"
-    _require_plain(name, stack, kind)
+    require_plain(name, stack, kind, hooks_run=hooks_run)
     layers = []
     for i, layer in enumerate(stack.layers):
-        _require_plain(f"{name}.layers.{i}", layer, _STACKS[kind])
+        require_plain(f"{name}.layers.{i}", layer, _STACKS[kind])
         layers.append(_layer_settings(f"{name}.layers.{i}", layer, decoder))
     norm = None
     if final_norm and stack.norm is not None:
-        _require_plain(f"{name}.norm", stack.norm, nn.LayerNorm)
+        require_plain(f"{name}.norm", stack.norm, nn.LayerNorm)
         gain, bias = stack.norm.weight is not None, stack.norm.bias is not None
-        width, epsilon = layers[0].width, stack.norm._epsilon
+        width, epsilon = layers[0].width, _norm_epsilon(f"{name}.norm", stack.norm)
         norm = _transformer.layer_norm(f"{prefix}norm", width, epsilon, gain, bias)
     return _transformer.stack(prefix, layers, norm)
+
+
+def describe_encoder_layer(layer: nn.TransformerEncoderLayer) -> list[Record]:
+    name = "the encoder layer"
+    require_plain(name, layer, nn.TransformerEncoderLayer, hooks_run=True)
+    settings = _layer_settings(name, layer, decoder=False)
+    return [_description.stack(settings.width, None), *_transformer.layer("", settings)]

@@ -11,12 +11,16 @@ import paddle
 from paddle import nn
 
 from .. import _checks
+from .._tensors import require_tensor, to_array
 from ..models import _transformer
 from ..models._description import Record
 from ..models._packing import check_names
 from ..models._paddlenlp import fit_position_tables
-from ..models._pdparams import read_pdparams
-from ._inspect import describe_stack
+from ..models._pdparams import NAME_MAP, read_pdparams
+from ..ops._calls import Decoded, Tensor
+from ._fused import FusedLayer
+from ._inspect import describe_stack, require_plain
+from ._search import SearchSettings
 
 
 class WordEmbedding(nn.Layer):
@@ -34,15 +38,17 @@ class WordEmbedding(nn.Layer):
 class PositionalEmbedding(nn.Layer):
     def __init__(self, length: int, width: int) -> None:
         super().__init__()
-        self.pos_encoder = nn.Embedding(length, width)
-        self.pos_encoder.weight.set_value(_transformer.position_table(length, width))
+        table = nn.initializer.Assign(_transformer.position_table(length, width))
+        self.pos_encoder = nn.Embedding(
+            length, width, weight_attr=paddle.ParamAttr(initializer=table)
+        )
         self.pos_encoder.weight.stop_gradient = True
 
     def forward(self, position: Any) -> Any:
         return self.pos_encoder(position)
 
 
-class TranslationModel(nn.Layer):
+class TranslationModel(FusedLayer):
     """The base of the classes that take PaddleNLP's ten model arguments."""
 
     def __init__(
@@ -112,6 +118,8 @@ class TranslationModel(nn.Layer):
             self.linear = nn.Linear(d_model, trg_vocab_size, bias_attr=False)
 
     def _records(self) -> list[Record]:
+        if not self.weight_sharing:
+            require_plain("linear", self.linear, nn.Linear)
         return _transformer.translation_model(
             describe_stack(self.transformer.encoder, nn.TransformerEncoder, "transformer.encoder."),
             describe_stack(self.transformer.decoder, nn.TransformerDecoder, "transformer.decoder."),
@@ -119,16 +127,54 @@ class TranslationModel(nn.Layer):
             self.max_length,
             self.weight_sharing,
             self.pad_id,
+            head_bias=not self.weight_sharing and self.linear.bias is not None,
         )
 
-    def _load_file(self, path: str | os.PathLike[str]) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise TypeError(f"the checkpoint's path is {path!r}; it must name a .pdparams file")
-        self._load_arrays(read_pdparams(path))
+    def _decode(
+        self, search: SearchSettings, src_word: Tensor, trg_word: Tensor | None = None
+    ) -> Decoded:
+        inputs = {"source": require_tensor("src_word", src_word)}
+        return search.run(*self._model(), inputs, trg_word, pad_id=self.pad_id)
 
-    def _load_arrays(self, stored: Mapping[str, np.ndarray]) -> None:
-        """Sets every parameter or, if the checkpoint does not fit, none."""
-        arrays, parameters = dict(stored), self.state_dict()
+    def load(
+        self,
+        init_from_params: str | os.PathLike[str] | None = None,
+        state_dict: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Loads a TransformerModel's .pdparams file, or its state dict, which is left unchanged.
+
+        It sets every parameter or, if the checkpoint does not fit, none.
+        """
+        if (init_from_params is None) == (state_dict is None):
+            raise ValueError("load takes the path of a .pdparams file or a state_dict: one of them")
+        if state_dict is None:
+            arrays = _read(init_from_params)
+        else:
+            arrays = {
+                name: to_array(value) if paddle.is_tensor(value) else np.asarray(value)
+                for name, value in state_dict.items()
+                if name != NAME_MAP
+            }
+        self._fit(arrays)
+        for name, parameter in self.state_dict().items():
+            values = paddle.to_tensor(arrays[name].astype(np.float32), place=parameter.place)
+            parameter.set_value(values.astype(parameter.dtype))
+        self.refresh()
+
+    def export_params(self, init_from_params: str | os.PathLike[str], place: Any) -> None:
+        """`load` for `paddle.enable_static`: writes what the op reads into the global scope.
+
+        Call it after the program has been built and the start-up program has run.
+        """
+        if paddle.in_dynamic_mode():
+            return self.load(init_from_params)
+        arrays = _read(init_from_params)
+        self._fit(arrays)
+        self._weights.fill(arrays, place)
+
+    def _fit(self, arrays: dict[str, np.ndarray]) -> None:
+        """Gives a checkpoint this model's position tables, and refuses it if it does not fit."""
+        parameters = self.state_dict()
         fit_position_tables(arrays, self.max_length, self.d_model)
         check_names(arrays, parameters)
         for name, parameter in parameters.items():
@@ -143,6 +189,9 @@ class TranslationModel(nn.Layer):
         )
         if self.weight_sharing and not np.array_equal(source, target, equal_nan=True):
             raise ValueError("weight_sharing is True, but the checkpoint's two embeddings differ")
-        for name, parameter in parameters.items():
-            values = paddle.to_tensor(arrays[name].astype(np.float32), place=parameter.place)
-            parameter.set_value(values.astype(parameter.dtype))
+
+
+def _read(path: Any) -> dict[str, np.ndarray]:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"the checkpoint's path is {path!r}; it must name a .pdparams file")
+    return read_pdparams(path)

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import paddle
 
 from .._tensors import place_of, to_array, to_tensor
-from ..models._description import Record, serialise
+from ..models._description import Record, Weight, serialise
 from ..models._packing import pack
 from ..ops._calls import Tensor, fingerprint
+from ._inspect import drops_out, outline
+
+# Packing is rare, and a lock for each layer would keep layers from being copied.
+_packing = threading.Lock()
 
 
-def _find(root: paddle.nn.Layer, path: list[str]) -> Tensor:
-    """Through the layers' own tables: attribute lookup would cost a decoding step a millisecond."""
-    for key in path[:-1]:
+def _find(root: paddle.nn.Layer, name: str) -> Tensor:
+    """Through the layers' own tables: while a graph is traced, attributes are placeholders."""
+    *path, last = name.split(".")
+    for key in path:
         root = root._sub_layers[key]
-    return root._parameters[path[-1]]
+    return root._parameters[last]
 
 
 class _Arrays(Mapping[str, np.ndarray]):
@@ -43,32 +49,96 @@ class LayerWeights:
     Without a `precision`, the ops read the parameters in place. With one, they read packed copies,
     which are made again when a sample of the parameters changes. Paddle offers no better signal: a
     parent's `set_state_dict` and an optimiser's step both leave `inplace_version` alone.
+
+    Matrices whose names start with one of `halved` are float16 whatever the precision.
     """
 
-    def __init__(self, records: list[Record], precision: str | None) -> None:
-        self.description, self._weights = serialise(records, join_qkv=precision is not None)
-        self._precision = precision
-        self._paths = {name: name.split(".") for w in self._weights for name in w.names}
-        self._packed: tuple[Any, list[Tensor]] = (None, [])
+    def __init__(self, precision: str | None, halved: tuple[str, ...] = ()) -> None:
+        self._precision, self._halved = precision, halved
+        self.description = ""
+        self._weights: list[Weight] = []
+        self._parameters: dict[str, Tensor] = {}
+        self._outline: list[Any] = []
+        self._sample: Any = None
+        self._packed: list[Tensor] = []
+        self.in_place = precision is None
+        self.drops_out = False
+        self.in_graph = False  # A static graph holds the tensors.
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_packed": (None, [])}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LayerWeights, (self._precision, self._halved)
 
-    def refresh(self) -> None:
-        self._packed = (None, [])
+    def follow(self, root: paddle.nn.Layer, describe: Callable[[], list[Record]]) -> None:
+        """Describes `root`, where the records' names start, again if a part of it has changed."""
+        current = outline(root)
+        if current == self._outline:
+            return
+        description, weights = serialise(describe(), join_qkv=not self.in_place)
+        self._parameters = {name: _find(root, name) for w in weights for name in w.names}
+        if (description, weights) != (self.description, self._weights):
+            self.description, self._weights = description, weights
+            self._sample, self._packed = None, []
+        self.drops_out = drops_out(root)
+        self._outline = current
 
-    def tensors(self, root: paddle.nn.Layer) -> list[Tensor]:
-        """`root` is the layer that the records' names start from."""
-        if self._precision is None:
-            return [_find(root, self._paths[weight.names[0]]) for weight in self._weights]
-        parameters = {name: _find(root, path) for name, path in self._paths.items()}
-        live = list(parameters.values())
-        # One tuple, replaced whole, so that threads see a signature with its own tensors.
-        signature, packed = self._packed
-        current = (str(live[0].place), fingerprint(live))
-        if current != signature:
-            place = place_of(live[0])
-            arrays = pack(self._weights, _Arrays(parameters), self._precision)
-            packed = [to_tensor(array, place) for array in arrays]
-            self._packed = (current, packed)
-        return packed
+    def forget(self) -> None:
+        self._sample = None
+
+    def tensors(self) -> list[Tensor]:
+        if not paddle.in_dynamic_mode() and not self.in_graph:
+            self.in_graph, self._sample, self._packed = True, None, []
+        if self.in_place:
+            return [self._parameters[weight.names[0]] for weight in self._weights]
+        if paddle.in_dynamic_mode():
+            return self._fresh_copies()
+        if isinstance(next(iter(self._parameters.values())), paddle.base.core.eager.Tensor):
+            with paddle.base.dygraph.guard():
+                return self._fresh_copies()
+        return self._packed or self._declare()
+
+    def _pack(self, arrays: Mapping[str, np.ndarray]) -> Iterator[np.ndarray]:
+        def precision(weight: Weight) -> str:
+            if weight.names[0].startswith(self._halved):
+                return "float16"
+            # A graph fixes each dtype, so there it must not depend on the values.
+            fixed = self.in_graph and self._precision == "auto"
+            return "float32" if fixed else str(self._precision)
+
+        return pack(self._weights, arrays, precision)
+
+    def _fresh_copies(self) -> list[Tensor]:
+        live = list(self._parameters.values())
+        sample = (str(live[0].place), fingerprint(live))
+        with _packing:
+            if sample != self._sample:
+                place = place_of(live[0])
+                made = [to_tensor(array, place) for array in self._pack(_Arrays(self._parameters))]
+                if self.in_graph and self._packed:
+                    for held, new in zip(self._packed, made, strict=True):
+                        held.get_tensor()._share_data_with(new.get_tensor())
+                else:
+                    self._packed = made
+                self._sample = sample
+            return self._packed
+
+    def _declare(self) -> list[Tensor]:
+        """Under `paddle.enable_static` parameters have no values yet. NaN stands in until `fill`."""
+        blanks = {
+            name: np.broadcast_to(np.float32(0), shape)
+            for weight in self._weights
+            for name, shape in zip(weight.names, weight.shapes, strict=True)
+        }
+        unset = paddle.nn.initializer.Constant(float("nan"))
+        self._packed = [
+            paddle.static.create_parameter(array.shape, array.dtype.name, default_initializer=unset)
+            for array in self._pack(blanks)
+        ]
+        return self._packed
+
+    def fill(self, arrays: Mapping[str, np.ndarray], place: Any) -> None:
+        """Gives the declared copies their values, in the global scope."""
+        if not self._packed:
+            raise RuntimeError("the model is in no program yet; call it before export_params")
+        scope = paddle.static.global_scope()
+        for variable, array in zip(self._packed, list(self._pack(arrays)), strict=True):
+            scope.var(variable.name).get_tensor().set(array, place)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import mmap
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import ml_dtypes
@@ -25,7 +25,7 @@ PRECISIONS = ("auto", *DTYPES)
 _PIECE = 1 << 18
 
 
-class _Slab:
+class Slab:
     """Hands out zeroed arrays from large mappings, which the kernel can back with huge pages.
 
     A step reads every weight once, so with 4 KB pages it would miss the TLB on every page.
@@ -72,9 +72,7 @@ def _storage(parts: list[np.ndarray], precision: str) -> np.dtype[Any]:
     return DTYPES["float16" if in_range else "bfloat16"]
 
 
-def _pack_matrix(
-    weight: Matrix, parts: list[np.ndarray], precision: str, slab: _Slab
-) -> np.ndarray:
+def _pack_matrix(weight: Matrix, parts: list[np.ndarray], precision: str, slab: Slab) -> np.ndarray:
     shape = (-(-sum(weight.outputs) // PANEL), weight.inputs, PANEL)
     packed = slab.take(shape, _storage(parts, precision))
     column = 0
@@ -114,17 +112,21 @@ def _make_array(weight: Array, parts: list[np.ndarray]) -> np.ndarray:
 
 
 def pack(
-    weights: Iterable[Weight], tensors: Mapping[str, np.ndarray], precision: str
+    weights: Iterable[Weight],
+    tensors: Mapping[str, np.ndarray],
+    precision: str | Callable[[Weight], str],
 ) -> Iterator[np.ndarray]:
     """Each weight's array, one at a time.
 
     `precision` is a dtype's name; "auto", for the narrowest dtype that loses no bit of a matrix;
-    or "16-bit", which is "auto" but rounds where that would take float32.
+    or "16-bit", which is "auto" but rounds where that would take float32. A function gives
+    each matrix its own.
     """
-    slab = _Slab()
+    slab = Slab()
     for weight in weights:
         if isinstance(weight, Matrix):
-            yield _pack_matrix(weight, _read(weight, tensors), precision, slab)
+            own = precision if isinstance(precision, str) else precision(weight)
+            yield _pack_matrix(weight, _read(weight, tensors), own, slab)
         else:
             yield _make_array(weight, _read(weight, tensors))
 

@@ -12,7 +12,7 @@ import numpy as np
 
 # Paddle stores bfloat16 as uint16.
 _DTYPES = {"f2": np.float16, "f4": np.float32, "f8": np.float64, "u2": ml_dtypes.bfloat16}
-_NAME_MAP = "StructuredToParameterName@@"
+NAME_MAP = "StructuredToParameterName@@"
 
 
 class _Recorded:
@@ -54,6 +54,6 @@ def read_pdparams(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     with open(path, "rb") as file:
         try:
             stored = _Unpickler(file).load()
-            return {str(k): _array(k, value) for k, value in stored.items() if k != _NAME_MAP}
+            return {str(k): _array(k, value) for k, value in stored.items() if k != NAME_MAP}
         except Exception as error:  # A damaged pickle can raise anything.
             raise ValueError(f"{path} is not a state dict saved by paddle.save: {error}") from None

@@ -42,15 +42,17 @@ def layer_norm(
     )
 
 
-def _layer(at: str, s: LayerSettings) -> list[d.Record]:
+def layer(at: str, s: LayerSettings) -> list[d.Record]:
+    """An encoder or decoder layer whose state keys start with `at`."""
+
     def linear(name: str, inputs: int, outputs: int) -> d.Linear:
-        bias = None if f"{name}.bias" in s.absent else d.vector(f"{at}.{name}.bias", outputs)
-        return d.Linear(d.matrix(f"{at}.{name}.weight", inputs, outputs), bias)
+        bias = None if f"{name}.bias" in s.absent else d.vector(f"{at}{name}.bias", outputs)
+        return d.Linear(d.matrix(f"{at}{name}.weight", inputs, outputs), bias)
 
     def norm(number: int) -> dict[str, d.Norm]:
         name = f"norm{number}"
         gain, bias = (f"{name}.{part}" not in s.absent for part in ("weight", "bias"))
-        made = layer_norm(f"{at}.{name}", s.width, s.epsilons[number - 1], gain, bias)
+        made = layer_norm(f"{at}{name}", s.width, s.epsilons[number - 1], gain, bias)
         return {"norm_before" if s.normalize_before else "norm_after": made}
 
     def attention(kind: str, heads: int, source_width: int, number: int) -> d.Record:
@@ -76,7 +78,7 @@ def stack(
     """A TransformerEncoder or TransformerDecoder whose state keys start with `prefix`."""
     records = [d.stack(layers[0].width, final_norm, layers[0].memory_width)]
     for i, settings in enumerate(layers):
-        records += _layer(f"{prefix}layers.{i}", settings)
+        records += layer(f"{prefix}layers.{i}.", settings)
     return records
 
 
@@ -95,21 +97,27 @@ def translation_model(
     positions: int,
     weight_sharing: bool,
     pad_id: int,
+    head_bias: bool = False,
 ) -> list[d.Record]:
     """The two stacks between PaddleNLP's embeddings and its vocabulary projection."""
     width = decoder[0][1]["width"]
     source, target = vocabularies
     table = d.matrix(TARGET_EMBEDDING, width, target, transposed=True)
     source_table = table if weight_sharing else d.matrix(SOURCE_EMBEDDING, width, source, True)
-    output = table if weight_sharing else d.matrix("linear.weight", width, target)
-
-    def embedding(words: d.Matrix, name: str) -> d.Record:
-        return d.embedding(words, width**0.5, d.Array((name,), ((positions, width),)), pad_id)
-
     return [
         *encoder,
-        embedding(source_table, SOURCE_POSITIONS),
+        embedding(source_table, SOURCE_POSITIONS, positions, pad_id),
         *decoder,
-        embedding(table, TARGET_POSITIONS),
-        d.head(d.Linear(output)),
+        embedding(table, TARGET_POSITIONS, positions, pad_id),
+        d.head(d.Linear(table)) if weight_sharing else own_head(width, target, head_bias),
     ]
+
+
+def embedding(words: d.Matrix, positions: str, length: int, pad_id: int | None) -> d.Record:
+    width = words.inputs
+    return d.embedding(words, width**0.5, d.Array((positions,), ((length, width),)), pad_id)
+
+
+def own_head(width: int, vocabulary: int, bias: bool) -> d.Record:
+    offset = d.vector("linear.bias", vocabulary) if bias else None
+    return d.head(d.Linear(d.matrix("linear.weight", width, vocabulary), offset))

@@ -85,17 +85,22 @@ def fusion_forward(
     fields: Mapping[str, Any],
     caches: Sequence[Tensor] = (),
     planes: Sequence[tuple[Plane, Plane]] = (),
+    read_only: Sequence[Tensor] = (),
 ) -> tuple[Tensor, list[Tensor]]:
     """One pass over `hidden`, the first input. `planes` has the keys and values of each attention.
 
-    Returns the new hidden states and the caches, which are written in place.
+    Returns the new hidden states and the caches, which are written in place. The planes number
+    the `read_only` caches after those.
     """
     names, tensors = number_inputs(inputs)
+    tensors += read_only
+    # The op numbers its inputs, and then the caches that it writes.
+    numbers = [*range(len(tensors), len(tensors) + len(caches)), *range(len(names), len(tensors))]
     lines = [record("forward", {**names, **fields})]
     for keys, values in planes:
         lines.append(
-            f"cache keys={len(tensors) + keys.cache} keys.layout={keys.layout} "
-            f"keys.plane={keys.plane} values={len(tensors) + values.cache} "
+            f"cache keys={numbers[keys.cache]} keys.layout={keys.layout} "
+            f"keys.plane={keys.plane} values={numbers[values.cache]} "
             f"values.layout={values.layout} values.plane={values.plane}"
         )
     hidden, *written = _run(

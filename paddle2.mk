@@ -1,0 +1,16 @@
+# The layer and export tests on Paddle 2.6.2, with PaddleNLP's plain-Paddle classes as a reference.
+# The GPU build of Paddle runs them on the CPU where there is no GPU. It needs Python 3.10 to 3.12.
+PADDLE2_TESTS = $(addprefix tests/test_, decoder_layers.py faster_decoder.py swap.py \
+	faster_transformer.py static_graphs.py export.py samples.py against_paddlenlp.py)
+
+.PHONY: test-paddle2
+
+.venv-paddle2/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-paddle2
+	.venv-paddle2/bin/pip install --quiet --editable '.[gpu,paddlenlp]' hypothesis pytest
+	touch $@
+
+test-paddle2: .venv-paddle2/.installed
+	.venv-paddle2/bin/python custom_ops/build.py $(NATIVE)
+	.venv-paddle2/bin/python -c 'import zlib, paddlenlp'
+	.venv-paddle2/bin/pytest -q $(PADDLE2_TESTS) $(ARGS)

@@ -1,0 +1,99 @@
+"""What every layer that calls an op shares: its weights, and its way into a static graph."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import paddle
+from paddle import nn
+
+from ..models._description import Record
+from ..ops import _library
+from ..ops._calls import Tensor
+from ._weights import LayerWeights
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def untranslated(function: _F) -> _F:
+    """Keeps `paddle.jit.to_static` from rewriting a function that serves both modes as it is.
+
+    A full graph traces it. The bytecode translator (`full_graph=False`) runs it eagerly.
+    """
+
+    @functools.wraps(paddle.jit.not_to_static(function))
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        translator = paddle.base.core.set_eval_frame(None)
+        try:
+            return function(*arguments, **keywords)
+        finally:
+            paddle.base.core.set_eval_frame(translator)
+
+    # A graph's inputs take their names from here.
+    wrapper.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    return cast(_F, wrapper)
+
+
+class FusedLayer(nn.Layer):
+    """A subclass gives `_records`, and calls `_start` once the parts that they describe exist."""
+
+    def _records(self) -> list[Record]:
+        raise NotImplementedError
+
+    def _root(self) -> nn.Layer:
+        """The layer where the records' names start."""
+        return self
+
+    def _start(self, weights: LayerWeights, library: str | os.PathLike[str] | None) -> None:
+        weights.follow(self._root(), self._records)
+        _library.register(library)
+        self._weights = weights
+
+    def _model(self) -> tuple[str, list[Tensor]]:
+        """An op's description and weights, as they are now."""
+        self._weights.follow(self._root(), self._records)
+        return self._weights.description, self._weights.tensors()
+
+    def refresh(self) -> None:
+        """Makes the op's copies of the weights again, if it has any.
+
+        Needed after editing single elements in place, and after changing weights beneath a parent
+        that runs as a full static graph. Every other change is noticed.
+        """
+        self._weights.forget()
+        if self._weights.in_graph:
+            self._model()
+
+    def _state_dict_impl(
+        self,
+        destination: Any = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        include_non_persistable_buffer: bool = False,
+        *rest: Any,
+        **keywords: Any,
+    ) -> Any:
+        """`paddle.jit.save` looks a graph's tensors up here, among the buffers that are not state."""
+        arguments = include_sublayers, structured_name_prefix, include_non_persistable_buffer
+        state = super()._state_dict_impl(destination, *arguments, *rest, **keywords)
+        if include_non_persistable_buffer and self._weights.in_graph:
+            for number, tensor in enumerate(self._model()[1]):
+                state[f"{structured_name_prefix}op_weight_{number}"] = tensor
+        if destination is not None:
+            destination.update(state)
+        return state
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if self._weights.in_graph and paddle.in_dynamic_mode():
+            _update(self)  # `forward` may be a graph, which runs no Python of ours.
+        return super().__call__(*arguments, **keywords)
+
+
+@untranslated
+def _update(layer: FusedLayer) -> None:
+    if not layer._weights.in_place:
+        layer._model()

@@ -1,0 +1,104 @@
+"""Switches Paddle's Transformer stacks to the fused op, and back."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from paddle import nn
+
+from ._inspect import plain_class
+from ._stacks import FusedDecoder, FusedEncoder, FusedEncoderLayer, FusedStack
+from ._weights import LayerWeights
+
+_FUSED = {
+    nn.TransformerDecoder: FusedDecoder,
+    nn.TransformerEncoder: FusedEncoder,
+    nn.TransformerEncoderLayer: FusedEncoderLayer,
+}
+_STACKS = (nn.TransformerDecoder, nn.TransformerEncoder)
+_ENCODERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
+
+
+@functools.cache
+def _fused_class(plain: type) -> type:
+    """A user's subclass keeps its own methods."""
+    if plain in _FUSED:
+        return _FUSED[plain]
+    (fused,) = (fused for kind, fused in _FUSED.items() if issubclass(plain, kind))
+    return type(f"Fused{plain.__name__}", (fused, plain), {"_plain_class": plain})
+
+
+def _outermost(layer: nn.Layer, kinds: tuple[type, ...]) -> Iterator[nn.Layer]:
+    if not isinstance(layer, nn.Layer):
+        raise TypeError(f"the model is a {type(layer).__name__}; it must be a paddle.nn.Layer")
+    if isinstance(layer, kinds):
+        yield layer
+    else:
+        for child in layer.children():
+            yield from _outermost(child, kinds)
+
+
+def _become(layer: nn.Layer, kind: type) -> None:
+    object.__setattr__(layer, "__class__", kind)
+    # A graph that to_static made of the old forward would go on being run.
+    if layer._original_funcs.pop("forward", None):
+        vars(layer).pop("forward", None)
+
+
+def _fused_twin(layer: nn.Layer, precision: str | None, library: str | None) -> FusedStack:
+    """Shares the sublayers and parameters of `layer`, which stays as it is."""
+    twin: Any = object.__new__(type(layer))
+    for key, value in vars(layer).items():
+        vars(twin)[key] = copy.copy(value) if isinstance(value, dict | set) else value
+    _become(twin, _fused_class(plain_class(layer)))
+    twin._start(LayerWeights(precision), library)
+    return twin
+
+
+def _switch(layers: list[nn.Layer], precision: str | None, library: str | None) -> None:
+    """All of them or, if one is refused, none."""
+    twins = [_fused_twin(layer, precision, library) for layer in layers]
+    for layer, twin in zip(layers, twins, strict=True):
+        _become(layer, type(twin))
+        layer._weights = twin._weights
+
+
+def accelerate(layer: nn.Layer) -> nn.Layer:
+    """Runs a TransformerDecoder or TransformerEncoder as one op whenever it is in eval mode.
+
+    Given a stack, it returns a new layer with the same parameters, `forward`, `gen_cache` and state
+    keys. Given a model, it switches every stack within it, and returns that model.
+    """
+    stacks = list(_outermost(layer, _STACKS))
+    if not stacks:
+        raise ValueError(
+            f"the {type(layer).__name__} holds no paddle.nn.TransformerDecoder or "
+            "TransformerEncoder, so there is nothing to accelerate"
+        )
+    if stacks[0] is layer:
+        return _fused_twin(layer, None, None)
+    _switch(stacks, None, None)
+    return layer
+
+
+def enable_fast_encoder(
+    self: nn.Layer, use_fp16: bool = False, encoder_lib: str | None = None
+) -> nn.Layer:
+    """Switches each TransformerEncoder and TransformerEncoderLayer in a layer, and returns it.
+
+    `use_fp16` gives the op float16 copies of the matrices; the parameters stay as they are.
+    """
+    _switch(list(_outermost(self, _ENCODERS)), "float16" if use_fp16 else None, encoder_lib)
+    return self
+
+
+def disable_fast_encoder(self: nn.Layer) -> nn.Layer:
+    """Undoes `enable_fast_encoder`, and returns the layer."""
+    for layer in _outermost(self, _ENCODERS):
+        if isinstance(layer, FusedStack):
+            _become(layer, plain_class(layer))
+            del layer._weights
+    return self
