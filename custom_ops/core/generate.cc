@@ -64,7 +64,7 @@ void select_tokens(Backend& backend, const Search& s, Rows logits, int rows) {
       o.repetition_penalty != 1 || o.presence_penalty != 0) {
     if (s.edits_log_probabilities()) {
       backend.top_k({logits, rows, o.vocabulary, 0, nullptr, nullptr, log_sum_exp});
-      log_sum_exp = nullptr;
+      if (!o.renormalize) log_sum_exp = nullptr;
     }
     backend.constrain(s, logits, rows);
   }

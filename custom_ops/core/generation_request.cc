@@ -127,6 +127,7 @@ SearchOptions read_options(Record& request, const Stack& decoder, int source_wid
           "; it must be above 0");
   o.presence_penalty = request.real("presence_penalty", 0);
   o.no_repeat_ngram_size = request.integer("no_repeat_ngram_size", 0, kMaxNewTokens, 0);
+  o.renormalize = request.flag("renormalize");
   o.sample = request.flag("sample");
   if (o.sample) read_sampling(request, o);
   return o;

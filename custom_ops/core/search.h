@@ -31,6 +31,7 @@ struct SearchOptions {
   EarlyStopping early_stopping;
   float repetition_penalty, presence_penalty;
   int no_repeat_ngram_size;
+  bool renormalize;  // Beam search normalises again after the bans and penalties.
   bool sample;
   float temperature, top_p;
   int top_k;
