@@ -4,7 +4,8 @@ BIN := .venv/bin
 NATIVE := paddle_fast/ops/native
 CXX_SOURCES = $(shell find custom_ops tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: core demo test lint format bench quality
+.PHONY: core demo test test-cuda-emulated test-gpu sanitize-gpu check-cuda lint format bench \
+	bench-gpu quality
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -22,7 +23,7 @@ CXX_SOURCES = $(shell find custom_ops tests -name '*.cc' -o -name '*.h' -o -name
 
 # An editable install does not notice edits to the C++.
 core: .venv/.installed
-	$(BIN)/python custom_ops/build.py $(NATIVE)
+	$(BIN)/python -m custom_ops.build $(NATIVE)
 
 demo: core
 	$(BIN)/paddle-fast translate google-t5/t5-small --input samples/sentences.en --beam-size 4 --speed
@@ -30,15 +31,54 @@ demo: core
 test: .venv/.extra-test core
 	$(BIN)/pytest -q
 
-lint: .venv/.extra-lint
+test-cuda-emulated: .venv/.extra-test
+	$(BIN)/pytest -q tests/core tests/cuda --backend emulated
+
+# A GPU machine may have no network, so a Python that has the packages is used as it is.
+GPU_PYTHON ?= $(shell $(PYTHON) -c 'import ml_dtypes, pytest, safetensors, tokenizers, torch, yaml' \
+	2>/dev/null && echo $(PYTHON) || ($(MAKE) .venv/.extra-test >&2 && echo $(BIN)/python))
+PADDLE_HAS_GPU = import paddle; assert paddle.device.cuda.device_count()
+
+test-gpu:
+	$(GPU_PYTHON) -m pytest -q tests/core --backend gpu
+	@if $(GPU_PYTHON) -c '$(PADDLE_HAS_GPU)' 2>/dev/null; then \
+		PADDLE_FAST_CUDA=1 $(GPU_PYTHON) -m custom_ops.build $(NATIVE) && \
+		$(GPU_PYTHON) -m pytest -q tests --ignore tests/core --ignore tests/cuda; \
+	else echo 'Paddle with CUDA is not installed, so the layer and export tests were not run.'; fi
+
+sanitize-gpu:
+	for tool in memcheck racecheck; do \
+		compute-sanitizer --tool $$tool --error-exitcode 1 \
+			$(GPU_PYTHON) -m pytest -q tests/core --backend gpu || exit 1; \
+	done
+
+bench-gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
+# NVIDIA's cuBLAS wheel, for a toolkit that lacks it. Put it on PYTHONPATH to build with it.
+CUDA_MAJOR = $(shell nvcc --version 2>/dev/null | sed -n 's/.*release \([0-9]*\).*/\1/p')
+build/cublas: .venv/.installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $@ \
+		$(if $(filter 12,$(CUDA_MAJOR)),nvidia-cublas-cu12,'nvidia-cublas==$(CUDA_MAJOR).*')
+
+CHECK_SHIM = $(CXX) -std=c++17 -fsyntax-only -Wall -Wextra -Werror -DPADDLE_NO_PYTHON \
+	-Icustom_ops/core -isystem \
+	.venv/lib/python*/site-packages/paddle/include custom_ops/ops/ops.cc
+
+# Compiles the kernels for every architecture, refusing warnings and spilled registers, and the
+# shim's GPU path against Paddle 3's headers.
+check-cuda: build/cublas
+	PYTHONPATH=build/cublas PADDLE_FAST_CUDA=1 $(BIN)/python -m custom_ops.build build/cuda --strict
+	headers=$$(cat build/cuda/cuda_home.txt)/include; \
+		$(CHECK_SHIM) -DPADDLE_WITH_CUDA -isystem $$headers -isystem $$headers/cccl
+
+lint: .venv/.extra-lint $(if $(CUDA_MAJOR),check-cuda)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
-	$(BIN)/python custom_ops/build.py $(NATIVE) --strict
-	$(CXX) -std=c++17 -fsyntax-only -Wall -Wextra -Werror -DPADDLE_NO_PYTHON -Icustom_ops/core \
-		-isystem $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/paddle/include \
-		custom_ops/ops/ops.cc
+	$(BIN)/python -m custom_ops.build $(NATIVE) --strict
+	$(CHECK_SHIM)
 
 format: .venv/.extra-lint
 	$(BIN)/ruff check --fix-only --quiet .

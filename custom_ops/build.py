@@ -1,6 +1,6 @@
-"""Compiles the core into one shared library. Needs g++ and nothing from Python but its own library.
+"""Compiles the core into one shared library. Needs g++, and no Python package.
 
-python custom_ops/build.py OUTPUT_FOLDER [--strict]
+python -m custom_ops.build OUTPUT_FOLDER [--strict]
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import argparse
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -17,9 +18,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from .toolkit import NoToolkit, Toolkit, find_toolkit
+
 SOURCES = Path(__file__).resolve().parent
 OBJECTS = SOURCES.parent / "build" / "objects"
 LIBRARY = "libpaddle_fast_core.so"
+CUDA_HOME = "cuda_home.txt"  # Tells the shim's build where CUDA's headers are.
 WARNINGS = ["-Wall", "-Wextra"]
 
 # Narrowest first, and linked in this order: of an inline function that several objects contain,
@@ -91,17 +95,32 @@ def cpp_command(flags: list[str]) -> tuple[str, ...]:
     return (*compiler(), *base, "-fno-math-errno", f"-I{SOURCES}", *WARNINGS, *flags)
 
 
-def cpu_units(flags: list[str], with_cuda: bool) -> list[Unit]:
+def cpu_units(with_cuda: bool) -> list[Unit]:
     per_set = sorted(SOURCES.glob("cpu/*.isa.cc"))
     units = []
     for source in [*sorted(SOURCES.glob("core/*.cc")), *sorted(SOURCES.glob("cpu/*.cc"))]:
         if source not in per_set:
             switch = ["-DPF_WITH_CUDA"] if with_cuda and source.name == "api.cc" else []
-            units.append(Unit(source, cpp_command([*flags, *switch])))
+            units.append(Unit(source, cpp_command(switch)))
     for name, target in INSTRUCTION_SETS.items():
         defines = [f"-DPF_ISA={name}", f'-DPF_ISA_HEADER="cpu/isa_{name}.h"']
-        units += [Unit(source, cpp_command([*flags, *target, *defines])) for source in per_set]
+        units += [Unit(source, cpp_command([*target, *defines])) for source in per_set]
     return units
+
+
+def cuda_sources() -> list[Path]:
+    return [*sorted(SOURCES.glob("cuda/*.cu")), *sorted(SOURCES.glob("cuda/*.cc"))]
+
+
+def cuda_units(toolkit: Toolkit) -> list[Unit]:
+    targets = [f"-gencode=arch=compute_{name},code=sm_{name}" for name in toolkit.architectures]
+    targets.append("-gencode=arch=compute_{0},code=compute_{0}".format(toolkit.architectures[-1]))
+    host = ",".join(["-fPIC", "-fvisibility=hidden", *WARNINGS])
+    device = [toolkit.nvcc, "-ccbin", compiler()[-1], "-std=c++17", "-O3", f"-I{SOURCES}", *targets]
+    device += ["-Xcompiler", host, "-Xptxas", "-v", "-Wno-deprecated-gpu-targets"]
+    headers = [f"-isystem{toolkit.root / 'include'}", f"-isystem{toolkit.cublas_headers}"]
+    plain = cpp_command([*headers, f'-DPF_CUBLAS_PATH="{toolkit.cublas}"'])
+    return [Unit(s, tuple(device) if s.suffix == ".cu" else plain) for s in cuda_sources()]
 
 
 def compile_all(units: list[Unit]) -> list[Path]:
@@ -116,26 +135,54 @@ def link(units: list[Unit], output: Path, flags: list[str]) -> None:
     partial = output.with_suffix(f".{os.getpid()}.partial")
     # nodelete: the pool's workers outlive any dlclose.
     options = ["-shared", "-pthread", f"-Wl,-soname,{output.name},-z,nodelete,-z,defs"]
+    options.append("-Wl,--exclude-libs,ALL")  # Paddle has a CUDA runtime of its own.
     run([*compiler(), *options, *objects, *flags, "-o", str(partial)])
     partial.replace(output)
 
 
 def refuse_warnings(units: list[Unit]) -> None:
-    """Does the job of -Werror from the kept messages, so that checking costs no second build."""
+    """Does the job of -Werror from the kept messages, so that checking costs no second build.
+
+    A kernel that spills registers counts as a warning.
+    """
     for unit in units:
-        if "warning" in unit.messages():
-            raise BuildError(f"{unit.source} compiles with warnings:\n{unit.messages()}")
+        if found := re.search(r".*(warning|[1-9]\d* bytes spill).*", unit.messages()):
+            log = unit.target.with_suffix(".log")
+            raise BuildError(f"{unit.source}: {found[0].strip()} (see {log})")
+
+
+def build_with_cuda(output: Path, toolkit: Toolkit) -> list[Unit]:
+    """The runtime is linked in and cuBLAS is opened late, so the library loads without either."""
+    units = [*cpu_units(with_cuda=True), *cuda_units(toolkit)]
+    link(units, output, [f"-L{toolkit.libraries}", "-lcudart_static", "-ldl", "-lrt"])
+    return units
 
 
 def build(folder: Path, strict: bool = False) -> str:
-    """Fills `folder` with the core and the op shim's sources, and says what was built."""
-    units = cpu_units([], False)
-    link(units, folder / LIBRARY, [])
+    """Fills `folder` with the core and the op shim's sources, and says what was built.
+
+    PADDLE_FAST_CUDA=0 leaves the CUDA back end out, and PADDLE_FAST_CUDA=1 insists on it.
+    """
+    wanted = os.environ.get("PADDLE_FAST_CUDA")
+    try:
+        if wanted == "0":
+            raise NoToolkit("PADDLE_FAST_CUDA is 0")
+        toolkit = find_toolkit()
+        units = build_with_cuda(folder / LIBRARY, toolkit)
+        cuda = f"and the CUDA {toolkit.version} back end (sm_{', sm_'.join(toolkit.architectures)})"
+        (folder / CUDA_HOME).write_text(str(toolkit.root))
+    except (NoToolkit, BuildError) as error:
+        if wanted == "1" or (strict and isinstance(error, BuildError)):
+            raise BuildError(str(error)) from None
+        units = cpu_units(with_cuda=False)
+        link(units, folder / LIBRARY, [])
+        cuda = f"without CUDA: {error}"
+        (folder / CUDA_HOME).unlink(missing_ok=True)
     if strict:
         refuse_warnings(units)
     for source in [SOURCES / "core" / "paddle_fast.h", *SOURCES.glob("ops/*")]:
         shutil.copyfile(source, folder / source.name)
-    return f"paddle_fast: built the CPU back end ({', '.join(INSTRUCTION_SETS)})"
+    return f"paddle_fast: built the CPU back end ({', '.join(INSTRUCTION_SETS)}) {cuda}"
 
 
 def main() -> None:

@@ -34,10 +34,10 @@ float* Backend::as_float32(std::string_view name, const Tensor& tensor) {
 
 char* Backend::scratch(int64_t bytes) {
   if (bytes > scratch_bytes_) {
-    constexpr int kLine = 64;
+    constexpr int kAlignment = 256;  // cuBLAS asks this of its workspace.
     scratch_bytes_ = std::max(bytes, scratch_bytes_ * 3 / 2);
-    char* memory = temporary<char>(scratch_bytes_ + kLine);
-    scratch_ = memory + -reinterpret_cast<uintptr_t>(memory) % kLine;
+    char* memory = temporary<char>(scratch_bytes_ + kAlignment);
+    scratch_ = memory + -reinterpret_cast<uintptr_t>(memory) % kAlignment;
   }
   return scratch_;
 }

@@ -88,6 +88,7 @@ void forward(const Job& job) {
   pass.self.max_keys = step + tokens;
   pass.self.mask = read_mask(job, "self_mask", attentions, false, batch, tokens, step + tokens);
   pass.memory.max_keys = memory_length;
+  pass.self.in_runs = pass.memory.in_runs = tokens >= 8;
   pass.memory.mask = read_mask(job, "memory_mask", attentions, true, batch, tokens, memory_length);
   const bool causal = request.flag("causal");
   const Tensor* memory = nullptr;

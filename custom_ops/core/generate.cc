@@ -46,6 +46,7 @@ void encode(Backend& backend, const std::vector<Stack>& stacks, const Sources& s
       pass.self.max_keys = std::max(pass.self.max_keys, length);
     }
     pass.self.visible = backend.upload(visible);
+    pass.self.in_runs = true;
     StackRunner encoder(backend, stacks[0], pass.rows);
     encoder.embed(backend.upload(sources.tokens), pass);
     encoder.run(pass);

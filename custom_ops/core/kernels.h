@@ -151,6 +151,7 @@ struct Span {
   int max_keys = 0;  // No row sees more.
   const int32_t* ancestry = nullptr;
   Mask mask;
+  bool in_runs = false;  // A hint: many neighbouring rows are of one sequence, as in a prompt.
 
   PF_SHARED int holder(int own_sequence, int position) const {
     return ancestry ? ancestry[int64_t{own_sequence} * max_keys + position] : own_sequence;
@@ -178,6 +179,11 @@ struct Attend {
   Span span;
   const int32_t* position;  // of each query; read only for `bias`
   DistanceBias bias;
+
+  PF_SHARED float score_offset(int row, int head, int key) const {
+    const float masked = span.mask.data ? span.mask.row(row, head)[key * span.mask.key_stride] : 0;
+    return masked + (bias.data ? bias.at(head, key - position[row]) : 0);
+  }
 };
 
 // Each row's log-sum-exp and its `count` largest logits, largest first and the lower id on a tie.

@@ -110,6 +110,7 @@ class Probe {
               request_.size("max_keys"),
               nullptr,
               {}};
+    span.in_runs = request_.flag("in_runs");
     if (request_.has("ancestry")) span.ancestry = integers("ancestry", {kAny, span.max_keys});
     span.mask = view_mask(job_.backend, "mask", request_.optional_tensor("mask", job_.inputs),
                           rows_ / queries, heads, queries, span.max_keys);

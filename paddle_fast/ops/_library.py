@@ -39,6 +39,17 @@ def cache_folder() -> Path:
     return Path(os.environ.get("PADDLE_FAST_CACHE") or Path(home, "paddle_fast")).absolute()
 
 
+def _cuda_flags() -> list[str]:
+    """The shim asks Paddle for its stream, and that part of Paddle's headers needs CUDA's."""
+    built_with = _core.NATIVE / "cuda_home.txt"
+    if not (paddle.is_compiled_with_cuda() and built_with.exists()):
+        return []
+    headers = Path(os.environ.get("CUDA_HOME") or built_with.read_text(), "include")
+    if not (headers / "cuda_runtime.h").exists():
+        raise RuntimeError(f"{headers} has no cuda_runtime.h; set CUDA_HOME to a CUDA toolkit")
+    return ["-DPADDLE_WITH_CUDA", f"-isystem{headers}", f"-isystem{headers / 'cccl'}"]
+
+
 def _compile(folder: Path) -> None:
     compiler = shlex.split(os.environ.get("CXX", "g++"))[0]
     if shutil.which(compiler) is None:
@@ -49,7 +60,7 @@ def _compile(folder: Path) -> None:
     for source in [*_SOURCES, _core.library_path(), _SETUP]:
         shutil.copyfile(source, folder / source.name)
     done = subprocess.run(
-        [sys.executable, _SETUP.name],
+        [sys.executable, _SETUP.name, *_cuda_flags()],
         cwd=folder,
         # Paddle keeps build records under the home folder unless it is told otherwise.
         env={**os.environ, "PADDLE_EXTENSION_DIR": str(folder)},

@@ -2,6 +2,7 @@ import pytest
 
 from paddle_fast.ops import _core
 
+from ..cuda.libraries import cuda_core
 from .driver import Core
 
 
@@ -15,6 +16,8 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def core(request, monkeypatch):
     """The core on each instruction set of this machine, or on the back end that was asked for."""
+    if request.param in ("emulated", "gpu"):
+        return cuda_core(request.param)
     monkeypatch.setenv("PADDLE_FAST_ISA", request.param)
     assert _core.describe()["isa"] == request.param
     return Core(_core.library_path())

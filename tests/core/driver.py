@@ -1,6 +1,7 @@
 """Drives the core through its C interface, without Paddle, on the CPU or a CUDA device."""
 
 import ctypes
+import functools
 import math
 import weakref
 
@@ -38,7 +39,8 @@ class Buffer:
         self.shape, self.dtype = tuple(shape), np.dtype(dtype)
         self.size = math.prod(self.shape) * self.dtype.itemsize
 
-    def describe(self):
+    @functools.cached_property
+    def tensor(self):
         return _Tensor(self.pointer, _DTYPES.index(self.dtype), len(self.shape), self.shape)
 
     def check_guards(self):
@@ -125,7 +127,7 @@ class Core:
             outputs[output] = made[-1]
             return made[-1].pointer
 
-        lists = [(_Tensor * len(t))(*(b.describe() for b in t)) for t in (weights, inputs)]
+        lists = [(_Tensor * len(t))(*(b.tensor for b in t)) for t in (weights, inputs)]
         Call(
             model=model.encode(),
             request=request.encode(),

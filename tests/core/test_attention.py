@@ -75,7 +75,9 @@ def attend(core, sequence, visible, heads=3, size=16, layout="bhtd", dtype="floa
     tensors["ancestry"] = holder if options.get("ancestry") else None
     tensors["y"] = np.full((rows, heads * size + 4), np.nan, np.float32)
     fields |= {"rows": rows, "heads": heads, "max_keys": capacity, "scale": scale}
-    y = core.kernel("attend", tensors, {**fields, "mask.queries": per_batch})["y"]
+    fields["mask.queries"] = per_batch
+    # The hint picks the kernel on a GPU, and either must be right for any rows.
+    ys = [core.kernel("attend", tensors, {**fields, "in_runs": hint})["y"] for hint in (0, 1)]
 
     expected = np.zeros((rows, heads, size))
     for row, head in np.ndindex(rows, heads):
@@ -91,8 +93,9 @@ def attend(core, sequence, visible, heads=3, size=16, layout="bhtd", dtype="floa
         if np.isfinite(scores).any():
             expected[row, head] = np.exp(reference.log_softmax(scores)) @ values
     tolerance = 1e-5 * max(1, scale * size**0.5)
-    np.testing.assert_allclose(y[:, :-4], expected.reshape(rows, -1), atol=tolerance)
-    assert np.isnan(y[:, -4:]).all()
+    for y in ys:
+        np.testing.assert_allclose(y[:, :-4], expected.reshape(rows, -1), atol=tolerance)
+        assert np.isnan(y[:, -4:]).all()
     return y
 
 

@@ -64,7 +64,7 @@ def check_linear(core, shape, dtype, packed, x_scale=1.0, margin=3, **options):
     expected = reference.ACTIVATIONS[o["activation"]](expected)
     # A GPU's tensor cores round the inputs to the weights' type.
     rounding = {"float16": 2**-11, "bfloat16": 2**-8}.get(dtype, 0) if core.is_cuda else 0
-    error = (rounding * (rows > 8) * 1.2 + 1e-6) * (np.abs(normed) @ np.abs(wide)) + 2e-6
+    error = (rounding * (rows > 16) * 1.2 + 1e-6) * (np.abs(normed) @ np.abs(wide)) + 2e-6
     if o["combine"] == "add":
         expected = expected + before
     if o["combine"] == "multiply":

@@ -1,0 +1,150 @@
+// Attention for a decoding step: a block per row and head, whose warps share out the keys. When
+// that leaves the device idle, several blocks share a long cache and a second kernel merges them.
+#include "cuda/launcher.h"
+#include "cuda/softmax.cuh"
+
+namespace pf::cuda {
+namespace {
+
+constexpr int kWarps = 4;
+
+// A part's result is its weighted values, then its largest score and its total.
+constexpr int kExtra = 2;
+
+// Merges `count` parts into one element of another, or of the normalised output.
+PF_DEVICE float merge_parts(const float* parts, int count, int size, int element,
+                            RunningSoftmax& softmax) {
+  for (int p = 0; p < count; ++p) {
+    softmax.largest = fmaxf(softmax.largest, parts[p * (size + kExtra) + size]);
+  }
+  float weighted = 0;
+  for (int p = 0; p < count; ++p) {
+    const float* part = parts + p * (size + kExtra);
+    const float weight = softmax.weight(part[size]);
+    weighted += weight * part[element];
+    softmax.total += weight * part[size + 1];
+  }
+  return weighted;
+}
+
+// A lane holds kPerLane elements of a head. The grid is [rows * heads, splits].
+template <class T, int kPerLane>
+__global__ void __launch_bounds__(kWarps* kWarp, 1) by_row(const Attend a, float* splits) {
+  constexpr int kKeys = 16 / kPerLane;  // At a time: their loads are all in flight together.
+  take_turn();
+  const int row = blockIdx.x / a.heads, head = blockIdx.x % a.heads, size = a.cache.head_size;
+  const int cache_head = head / (a.heads / a.cache.heads);
+  const int sequence = a.span.sequence[row], visible = a.span.visible[row];
+
+  float query[kPerLane], weighted[kPerLane] = {};
+  int key_at[kPerLane], value_at[kPerLane];
+#pragma unroll
+  for (int e = 0; e < kPerLane; ++e) {
+    // Lanes past the head read its last element again, times a query of zero.
+    const int i = lane_index() + e * kWarp, inside = min(i, size - 1);
+    query[e] = i < size ? a.queries[row][head * size + i] * a.scale : 0;
+    key_at[e] = static_cast<int>(a.cache.keys.within(inside));
+    value_at[e] = static_cast<int>(a.cache.values.within(inside));
+  }
+
+  RunningSoftmax softmax;
+  const int stride = gridDim.y * kWarps * kKeys;
+  for (int first = (blockIdx.y * kWarps + warp_index()) * kKeys; first < visible; first += stride) {
+    // Lane k looks up key k for the whole warp. Past the end, the last key stands in, weightless.
+    const int own = first + lane_index() % kKeys, position = min(own, visible - 1);
+    const int holder = a.span.holder(sequence, position);
+    const float offset = own < visible ? a.score_offset(row, head, own) : -kInfinity;
+    const int64_t key_start = a.cache.keys.start(holder, cache_head, position);
+    const int64_t value_start = a.cache.values.start(holder, cache_head, position);
+
+    float scores[kKeys], values[kKeys][kPerLane];
+#pragma unroll
+    for (int k = 0; k < kKeys; ++k) {
+      const T* key = static_cast<const T*>(a.cache.keys.data) + from_lane(key_start, k);
+      const T* value = static_cast<const T*>(a.cache.values.data) + from_lane(value_start, k);
+      scores[k] = lane_index() == k ? offset : 0;
+#pragma unroll
+      for (int e = 0; e < kPerLane; ++e) {
+        scores[k] += query[e] * widen(key[key_at[e]]);
+        values[k][e] = widen(value[value_at[e]]);
+      }
+    }
+    float largest = -kInfinity;
+#pragma unroll
+    for (int k = 0; k < kKeys; ++k) {
+      scores[k] = warp_reduce(scores[k], Sum());
+      largest = fmaxf(largest, scores[k]);
+    }
+    const float shrink = softmax.raise(largest);
+#pragma unroll
+    for (int e = 0; e < kPerLane; ++e) weighted[e] *= shrink;
+#pragma unroll
+    for (int k = 0; k < kKeys; ++k) {
+      const float weight = softmax.weight(scores[k]);
+      softmax.total += weight;
+#pragma unroll
+      for (int e = 0; e < kPerLane; ++e) weighted[e] += weight * values[k][e];
+    }
+  }
+
+  float* parts = shared_memory<float>();
+  float* part = parts + warp_index() * (size + kExtra);
+#pragma unroll
+  for (int e = 0; e < kPerLane; ++e) {
+    if (const int i = lane_index() + e * kWarp; i < size) part[i] = weighted[e];
+  }
+  if (lane_index() == 0) {
+    part[size] = softmax.largest;
+    part[size + 1] = softmax.total;
+  }
+  __syncthreads();
+  for (int i = thread_index(); i < size; i += thread_count()) {
+    RunningSoftmax merged;
+    const float sum = merge_parts(parts, kWarps, size, i, merged);
+    if (gridDim.y == 1) {
+      a.y[row][head * size + i] = merged.normalise(sum);
+      continue;
+    }
+    float* split = splits + (blockIdx.x * gridDim.y + blockIdx.y) * (size + kExtra);
+    split[i] = sum;
+    if (i > 0) continue;
+    split[size] = merged.largest;
+    split[size + 1] = merged.total;
+  }
+}
+
+__global__ void merge_splits(const Attend a, const float* splits, int count) {
+  take_turn();
+  const int row = blockIdx.x / a.heads, head = blockIdx.x % a.heads, size = a.cache.head_size;
+  for (int i = thread_index(); i < size; i += thread_count()) {
+    RunningSoftmax merged;
+    const float sum =
+        merge_parts(splits + blockIdx.x * count * (size + kExtra), count, size, i, merged);
+    a.y[row][head * size + i] = merged.normalise(sum);
+  }
+}
+
+}  // namespace
+
+void attend_by_row(const Attend& a, Launcher& launcher) {
+  // The merge costs a launch, which is the time of about this many keys.
+  constexpr int kKeysWorthASplit = 192, kMostSplits = 32;
+  const int size = a.cache.head_size, blocks = a.rows * a.heads;
+  const int count = std::clamp(
+      std::min(a.span.max_keys / kKeysWorthASplit, 4 * launcher.multiprocessors / blocks), 1,
+      kMostSplits);
+  const size_t part_bytes = (size + kExtra) * sizeof(float);
+  float* splits =
+      count > 1 ? reinterpret_cast<float*>(launcher.scratch(blocks * count * part_bytes)) : nullptr;
+  with_type(a.cache.dtype, [&](auto type) {
+    using T = decltype(type);
+    const auto kernel = size <= 64    ? by_row<T, 2>
+                        : size <= 128 ? by_row<T, 4>
+                        : size <= 256 ? by_row<T, 8>
+                                      : by_row<T, 16>;
+    launcher.launch(kernel, dim3(blocks, count), kWarps * kWarp, kWarps * part_bytes, a, splits);
+  });
+  if (count > 1) launcher.launch(merge_splits, blocks, threads_for(size), 0, a, splits, count);
+}
+
+}  // namespace pf::cuda

@@ -1,0 +1,121 @@
+// The CUDA back end: the device, its long-lived handles, and the choice among kernels.
+#include <map>
+#include <mutex>
+
+#include "core/backend.h"
+#include "cuda/blas.h"
+#include "cuda/replay.h"
+
+namespace pf::cuda {
+namespace {
+
+// Handles that are slow to make. A call borrows one set, so there are as many as there have been
+// calls at once.
+struct Handles {
+  Blas blas;
+  Replayer replayer;
+};
+
+class HandlePool {
+ public:
+  // Never destroyed: CUDA may be gone by the time the process runs its destructors.
+  static HandlePool& instance() {
+    static auto* pool = new HandlePool;
+    return *pool;
+  }
+
+  Handles* borrow(int device) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    const auto entry = idle_.extract(device);
+    return entry ? entry.mapped() : new Handles;
+  }
+
+  void give_back(int device, Handles* handles) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    idle_.emplace(device, handles);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::multimap<int, Handles*> idle_;
+};
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(const pf_call& call) : Backend(call), device_(call.device) {
+    const char* doing = "opening the GPU";
+    check(
+        cudaDeviceGetAttribute(&launcher_.multiprocessors, cudaDevAttrMultiProcessorCount, device_),
+        doing);
+    check(cudaDeviceGetAttribute(&launcher_.capability, cudaDevAttrComputeCapabilityMajor, device_),
+          doing);
+    check(cudaGetDevice(&callers_device_), doing);
+    check(cudaSetDevice(device_), doing);
+    handles_ = HandlePool::instance().borrow(device_);
+    launcher_.stream = static_cast<cudaStream_t>(call.stream);
+    launcher_.blas = &handles_->blas;
+    launcher_.scratch = [this](int64_t bytes) { return scratch(bytes); };
+  }
+
+  ~CudaBackend() override {
+    HandlePool::instance().give_back(device_, handles_);
+    if (callers_device_ != device_) cudaSetDevice(callers_device_);
+  }
+
+  void embed(const Embed& a) override { cuda::embed(a, launcher_); }
+  void normalize(const Normalize& a) override { cuda::normalize(a, launcher_); }
+  void append(const Append& a) override { cuda::append(a, launcher_); }
+  void top_k(const TopK& a) override { cuda::top_k(a, launcher_); }
+  void sample(const Sample& a) override { cuda::sample(a, launcher_); }
+  void convert(const Convert& a) override { cuda::convert(a, launcher_); }
+  void fingerprint(const Fingerprint& a) override { cuda::fingerprint(a, launcher_); }
+  void advance(const Search& s) override { cuda::advance(s, launcher_); }
+  void repeat(const Loop& loop) override { handles_->replayer.repeat(loop, launcher_); }
+
+  void linear(const Linear& a) override {
+    constexpr int kFewRows = 16;
+    // cuBLAS has no bfloat16 before compute capability 8.0.
+    const bool supported = a.weight.dtype != PF_BFLOAT16 || launcher_.capability >= 8;
+    (a.rows > kFewRows && supported ? linear_of_many_rows : linear_of_few_rows)(a, launcher_);
+  }
+
+  void attend(const Attend& a) override {
+    checked_size("rows x heads", {a.rows, a.heads});
+    const bool tiled = a.span.in_runs && a.cache.head_size <= kMaxTileHeadSize;
+    (tiled ? attend_by_tile : attend_by_row)(a, launcher_);
+  }
+
+  int schedule(const Search& s) override {
+    cuda::schedule(s, launcher_);
+    return s.slots();
+  }
+
+  void constrain(const Search& s, Rows logits, int rows) override {
+    cuda::constrain(s, logits, rows, launcher_);
+  }
+
+  // CUDA has staged pageable memory by the time this returns.
+  void copy_to_device(void* to, const void* from, int64_t bytes) override {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, launcher_.stream),
+          "copying to the GPU");
+  }
+
+  void copy_to_host(void* to, const void* from, int64_t bytes) override {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, launcher_.stream),
+          "copying from the GPU");
+    check(cudaStreamSynchronize(launcher_.stream), "running kernels");
+  }
+
+ private:
+  const int device_;
+  int callers_device_ = 0;
+  Handles* handles_ = nullptr;
+  Launcher launcher_{};
+};
+
+}  // namespace
+}  // namespace pf::cuda
+
+std::unique_ptr<pf::Backend> pf::make_cuda_backend(const pf_call& call) {
+  return std::make_unique<cuda::CudaBackend>(call);
+}

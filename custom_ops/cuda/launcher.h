@@ -1,0 +1,74 @@
+// Launching kernels, and the CUDA side of each contract.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <functional>
+
+#include "core/error.h"
+#include "core/kernels.h"
+#include "core/search.h"
+
+namespace pf::cuda {
+
+inline void check(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // The next call must not see it again.
+  fail(status == cudaErrorMemoryAllocation ? PF_OUT_OF_MEMORY : PF_FAILED, "CUDA failed while ",
+       doing, ": ", cudaGetErrorString(status));
+}
+
+class Blas;
+
+struct Launcher {
+  cudaStream_t stream;
+  int multiprocessors;
+  int capability;  // The major version.
+  Blas* blas;
+  std::function<char*(int64_t bytes)> scratch;  // One request per kernel contract.
+
+  // Until our first kernel, the stream's last one may be the caller's, still writing weights.
+  bool follows_own_kernel = false;
+
+  template <class... Parameters, class... Arguments>
+  void launch(void (*kernel)(Parameters...), dim3 blocks, int threads, size_t shared_bytes,
+              const Arguments&... arguments) {
+    cudaLaunchAttribute early{};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{blocks, dim3(threads), shared_bytes,
+                                    stream, &early,        capability >= 9 && follows_own_kernel};
+    check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+    follows_own_kernel = true;
+  }
+};
+
+// Whole warps, enough for `items` if a block may have that many.
+inline int threads_for(int64_t items, int most = 256) {
+  return static_cast<int>(std::min<int64_t>(round_up(items, 32), most));
+}
+
+void embed(const Embed&, Launcher&);
+void normalize(const Normalize&, Launcher&);
+void append(const Append&, Launcher&);
+void convert(const Convert&, Launcher&);
+void fingerprint(const Fingerprint&, Launcher&);
+void top_k(const TopK&, Launcher&);
+void sample(const Sample&, Launcher&);
+
+void linear_of_few_rows(const Linear&, Launcher&);
+void linear_of_many_rows(const Linear&, Launcher&);
+
+void attend_by_row(const Attend&, Launcher&);
+void attend_by_tile(const Attend&, Launcher&);
+constexpr int kMaxTileHeadSize = 128;
+
+void schedule(const Search&, Launcher&);
+void constrain(const Search&, Rows logits, int rows, Launcher&);
+void advance(const Search&, Launcher&);
+
+// *to = *from, where `to` is mapped host memory.
+void publish(const int32_t* from, int32_t* to, Launcher&);
+
+}  // namespace pf::cuda

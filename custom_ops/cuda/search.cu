@@ -1,0 +1,59 @@
+// The rules of core/search_rules.h, run by blocks of threads.
+#include "core/search_rules.h"
+#include "cuda/device.cuh"
+#include "cuda/launcher.h"
+
+namespace pf::cuda {
+namespace {
+
+struct BlockTeam {
+  int rank, size;
+
+  PF_DEVICE BlockTeam() : rank(thread_index()), size(thread_count()) {}
+  PF_DEVICE void sync() const { __syncthreads(); }
+  PF_DEVICE void count_down(int32_t* counter) const { atomicAdd(counter, -1); }
+};
+
+// Every slot keeps its row, needed or not, so that a step's shapes never change.
+__global__ void schedule_slots(const Search s) {
+  take_turn();
+  const int slot = blockIdx.x * thread_count() + thread_index();
+  if (slot < s.slots()) fill_row(s, slot, slot);
+}
+
+__global__ void constrain_rows(const Search s, const Rows logits) {
+  take_turn();
+  constrain_row(s, blockIdx.x, logits[blockIdx.x], BlockTeam());
+}
+
+__global__ void advance_sentences(const Search s) {
+  take_turn();
+  advance_sentence(s, blockIdx.x, BlockTeam());
+}
+
+__global__ void copy_flag(const int32_t* from, int32_t* to) {
+  take_turn();
+  *to = *from;
+}
+
+}  // namespace
+
+void schedule(const Search& s, Launcher& launcher) {
+  const int threads = threads_for(s.slots());
+  launcher.launch(schedule_slots, ceil_div(s.slots(), threads), threads, 0, s);
+}
+
+void constrain(const Search& s, Rows logits, int rows, Launcher& launcher) {
+  launcher.launch(constrain_rows, rows, threads_for(s.history_width()), 0, s, logits);
+}
+
+void advance(const Search& s, Launcher& launcher) {
+  const int64_t items = std::max<int64_t>(s.options.beams * s.options.offers, s.history_width());
+  launcher.launch(advance_sentences, s.sentences, threads_for(items), 0, s);
+}
+
+void publish(const int32_t* from, int32_t* to, Launcher& launcher) {
+  launcher.launch(copy_flag, 1, 1, 0, from, to);
+}
+
+}  // namespace pf::cuda

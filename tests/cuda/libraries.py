@@ -1,0 +1,42 @@
+"""Builds the core with its CUDA back end: for the emulated runtime, or for this machine's GPU."""
+
+import functools
+from pathlib import Path
+
+from custom_ops import build, toolkit
+
+from ..core.driver import Core
+
+HERE = Path(__file__).parent
+OUTPUT = build.OBJECTS.parent
+
+
+def emulated_library(output, replacement=None):
+    """`replacement` is compiled instead of the CUDA source of the same name."""
+    flags = ["-x", "c++", "-O2", f"-I{HERE / 'include'}", "-Wno-unknown-pragmas"]
+    # CUDA code reads shared memory as several types, and a GPU refuses a misaligned load.
+    flags += ["-fno-strict-aliasing", "-fsanitize=alignment", "-fno-sanitize-recover"]
+    # The stand-in for cuBLAS is in this very library, which the loader finds by its name.
+    flags.append(f'-DPF_CUBLAS_PATH="/{output.name}"')
+    sources = [
+        replacement if replacement and replacement.name == source.name else source
+        for source in [*build.cuda_sources(), *sorted(HERE.glob("*.cc"))]
+    ]
+    units = [build.Unit(source, build.cpp_command(flags)) for source in sources]
+    build.link([*build.cpu_units(with_cuda=True), *units], output, ["-fsanitize=alignment", "-ldl"])
+    build.refuse_warnings(units)
+    return output
+
+
+@functools.cache
+def paths(backend):
+    """The core, and the library that has its cudaMalloc."""
+    if backend == "emulated":
+        return (emulated_library(OUTPUT / "emulated" / "libemulated.so"),) * 2
+    found = toolkit.find_toolkit()
+    build.build_with_cuda(OUTPUT / "gpu" / build.LIBRARY, found)
+    return OUTPUT / "gpu" / build.LIBRARY, found.runtime
+
+
+def cuda_core(backend):
+    return Core(*paths(backend))

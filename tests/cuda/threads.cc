@@ -1,0 +1,165 @@
+// Runs a grid: blocks one after another, and a fiber for each thread of a block.
+//
+// A fiber runs until it must wait. Blocks and warps go in shuffled order, and a warp runs as far
+// ahead of the others as its barriers let it, so a missing barrier reads poison or stale values.
+#include <cuda_runtime.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include <numeric>
+#include <random>
+#include <vector>
+
+dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace {
+
+constexpr int kWarp = 32, kMaxThreads = 1024;
+constexpr size_t kSharedBytes = 48 << 10, kSharedGuard = 4 << 10, kStackBytes = 64 << 10;
+
+}  // namespace
+
+uint4 pf_shared_memory[(kSharedBytes + kSharedGuard) / sizeof(uint4)];
+
+namespace {
+
+enum class State { kReady, kAtExchange, kAtBarrier, kDone };
+
+// ucontext starts a fiber; later switches are jumps, which spare its system call for the signal
+// mask.
+struct Fiber {
+  void* place[5];
+  bool started = false;
+  State state;
+  uint64_t offered, received;
+  int source_lane;
+};
+
+Fiber fibers[kMaxThreads];
+void* scheduler[5];
+const std::function<void()>* current_kernel;
+std::minstd_rand shuffler;
+
+[[gnu::noipa]] void jump(void** place) { __builtin_longjmp(place, 1); }
+
+[[gnu::noipa]] void pause_as(State state) {
+  Fiber& self = fibers[threadIdx.x];
+  self.state = state;
+  if (__builtin_setjmp(self.place) == 0) jump(scheduler);
+}
+
+void fiber_main() {
+  for (;;) {
+    (*current_kernel)();
+    pause_as(State::kDone);
+  }
+}
+
+[[gnu::noipa]] void start(int thread) {
+  ucontext_t context;
+  getcontext(&context);
+  char* stack = static_cast<char*>(
+      mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  mprotect(stack, 4096, PROT_NONE);
+  // Staggered, or the tops of all stacks would share a few cache sets.
+  context.uc_stack = {stack, 0, kStackBytes - thread % 64 * 64};
+  makecontext(&context, fiber_main, 0);
+  fibers[thread].started = true;
+  setcontext(&context);
+}
+
+[[gnu::noipa]] void resume(int thread) {
+  threadIdx.x = thread;
+  if (__builtin_setjmp(scheduler) != 0) return;
+  if (!fibers[thread].started) start(thread);
+  jump(fibers[thread].place);
+}
+
+// Until all its lanes are at a barrier or done.
+void run_warp(int first) {
+  const int lanes = std::min<int>(kWarp, blockDim.x - first);
+  Fiber* warp = fibers + first;
+  for (;;) {
+    // An odd multiplier and an offset permute the lanes.
+    const unsigned bits = shuffler(), step = bits >> 8 | 1;
+    int exchanging = 0;
+    for (unsigned i = 0; i < kWarp; ++i) {
+      const int lane = (i * step + bits) % kWarp;
+      if (lane >= lanes || warp[lane].state != State::kReady) continue;
+      resume(first + lane);
+      exchanging += warp[lane].state == State::kAtExchange;
+    }
+    if (exchanging == 0) return;
+    if (exchanging < kWarp) emulation::fault("some lanes of a warp missed a full-warp exchange");
+    for (int lane = 0; lane < kWarp; ++lane) {
+      warp[lane].received = warp[warp[lane].source_lane].offered;
+      warp[lane].state = State::kReady;
+    }
+  }
+}
+
+std::vector<int> shuffled(int count) {
+  std::vector<int> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  std::shuffle(order.begin(), order.end(), shuffler);
+  return order;
+}
+
+void run_block(size_t shared_bytes) {
+  auto* shared = reinterpret_cast<unsigned char*>(pf_shared_memory);
+  memset(shared, 0xff, shared_bytes + kSharedGuard);
+  Fiber* const end = fibers + blockDim.x;
+  for (size_t waiting = blockDim.x; waiting > 0;) {
+    if (waiting < blockDim.x) emulation::fault("some threads of a block missed a barrier");
+    for (Fiber* fiber = fibers; fiber != end; ++fiber) fiber->state = State::kReady;
+    for (int warp : shuffled((blockDim.x + kWarp - 1) / kWarp)) run_warp(warp * kWarp);
+    waiting = std::count_if(fibers, end, [](Fiber& f) { return f.state == State::kAtBarrier; });
+  }
+  const unsigned char* guard = shared + shared_bytes;
+  if (guard[0] != 0xff || memcmp(guard, guard + 1, kSharedGuard - 1) != 0) {
+    emulation::fault("out-of-bounds write to shared memory");
+  }
+}
+
+}  // namespace
+
+void __syncthreads() { pause_as(State::kAtBarrier); }
+
+unsigned __ballot_sync(unsigned mask, int predicate) {
+  unsigned votes = unsigned{predicate != 0} << threadIdx.x % kWarp;
+  for (int other = 1; other < kWarp; other *= 2) votes |= __shfl_xor_sync(mask, votes, other);
+  return votes;
+}
+
+uint64_t emulation::exchange(unsigned mask, uint64_t bits, int lane) {
+  if (mask != 0xffffffffu || lane < 0 || lane >= kWarp)
+    fault("an exchange must span one whole warp");
+  Fiber& self = fibers[threadIdx.x];
+  self.offered = bits;
+  self.source_lane = lane;
+  pause_as(State::kAtExchange);
+  return self.received;
+}
+
+void emulation::run_grid(dim3 blocks, dim3 threads, size_t shared_bytes,
+                         const std::function<void()>& kernel) {
+  gridDim = blocks;
+  blockDim = threads;
+  current_kernel = &kernel;
+  for (int block : shuffled(blocks.x * blocks.y * blocks.z)) {
+    blockIdx = {block % blocks.x, block / blocks.x % blocks.y, block / blocks.x / blocks.y};
+    run_block(shared_bytes);
+  }
+}
+
+cudaError_t emulation::launch(const cudaLaunchConfig_t& config, std::function<void()> kernel) {
+  const dim3 blocks = config.gridDim, threads = config.blockDim;
+  const auto within = [](unsigned size, unsigned most) { return size >= 1 && size <= most; };
+  if (!within(blocks.x, INT32_MAX) || !within(blocks.y, 65535) || !within(blocks.z, 65535) ||
+      !within(threads.x, kMaxThreads) || threads.y != 1 || threads.z != 1 ||
+      config.dynamicSmemBytes > kSharedBytes) {
+    return cudaErrorInvalidConfiguration;
+  }
+  enqueue(config.stream, [=] { run_grid(blocks, threads, config.dynamicSmemBytes, kernel); });
+  return cudaSuccess;
+}
