@@ -66,25 +66,29 @@ struct alignas(kRows >= 4 ? 16 : 4) Column {
   float x[kRows];
 };
 
+// What a kernel may assume. Each assumption frees registers for weights.
+enum class Case { kOneChunkNoNorm, kOneChunk, kAligned, kAny };
+
 // A block makes kRows x (2 packs) outputs. It goes through the inputs in chunks, of which each
 // thread holds kDepth weight rows.
-template <class T, int kRows, int kDepth, bool kAligned>
+template <class T, int kRows, int kDepth, Case kCase>
 __global__ void __launch_bounds__(kMostThreads, 1) few_rows(const Linear a) {
   constexpr int kPack = Pack<T>::kSize, kSums = kRows * kPack;
+  constexpr bool kOneChunk = kCase <= Case::kOneChunk, kAligned = kCase <= Case::kAligned;
+  const Norm norm = kCase == Case::kOneChunkNoNorm ? Norm{} : a.norm;
   const Matrix& w = a.weight;
   const int down = thread_count() / kAcross, own_row = thread_index() / kAcross;
   const int first_column = blockIdx.x * kAcross * kPack, first_row = blockIdx.y * kRows;
   const int column = first_column + thread_index() % kAcross * kPack;
-  const T* own = static_cast<const T*>(w.data) + w.offset(0, column);
+  const T* next = static_cast<const T*>(w.data) + w.offset(own_row, column);
+  const int64_t step = down * w.row_stride();
 
   uint4 weights[kDepth];
   const auto load_weights = [&](int chunk) {
+    const int left = column < w.out ? w.in - chunk - own_row : 0;
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      const int k = chunk + own_row + i * down;
-      weights[i] = k < w.in && column < w.out
-                       ? load_pack<kAligned>(own + k * w.row_stride(), w.out - column)
-                       : uint4{0, 0, 0, 0};
+    for (int i = 0; i < kDepth; ++i, next += step) {
+      weights[i] = i * down < left ? load_pack<kAligned>(next, w.out - column) : uint4{0, 0, 0, 0};
     }
   };
   let_successor_start();
@@ -101,15 +105,15 @@ __global__ void __launch_bounds__(kMostThreads, 1) few_rows(const Linear a) {
 
   const Rows x{a.x[first_row], a.x.stride};
   auto* staged = shared_memory<Column<kRows>>();
-  const Normalizer<kRows> normalizer(a.norm, x, rows, w.in, shared_memory<float>());
+  const Normalizer<kRows> normalizer(norm, x, rows, w.in, shared_memory<float>());
   float sums[kSums] = {};
-  for (int chunk = 0; chunk < w.in; chunk += kDepth * down) {
+  for (int chunk = 0; chunk < (kOneChunk ? 1 : w.in); chunk += kOneChunk ? 1 : kDepth * down) {
     if (chunk > 0) load_weights(chunk);
 #pragma unroll
     for (int i = 0; i < kDepth / kAcross; ++i) {
-      const int place = thread_index() + i * thread_count(), k = chunk + place;
+      const int place = thread_index() * (kDepth / kAcross) + i, k = chunk + place;
       const bool inside = k < w.in;
-      const float gain = inside ? gain_at(a.norm, k) : 0, bias = inside ? bias_at(a.norm, k) : 0;
+      const float gain = inside ? gain_at(norm, k) : 0, bias = inside ? bias_at(norm, k) : 0;
       Column<kRows> inputs;
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
@@ -144,7 +148,7 @@ __global__ void __launch_bounds__(kMostThreads, 1) few_rows(const Linear a) {
   output.store(a, sum);
 }
 
-template <class T, int kRows, int kDepth, bool kAligned>
+template <class T, int kRows, int kDepth, Case kCase>
 void launch_few_rows(const Linear& a, Launcher& launcher) {
   constexpr int kColumns = kAcross * Pack<T>::kSize;
   const int threads = threads_for(
@@ -152,24 +156,30 @@ void launch_few_rows(const Linear& a, Launcher& launcher) {
   const int staged = threads / kAcross * kDepth * kRows;
   const int partial = threads / kWarp * kRows * kColumns;
   const dim3 blocks(ceil_div(a.weight.out, kColumns), ceil_div(a.rows, kRows));
-  launcher.launch(few_rows<T, kRows, kDepth, kAligned>, blocks, threads,
+  launcher.launch(few_rows<T, kRows, kDepth, kCase>, blocks, threads,
                   sizeof(float) * std::max(staged, partial), a);
+}
+
+// Short of a full block, fewer rows per thread mean more threads and a shorter chain in each.
+template <class T, int kRows>
+void choose_depth(const Linear& a, Launcher& launcher) {
+  constexpr int kMostDown = kMostThreads / kAcross;
+  const bool shallow = a.weight.in <= 6 * kMostDown;
+  if (a.norm.kind == NormKind::kNone && a.weight.in <= 12 * kMostDown) {
+    if (shallow) return launch_few_rows<T, kRows, 6, Case::kOneChunkNoNorm>(a, launcher);
+    return launch_few_rows<T, kRows, 12, Case::kOneChunkNoNorm>(a, launcher);
+  }
+  if (shallow) return launch_few_rows<T, kRows, 6, Case::kOneChunk>(a, launcher);
+  launch_few_rows<T, kRows, 6, Case::kAligned>(a, launcher);
 }
 
 template <class T>
 void choose_shape(const Linear& a, Launcher& launcher) {
   const Matrix& w = a.weight;
   if (reinterpret_cast<uintptr_t>(w.data) % 16 != 0 || w.row_stride() % Pack<T>::kSize != 0) {
-    return launch_few_rows<T, 4, 2, false>(a, launcher);
+    return launch_few_rows<T, 4, 2, Case::kAny>(a, launcher);
   }
-  // Short of a full block, fewer rows per thread mean more threads and a shorter chain in each.
-  const bool shallow = w.in <= 6 * kMostThreads / kAcross;
-  if (a.rows == 1) {
-    return shallow ? launch_few_rows<T, 1, 6, true>(a, launcher)
-                   : launch_few_rows<T, 1, 12, true>(a, launcher);
-  }
-  return shallow ? launch_few_rows<T, 4, 6, true>(a, launcher)
-                 : launch_few_rows<T, 4, 12, true>(a, launcher);
+  (a.rows == 1 ? choose_depth<T, 1> : choose_depth<T, 4>)(a, launcher);
 }
 
 }  // namespace

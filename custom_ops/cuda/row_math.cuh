@@ -37,12 +37,13 @@ struct Normalizer {
   PF_DEVICE void add_up(float (&sums)[kRows], Rows x, int rows, int width, float* board) const {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) sums[r] = 0;
-    // Guards instead of loop bounds, so that the loads of several columns are in flight at once.
+    // A thread's neighbouring columns are in flight at once, and share one address register.
     constexpr int kAtOnce = 4;
-    for (int first = thread_index(); first < width; first += kAtOnce * thread_count()) {
+#pragma unroll 1
+    for (int first = kAtOnce * thread_index(); first < width; first += kAtOnce * thread_count()) {
 #pragma unroll
       for (int u = 0; u < kAtOnce; ++u) {
-        const int i = first + u * thread_count();
+        const int i = first + u;
 #pragma unroll
         for (int r = 0; r < kRows; ++r) {
           const float centred = (i < width && r < rows ? x[r][i] : mean[r]) - mean[r];
