@@ -41,6 +41,10 @@ def to_array(tensor: Tensor) -> np.ndarray:
     return array.view(DTYPES["bfloat16"]) if tensor.dtype == paddle.bfloat16 else array
 
 
+def dtype_name(tensor: Tensor) -> str:
+    return next(name for name in DTYPES if tensor.dtype == getattr(paddle, name))
+
+
 def place_of(tensor: Tensor) -> Any:
     place = tensor.place
     return paddle.CUDAPlace(place.gpu_device_id()) if place.is_gpu_place() else paddle.CPUPlace()
@@ -48,7 +52,7 @@ def place_of(tensor: Tensor) -> Any:
 
 def is_tensor(value: Any) -> bool:
     """Eager, or in either kind of static graph."""
-    return paddle.is_tensor(value) or isinstance(value, paddle.static.Variable)
+    return paddle.is_tensor(value) or isinstance(value, paddle.Tensor | paddle.static.Variable)
 
 
 def shape_of(tensor: Tensor) -> list[Any]:

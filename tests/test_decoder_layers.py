@@ -137,6 +137,23 @@ def test_infer_transformer_decoder_function(batch_major, joined, dtype):
     np.testing.assert_allclose(np.concatenate(outputs, 1), expected, atol=tolerance)
 
 
+def test_slices_of_stacked_caches_are_written_and_strided_ones_refused():
+    decoder, (x, memory, lengths) = make_decoder(1), make_inputs()
+    state = decoder.layers[0].state_dict()
+    weights = [state[f"{part}.{kind}"] for part in PARTS for kind in ("weight", "bias")]
+    stacked, outputs = make_caches([3], True, "float32"), []
+    for step in range(STEPS):
+        inputs, caches = (x[:, step : step + 1], memory, lengths), [c[1] for c in stacked]
+        outputs.append(
+            pf.infer_transformer_decoder(*inputs, *weights, *caches, step, H, SIZE, D)[0]
+        )
+    expected = plain_outputs(decoder, x, memory)
+    np.testing.assert_allclose(paddle.concat(outputs, 1).numpy(), expected, atol=2e-5)
+    caches[2] = zeros([2, 3, B, S, D], "float32")[:, 1]
+    with pytest.raises(ValueError, match="old_mem_cache is a strided view"):
+        pf.infer_transformer_decoder(*inputs, *weights, *caches, 0, H, SIZE, D)
+
+
 def test_get_op_cache_config():
     assert pf.get_op_cache_config(True, 64, False) == (True, 4)
     assert pf.get_op_cache_config(True, 64, True) == (True, 8)

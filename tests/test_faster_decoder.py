@@ -129,6 +129,11 @@ def test_sliced_and_transposed_input():
         assert [tiny.until_eos(row[0]) for row in model(view)[0].numpy()] == rows
 
 
+def test_batch_of_no_rows():
+    ids, scores = loaded(beam_size=2)(paddle.zeros([0, 5], "int64"))
+    assert (ids.shape[:2], scores.shape) == ([0, 2], [0, 2])
+
+
 def test_checkpoint_that_does_not_fit_changes_nothing():
     model = pf.FasterDecoder(**{**tiny.ARGUMENTS, "d_inner_hid": 100})
     before = model.trg_word_embedding.word_embedding.weight.numpy()

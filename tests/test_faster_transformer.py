@@ -1,4 +1,4 @@
-"""FasterTransformer, InferTransformerDecoding and TransformerGenerator against PaddleNLP's outputs."""
+"""FasterTransformer, InferTransformerDecoding and TransformerGenerator against PaddleNLP."""
 
 import numpy as np
 import paddle
@@ -122,7 +122,7 @@ def test_sampling_after_a_forced_prefix(make, topk, topp):
     inputs = paddle.to_tensor([source] * rows), paddle.to_tensor([prefix] * rows)
     paddle.seed(3)
     ids = model(*inputs).numpy()
-    assert (ids[:2].T == prefix).all()
+    assert (prefix == ids[:2].T).all()
     logits = REFERENCE.log_probabilities(REFERENCE.encode(source), prefix)[-1]
     expected = reference.kept_distribution(logits, 1, topk, topp or 1)
     assert np.count_nonzero(expected) > 2

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "paddle/extension.h"
+#include "paddle/phi/core/dense_tensor.h"
 #include "paddle_fast.h"
 
 namespace {
@@ -41,6 +42,16 @@ const T& first(const std::vector<T>& list) {
   return list[0];
 }
 
+// Paddle 2 refuses an output that has no memory, so a tensor without elements gets some too.
+paddle::Tensor new_tensor(const Shape& shape, Dtype dtype, const paddle::Place& place) {
+  if (std::find(shape.begin(), shape.end(), 0) == shape.end())
+    return paddle::empty(shape, dtype, place);
+  paddle::Tensor tensor = paddle::empty({1}, dtype, place);
+  static_cast<phi::DenseTensor&>(*tensor.impl())
+      .Resize(phi::DDim(shape.data(), static_cast<int>(shape.size())));
+  return tensor;
+}
+
 // One call into the core, which takes all its memory from Paddle.
 class Call {
  public:
@@ -61,6 +72,8 @@ class Call {
          ", but this op library runs only on the CPU and, if built with CUDA, on NVIDIA GPUs; "
          "`paddle-fast doctor` says what is missing");
   }
+
+  void move_input(size_t index, void* data) { inputs_[index].data = data; }
 
   Tensors run(pf_status (*entry)(pf_call*), const std::string& model, const std::string& request) {
     call_.model = model.c_str();
@@ -100,8 +113,8 @@ class Call {
   static void* allocate(void* owner, int32_t output, const pf_tensor* like) {
     Call& self = *static_cast<Call*>(owner);
     try {
-      paddle::Tensor tensor = paddle::empty(Shape(like->shape, like->shape + like->rank),
-                                            kDtypes[like->dtype], self.place_);
+      paddle::Tensor tensor = new_tensor(Shape(like->shape, like->shape + like->rank),
+                                         kDtypes[like->dtype], self.place_);
       if (output == PF_SCRATCH) {
         self.scratch_.push_back(tensor);
       } else {
@@ -140,26 +153,83 @@ Dtypes decoding_dtypes(const Dtypes&, const Dtypes&) {
   return {Dtype::INT32, Dtype::INT32, Dtype::FLOAT32, Dtype::INT32, Dtype::UINT8};
 }
 
-// ---- fusion_forward: one pass of a stack. The request counts the caches after the inputs.
+// ---- fusion_forward: one pass of a stack
+//
+// In eager mode it writes the caches among its inputs in place. A graph's passes assume that no op
+// does, and neither Paddle handles a list that is declared in-place. So there the last `copied`
+// inputs are left alone, and come back written, end to end, as the second output.
 
-Tensors forward(const Tensors& weights, const Tensors& inputs, Tensors& caches,
-                const std::string& model, const std::string& request) {
-  Tensors all = inputs;
-  // Paddle takes no empty list, so a pass without caches brings a placeholder.
-  if (request.find("\ncache ") != std::string::npos) {
-    all.insert(all.end(), caches.begin(), caches.end());
+// Some of a tensor's elements, as a plain vector. A tensor from a oneDNN op would make Paddle pick
+// oneDNN's kernel for the copy, and that one throws when it is called from here.
+paddle::Tensor elements(const paddle::Tensor& tensor, int64_t start, int64_t count) {
+  char* data = static_cast<char*>(const_cast<void*>(tensor.data()));
+  return paddle::from_blob(data + start * phi::SizeOf(tensor.dtype()), {count}, tensor.dtype(),
+                           phi::DataLayout::NCHW, tensor.place());
+}
+
+Tensors forward(const Tensors& weights, const Tensors& inputs, const std::string& model,
+                const std::string& request, int copied) {
+  if (copied < 0 || static_cast<size_t>(copied) >= inputs.size()) {
+    fail(PF_INVALID, "copied is ", copied, ", but there are ", inputs.size(), " inputs");
   }
-  return Call(weights, all).run(pf_forward, model, request);
+  Call call(weights, inputs);
+  Tensors flat;
+  for (auto cache = inputs.end() - copied; cache != inputs.end(); ++cache) {
+    if (cache->dtype() != inputs.back().dtype()) fail(PF_INVALID, "the caches' dtypes differ");
+    if (cache->numel() > 0) flat.push_back(elements(*cache, 0, cache->numel()));
+  }
+  const paddle::Tensor caches = flat.empty()
+                                    ? paddle::empty({1}, inputs.back().dtype(), weights[0].place())
+                                    : paddle::experimental::concat(flat, 0);
+  char* data = static_cast<char*>(const_cast<void*>(caches.data()));
+  for (size_t i = inputs.size() - copied; i < inputs.size(); ++i) {
+    call.move_input(i, data);
+    data += inputs[i].numel() * phi::SizeOf(caches.dtype());
+  }
+  return {call.run(pf_forward, model, request)[0], caches};
 }
 
-Shapes forward_shapes(const Shapes&, const Shapes& inputs, const Shapes&, const std::string&,
-                      const std::string&) {
-  return {first(inputs)};
+Shapes forward_shapes(const Shapes&, const Shapes& inputs, const std::string&, const std::string&,
+                      int) {
+  return {first(inputs), {-1}};
 }
 
-Dtypes forward_dtypes(const Dtypes&, const Dtypes& inputs, const Dtypes&) {
-  return {first(inputs)};
+Dtypes forward_dtypes(const Dtypes&, const Dtypes& inputs) {
+  const Dtype hidden = first(inputs);
+  return {hidden, inputs.back()};
 }
+
+// ---- fusion_cache: one of those caches again, with the shape that it went in with
+//
+// A graph of slices and reshapes would fix sizes that change in a loop, and Paddle 3's oneDNN
+// passes miscompute products of sizes.
+
+template <class T>
+const T& entry(const std::vector<T>& list, int index) {
+  if (index < 0 || static_cast<size_t>(index) >= list.size()) {
+    fail(PF_INVALID, "index is ", index, ", but there are ", list.size(), " caches");
+  }
+  return list[index];
+}
+
+Tensors cache(const paddle::Tensor& written, const Tensors& originals, int index) {
+  const paddle::Tensor& like = entry(originals, index);
+  if (like.numel() == 0) return {new_tensor(like.shape(), written.dtype(), written.place())};
+  int64_t start = 0;
+  for (int i = 0; i < index; ++i) start += originals[i].numel();
+  if (written.shape().size() != 1 || start + like.numel() > written.numel()) {
+    fail(PF_INVALID, "the written caches do not match the original ones");
+  }
+  // A list of one is concatenated by copying it, so the result owns its memory.
+  const auto own = paddle::experimental::concat({elements(written, start, like.numel())}, 0);
+  return {paddle::experimental::reshape(own, like.shape())};
+}
+
+Shapes cache_shapes(const Shape&, const Shapes& originals, int index) {
+  return {entry(originals, index)};
+}
+
+Dtypes cache_dtypes(Dtype written, const Dtypes&) { return {written}; }
 
 // ---- fusion_decoder: PaddleNLP's view of that pass, for one pre-norm ReLU layer and one step
 
@@ -253,13 +323,20 @@ PD_BUILD_OP(fusion_decoding)
     .SetInferDtypeFn(PD_INFER_DTYPE(decoding_dtypes));
 
 PD_BUILD_OP(fusion_forward)
-    .Inputs({paddle::Vec("Weights"), paddle::Vec("Inputs"), paddle::Vec("Caches")})
-    .Outputs({"Out", paddle::Vec("NewCaches")})
-    .Attrs({"model: std::string", "request: std::string"})
-    .SetInplaceMap({{paddle::Vec("Caches"), paddle::Vec("NewCaches")}})
+    .Inputs({paddle::Vec("Weights"), paddle::Vec("Inputs")})
+    .Outputs({"Out", "Caches"})
+    .Attrs({"model: std::string", "request: std::string", "copied: int"})
     .SetKernelFn(PD_KERNEL(forward))
     .SetInferShapeFn(PD_INFER_SHAPE(forward_shapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(forward_dtypes));
+
+PD_BUILD_OP(fusion_cache)
+    .Inputs({"Written", paddle::Vec("Originals")})
+    .Outputs({"Out"})
+    .Attrs({"index: int"})
+    .SetKernelFn(PD_KERNEL(cache))
+    .SetInferShapeFn(PD_INFER_SHAPE(cache_shapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(cache_dtypes));
 
 PD_BUILD_OP(fusion_decoder)
     .Inputs({"Input", "Memory", "MemSeqLen", paddle::Vec("Weights"), "OldSelfCacheKey",

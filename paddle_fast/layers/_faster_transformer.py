@@ -47,8 +47,19 @@ class FasterTransformer(TranslationModel):
         alpha: float = 0.6,
     ) -> None:
         super().__init__(
-            *(src_vocab_size, trg_vocab_size, max_length, num_encoder_layers, num_decoder_layers),
-            *(n_head, d_model, d_inner_hid, dropout, weight_sharing, bos_id, eos_id, pad_id),
+            src_vocab_size,
+            trg_vocab_size,
+            max_length,
+            num_encoder_layers,
+            num_decoder_layers,
+            n_head,
+            d_model,
+            d_inner_hid,
+            dropout,
+            weight_sharing,
+            bos_id,
+            eos_id,
+            pad_id,
             attn_dropout=attn_dropout,
             act_dropout=act_dropout,
         )

@@ -77,7 +77,7 @@ class FusedLayer(nn.Layer):
         *rest: Any,
         **keywords: Any,
     ) -> Any:
-        """`paddle.jit.save` looks a graph's tensors up here, among the buffers that are not state."""
+        """`paddle.jit.save` looks a graph's tensors up here, among the non-persistable buffers."""
         arguments = include_sublayers, structured_name_prefix, include_non_persistable_buffer
         state = super()._state_dict_impl(destination, *arguments, *rest, **keywords)
         if include_non_persistable_buffer and self._weights.in_graph:

@@ -51,9 +51,10 @@ def with_room(caches: Sequence[Tensor], hidden: Tensor) -> list[Tensor]:
 
     def longer(cache: Tensor) -> Tensor:
         blank = zeros([batch, cache.shape[1], room, cache.shape[3]], hidden)
-        return blank if past == 0 else paddle.concat([cache.detach(), blank], axis=2)
+        return blank if past == 0 else paddle.concat([cache, blank], axis=2)
 
-    return [longer(cache) for cache in caches]
+    with paddle.no_grad():
+        return [longer(cache) for cache in caches]
 
 
 def filled_part(buffer: Tensor, length: int) -> Tensor:

@@ -64,7 +64,7 @@ def plain_class(layer: nn.Layer) -> type:
     return getattr(layer, "_plain_class", type(layer))
 
 
-def require_plain(name: str, layer: Any, kind: type, hooks_run: bool = False) -> None:
+def require_plain(name: str, layer: nn.Layer, kind: Any, hooks_run: bool = False) -> None:
     """A subclass passes if it overrides none of the base's methods but the constructor."""
     if not isinstance(layer, kind):
         raise TypeError(

@@ -35,8 +35,9 @@ class SearchSettings:
             inputs["prefix"] = require_tensor("trg_word", trg_word)
             fields["prefix_pad_id"] = self.prefix_pad_id
         if self.fields.get("sample"):
-            # Drawn by an op, so that it follows paddle.seed and a graph draws anew at each run.
-            seeds = paddle.randint(0, 2**31 - 1, [1])
+            # Drawn by an op, so that it follows paddle.seed. One for each row, since a predictor
+            # would fold a draw that depends on no input into a constant.
+            seeds = paddle.randint(0, 2**31 - 1, paddle.shape(next(iter(inputs.values())))[:1])
             if paddle.in_dynamic_mode():
                 seeds = paddle.to_tensor(seeds, place=place_of(weights[0]))
             inputs["seeds"] = seeds
@@ -108,5 +109,12 @@ def by_strategy(
             f"topk is {topk} and topp is {topp}; exactly one must be 0, so top-p sampling needs "
             "topk=0"
         )
-    fields = {"rule": "v1", "returned": 1, "sample": True, "top_k": top_k, "top_p": top_p or 1}
+    fields = {
+        "rule": "v1",
+        "returned": 1,
+        "sample": True,
+        "seed_per_row": True,
+        "top_k": top_k,
+        "top_p": top_p or 1,
+    }
     return SearchSettings({**fields, **_common(bos_id, eos_id, max_out_len, rel_len)}, bos_id)

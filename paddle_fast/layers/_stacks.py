@@ -122,7 +122,7 @@ class FusedStack(FusedLayer):
         past: list[Tensor],
         memory: Sequence[Tensor] = (),
     ) -> tuple[Tensor, list[Any]]:
-        """A pass after the cached positions. `past` and `memory` are as `_tensors_of` lists them."""
+        """A pass after the cached positions. `past` and `memory` come from `_tensors_of`."""
         hidden: Tensor = inputs["hidden"]
         if past[0].shape[0] != hidden.shape[0] and -1 not in (past[0].shape[0], hidden.shape[0]):
             raise ValueError(

@@ -114,6 +114,9 @@ class TranslationModel(FusedLayer):
             dropout,
             **{"normalize_before": True, **transformer_options},
         )
+        # paddle.nn.Transformer always ends its stacks with a norm; PaddleNLP's only if pre-norm.
+        if not self.transformer.encoder.layers[0].normalize_before:
+            self.transformer.encoder.norm = self.transformer.decoder.norm = None
         if not weight_sharing:
             self.linear = nn.Linear(d_model, trg_vocab_size, bias_attr=False)
 

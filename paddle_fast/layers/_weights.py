@@ -122,7 +122,7 @@ class LayerWeights:
             return self._packed
 
     def _declare(self) -> list[Tensor]:
-        """Under `paddle.enable_static` parameters have no values yet. NaN stands in until `fill`."""
+        """Under `paddle.enable_static` parameters have no values. NaN stands in until `fill`."""
         blanks = {
             name: np.broadcast_to(np.float32(0), shape)
             for weight in self._weights

@@ -89,13 +89,14 @@ def fusion_forward(
 ) -> tuple[Tensor, list[Tensor]]:
     """One pass over `hidden`, the first input. `planes` has the keys and values of each attention.
 
-    Returns the new hidden states and the caches, which are written in place. The planes number
-    the `read_only` caches after those.
+    Returns the new hidden states and the caches: in eager mode the same tensors, written in place,
+    and in a graph new ones. The planes number the `read_only` caches after those.
     """
     names, tensors = number_inputs(inputs)
     tensors += read_only
-    # The op numbers its inputs, and then the caches that it writes.
+    # The op takes the caches that it writes last.
     numbers = [*range(len(tensors), len(tensors) + len(caches)), *range(len(names), len(tensors))]
+    tensors += caches
     lines = [record("forward", {**names, **fields})]
     for keys, values in planes:
         lines.append(
@@ -103,17 +104,19 @@ def fusion_forward(
             f"keys.plane={keys.plane} values={numbers[values.cache]} "
             f"values.layout={values.layout} values.plane={values.plane}"
         )
-    hidden, *written = _run(
+    copied = 0 if paddle.in_dynamic_mode() else len(caches)
+    hidden, flat = _run(
         "fusion_forward",
-        {
-            "Weights@VECTOR": list(weights),
-            "Inputs@VECTOR": tensors,
-            "Caches@VECTOR": list(caches) or [paddle.zeros([1])],
-        },
-        {"model": description, "request": "\n".join(lines)},
-        {"Out": tensors[0].dtype, "NewCaches@VECTOR": "Caches@VECTOR"},
+        {"Weights@VECTOR": list(weights), "Inputs@VECTOR": tensors},
+        {"model": description, "request": "\n".join(lines), "copied": copied},
+        {"Out": tensors[0].dtype, "Caches": tensors[-1].dtype},
     )
-    return hidden, written[: len(caches)]
+    if not copied:
+        return hidden, list(caches)
+    parts = {"Written": flat, "Originals@VECTOR": list(caches)}
+    return hidden, [
+        _run("fusion_cache", parts, {"index": i}, {"Out": flat.dtype})[0] for i in range(copied)
+    ]
 
 
 def fusion_decoder(
