@@ -11,6 +11,7 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ._export import export
     from ._model import Generation, Model, load
     from .layers._decoder import (
         InferTransformerDecoder,
@@ -35,6 +36,7 @@ __all__ = [
     "accelerate",
     "disable_fast_encoder",
     "enable_fast_encoder",
+    "export",
     "get_op_cache_config",
     "infer_transformer_decoder",
     "load",
@@ -44,6 +46,7 @@ __all__ = [
 # Imported on first use: the core, and the command's help and diagnosis, work without Paddle.
 _HOMES = [
     "._model",
+    "._export",
     ".layers._swap",
     ".layers._decoder",
     ".layers._decoding",

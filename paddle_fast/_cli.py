@@ -15,7 +15,7 @@ from typing import NoReturn
 
 import paddle_fast
 
-from . import _files, _translate
+from . import _doctor, _files, _translate
 from .models._packing import PRECISIONS
 
 
@@ -64,24 +64,55 @@ def _run_build(arguments: argparse.Namespace) -> None:
     print(_library.copy_library(arguments.output) if arguments.output else _library.build())
 
 
+def _run_export(arguments: argparse.Namespace) -> None:
+    model = paddle_fast.load(arguments.model, arguments.precision, arguments.device)
+    paddle_fast.export(
+        model,
+        arguments.folder,
+        num_beams=arguments.beam_size,
+        max_new_tokens=arguments.max_new_tokens,
+        num_return_sequences=arguments.n_best,
+    )
+
+
+def _run_doctor(arguments: argparse.Namespace) -> None:
+    if failed := _doctor.examine():
+        raise RuntimeError(f"there are problems with: {', '.join(failed)}")
+
+
+def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face name, or a model's folder")
+    add("--beam-size", type=_positive, metavar="K", help="default: the model's")
+    add("--max-new-tokens", type=_positive, metavar="N", help="default: the model's, or 256")
+    add("--precision", choices=PRECISIONS, default="auto", help="default: auto, which is lossless")
+    add("--device", help="cpu, gpu or gpu:N; default: Paddle's")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="paddle-fast", description="Fast Transformer generation for Paddle.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     translate = commands.add_parser("translate", help="translate text, one line for each line")
     translate.set_defaults(run=_run_translate)
+    _add_model_arguments(translate)
     add = translate.add_argument
-    add("model", metavar="MODEL", help="a Hugging Face name or folder, or a PaddleNLP folder")
     add("--input", type=Path, metavar="F", help="default: standard input")
     add("--output", type=Path, metavar="F", help="written as UTF-8; default: standard output")
     add("--encoding", default="utf-8", help="of the input; default: utf-8")
-    add("--beam-size", type=_positive, metavar="K", help="default: the model's")
-    add("--max-new-tokens", type=_positive, metavar="N", help="default: the model's, or 256")
     add("--to", metavar="LANGUAGE", help="T5's task prefix: de (default), fr, ro or none")
-    add("--precision", choices=PRECISIONS, default="auto", help="default: auto, which is lossless")
-    add("--device", help="cpu, gpu or gpu:N; default: Paddle's")
     add("--threads", type=_positive, metavar="N", help="default: the cores, up to 16")
     add("--speed", action="store_true", help="report the output tokens per second")
+
+    export = commands.add_parser("export", help="write a static graph with all that it needs")
+    export.set_defaults(run=_run_export)
+    _add_model_arguments(export)
+    add = export.add_argument
+    add("folder", type=Path, metavar="FOLDER", help="new, empty, or an earlier export")
+    add("--n-best", type=_positive, metavar="N", help="hypotheses to return; default: the model's")
+
+    doctor = commands.add_parser("doctor", help="check the installation, and name each cure")
+    doctor.set_defaults(run=_run_doctor)
 
     build = commands.add_parser("build", help="compile the op library and print its path")
     build.set_defaults(run=_run_build)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import filecmp
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,10 +15,11 @@ from . import _checks, _inputs, _options
 from ._tensors import find_place, place_of, to_tensor
 from .models._checkpoint import Profile
 from .models._description import serialise
+from .models._exported import MANIFEST, Exported
 from .models._locate import find_folder, read_checkpoint
 from .models._packing import PRECISIONS, check_names, pack
 from .models._tokenizers import Tokenizer
-from .ops import _library
+from .ops import _core, _library
 from .ops._calls import Decoded, Tensor, fusion_decoding
 
 # A generation returns to Python about this often, so that Ctrl-C is noticed.
@@ -46,12 +49,14 @@ class Model:
         weights: list[Tensor],
         profile: Profile,
         tokenizer: Tokenizer | None,
+        precision: str,
         threads: int | None,
     ) -> None:
         self._description = description
         self._weights = weights
         self._profile = profile
         self._tokenizer = tokenizer
+        self._precision = precision
         self._threads = threads
 
     def generate(
@@ -85,6 +90,13 @@ class Model:
             self._decode(arrays, fields), batch, search.copies * fields["returned"]
         )
 
+    def _check(self, options: dict[str, Any]) -> None:
+        """Raises what `generate` would for these options, by decoding a batch of no rows."""
+        for name in {"seed", "prefix_ids"} & set(options):
+            raise TypeError(f"{name} belongs to one call of generate, so it cannot be exported")
+        sample = _options.resolve(self._profile, options).sample
+        self.generate(np.zeros((0, 1), np.int64), seed=0 if sample else None, **options)
+
     def _decode(self, arrays: dict[str, np.ndarray], fields: dict[str, Any]) -> Decoded:
         place = place_of(self._weights[0])
         tensors = {name: to_tensor(array, place) for name, array in arrays.items()}
@@ -113,7 +125,7 @@ def load(
     device: str | None = None,
     threads: int | None = None,
 ) -> Model:
-    """Loads a Hugging Face name or folder, or a PaddleNLP folder.
+    """Loads a Hugging Face name or folder, a PaddleNLP folder, or an exported one.
 
     precision: how matrices are stored. "auto" takes, for each, the narrowest of float32, float16
         and bfloat16 that loses no bit; on a GPU, always 16 bits.
@@ -123,12 +135,39 @@ def load(
     _checks.choice("precision", precision, PRECISIONS)
     threads = None if threads is None else _checks.integer("threads", threads, 1)
     place = find_place(device)
-    checkpoint = read_checkpoint(find_folder(name))
+    folder = find_folder(name)
+    if (folder / MANIFEST).exists():
+        return _load_exported(folder, precision, place, threads)
+    checkpoint = read_checkpoint(folder)
     description, weights = serialise(checkpoint.records)
     needed = [name for weight in weights for name in weight.names]
     check_names(checkpoint.tensors, needed, checkpoint.spare)
     _library.register()
-    if precision == "auto" and not isinstance(place, paddle.CPUPlace):
-        precision = "16-bit"
-    tensors = [to_tensor(array, place) for array in pack(weights, checkpoint.tensors, precision)]
-    return Model(description, tensors, checkpoint.profile, checkpoint.tokenizer, threads)
+    on_gpu = not isinstance(place, paddle.CPUPlace)
+    arrays = pack(
+        weights, checkpoint.tensors, "16-bit" if precision == "auto" and on_gpu else precision
+    )
+    tensors = [to_tensor(array, place) for array in arrays]
+    return Model(description, tensors, checkpoint.profile, checkpoint.tokenizer, precision, threads)
+
+
+def _load_exported(folder: Path, precision: str, place: Any, threads: int | None) -> Model:
+    exported = Exported(folder)
+    if precision not in ("auto", exported.precision):
+        raise ValueError(
+            f"precision is {precision!r}, but {folder} was exported as {exported.precision!r}; "
+            "leave it out, or export the model again"
+        )
+    # Another release's core might not understand this one's requests.
+    core = folder / _core.LIBRARY.name
+    same_release = core.is_file() and filecmp.cmp(core, _core.library_path(), shallow=False)
+    _library.register(folder / _library.OP_LIBRARY if same_release else None)
+    tensors = [to_tensor(array, place) for array in exported.weights()]
+    return Model(
+        exported.description,
+        tensors,
+        exported.profile,
+        exported.tokenizer,
+        exported.precision,
+        threads,
+    )

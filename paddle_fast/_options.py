@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from . import _checks
@@ -147,8 +147,18 @@ def resolve(profile: Profile, options: Mapping[str, Any]) -> Search:
             )
     if beams > 1 or (profile.rule == "v2" and not sample):
         fields |= _beam_search(profile.rule, given, o)
+        fields["renormalize"] = profile.renormalize or None
     else:
         unused = ["length_penalty", "early_stopping", "diversity_rate"]
         _refuse(given, unused, "it needs num_beams above 1")
     fields |= {"beams": beams, "returned": min(returned, beams)}
     return Search(fields, returned if sample else 1)
+
+
+def with_defaults(profile: Profile, options: Mapping[str, Any]) -> Profile:
+    """A profile that, given no options, searches as `profile` does given these."""
+    search = resolve(profile, options)
+    given = {name: value for name, value in options.items() if value is not None}
+    method = {"do_sample": search.sample, "num_beams": search.fields["beams"]}
+    defaults = {**profile.defaults, **given, **method}
+    return replace(profile, defaults=defaults, relative_length=search.fields["relative_length"])

@@ -34,3 +34,4 @@ def assert_same_generation(ours, theirs, sources, **options):
         expected, expected_scores = expected_outputs(theirs, source, **options)
         assert sequences == expected, f"{sequences} != {expected}"
         np.testing.assert_allclose(scores, expected_scores, rtol=2e-4, atol=2e-4)
+    return result

@@ -26,6 +26,7 @@ class Profile:
     first_id: int | None = None  # forced at the first step
     last_id: int | None = None  # forced at the length limit
     relative_length: bool = False  # The default limit counts from the source's width.
+    renormalize: bool = False  # Beam search normalises again after bans and penalties.
     task_prefixes: dict[str, str] = field(default_factory=dict)  # by target language
 
 

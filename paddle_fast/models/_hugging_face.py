@@ -16,6 +16,9 @@ from ._checkpoint import Checkpoint, Profile
 from ._config import Config
 from ._description import Record
 from ._tokenizers import JsonTokenizer
+from ._torch_file import read_torch_file
+
+TORCH_FILE = "pytorch_model.bin"
 
 # By Hugging Face's name.
 ACTIVATIONS = {
@@ -50,18 +53,9 @@ _UNSUPPORTED: dict[str, Any] = {
 
 
 class SafeTensors(Mapping[str, np.ndarray]):
-    """A folder's weights, sharded or not, read when they are asked for."""
+    """The weights in some files, read when they are asked for."""
 
-    def __init__(self, folder: Path) -> None:
-        index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
-        if single.exists():
-            files = {single}
-        elif index.exists():
-            files = {folder / name for name in Config(index).get("weight_map").values()}
-        else:
-            raise FileNotFoundError(
-                f"{folder} has no model.safetensors; save the model with safe serialisation"
-            )
+    def __init__(self, files: Collection[Path]) -> None:
         self._files = {name: file for file in files for name in self._open(file).keys()}  # noqa: SIM118
 
     @staticmethod
@@ -85,6 +79,19 @@ class SafeTensors(Mapping[str, np.ndarray]):
         return len(self._files)
 
 
+def read_weights(folder: Path) -> Mapping[str, np.ndarray]:
+    index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
+    if single.exists():
+        return SafeTensors([single])
+    if index.exists():
+        return SafeTensors({folder / name for name in Config(index).get("weight_map").values()})
+    if (folder / TORCH_FILE).exists():
+        return read_torch_file(folder / TORCH_FILE)
+    raise FileNotFoundError(
+        f"{folder} has no model.safetensors or {TORCH_FILE}; save the model with safe serialisation"
+    )
+
+
 def _generation_defaults(settings: Config) -> dict[str, Any]:
     for key, neutral in _UNSUPPORTED.items():
         if settings.get(key, neutral) != neutral:
@@ -100,7 +107,7 @@ def _generation_defaults(settings: Config) -> dict[str, Any]:
 def checkpoint(
     config: Config,
     records: list[Record],
-    tensors: SafeTensors,
+    tensors: Mapping[str, np.ndarray],
     spare: Collection[str],
     max_positions: int | None = None,
     task_prefixes: Mapping[str, str] | None = None,
@@ -125,6 +132,7 @@ def checkpoint(
         defaults=_generation_defaults(settings),
         first_id=token("forced_bos_token_id"),
         last_id=token("forced_eos_token_id"),
+        renormalize=settings.flag("renormalize_logits", False),
         task_prefixes=dict(task_prefixes or {}),
     )
     definition = config.path.with_name("tokenizer.json")

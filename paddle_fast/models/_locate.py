@@ -6,17 +6,22 @@ import os
 import re
 from pathlib import Path
 
-from . import _paddlenlp, _t5
+from . import _bart, _marian, _paddlenlp, _t5
 from ._checkpoint import Checkpoint
 from ._config import Config
+from ._hugging_face import TORCH_FILE
 
 # By model_type.
-_FAMILIES = {"t5": _t5.load}
+_FAMILIES = {"bart": _bart.load, "marian": _marian.load, "t5": _t5.load}
 
 _HUB_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
+    "source.spm",
+    "target.spm",
+    "vocab.json",
+    "target_vocab.json",
     "model.safetensors",
     "model.safetensors.index.json",
     "model-*-of-*.safetensors",
@@ -34,7 +39,10 @@ def find_folder(name: str | os.PathLike[str]) -> Path:
     import huggingface_hub  # Slow to import, and folders do not need it.
 
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_HUB_FILES))
+        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=_HUB_FILES))
+        if not any(folder.glob("*.safetensors")):
+            huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=TORCH_FILE)
+        return folder
     except Exception as error:  # Each version of the hub's HTTP client has its own errors.
         reason = str(error).strip().partition("\n")[0]
         raise FileNotFoundError(

@@ -9,10 +9,10 @@ import numpy as np
 
 from . import _transformer as t
 from ._checkpoint import Checkpoint, Profile
-from ._config import Config, read_text
+from ._config import Config
 from ._description import Record
 from ._pdparams import read_pdparams
-from ._tokenizers import WordTokenizer
+from ._tokenizers import WordTokenizer, read_words
 
 
 def only_file(folder: Path, usual: str, *patterns: str) -> Path:
@@ -28,7 +28,7 @@ def only_file(folder: Path, usual: str, *patterns: str) -> Path:
 
 
 def read_vocabulary(path: Path, size: int) -> list[str]:
-    words = read_text(path).removesuffix("\n").split("\n")
+    words = read_words(path)
     while len(words) > size and not words[-1]:
         words.pop()
     if len(words) > size:

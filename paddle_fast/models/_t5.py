@@ -10,7 +10,7 @@ import numpy as np
 from . import _description as d
 from ._checkpoint import Checkpoint
 from ._config import Config
-from ._hugging_face import ACTIVATIONS, SafeTensors, checkpoint
+from ._hugging_face import ACTIVATIONS, checkpoint, read_weights
 
 _EMBEDDINGS = ["shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"]
 _HEAD = "lm_head.weight"
@@ -102,7 +102,7 @@ def describe(config: Config, stored: Collection[str]) -> list[d.Record]:
 
 
 def load(config: Config) -> Checkpoint:
-    tensors = SafeTensors(config.path.parent)
+    tensors = read_weights(config.path.parent)
     config.values.setdefault("decoder_start_token_id", config.get("pad_token_id", 0))
     prefixes = {
         task.rpartition("_to_")[2]: settings["prefix"]

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
+import sentencepiece
 import tokenizers
 
-from ._config import read_text
+from ._config import Config, read_text
 
 
 class Tokenizer(Protocol):
@@ -17,6 +20,9 @@ class Tokenizer(Protocol):
 
     def decode(self, ids: Sequence[int]) -> str:
         """An output's text, without special tokens."""
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        """Writes its files, and returns the arguments with which `read_tokenizer` reads them."""
 
 
 class JsonTokenizer:
@@ -40,6 +46,52 @@ class JsonTokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=True)
 
+    def save(self, folder: Path) -> dict[str, Any]:
+        (folder / "tokenizer.json").write_text(self.definition, "utf-8")
+        return {"kind": "json"}
+
+
+class MarianTokenizer:
+    """A SentencePiece model for each language, whose pieces a vocab.json numbers."""
+
+    _SPECIAL = ("</s>", "<unk>", "<pad>")
+
+    def __init__(self, folder: Path) -> None:
+        self._source, self._target = (_pieces(folder / f"{s}.spm") for s in ("source", "target"))
+        self._ids, own = Config(folder / "vocab.json").values, folder / "target_vocab.json"
+        self._target_ids = Config(own).values if own.exists() else self._ids
+        if missing := {"</s>", "<unk>"} - set(self._ids):
+            raise ValueError(f"{folder / 'vocab.json'} lacks the token {missing.pop()}")
+        self._words = {
+            i: piece for piece, i in self._target_ids.items() if piece not in self._SPECIAL
+        }
+
+    def encode(self, text: str) -> list[int]:
+        # A model with several target languages is told which by a token such as >>fr<<.
+        language = re.match(r">>.*?<<", text)
+        pieces = [language[0]] if language else []
+        pieces += self._source.encode(text[language.end() if language else 0 :], out_type=str)
+        return [self._ids.get(piece, self._ids["<unk>"]) for piece in [*pieces, "</s>"]]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text = self._target.decode_pieces([self._words[i] for i in ids if i in self._words])
+        # A piece that only the source model knows keeps its mark for a space.
+        return (text or "").replace("\u2581", " ").strip()
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        for side, model in [("source", self._source), ("target", self._target)]:
+            (folder / f"{side}.spm").write_bytes(model.serialized_model_proto())
+        for name, ids in [("vocab.json", self._ids), ("target_vocab.json", self._target_ids)]:
+            (folder / name).write_text(json.dumps(ids))
+        return {"kind": "marian"}
+
+
+def _pieces(path: Path) -> Any:
+    try:
+        return sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
+    except RuntimeError as error:
+        raise ValueError(f"{path} is not a SentencePiece model: {error}") from None
+
 
 class WordTokenizer:
     """PaddleNLP's scripts: text is already split into BPE pieces, and stays so."""
@@ -58,3 +110,24 @@ class WordTokenizer:
         # A checkpoint's vocabulary may be padded beyond the file's.
         known = (i if i < len(self.target) else self.unk_id for i in ids)
         return " ".join(self.target[i] for i in known if i not in (self.bos_id, self.eos_id))
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        for side, words in [("src", self.source), ("trg", self.target)]:
+            (folder / f"{side}_vocab.txt").write_text("".join(f"{w}\n" for w in words), "utf-8")
+        return {
+            "kind": "words",
+            "bos_id": self.bos_id,
+            "eos_id": self.eos_id,
+            "unk_id": self.unk_id,
+        }
+
+
+def read_words(path: Path) -> list[str]:
+    return read_text(path).removesuffix("\n").split("\n")
+
+
+def read_tokenizer(folder: Path, kind: str, **ids: int) -> Tokenizer:
+    if kind == "words":
+        source, target = (read_words(folder / f"{side}_vocab.txt") for side in ("src", "trg"))
+        return WordTokenizer(source, target, **ids)
+    return MarianTokenizer(folder) if kind == "marian" else JsonTokenizer(folder / "tokenizer.json")

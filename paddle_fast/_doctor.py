@@ -1,0 +1,99 @@
+"""`paddle-fast doctor`: what this installation has, and the cure for whatever it lacks."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Callable
+
+import paddle_fast
+
+from .ops import _core
+
+
+def _paddle() -> str:
+    paddle_fast._require_paddle()
+    from .ops import _library
+
+    return _library.paddle_build()
+
+
+def _compiler() -> str:
+    command = shlex.split(os.environ.get("CXX") or "g++")
+    if shutil.which(command[0]) is None:
+        raise RuntimeError(f"{command[0]} was not found; install g++, or name a compiler in CXX")
+    done = subprocess.run([*command, "--version"], capture_output=True, text=True, check=True)
+    return done.stdout.partition("\n")[0]
+
+
+def _cuda() -> str:
+    in_core = _core.describe()["cuda"] == "1"
+    paddle_fast._require_paddle()
+    import paddle
+
+    if not paddle.is_compiled_with_cuda():
+        return "not used: this Paddle runs on the CPU; for a GPU, install paddlepaddle-gpu instead"
+    count = paddle.device.cuda.device_count()
+    if not count:
+        return "not used: Paddle sees no GPU; check the driver and CUDA_VISIBLE_DEVICES"
+    if not in_core:
+        raise RuntimeError(
+            f"Paddle sees {count} GPU(s), but paddle_fast was built without CUDA; reinstall it "
+            "where nvcc and cuBLAS are found"
+        )
+    return f"{count} GPU(s), CUDA {paddle.version.cuda()}"
+
+
+def _instruction_set() -> str:
+    found = _core.describe()
+    return f"{found['isa']} (this CPU runs {found['isas'].replace(',', ', ')})"
+
+
+def _cache() -> str:
+    paddle_fast._require_paddle()
+    from .ops import _library
+
+    folder = _library.cache_folder()
+    nearest = next(path for path in [folder, *folder.parents] if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise RuntimeError(
+            f"{folder} cannot be written; set PADDLE_FAST_CACHE to a writable folder"
+        )
+    return str(folder)
+
+
+def _op_library() -> str:
+    paddle_fast._require_paddle()
+    from .ops import _library
+
+    library = _library.build()
+    _library.register(library)
+    return str(library)
+
+
+_CHECKS: dict[str, Callable[[], str]] = {
+    "Paddle": _paddle,
+    "Compiler": _compiler,
+    "CUDA": _cuda,
+    "Instruction set": _instruction_set,
+    "Threads": lambda: _core.describe()["threads"],
+    "Cache folder": _cache,
+    "Op library": _op_library,
+}
+
+
+def examine() -> list[str]:
+    """Prints a line for each check, and returns the names of those that failed."""
+    failed: dict[str, str] = {}
+    for name, check in _CHECKS.items():
+        try:
+            finding = check()
+        except Exception as error:  # A broken installation can raise anything.
+            cause = next((other for other, text in failed.items() if text == str(error)), None)
+            finding = f"unknown; see {cause}" if cause else f"PROBLEM: {error}"
+            if cause is None:
+                failed[name] = str(error)
+        print(f"{name + ':':17}{finding}", flush=True)
+    return list(failed)

@@ -1,0 +1,94 @@
+"""`export`: a model and one search, as a folder that Paddle runs without this package."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddle.static import InputSpec
+
+from . import _options
+from ._model import Model
+from ._tensors import dtype_name
+from .layers._fused import untranslated
+from .models._exported import GRAPH, MANIFEST, write_manifest
+from .ops import _library
+from .ops._calls import Tensor, fusion_decoding
+
+
+class _Graph(paddle.nn.Layer):
+    def __init__(self, model: Model, search: _options.Search) -> None:
+        super().__init__()
+        self._description, self._search = model._description, search
+        for number, weight in enumerate(model._weights):
+            # Paddle stores tensors in the order of their names, and `load` relies on that.
+            shared = weight.detach()
+            shared.name = f"weight_{number:06}"
+            self.register_buffer(shared.name, shared)
+
+    @untranslated
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, seed: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        copies = self._search.copies
+        inputs = {"source": input_ids, "source_mask": attention_mask}
+        if copies > 1:
+            inputs = {name: paddle.repeat_interleave(t, copies, 0) for name, t in inputs.items()}
+        weights = list(self._buffers.values())
+        ids, lengths, scores, *_ = fusion_decoding(
+            self._description, weights, {**inputs, "seeds": seed}, self._search.fields
+        )
+        if copies > 1:
+            ids = ids.reshape([-1, copies, paddle.shape(ids)[2]])
+            lengths, scores = lengths.reshape([-1, copies]), scores.reshape([-1, copies])
+        return ids, lengths, scores
+
+
+def _write(model: Model, options: dict[str, Any], folder: Path) -> None:
+    search = _options.resolve(model._profile, options)
+    specs = [InputSpec([None, None], "int64", name) for name in ("input_ids", "attention_mask")]
+    if search.sample:
+        specs.append(InputSpec([1], "int64", "seed"))
+    paddle.jit.save(_Graph(model, search), str(folder / GRAPH), specs)
+    _library.copy_library(folder)
+    write_manifest(
+        folder,
+        _options.with_defaults(model._profile, options),
+        paddle_build=_library.paddle_build(),
+        precision=model._precision,
+        tokenizer=model._tokenizer.save(folder) if model._tokenizer else None,
+        description=model._description,
+        weights=[[dtype_name(weight), *weight.shape] for weight in model._weights],
+    )
+
+
+def export(model: Model, folder: str | os.PathLike[str], **options: Any) -> None:
+    """Writes the graph, the weights, the tokenizer, the op library and a manifest.
+
+    `options` are those of `generate`. The graph is fixed to them, and `load` takes them as
+    defaults. `folder` must be new, empty, or an earlier export, which is replaced.
+    """
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"the model is a {type(model).__name__}; export takes what paddle_fast.load returns. "
+            "Save a layer with paddle.jit.save"
+        )
+    # The core has rules of its own, which would otherwise speak only once the graph is deployed.
+    model._check(options)
+    folder = Path(folder).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    if (
+        any(not p.name.startswith(".") for p in folder.iterdir())
+        and not (folder / MANIFEST).exists()
+    ):
+        raise FileExistsError(f"{folder} holds other files; export to a new or empty folder")
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
+        _write(model, options, Path(staging))
+        # Another Paddle's graph has other suffixes, and would be left beside the new weights.
+        for suffix in ("json", "pdmodel", "pdiparams.info"):
+            (folder / f"{GRAPH}.{suffix}").unlink(missing_ok=True)
+        for path in sorted(Path(staging).iterdir(), key=lambda path: path.name == MANIFEST):
+            path.replace(folder / path.name)

@@ -1,0 +1,100 @@
+"""BART in Hugging Face's layout, and the post-norm stacks that Marian shares with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+from . import _description as d
+from ._checkpoint import Checkpoint
+from ._config import Config
+from ._hugging_face import ACTIVATIONS, checkpoint, read_weights
+from ._transformer import layer_norm
+
+SIDES = ("encoder", "decoder")
+_EMBEDDINGS = ["shared.weight", *(f"{side}.embed_tokens.weight" for side in SIDES)]
+_HEAD, _HEAD_BIAS = "lm_head.weight", "final_logits_bias"
+
+# The first two rows of a position table are never read.
+_POSITION_OFFSET = 2
+
+
+def _layer(config: Config, at: str, side: str) -> list[d.Record]:
+    width, inner = config.size("d_model"), config.size(f"{side}_ffn_dim")
+    heads = config.size(f"{side}_attention_heads")
+    if width % heads:
+        name = config.name(f"{side}_attention_heads")
+        raise ValueError(f"{name} is {heads}; it must divide d_model, {width}")
+
+    def linear(name: str, inputs: int = width, outputs: int = width) -> d.Linear:
+        weight = d.matrix(f"{at}.{name}.weight", inputs, outputs, transposed=True)
+        return d.Linear(weight, d.vector(f"{at}.{name}.bias", outputs))
+
+    def attention(kind: str, name: str) -> d.Record:
+        projections = [linear(f"{name}.{part}_proj") for part in ("q", "k", "v", "out")]
+        norm, size = layer_norm(f"{at}.{name}_layer_norm", width, 1e-5), width // heads
+        return d.attention(kind, heads, size, size**-0.5, projections, norm_after=norm)
+
+    records = [attention("self", "self_attn")]
+    if side == "decoder":
+        records.append(attention("cross", "encoder_attn"))
+    activation = ACTIVATIONS[config.choice("activation_function", ACTIVATIONS, "gelu")]
+    up, down = linear("fc1", width, inner), linear("fc2", inner, width)
+    norm = layer_norm(f"{at}.final_layer_norm", width, 1e-5)
+    return [*records, d.feed_forward(activation, up, down, None, norm_after=norm)]
+
+
+def describe(
+    config: Config,
+    stored: Collection[str],
+    positions: Callable[[str], tuple[d.Array, d.Norm | None]],
+    target_vocabulary: int | None = None,
+) -> tuple[list[d.Record], list[str]]:
+    """The records, and the stored names that they may leave unused.
+
+    `positions` gives a stack's table and the norm after it, from the start of the stack's names.
+    With a `target_vocabulary` the decoder has an embedding of its own.
+    """
+    width, size = config.size("d_model"), config.size("vocab_size")
+    scale = width**0.5 if config.flag("scale_embedding", False) else 1.0
+    # A model that was saved without its head has no prefix.
+    root = "model." if any(name.startswith("model.") for name in stored) else ""
+    shared, *own = (root + name for name in _EMBEDDINGS)
+    tied = config.flag("tie_word_embeddings", True)
+
+    def table(vocabulary: int, *names: str) -> d.Matrix:
+        """Tied tensors are saved once, under any of their names."""
+        name = next((name for name in names if name in stored), names[0])
+        return d.matrix(name, width, vocabulary, transposed=True)
+
+    if target_vocabulary:
+        tables = [table(size, own[0]), table(target_vocabulary, own[1], _HEAD)]
+    elif tied:
+        tables = [table(size, shared, *own, _HEAD)] * 2
+    else:
+        tables = [table(size, name, shared) for name in own]
+    records = []
+    for side, words in zip(SIDES, tables, strict=True):
+        places, norm = positions(root + side)
+        records += [d.stack(width, None), d.embedding(words, scale, places, norm=norm)]
+        for i in range(config.size(f"{side}_layers")):
+            records += _layer(config, f"{root}{side}.layers.{i}", side)
+    size = target_vocabulary or size
+    bias = d.Array((_HEAD_BIAS,), ((1, size),), lambda row: row[0])
+    output = d.Linear(
+        tables[1] if tied else table(size, _HEAD), bias if _HEAD_BIAS in stored else None
+    )
+    versions = [f"{root}{side}.version" for side in SIDES]
+    return [*records, d.head(output)], [shared, *own, _HEAD, *versions]
+
+
+def load(config: Config) -> Checkpoint:
+    tensors = read_weights(config.path.parent)
+    width, length = config.size("d_model"), config.size("max_position_embeddings", 1024)
+
+    def positions(at: str) -> tuple[d.Array, d.Norm]:
+        name, shape = f"{at}.embed_positions.weight", (length + _POSITION_OFFSET, width)
+        table = d.Array((name,), (shape,), lambda stored: stored[_POSITION_OFFSET:])
+        return table, layer_norm(f"{at}.layernorm_embedding", width, 1e-5)
+
+    records, spare = describe(config, tensors, positions)
+    return checkpoint(config, records, tensors, spare, length)

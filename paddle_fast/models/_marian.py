@@ -1,0 +1,37 @@
+"""Marian (OPUS-MT) in Hugging Face's layout: BART's stacks, with sinusoidal positions."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from . import _bart
+from . import _description as d
+from ._checkpoint import Checkpoint
+from ._config import Config
+from ._hugging_face import checkpoint, read_weights
+from ._tokenizers import MarianTokenizer
+
+
+def _position_table(length: int, width: int) -> np.ndarray:
+    """All the sines, then all the cosines."""
+    angles = np.arange(length)[:, None] * 10000.0 ** (-np.arange(0, width, 2) / width)
+    return np.concatenate([np.sin(angles), np.cos(angles[:, : width // 2])], axis=1)
+
+
+def load(config: Config) -> Checkpoint:
+    folder = config.path.parent
+    tensors = read_weights(folder)
+    width, length = config.size("d_model"), config.size("max_position_embeddings", 1024)
+    computed = d.Array((), (), lambda: _position_table(length, width))
+
+    def positions(at: str) -> tuple[d.Array, None]:
+        name = f"{at}.embed_positions.weight"
+        return d.Array((name,), ((length, width),)) if name in tensors else computed, None
+
+    shared = config.flag("share_encoder_decoder_embeddings", True)
+    target = None if shared else config.size("decoder_vocab_size", config.size("vocab_size"))
+    records, spare = _bart.describe(config, tensors, positions, target)
+    tokenizer = MarianTokenizer(folder) if (folder / "source.spm").exists() else None
+    return replace(checkpoint(config, records, tensors, spare, length), tokenizer=tokenizer)
