@@ -15,15 +15,19 @@ import paddle_fast as pf
 
 from .common import print_table, processor
 
-WIDTH, SOURCE_LENGTH, STEPS, TURNS = 512, 32, 32, 3
+WIDTH, SOURCE_LENGTH, TURNS = 512, 32, 3
 
 
 @paddle.no_grad()
-def run(decoder: Any, inputs: list[Any], memory: Any, gather: bool) -> tuple[float, Any]:
+def run(
+    decoder: Any, inputs: list[Any], memory: Any, gather: bool, dense: bool
+) -> tuple[float, Any]:
     """Seconds per step, and the last output. With `gather`, as a beam search reorders its cache."""
     keep = paddle.ones([memory.shape[0], 1, 1, SOURCE_LENGTH], "bool")
     order = paddle.arange(memory.shape[0]).flip(0)
     cache = decoder.gen_cache(memory)
+    if dense:
+        cache = [(own, static._make(t.contiguous() for t in static)) for own, static in cache]
     time.sleep(0.25)  # Lets idle threads stop spinning.
     started = time.perf_counter()
     for x in inputs:
@@ -46,26 +50,30 @@ def main() -> None:
     fast = pf.accelerate(plain)
 
     # Paddle starts with one thread; the original gets whichever count serves it better.
-    engines = [(plain, 1), (plain, threads), (fast, 1)]
+    # It copies gen_cache's transposed views at every step, so it is also timed without that.
+    engines = [(plain, count, dense) for dense in (False, True) for count in (1, threads)]
+    engines.append((fast, 1, False))
     rows = []
-    for batch, gather in [(1, False), (4, True), (32, False)]:
+    for batch, steps, gather in [(1, 32, False), (4, 16, True), (32, 6, False)]:
         memory = paddle.randn([batch, SOURCE_LENGTH, WIDTH])
-        inputs = [paddle.randn([batch, 1, WIDTH]) for _ in range(STEPS)]
+        inputs = [paddle.randn([batch, 1, WIDTH]) for _ in range(steps)]
         seconds: list[list[float]] = [[] for _ in engines]
         for _ in range(TURNS):
             outputs = []
-            for times, (decoder, paddle_threads) in zip(seconds, engines, strict=True):
+            for times, (decoder, paddle_threads, dense) in zip(seconds, engines, strict=True):
                 paddle.base.core.set_num_threads(paddle_threads)
-                step, output = run(decoder, inputs, memory, gather)
+                step, output = run(decoder, inputs, memory, gather, dense)
                 times.append(step)
                 outputs.append(output)
         *originals, ours = (1e3 * statistics.median(times) for times in seconds)
         error = ((outputs[-1] - outputs[0]).abs().max() / outputs[0].abs().max()).item()
         label = f"{batch}, cache gathered" if gather else batch
-        best = min(originals)
-        rows.append([label, f"{best:.1f}", f"{ours:.1f}", f"{ours / best:.2f}", f"{error:.0e}"])
+        best = min(originals[:2])
+        figures = [f"{ms:.1f}" for ms in (best, min(originals[2:]), ours)]
+        rows.append([label, *figures, f"{ours / best:.2f}", f"{error:.0e}"])
     print(f"Transformer-base; {processor()}, {threads} threads; Paddle {paddle.__version__}")
-    print_table(["Batch", "Original, ms/step", "Swap, ms/step", "Ratio", "Relative error"], rows)
+    columns = ["Original, ms/step", "With a contiguous memory cache", "Swap", "Swap / original"]
+    print_table(["Batch", *columns, "Relative error"], rows)
 
 
 if __name__ == "__main__":

@@ -45,6 +45,8 @@ def with_room(caches: Sequence[Tensor], hidden: Tensor) -> list[Tensor]:
         ours = len(taken) == len(caches) and len({buffer.shape[2] for buffer in taken}) == 1
         if ours and past + room <= taken[0].shape[2]:
             return taken
+        if ours:
+            caches = taken  # Paddle copies a whole tensor much faster than a view.
         # A loop that gathers its caches would never use spare room.
         if ours or past == 0:
             room += max(past, _LEAST_ROOM)

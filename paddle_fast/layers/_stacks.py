@@ -68,6 +68,17 @@ def _tensors_of(caches: Sequence[Any], kind: type, attentions: Sequence[nn.Layer
     return tensors
 
 
+def _without_copy(cache: Tensor) -> tuple[Tensor, str]:
+    """A memory's keys or values [B, H, S, d], and their layout.
+
+    `gen_cache` gives transposed views, which Paddle would copy for the op at every step, at several
+    times the cost of the step itself.
+    """
+    if paddle.in_dynamic_mode() and not cache.is_contiguous():
+        return cache.transpose([0, 2, 1, 3]).flatten(2), "btw"
+    return cache, "bhtd"
+
+
 def _pairs(tensors: Sequence[Tensor]) -> list[Any]:
     return [Cache(*tensors[i : i + 2]) for i in range(0, len(tensors), 2)]
 
@@ -129,12 +140,14 @@ class FusedStack(FusedLayer):
                 f"the cache has {past[0].shape[0]} rows and the input {hidden.shape[0]}; they must "
                 "be equal"
             )
+        read, layouts = zip(*map(_without_copy, memory), strict=True) if memory else ((), ())
+        each = [Plane(i, layout) for i, layout in enumerate([*["bhtd"] * len(past), *layouts])]
         planes = []
         for i in range(0, len(past), 2):
             for first in (i, len(past) + i) if memory else (i,):
-                planes.append((Plane(first, "bhtd"), Plane(first + 1, "bhtd")))
+                planes.append((each[first], each[first + 1]))
         step = past[0].shape[2] if paddle.in_dynamic_mode() else None
-        output, buffers = self._pass(inputs, with_room(past, hidden), planes, memory, step)
+        output, buffers = self._pass(inputs, with_room(past, hidden), planes, read, step)
         if step is not None:
             buffers = [filled_part(buffer, step + hidden.shape[1]) for buffer in buffers]
         return output, _pairs(buffers)
