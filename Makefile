@@ -90,7 +90,11 @@ TEXT ?= samples/sentences.en
 bench: core .venv-peer/.installed
 	$(BIN)/python -m benchmarks.translation $(TEXT) --peer-python .venv-peer/bin/python $(ARGS)
 	$(BIN)/python -m benchmarks.faster_decoder
+	$(BIN)/python -m benchmarks.swap
+	$(BIN)/python -m benchmarks.export
 
 quality: .venv/.extra-test core
 	$(BIN)/pip install --quiet sacrebleu
 	$(BIN)/python -m benchmarks.quality $(TEXT) $(ARGS)
+
+include paddle2.mk

@@ -97,7 +97,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="English sentences, one per line")
     parser.add_argument("--peer-python", required=True, help="a Python that has ctranslate2")
-    parser.add_argument("--sentences", type=int, default=64, help="of the first 1,000")
+    parser.add_argument("--sentences", type=int, default=32, help="of the first 1,000")
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
 

@@ -23,14 +23,11 @@ class NoToolkit(RuntimeError):
 class Toolkit:
     nvcc: str
     root: Path
+    libraries: Path
     version: str
     architectures: list[str]
     cublas_headers: Path
     cublas: Path
-
-    @property
-    def libraries(self) -> Path:
-        return next(self.root.glob("lib*/**/libcudart_static.a")).parent
 
     @property
     def runtime(self) -> Path:
@@ -67,6 +64,13 @@ def find_toolkit() -> Toolkit:
     root = Path(top[1]).resolve().parent
     offered = re.findall(r"compute_(\d+)", _ask(nvcc, "--list-gpu-arch"))
     chosen = os.environ.get("PADDLE_FAST_CUDA_ARCHS", "").replace(",", " ").split()
-    architectures = chosen or [name for name in ARCHITECTURES if name in offered]
+    architectures = sorted(chosen, key=lambda name: name.zfill(4)) or [
+        name for name in ARCHITECTURES if name in offered
+    ]
     version = f"{release[1]}.{release[2]}"
-    return Toolkit(nvcc, root, version, architectures, *_find_cublas(root, release[1]))
+    runtime = next(root.glob("lib*/**/libcudart_static.a"), None)
+    if runtime is None:
+        raise NoToolkit(f"the toolkit in {root} has no libcudart_static.a")
+    return Toolkit(
+        nvcc, root, runtime.parent, version, architectures, *_find_cublas(root, release[1])
+    )

@@ -32,7 +32,8 @@ def read_lines(path: Path | None, encoding: str) -> list[str]:
 @contextlib.contextmanager
 def open_output(path: Path | None) -> Iterator[BinaryIO]:
     """The file, or standard output. A file is replaced only when the block has succeeded."""
-    if path is None:
+    # The shell may have opened standard output for appending.
+    if path is None or path.absolute() in (Path("/dev/stdout"), Path("/dev/fd/1")):
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
         return

@@ -101,7 +101,11 @@ def _beam_search(rule: str, given: Mapping[str, Any], o: Mapping[str, Any]) -> d
     fields = {"rule": rule, "diversity_rate": _checks.real("diversity_rate", o["diversity_rate"])}
     if rule == "v1":
         reason = "this model's beam search, PaddleNLP's v1, ranks by the plain sum"
-        _refuse(given, ["length_penalty", "early_stopping"], reason)
+        _refuse(given, ["early_stopping"], reason)
+        if given.get("length_penalty", 0) != 0:  # The plain sum is what a penalty of 0 gives.
+            raise ValueError(
+                f"length_penalty={o['length_penalty']!r} would have no effect: {reason}"
+            )
         return fields
     fields["length_penalty"] = _checks.real("length_penalty", o["length_penalty"])
     if rule == "v2":

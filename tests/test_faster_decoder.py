@@ -122,6 +122,12 @@ def test_other_max_length_keeps_its_own_position_table():
     assert [made for (made,) in decode(loaded(max_length=30))[0]] == tiny.CASES["greedy"]["ids"]
 
 
+def test_relative_limit_stops_at_the_position_table():
+    assert [made for (made,) in decode(loaded(max_out_len=64, rel_len=True))[0]] == tiny.CASES[
+        "greedy"
+    ]["ids"]
+
+
 def test_sliced_and_transposed_input():
     model, expected = loaded(), tiny.CASES["greedy"]["ids"]
     views = [paddle.to_tensor(tiny.SOURCES.T.copy()).T, paddle.to_tensor(tiny.SOURCES)[1::3, :]]
@@ -155,7 +161,6 @@ def test_checkpoint_that_does_not_fit_changes_nothing():
         ({"eos_id": 60}, "eos_id is 60; it must be from 0 to 59"),
         ({"alpha": float("nan")}, "alpha is nan"),
         ({"max_out_len": 66}, "limit is 66 tokens; the model has positions for 65"),
-        ({"max_out_len": 55, "rel_len": True}, "limit is 66 tokens, the source's width included"),
     ],
 )
 def test_bad_setting_is_named(options, message):

@@ -8,7 +8,7 @@ from paddle_fast.models._packing import pack
 @pytest.mark.parametrize(
     ("value", "on_cpu", "on_gpu"),
     [
-        (1 + 2**-7, "bfloat16", "bfloat16"),
+        (1 + 2**-7, "bfloat16", "float16"),
         (1 + 2**-10, "float16", "float16"),
         (1 + 2**-11, "float32", "float16"),
         (1e6 + 1, "float32", "bfloat16"),

@@ -33,6 +33,20 @@ def test_yaml_supplies_the_defaults(model, tiny_folder):
     assert pf.load(tiny_folder).generate(tiny.ROWS).sequences == [row[:1] for row in expected]
 
 
+def test_yaml_of_the_fused_samples_names_the_strategy(tiny_folder):
+    def generate(**settings):
+        return pf.load(tiny.write_folder(tiny_folder, **settings)).generate(tiny.ROWS)
+
+    expected = np.array(tiny.CASES["beam"]["v2_beam4"]["scores"])[:, :1]
+    np.testing.assert_allclose(
+        generate(decoding_strategy="beam_search_v2").scores, expected, atol=1e-3
+    )
+    assert generate(decoding_strategy="topp_sampling", topk=0, topp=1e-4).sequences == GREEDY
+    assert generate(decoding_strategy="topk_sampling", topk=30).sequences != GREEDY
+    with pytest.raises(ValueError, match="exactly one must be 0"):
+        generate(decoding_strategy="topp_sampling", topp=0.9)
+
+
 def test_every_form_of_input(model):
     left = np.array([[9] * (11 - len(row)) + row for row in tiny.ROWS])
     mask = np.arange(11) >= 11 - np.array(tiny.CASES["src_lengths"])[:, None]
@@ -143,7 +157,7 @@ def test_forked_child_decodes(model):
         ("w7", {"max_new_tokens": 66}, ValueError, "positions for 65"),
         ("w7", {"max_new_tokens": 3, "min_new_tokens": 4}, ValueError, "must not exceed"),
         ("w7", {"num_return_sequences": 5}, ValueError, "must not exceed num_beams, 4"),
-        ("w7", {"length_penalty": 2}, ValueError, "no effect: .* v1"),
+        ("w7", {"length_penalty": 1.0}, ValueError, "no effect: .* v1"),
         ("w7", {"num_beams": 1, "diversity_rate": 1}, ValueError, "needs num_beams above 1"),
         ("w7", {"temperature": 0.5}, ValueError, "needs do_sample=True"),
         ("w7", {"seed": 1}, ValueError, "needs do_sample=True"),
@@ -157,7 +171,7 @@ def test_forked_child_decodes(model):
 def test_bad_call_is_named_and_the_next_one_works(model, inputs, options, error, message):
     with pytest.raises(error, match=message):
         model.generate(inputs, **options)
-    neutral = {"do_sample": False, "temperature": 1.0, "min_new_tokens": 0, "length_penalty": 1.0}
+    neutral = {"do_sample": False, "temperature": 1.0, "min_new_tokens": 0, "length_penalty": 0}
     assert model.generate("w7", **neutral).sequences == [[[6, 1]]]
 
 

@@ -46,6 +46,22 @@ def test_t5_task_prefixes():
     assert french.stdout == "La maison est merveilleuse.\n"
 
 
+def test_standard_output_by_name_is_not_replaced(tiny_folder, tmp_path):
+    (tmp_path / "log").write_text("old\n")
+    with (tmp_path / "log").open("a") as log:
+        line = [
+            sys.executable,
+            "-m",
+            "paddle_fast",
+            "translate",
+            tiny_folder,
+            "--output",
+            "/dev/stdout",
+        ]
+        subprocess.run(line, input=b"w7", stdout=log, check=True)
+    assert (tmp_path / "log").read_text() == "old\nw6\n"
+
+
 def test_flags_and_several_batches(translate, monkeypatch):
     monkeypatch.setattr(_translate, "_BATCH_ROWS", 5)
     found = translate("\n".join(LINES).encode(), "--beam-size", "1", "--threads", "1")

@@ -107,10 +107,12 @@ SearchOptions read_options(Record& request, const Stack& decoder, int source_wid
 
   const bool relative = request.flag("relative_length");
   o.max_new_tokens = request.integer("max_new_tokens", relative ? 0 : 1, kMaxNewTokens);
-  if (relative) o.max_new_tokens += std::max(source_width, 1);
-  require(o.max_new_tokens <= decoder.embedding->max_positions, "the output limit is ",
-          o.max_new_tokens, " tokens", relative ? ", the source's width included" : "",
-          "; the model has positions for ", decoder.embedding->max_positions);
+  const int positions = decoder.embedding->max_positions;
+  require(o.max_new_tokens <= positions, "the output limit is ", o.max_new_tokens,
+          " tokens; the model has positions for ", positions);
+  // PaddleNLP's default sizes put any relative limit past the table, which few outputs reach.
+  if (relative)
+    o.max_new_tokens = std::min(o.max_new_tokens + std::max(source_width, 1), positions);
   o.min_new_tokens = request.integer("min_new_tokens", 0, kMaxNewTokens, 0);
 
   o.start_id = request.integer("start_id", 0, top_id);

@@ -150,6 +150,7 @@ Embedding WeightReader::embedding(int width) {
   e.zero_id = record_.integer("zero_id", 0, e.table.out - 1, -1);
   if (const Tensor* positions = record_.optional_tensor("positions", tensors_)) {
     require_shape(name("positions"), *positions, {kAny, width});
+    require(positions->shape[0] > 0, name("positions"), " has no rows");
     e.positions = backend_.as_float32(name("positions"), *positions);
     e.max_positions = checked_size(name("positions"), {positions->shape[0]});
   }

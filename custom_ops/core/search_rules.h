@@ -199,6 +199,7 @@ PF_SHARED Sentence deal(const Search& s, int b, Sentence sentence) {
       }
     }
   }
+  if (kept + sentence.pooled == 0) s.progress->not_finite = 1;  // Every token was banned.
   while (kept < o.beams) live[kept++] = no_hypothesis();
   sentence.done =
       at_limit || best_live == -kInfinity || pool_is_settled(o, sentence, pool, best_live);

@@ -36,6 +36,11 @@ Library open_library() {
   return library;
 }
 
+const Library& cublas() {
+  static const Library library = open_library();
+  return library;
+}
+
 void check_blas(cublasStatus_t status, const char* doing) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
   const bool memory = status == CUBLAS_STATUS_ALLOC_FAILED;
@@ -46,9 +51,13 @@ void check_blas(cublasStatus_t status, const char* doing) {
 
 }  // namespace
 
+void Blas::start() {
+  if (!handle_) check_blas(cublas().create(&handle_), "starting");
+}
+
 void Blas::multiply(const Product& p, cudaStream_t stream, void* workspace) {
-  static const Library library = open_library();
-  if (!handle_) check_blas(library.create(&handle_), "starting");
+  start();
+  const Library& library = cublas();
   check_blas(library.set_stream(handle_, stream), "taking the stream");
   check_blas(library.set_workspace(handle_, workspace, kWorkspaceBytes), "taking its workspace");
 

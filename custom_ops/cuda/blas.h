@@ -25,6 +25,7 @@ class Blas {
   static constexpr int64_t kWorkspaceBytes = 4 << 20;
   static constexpr int kWorkspaceAlignment = 256;
 
+  void start();
   void multiply(const Product& product, cudaStream_t stream, void* workspace);
 
  private:

@@ -51,6 +51,7 @@ class CudaBackend final : public Backend {
           doing);
     check(cudaGetDevice(&callers_device_), doing);
     check(cudaSetDevice(device_), doing);
+    launcher_.starts_early = kernels_may_start_early();
     handles_ = HandlePool::instance().borrow(device_);
     launcher_.stream = static_cast<cudaStream_t>(call.stream);
     launcher_.blas = &handles_->blas;
@@ -70,7 +71,11 @@ class CudaBackend final : public Backend {
   void convert(const Convert& a) override { cuda::convert(a, launcher_); }
   void fingerprint(const Fingerprint& a) override { cuda::fingerprint(a, launcher_); }
   void advance(const Search& s) override { cuda::advance(s, launcher_); }
-  void repeat(const Loop& loop) override { handles_->replayer.repeat(loop, launcher_); }
+
+  void repeat(const Loop& loop) override {
+    handles_->blas.start();  // It allocates and synchronises, which a recording does not allow.
+    handles_->replayer.repeat(loop, launcher_);
+  }
 
   void linear(const Linear& a) override {
     constexpr int kFewRows = 16;

@@ -24,7 +24,8 @@ class Blas;
 struct Launcher {
   cudaStream_t stream;
   int multiprocessors;
-  int capability;  // The major version.
+  int capability;     // The major version.
+  bool starts_early;  // See kernels_may_start_early.
   Blas* blas;
   std::function<char*(int64_t bytes)> scratch;  // One request per kernel contract.
 
@@ -38,7 +39,7 @@ struct Launcher {
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;
     const cudaLaunchConfig_t config{blocks, dim3(threads), shared_bytes,
-                                    stream, &early,        capability >= 9 && follows_own_kernel};
+                                    stream, &early,        starts_early && follows_own_kernel};
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
     follows_own_kernel = true;
   }
@@ -67,6 +68,10 @@ constexpr int kMaxTileHeadSize = 128;
 void schedule(const Search&, Launcher&);
 void constrain(const Search&, Rows logits, int rows, Launcher&);
 void advance(const Search&, Launcher&);
+
+// Whether a kernel may be launched while its predecessor runs: the code that the device has loaded
+// must hold the wait, which code compiled from older PTX does not, and graphs need CUDA 12.3.
+bool kernels_may_start_early();
 
 // *to = *from, where `to` is mapped host memory.
 void publish(const int32_t* from, int32_t* to, Launcher&);

@@ -52,6 +52,14 @@ void advance(const Search& s, Launcher& launcher) {
   launcher.launch(advance_sentences, s.sentences, threads_for(items), 0, s);
 }
 
+bool kernels_may_start_early() {
+  cudaFuncAttributes loaded{};
+  int driver = 0;
+  check(cudaFuncGetAttributes(&loaded, copy_flag), "loading the kernels");
+  check(cudaDriverGetVersion(&driver), "loading the kernels");
+  return loaded.ptxVersion >= 90 && std::min(driver, CUDART_VERSION) >= 12030;
+}
+
 void publish(const int32_t* from, int32_t* to, Launcher& launcher) {
   launcher.launch(copy_flag, 1, 1, 0, from, to);
 }

@@ -26,6 +26,7 @@ PF_DEVICE void list_best(const TopK& a, const float* logits, TopKBoard& board) {
   const int lane = lane_index(), threads = thread_count();
   uint64_t column_best = 0;  // Of the threads lane, lane + 32, ...
   for (int t = lane; t < threads; t += kWarp) column_best = Max()(column_best, board.best[t]);
+  __syncwarp();
 
   for (int place = 0; place < a.count; ++place) {
     const uint64_t winner = warp_reduce(column_best, Max());

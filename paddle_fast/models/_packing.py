@@ -63,11 +63,11 @@ def _fits(parts: list[np.ndarray], dtype: np.dtype[Any]) -> bool:
 def _storage(parts: list[np.ndarray], precision: str) -> np.dtype[Any]:
     if precision in DTYPES:
         return DTYPES[precision]
-    for name in ("bfloat16", "float16"):
-        if _fits(parts, DTYPES[name]):
-            return DTYPES[name]
     if precision == "auto":
-        return DTYPES["float32"]
+        exact = (name for name in ("bfloat16", "float16") if _fits(parts, DTYPES[name]))
+        return DTYPES[next(exact, "float32")]
+    # Tensor cores round the activations to the weights' type, and float16 keeps three bits more.
+    # Before compute capability 8.0 they have no bfloat16 at all.
     in_range = all(np.abs(piece).max() <= 65504 for part in parts for piece in _pieces(part))
     return DTYPES["float16" if in_range else "bfloat16"]
 
@@ -119,7 +119,7 @@ def pack(
     """Each weight's array, one at a time.
 
     `precision` is a dtype's name; "auto", for the narrowest dtype that loses no bit of a matrix;
-    or "16-bit", which is "auto" but rounds where that would take float32. A function gives
+    or "16-bit", for float16 unless a value is too large for it. A function gives
     each matrix its own.
     """
     slab = Slab()

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from .. import _checks
 from . import _transformer as t
 from ._checkpoint import Checkpoint, Profile
 from ._config import Config
@@ -79,6 +81,21 @@ def _tokenizer(config: Config, profile: Profile) -> WordTokenizer | None:
     return WordTokenizer(source, target, profile.start_id, profile.defaults["eos_token_id"], unk_id)
 
 
+def _strategy(config: Config) -> tuple[str, dict[str, Any]]:
+    """The beam rule and any sampling defaults. The fused samples' key outranks the scripts'."""
+    beam_rules = {"beam_search": "v1", "beam_search_v2": "v2"}
+    if config.get("decoding_strategy", None) is None:
+        return config.choice("beam_search_version", ["v1", "v2"], "v1"), {}
+    strategy = config.choice("decoding_strategy", [*beam_rules, "topk_sampling", "topp_sampling"])
+    if strategy in beam_rules:
+        return beam_rules[strategy], {}
+    top_k = _checks.integer(config.name("topk"), config.get("topk", 1))
+    top_p = config.real("topp", 0.0)
+    if bool(top_k) == bool(top_p):
+        raise ValueError(f"{config.path} has topk {top_k} and topp {top_p}; exactly one must be 0")
+    return "v1", {"do_sample": True, "num_beams": 1, "top_k": top_k, "top_p": top_p or 1.0}
+
+
 def load(folder: Path) -> Checkpoint:
     config = Config(only_file(folder, "transformer.yaml", "*.yaml", "*.yml"))
     path = only_file(folder, "transformer.pdparams", "*.pdparams")
@@ -94,7 +111,7 @@ def load(folder: Path) -> Checkpoint:
     fit_position_tables(tensors, positions, config.size("d_model", 512))
     shared = config.flag("weight_sharing", True)
 
-    rule = config.choice("beam_search_version", ["v1", "v2"], "v1")
+    rule, sampling = _strategy(config)
     bos_id = config.token("bos_idx", target, 0)
     pad_id = config.token("pad_idx", min(source, target), bos_id)
     profile = Profile(
@@ -111,8 +128,10 @@ def load(folder: Path) -> Checkpoint:
             "max_new_tokens": config.size("max_out_len", 256),
             "length_penalty": config.real("alpha", 0.6),
             "diversity_rate": config.real("diversity_rate", 0.0),
+            **sampling,
         },
-        relative_length=rule == "v2" and config.flag("use_rel_len", False),
+        relative_length=(rule == "v2" or "decoding_strategy" in config.values)
+        and config.flag("use_rel_len", False),
     )
     records = t.translation_model(*_stacks(config), (source, target), positions, shared, pad_id)
     return Checkpoint(records, tensors, [t.SOURCE_EMBEDDING], profile, _tokenizer(config, profile))

@@ -34,11 +34,14 @@ class JsonTokenizer:
             tokenizer = tokenizers.Tokenizer.from_str(self.definition)
         except Exception as error:  # The library raises nothing narrower.
             raise ValueError(f"{path} is not a valid tokenizer: {error}") from None
-        # A saved tokenizer may carry the settings of its last use in training.
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        # From version 1.0, only a compiled tokenizer encodes.
-        self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        # A saved tokenizer may carry the truncation and padding of its last use in training.
+        if hasattr(tokenizer, "compile"):  # From version 1.0, only a compiled tokenizer encodes.
+            tokenizer.truncation = tokenizer.padding = None
+            tokenizer = tokenizer.compile()
+        else:
+            tokenizer.no_truncation()
+            tokenizer.no_padding()
+        self._tokenizer = tokenizer
 
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text).ids)

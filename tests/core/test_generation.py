@@ -214,6 +214,14 @@ def test_row_has_the_same_bits_in_any_batch_padding_and_thread_count(cpu_core, r
         assert decode(rng.permutation(len(rows)), threads, 611) == alone
 
 
+@pytest.mark.parametrize(("rule", "beams"), [("v1", 1), ("v1", 2), ("v2", 2), ("hugging_face", 2)])
+def test_banning_every_token_is_an_error(core, rule, beams):
+    model = models.translator(core, reference.random_state(3, 4, 12, 20), 2)
+    fields = {"rule": rule, "beams": beams, "max_new_tokens": 9, "end_ids": None}
+    with pytest.raises(FloatingPointError, match="ban every token"):
+        models.search(core, model, [[3, 1]], no_repeat_ngram_size=1, **fields)
+
+
 def test_empty_batch(core):
     model = models.translator(core, STATE, 4)
     found, scores = models.search(
