@@ -11,6 +11,7 @@ PADDLE2_TESTS = $(addprefix tests/test_, decoder_layers.py faster_decoder.py swa
 	touch $@
 
 test-paddle2: .venv-paddle2/.installed
-	.venv-paddle2/bin/python custom_ops/build.py $(NATIVE)
+	.venv-paddle2/bin/python -m custom_ops.build $(NATIVE)
+	@# The tests that need PaddleNLP would be skipped if it did not import.
 	.venv-paddle2/bin/python -c 'import zlib, paddlenlp'
 	.venv-paddle2/bin/pytest -q $(PADDLE2_TESTS) $(ARGS)

@@ -69,3 +69,11 @@ def test_swap_inside_their_own_search(version):
     model.eval()
     ids = pf.accelerate(model)(paddle.to_tensor(tiny.SOURCES))
     assert ids.tolist() == tiny.CASES["beam"][f"{version}_beam4"]["ids"]
+
+
+def test_fast_encoder_inside_their_bert():
+    sizes = {"hidden_size": 24, "num_attention_heads": 3, "intermediate_size": 37}
+    model = nlp.BertModel(nlp.BertConfig(vocab_size=17, num_hidden_layers=2, **sizes))
+    expected = stacks.randomise(model, 0)(sources(0))
+    assert type(pf.enable_fast_encoder(model).encoder) is not paddle.nn.TransformerEncoder
+    stacks.assert_close(model(sources(0)), expected)

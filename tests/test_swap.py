@@ -88,7 +88,8 @@ def test_encoder_agrees_at_every_step(options, batch, lengths):
         assert_close(fast(x, mask), plain(x, mask))
         mask = random_mask(rng, batch, heads, length, total)
         found, expected = fast(x, mask, ours), plain(x, mask, theirs)
-        assert_close(found, expected)
+        # Once PaddleNLP has been imported, Paddle's encoder returns its caches as a tuple.
+        assert_close(found, (expected[0], list(expected[1])))
         ours, theirs = found[1], expected[1]
 
 
@@ -332,6 +333,8 @@ def test_bad_input_is_named_and_the_next_call_works(rng):
         ({"tgt": x[:1]}, "the cache has 2 rows and the input 1"),
         ({"tgt": x.numpy()}, "tgt is a ndarray"),
         ({"tgt_mask": stacks.causal(3)}, r"must broadcast to \[2, 3, 3, 6\]"),
+        ({"return_dict": True}, "return_dict is True"),
+        ({"mask": None}, "no argument 'mask'"),
         ({"cache": cache[:1]}, "cache has 1 entries"),
         ({"cache": fast.gen_cache(x, do_zip=True)}, "holds a StaticCache where"),
         ({"cache": [cache[0], fast.gen_cache(x)[1]]}, r"it must be \[2, 3, 3, 8\]"),

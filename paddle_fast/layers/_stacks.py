@@ -27,6 +27,15 @@ def _additive(name: str, mask: Tensor | None) -> Tensor | None:
     return added if paddle.is_floating_point(mask) else (added - 1.0) * 1e9
 
 
+def _refuse(extras: dict[str, Any]) -> None:
+    """Importing PaddleNLP gives Paddle's `forward` more keywords, which its models always pass."""
+    for name, value in extras.items():
+        if name not in ("output_attentions", "output_hidden_states", "return_dict"):
+            raise TypeError(f"forward takes no argument {name!r}")
+        if value:
+            raise ValueError(f"{name} is {value!r}, but the op returns only the output and caches")
+
+
 def _sequences(name: str, value: Tensor) -> Tensor:
     if len(require_tensor(name, value).shape) != 3:
         raise ValueError(f"{name} has the shape {value.shape}; it must be [batch, length, width]")
@@ -167,9 +176,11 @@ class FusedDecoder(FusedStack, nn.TransformerDecoder):
         tgt_mask: Tensor | None = None,
         memory_mask: Tensor | None = None,
         cache: Sequence[Any] | None = None,
+        **extras: Any,
     ) -> Any:
         if self._trains():
-            return super().forward(tgt, memory, tgt_mask, memory_mask, cache)
+            return super().forward(tgt, memory, tgt_mask, memory_mask, cache, **extras)
+        _refuse(extras)
         inputs = {
             "hidden": _sequences("tgt", tgt),
             "self_mask": _additive("tgt_mask", tgt_mask),
@@ -206,10 +217,15 @@ class FusedEncoder(FusedStack, nn.TransformerEncoder):
 
     @untranslated
     def forward(
-        self, src: Tensor, src_mask: Tensor | None = None, cache: Sequence[Any] | None = None
+        self,
+        src: Tensor,
+        src_mask: Tensor | None = None,
+        cache: Sequence[Any] | None = None,
+        **extras: Any,
     ) -> Any:
         if self._trains():
-            return super().forward(src, src_mask, cache)
+            return super().forward(src, src_mask, cache, **extras)
+        _refuse(extras)
         inputs = {"hidden": _sequences("src", src), "self_mask": _additive("src_mask", src_mask)}
         if cache is None:
             return self._pass(inputs)[0]
@@ -224,9 +240,12 @@ class FusedEncoderLayer(FusedStack, nn.TransformerEncoderLayer):
         return describe_encoder_layer(self)
 
     @untranslated
-    def forward(self, src: Tensor, src_mask: Tensor | None = None, cache: Any = None) -> Any:
+    def forward(
+        self, src: Tensor, src_mask: Tensor | None = None, cache: Any = None, **extras: Any
+    ) -> Any:
         if self._trains():
-            return super().forward(src, src_mask, cache)
+            return super().forward(src, src_mask, cache, **extras)
+        _refuse(extras)
         inputs = {"hidden": _sequences("src", src), "self_mask": _additive("src_mask", src_mask)}
         if cache is None:
             return self._pass(inputs)[0]
