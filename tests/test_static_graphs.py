@@ -153,6 +153,8 @@ def test_export_params_in_a_static_program(tmp_path):
             ids = model(src_word=src_word)
         executor = paddle.static.Executor(place)
         executor.run(startup)
+        with pytest.raises(Exception, match="logits are NaN"):
+            executor.run(main, {"src_word": tiny.SOURCES}, [ids])
         model.export_params(tiny.CHECKPOINT, place)
         prefix = str(tmp_path / "model")
         paddle.static.save_inference_model(prefix, [src_word], [ids], executor, program=main)

@@ -11,7 +11,6 @@
 #include <vector>
 
 #include "paddle/extension.h"
-#include "paddle/phi/core/dense_tensor.h"
 #include "paddle_fast.h"
 
 namespace {
@@ -33,7 +32,11 @@ template <class... Parts>
   std::ostringstream message;
   message << "[paddle_fast " << status << "] ";
   (message << ... << parts) << "\n";
+#ifdef PADDLE_THROW  // Paddle 3, whose graph executor drops the text of a PD_THROW.
+  PADDLE_THROW(common::errors::InvalidArgument("%s", message.str()));
+#else
   PD_THROW(message.str());
+#endif
 }
 
 template <class T>
@@ -47,9 +50,9 @@ paddle::Tensor new_tensor(const Shape& shape, Dtype dtype, const paddle::Place& 
   if (std::find(shape.begin(), shape.end(), 0) == shape.end())
     return paddle::empty(shape, dtype, place);
   paddle::Tensor tensor = paddle::empty({1}, dtype, place);
-  static_cast<phi::DenseTensor&>(*tensor.impl())
-      .Resize(phi::DDim(shape.data(), static_cast<int>(shape.size())));
-  return tensor;
+  // The deleter keeps that memory alive.
+  return paddle::from_blob(tensor.data(), shape, dtype, phi::DataLayout::NCHW, place,
+                           [tensor](void*) {});
 }
 
 // One call into the core, which takes all its memory from Paddle.
