@@ -2,29 +2,9 @@
 // elements, and all sums are float32. Outputs overlap no input unless a contract says so.
 #pragma once
 
-#include <cstdint>
-
-#include "core/paddle_fast.h"
-
-#ifdef __CUDACC__
-#define PF_SHARED __host__ __device__ inline
-#else
-#define PF_SHARED inline
-#endif
+#include "core/matrix.h"
 
 namespace pf {
-
-constexpr float kInfinity = __builtin_huge_valf();
-
-template <class Integer>
-PF_SHARED constexpr Integer ceil_div(Integer value, int divisor) {
-  return (value + divisor - 1) / divisor;
-}
-
-template <class Integer>
-PF_SHARED constexpr Integer round_up(Integer value, int multiple) {
-  return ceil_div(value, multiple) * multiple;
-}
 
 // Rows of floats, `stride` apart.
 struct Rows {
@@ -33,24 +13,6 @@ struct Rows {
 
   PF_SHARED float* operator[](int64_t row) const { return data + row * stride; }
   PF_SHARED Rows from_column(int64_t column) const { return {data + column, stride}; }
-};
-
-// Columns per panel: four AVX-512 registers, and whole cache lines in every dtype.
-constexpr int kPanel = 64;
-
-// Weights [in, out], in panels of columns. A packed tensor [ceil(out / 64), in, 64] and a plain one
-// [in, out] differ only in their strides; only the packed one may be read past column `out`.
-struct Matrix {
-  const void* data = nullptr;
-  int dtype = PF_FLOAT32;
-  int in = 0, out = 0;
-  bool packed = false;
-
-  PF_SHARED int64_t row_stride() const { return packed ? kPanel : out; }
-  PF_SHARED int64_t panel_stride() const { return packed ? int64_t{in} * kPanel : kPanel; }
-  PF_SHARED int64_t offset(int row, int column) const {
-    return column / kPanel * panel_stride() + row * row_stride() + column % kPanel;
-  }
 };
 
 enum class NormKind { kNone, kLayer, kRms };
@@ -98,6 +60,7 @@ struct Linear {
   float scale = 1;
   Activation activation = Activation::kNone;
   Combine combine = Combine::kStore;
+  float cap = 0;  // Above 0, the activation is followed by cap * tanh(. / cap).
 };
 
 // The keys or the values of one attention. A head's elements lie in chunks, `chunk_stride` apart;

@@ -103,15 +103,7 @@ std::string WeightReader::name(const std::string& key) const {
 }
 
 Matrix WeightReader::matrix(const std::string& key, int in, int out) {
-  const Tensor& tensor = record_.tensor(key, tensors_);
-  const bool packed = tensor.rank == 3;
-  require_float(name(key), tensor);
-  if (packed) {
-    require_shape(name(key), tensor, {ceil_div(out, kPanel), in, kPanel});
-  } else {
-    require_shape(name(key), tensor, {in, out});
-  }
-  return {tensor.data, tensor.dtype, in, out, packed};
+  return view_matrix(name(key), record_.tensor(key, tensors_), in, out);
 }
 
 const float* WeightReader::optional_vector(const std::string& key, int size) {

@@ -1,77 +1,15 @@
-// The CPU back end: the choice of instruction set and threads, and the kernels that only move data.
+// The CPU back end: the kernels that only move data, and the loop.
 #include <algorithm>
-#include <cstdlib>
 
 #include "core/backend.h"
-#include "core/record.h"
 #include "core/search_rules.h"
+#include "cpu/column.h"
 #include "cpu/half.h"
+#include "cpu/machine.h"
 #include "cpu/thread_pool.h"
-#include "cpu/vector_kernels.h"
 
 namespace pf::cpu {
 namespace {
-
-struct InstructionSet {
-  std::string_view name;
-  decltype(&portable::normalize) normalize;
-  decltype(&portable::linear) linear;
-  decltype(&portable::attend) attend;
-  decltype(&portable::top_k) top_k;
-  decltype(&portable::sample) sample;
-};
-
-#define PF_INSTRUCTION_SET(isa) \
-  InstructionSet { #isa, isa::normalize, isa::linear, isa::attend, isa::top_k, isa::sample }
-
-// What this processor can run, widest first.
-const std::vector<InstructionSet>& instruction_sets() {
-  // Never destroyed: a daemon thread may still be decoding when the process exits.
-  static const auto* sets = [] {
-    auto* found = new std::vector<InstructionSet>;
-#ifdef __x86_64__
-    if (__builtin_cpu_supports("avx512f")) found->push_back(PF_INSTRUCTION_SET(avx512));
-    // Every processor with these two also has F16C.
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-      found->push_back(PF_INSTRUCTION_SET(avx2));
-    }
-#endif
-    found->push_back(PF_INSTRUCTION_SET(portable));
-    return found;
-  }();
-  return *sets;
-}
-
-std::string instruction_set_names() {
-  std::string names;
-  for (const InstructionSet& set : instruction_sets()) names.append(",").append(set.name);
-  return names.substr(1);
-}
-
-std::string setting(const char* name) {
-  const char* value = std::getenv(name);
-  return value ? value : "";
-}
-
-const InstructionSet& chosen_instruction_set() {
-  const std::string forced = setting("PADDLE_FAST_ISA");
-  for (const InstructionSet& set : instruction_sets()) {
-    if (forced.empty() || forced == set.name) return set;
-  }
-  fail(PF_INVALID, "PADDLE_FAST_ISA is '", forced, "'; on this processor it must be one of ",
-       instruction_set_names());
-}
-
-// More threads than cores would only wait for each other.
-int chosen_threads(int requested) {
-  // Decoding is bound by memory, which this many cores saturate.
-  constexpr int kMostByDefault = 16;
-  if (const std::string text = setting("PADDLE_FAST_THREADS"); requested == 0 && !text.empty()) {
-    const std::string line = "environment PADDLE_FAST_THREADS=" + text;
-    requested = Record(line).size("PADDLE_FAST_THREADS");
-  }
-  return std::min(requested > 0 ? requested : kMostByDefault, available_cores());
-}
 
 struct OneThread {
   static constexpr int rank = 0, size = 1;
@@ -94,18 +32,15 @@ class CpuBackend final : public Backend {
 
   void embed(const Embed& a) override {
     const int width = a.table.in;
-    with_type(a.table.dtype, [&](auto type) {
-      // Each element of a column is a cache miss.
-      for_rows(a.rows, 16 * width, [&](int row) {
-        const int token = a.tokens[row];
-        const auto* column =
-            static_cast<const decltype(type)*>(a.table.data) + a.table.offset(0, token);
-        for (int i = 0; i < width; ++i) {
-          float x = token == a.zero_id ? 0 : widen(column[i * a.table.row_stride()]) * a.scale;
-          if (a.positions) x += a.positions[int64_t{a.position[row]} * width + i];
-          a.y[row][i] = x;
-        }
-      });
+    // Each element of a column is a cache miss.
+    for_rows(a.rows, 16 * width, [&](int row) {
+      const int token = a.tokens[row];
+      float* y = a.y[row];
+      read_column(a.table, token, y);
+      for (int i = 0; i < width; ++i) {
+        y[i] = token == a.zero_id ? 0 : y[i] * a.scale;
+        if (a.positions) y[i] += a.positions[int64_t{a.position[row]} * width + i];
+      }
     });
   }
 
@@ -194,12 +129,6 @@ namespace pf {
 
 std::unique_ptr<Backend> make_cpu_backend(const pf_call& call, int threads) {
   return std::make_unique<cpu::CpuBackend>(call, threads);
-}
-
-std::string describe_cpu() {
-  return "isa=" + std::string(cpu::chosen_instruction_set().name) +
-         " isas=" + cpu::instruction_set_names() +
-         " threads=" + std::to_string(cpu::chosen_threads(0));
 }
 
 }  // namespace pf

@@ -170,6 +170,7 @@ void finish_row(const Linear& a, const float* sums, int first_column, float* y) 
     Vec v = in_order<T>(sums, c) * a.scale;
     if (a.bias) v += load_first(a.bias + first_column + c, left);
     v = activate(a.activation, v);
+    if (a.cap > 0) v = soft_cap(v, a.cap);
     float* to = y + first_column + c;
     if (a.combine == Combine::kAdd) v += load_first(to, left);
     if (a.combine == Combine::kMultiply) v *= load_first(to, left);

@@ -121,6 +121,17 @@ inline Vec activate(Activation activation, Vec x) {
   }
 }
 
+// cap * tanh(x / cap). Near zero the quotient of exponentials would cancel, so a series is used.
+inline Vec soft_cap(Vec x, float cap) {
+  const Vec z = x / cap, square = z * z;
+  Vec series = splat(62.0f / 2835);
+  PF_UNROLL
+  for (float term : {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f}) {
+    series = multiply_add(series, square, splat(term));
+  }
+  return square < 0.09f ? x * series : cap * (1 - 2 / (1 + exp(2 * z)));
+}
+
 // x[i] = e^(x[i] - largest). Returns their sum.
 inline float exponentiate(float* x, int count, float largest) {
   Vec total{};

@@ -21,6 +21,7 @@ class Matrix:
     inputs: int
     outputs: tuple[int, ...]
     transposed: bool  # stored as [out, in]
+    aligned: bool = False  # Each starts a new panel, as experts do.
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -70,13 +71,32 @@ class Norm:
         return {key: self.kind, **{f"{key}.{part}": value for part, value in parts.items()}}
 
 
-def _side_by_side(parts: list[Linear]) -> Linear:
+@dataclass(frozen=True)
+class Adapter:
+    """y + g(norm(y)) if `position` is pre, y + norm(g(y)) if post; g(y) = down(silu(up(y)))."""
+
+    up: Linear
+    down: Linear
+    norm: Norm
+    position: str
+
+    def fields(self, key: str) -> Fields:
+        return {
+            key: self.position,
+            f"{key}.inner": self.down.weight.inputs,
+            **self.up.fields(f"{key}.up"),
+            **self.down.fields(f"{key}.down"),
+            **self.norm.fields(f"{key}.norm"),
+        }
+
+
+def _side_by_side(parts: list[Linear], aligned: bool = False) -> Linear:
     first = parts[0].weight
     names = tuple(name for part in parts for name in part.weight.names)
     outputs = tuple(width for part in parts for width in part.weight.outputs)
     biases = tuple(name for part in parts if part.bias for name in part.bias.names)
     bias = Array(biases, tuple((width,) for width in outputs)) if biases else None
-    return Linear(Matrix(names, first.inputs, outputs, first.transposed), bias)
+    return Linear(Matrix(names, first.inputs, outputs, first.transposed, aligned), bias)
 
 
 def stack(width: int, final_norm: Norm | None, memory_width: int | None = None) -> Record:
@@ -101,11 +121,11 @@ def attention(
     head_size: int,
     scale: float,
     projections: Iterable[Linear],
-    **parts: Norm | Array | None,
+    **parts: Norm | Adapter | Array | float | None,
 ) -> Record:
     """`kind` is self or cross, and `projections` are q, k, v and out, or qkv and out.
 
-    `parts` are norm_before, norm_after and distance_bias.
+    `parts` are the record's optional fields (docs/formats.md).
     """
     linears = list(projections)
     keys = ["q", "k", "v", "out"] if len(linears) == 4 else ["qkv", "out"]
@@ -114,16 +134,35 @@ def attention(
 
 
 def feed_forward(
-    activation: str, up: Linear, down: Linear, gate: Linear | None = None, **norms: Norm | None
+    activation: str,
+    up: Linear,
+    down: Linear,
+    gate: Linear | None = None,
+    **parts: Norm | Adapter | None,
 ) -> Record:
-    """down(activation(up(x)) * gate(x)). `norms` are norm_before and norm_after."""
+    """down(activation(up(x)) * gate(x)). `parts` are the sublayer's norms and adapter."""
     fields = {"inner": down.weight.inputs, "activation": activation}
-    return "feed_forward", {**fields, "up": up, "down": down, "gate": gate, **norms}
+    return "feed_forward", {**fields, "up": up, "down": down, "gate": gate, **parts}
 
 
-def head(projection: Linear, scale: float = 1.0) -> Record:
-    vocabulary = sum(projection.weight.outputs)
-    return "head", {"weight": projection, "vocabulary": vocabulary, "scale": scale}
+def experts(
+    activation: str,
+    router: Linear,
+    chosen: int,
+    ups: list[Linear],
+    downs: list[Linear],
+    **norms: Norm | None,
+) -> Record:
+    """The `chosen` likeliest experts' down(activation(up(x))), each times its probability."""
+    sizes = {"count": len(ups), "chosen": chosen, "inner": downs[0].weight.inputs}
+    up, down = (_side_by_side(linears, aligned=True) for linears in (ups, downs))
+    linears = {"router": router, "up": up, "down": down}
+    return "experts", {**sizes, "activation": activation, **linears, **norms}
+
+
+def head(projection: Linear, scale: float = 1.0, soft_cap: float | None = None) -> Record:
+    fields = {"weight": projection, "vocabulary": sum(projection.weight.outputs)}
+    return "head", {**fields, "scale": scale, "soft_cap": soft_cap}
 
 
 def _with_joined_qkv(fields: Fields) -> Fields:
@@ -142,7 +181,8 @@ def serialise(records: Iterable[Record], join_qkv: bool = True) -> tuple[str, li
         fields = _with_joined_qkv(given) if join_qkv and kind == "self_attention" else given
         flat: Fields = {}
         for key, value in fields.items():
-            flat |= value.fields(key) if isinstance(value, Linear | Norm) else {key: value}
+            composite = isinstance(value, Linear | Norm | Adapter)
+            flat |= value.fields(key) if composite else {key: value}
         for key, value in flat.items():
             if isinstance(value, Matrix | Array):
                 flat[key] = numbers.setdefault(value, len(numbers))

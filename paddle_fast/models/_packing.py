@@ -73,11 +73,13 @@ def _storage(parts: list[np.ndarray], precision: str) -> np.dtype[Any]:
 
 
 def _pack_matrix(weight: Matrix, parts: list[np.ndarray], precision: str, slab: Slab) -> np.ndarray:
-    shape = (-(-sum(weight.outputs) // PANEL), weight.inputs, PANEL)
+    widths = weight.outputs if weight.aligned else [sum(weight.outputs)]
+    shape = (sum(-(-width // PANEL) for width in widths), weight.inputs, PANEL)
     packed = slab.take(shape, _storage(parts, precision))
     column = 0
     for name, part in zip(weight.names, parts, strict=True):
         rest = part.T if weight.transposed else part
+        column += -column % PANEL if weight.aligned else 0
         while rest.shape[1]:
             panel, first = divmod(column, PANEL)
             width = min(PANEL - first, rest.shape[1])

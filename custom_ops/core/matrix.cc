@@ -1,0 +1,18 @@
+#include "core/matrix.h"
+
+#include "core/tensor.h"
+
+namespace pf {
+
+Matrix view_matrix(std::string_view name, const Tensor& tensor, int in, int out) {
+  const bool packed = tensor.rank == 3;
+  require_float(name, tensor);
+  if (packed) {
+    require_shape(name, tensor, {ceil_div(out, kPanel), in, kPanel});
+  } else {
+    require_shape(name, tensor, {in, out});
+  }
+  return {tensor.data, tensor.dtype, in, out, packed};
+}
+
+}  // namespace pf

@@ -1,0 +1,77 @@
+#include "cpu/machine.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "core/backend.h"
+#include "core/record.h"
+#include "cpu/thread_pool.h"
+
+namespace pf::cpu {
+namespace {
+
+#define PF_INSTRUCTION_SET(isa) \
+  InstructionSet { #isa, isa::normalize, isa::linear, isa::attend, isa::top_k, isa::sample }
+
+// What this processor can run, widest first.
+const std::vector<InstructionSet>& instruction_sets() {
+  // Never destroyed: a daemon thread may still be decoding when the process exits.
+  static const auto* sets = [] {
+    auto* found = new std::vector<InstructionSet>;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512f")) found->push_back(PF_INSTRUCTION_SET(avx512));
+    // Every processor with these two also has F16C.
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+      found->push_back(PF_INSTRUCTION_SET(avx2));
+    }
+#endif
+    found->push_back(PF_INSTRUCTION_SET(portable));
+    return found;
+  }();
+  return *sets;
+}
+
+std::string instruction_set_names() {
+  std::string names;
+  for (const InstructionSet& set : instruction_sets()) names.append(",").append(set.name);
+  return names.substr(1);
+}
+
+std::string setting(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? value : "";
+}
+
+}  // namespace
+
+const InstructionSet& chosen_instruction_set() {
+  const std::string forced = setting("PADDLE_FAST_ISA");
+  for (const InstructionSet& set : instruction_sets()) {
+    if (forced.empty() || forced == set.name) return set;
+  }
+  fail(PF_INVALID, "PADDLE_FAST_ISA is '", forced, "'; on this processor it must be one of ",
+       instruction_set_names());
+}
+
+// More threads than cores would only wait for each other.
+int chosen_threads(int requested) {
+  // Decoding is bound by memory, which this many cores saturate.
+  constexpr int kMostByDefault = 16;
+  if (const std::string text = setting("PADDLE_FAST_THREADS"); requested == 0 && !text.empty()) {
+    const std::string line = "environment PADDLE_FAST_THREADS=" + text;
+    requested = Record(line).size("PADDLE_FAST_THREADS");
+  }
+  return std::min(requested > 0 ? requested : kMostByDefault, available_cores());
+}
+
+}  // namespace pf::cpu
+
+namespace pf {
+
+std::string describe_cpu() {
+  return "isa=" + std::string(cpu::chosen_instruction_set().name) +
+         " isas=" + cpu::instruction_set_names() +
+         " threads=" + std::to_string(cpu::chosen_threads(0));
+}
+
+}  // namespace pf

@@ -1,0 +1,24 @@
+// The choice of instruction set and of the number of threads.
+#pragma once
+
+#include <string_view>
+
+#include "cpu/vector_kernels.h"
+
+namespace pf::cpu {
+
+struct InstructionSet {
+  std::string_view name;
+  decltype(&portable::normalize) normalize;
+  decltype(&portable::linear) linear;
+  decltype(&portable::attend) attend;
+  decltype(&portable::top_k) top_k;
+  decltype(&portable::sample) sample;
+};
+
+const InstructionSet& chosen_instruction_set();
+
+// `requested` of zero asks for the default.
+int chosen_threads(int requested);
+
+}  // namespace pf::cpu
