@@ -4,8 +4,8 @@ BIN := .venv/bin
 NATIVE := paddle_fast/ops/native
 CXX_SOURCES = $(shell find custom_ops tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: core demo test test-cuda-emulated test-gpu sanitize-gpu check-cuda lint format bench \
-	bench-gpu quality
+.PHONY: core demo test test-stress test-cuda-emulated test-gpu sanitize-gpu check-cuda lint format \
+	bench bench-gpu quality
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -30,6 +30,9 @@ demo: core
 
 test: .venv/.extra-test core
 	$(BIN)/pytest -q
+
+test-stress: .venv/.extra-test core
+	$(BIN)/pytest -q -m stress $(ARGS)
 
 test-cuda-emulated: .venv/.extra-test
 	$(BIN)/pytest -q tests/core tests/cuda --backend emulated
