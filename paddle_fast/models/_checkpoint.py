@@ -19,7 +19,7 @@ class Profile:
     rule: str  # of beam search: v1, v2 or hugging_face
     source_vocabulary: int
     vocabulary: int
-    start_id: int
+    start_id: int | None  # None: the model has no encoder, and continues prompts.
     pad_id: int | None  # In a source without a mask, this id is padding.
     max_positions: int | None
     defaults: dict[str, Any]  # of generate's options
@@ -28,6 +28,11 @@ class Profile:
     relative_length: bool = False  # The default limit counts from the source's width.
     renormalize: bool = False  # Beam search normalises again after bans and penalties.
     task_prefixes: dict[str, str] = field(default_factory=dict)  # by target language
+    max_length: int | None = None  # The default limit of a prompt and its output together.
+
+    @property
+    def decoder_only(self) -> bool:
+        return self.start_id is None
 
 
 @dataclass(frozen=True)
