@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from .models._packing import DTYPES
+from .models._packing import DTYPES, STORED_DTYPES
 from .ops._calls import Tensor
 
 
@@ -42,7 +42,7 @@ def to_array(tensor: Tensor) -> np.ndarray:
 
 
 def dtype_name(tensor: Tensor) -> str:
-    return next(name for name in DTYPES if tensor.dtype == getattr(paddle, name))
+    return next(name for name in STORED_DTYPES if tensor.dtype == getattr(paddle, name))
 
 
 def place_of(tensor: Tensor) -> Any:

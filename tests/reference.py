@@ -153,3 +153,12 @@ def search_v2(model, source, beams, limit, alpha, prefix=(), steps=None, eos=1):
         if not steps and pool and pool[-1][1] > live[0][1] / ((5 + limit) / 6) ** alpha:
             break
     return pool + live[len(pool) :]
+
+
+def int8_values(tensor, inputs, outputs):
+    """The matrix that an 8-bit tensor stands for (docs/weights.md)."""
+    row, column = np.indices((inputs, outputs))
+    panel, group = column // 64, row // 64
+    values = tensor.view(np.int8)[panel, group, row % 64 // 2 * 128 + column % 64 * 2 + row % 2]
+    scales = tensor.view(np.uint16)[panel, group, 2048 + column % 64].astype(np.uint32) << 16
+    return values * scales.view(np.float32).astype(np.float64)

@@ -59,6 +59,7 @@ def python(code, *arguments, text=""):
     [
         ("auto", {"num_return_sequences": 3, "no_repeat_ngram_size": 2}),
         ("bfloat16", {"do_sample": True, "num_return_sequences": 2, "top_p": 0.9}),
+        ("int8", {"num_beams": 2}),
     ],
 )
 def test_moved_folder_runs_without_the_package(tiny_folder, tmp_path, precision, options):

@@ -10,12 +10,23 @@ namespace pf::cpu::avx2 {
 constexpr int kLanes = 8;
 constexpr int kRegisters = 16;
 using Vec = float __attribute__((vector_size(32)));
+using Ints = int32_t __attribute__((vector_size(32)));
 
 inline Vec splat(float x) { return _mm256_set1_ps(x); }
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 
 inline Vec load(const Half* from) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+}
+
+inline Ints load_pairs(const int8_t* from) {
+  return Ints(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
+
+inline Ints add_pair_products(Ints a, Ints b, Ints c) {
+  c += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  asm("" : "+x"(c));  // g++ would regroup a chain of these sums, and run out of registers.
+  return c;
 }
 
 }  // namespace pf::cpu::avx2

@@ -1,4 +1,4 @@
-// AVX-512: the intrinsics that vec.h builds on.
+// AVX-512 F and BW: the intrinsics that vec.h builds on.
 #pragma once
 
 #include <immintrin.h>
@@ -10,6 +10,7 @@ namespace pf::cpu::avx512 {
 constexpr int kLanes = 16;
 constexpr int kRegisters = 32;
 using Vec = float __attribute__((vector_size(64)));
+using Ints = int32_t __attribute__((vector_size(64)));
 
 inline Vec splat(float x) { return _mm512_set1_ps(x); }
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
@@ -17,6 +18,16 @@ inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); 
 inline Vec load(const Half* from) {
   // The unmasked form trips g++ 12's warning about uninitialised values.
   return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+}
+
+inline Ints load_pairs(const int8_t* from) {
+  return Ints(_mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))));
+}
+
+inline Ints add_pair_products(Ints a, Ints b, Ints c) {
+  c += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+  asm("" : "+v"(c));  // g++ would regroup a chain of these sums, and run out of registers.
+  return c;
 }
 
 }  // namespace pf::cpu::avx512

@@ -4,12 +4,12 @@
 //
 // Each output is one chain of multiply-adds in the order of the inputs. Tiles, blocks and threads
 // only decide where that chain waits, which is why a row's bits do not depend on its batch.
+#include "cpu/linear.h"
+
 #include <algorithm>
 #include <type_traits>
 
 #include "cpu/thread_pool.h"
-#include "cpu/vec.h"
-#include "cpu/vector_kernels.h"
 
 namespace pf::cpu::PF_ISA {
 namespace {
@@ -26,8 +26,6 @@ constexpr int kWidenFromRows = 4 * kTileRows;
 // Staged inputs are reread for every panel, so they must stay in the L2 cache.
 constexpr int64_t kStagedBytes = 512 << 10;
 constexpr int kMaxStagedRows = 32 * kTileRows;
-
-constexpr int kLine = 64;
 
 // The widest tile whose sums fit in three quarters of the registers.
 constexpr int tile_vectors(int rows) {
@@ -70,7 +68,7 @@ struct Block {
 };
 
 // The part of the next block that no tile has asked for yet.
-struct Ahead {
+struct Rest {
   const char* data;
   int64_t stride;
   int rows_left, rows_per_pass;
@@ -78,7 +76,7 @@ struct Ahead {
 
 // sums[kRows][kVectors * kLanes] += x[kRows][depth] @ block, prefetching kLines per weight row.
 template <int kRows, int kVectors, int kLines, class T>
-inline void multiply_tile(Rows x, Block<T> block, float* sums, Ahead& ahead) {
+inline void multiply_tile(Rows x, Block<T> block, float* sums, Rest& ahead) {
   Vec total[kRows][kVectors];
   PF_UNROLL
   for (int r = 0; r < kRows; ++r) {
@@ -119,7 +117,7 @@ inline void multiply_tile(Rows x, Block<T> block, float* sums, Ahead& ahead) {
 
 // Up to kRows rows times the whole width of a block.
 template <int kLines, int kRows = kTileRows, class T>
-void multiply_rows(int rows, Rows x, Block<T> block, float* sums, Ahead& ahead) {
+void multiply_rows(int rows, Rows x, Block<T> block, float* sums, Rest& ahead) {
   if constexpr (kRows > 1) {
     if (rows < kRows) return multiply_rows<kLines, kRows - 1>(rows, x, block, sums, ahead);
   }
@@ -131,7 +129,7 @@ void multiply_rows(int rows, Rows x, Block<T> block, float* sums, Ahead& ahead) 
 }
 
 template <int kLines, class T>
-void multiply_block(int rows, Rows x, Block<T> block, float* sums, Ahead ahead) {
+void multiply_block(int rows, Rows x, Block<T> block, float* sums, Rest ahead) {
   // Tiles of nearly equal height: a last tile of one row would cost almost as much as a full one.
   const int tiles = ceil_div(rows, kTileRows);
   const int passes = tiles * kPanel / (tile_vectors(ceil_div(rows, tiles)) * kLanes);
@@ -162,22 +160,6 @@ Block<float> widen_block(Block<T> block, int columns, float* to) {
   return {to, kPanel, block.depth};
 }
 
-template <class T>
-void finish_row(const Linear& a, const float* sums, int first_column, float* y) {
-  const int columns = std::min(kPanel, a.weight.out - first_column);
-  for (int c = 0; c < columns; c += kLanes) {
-    const int left = columns - c;
-    Vec v = in_order<T>(sums, c) * a.scale;
-    if (a.bias) v += load_first(a.bias + first_column + c, left);
-    v = activate(a.activation, v);
-    if (a.cap > 0) v = soft_cap(v, a.cap);
-    float* to = y + first_column + c;
-    if (a.combine == Combine::kAdd) v += load_first(to, left);
-    if (a.combine == Combine::kMultiply) v *= load_first(to, left);
-    store_first(to, v, left);
-  }
-}
-
 // `work` holds the sums [rows, 64] and then one widened block.
 template <class T>
 void compute_panel(const Linear& a, int panel, Rows x, Rows y, int rows, float* work) {
@@ -195,8 +177,8 @@ void compute_panel(const Linear& a, int panel, Rows x, Rows y, int rows, float* 
   for (int k = 0; k < w.in; k += kDepth) {
     const Block<T> block{at(k, panel), w.row_stride(), std::min(kDepth, w.in - k)};
     const T* next = k + kDepth < w.in ? at(k + kDepth, panel) : at(0, panel + 1);
-    const Ahead ahead{reinterpret_cast<const char*>(next), w.row_stride() * int64_t{sizeof(T)},
-                      kDepth, 0};
+    const Rest ahead{reinterpret_cast<const char*>(next), w.row_stride() * int64_t{sizeof(T)},
+                     kDepth, 0};
     if (copy) {
       const Block<float> wide = widen_block(block, readable, work + rows * kPanel);
       multiply_block<kLines>(rows, x.from_column(k), wide, work, ahead);
@@ -204,13 +186,16 @@ void compute_panel(const Linear& a, int panel, Rows x, Rows y, int rows, float* 
       multiply_block<kLines>(rows, x.from_column(k), block, work, ahead);
     }
   }
-  for (int r = 0; r < rows; ++r) finish_row<T>(a, work + r * kPanel, panel * kPanel, y[r]);
+  for (int r = 0; r < rows; ++r) {
+    finish_row(a, panel, y[r], [&](int column) { return in_order<T>(work + r * kPanel, column); });
+  }
 }
 
 }  // namespace
 
 void linear(const Linear& a, const Workshop& shop) {
   const Matrix& w = a.weight;
+  if (w.is_int8()) return linear_int8(a, shop);
   // The odd number of cache lines keeps a tile's rows in different sets.
   const int64_t stride = round_up(w.in, 32) + 16;
   const int most = std::clamp<int64_t>(kStagedBytes / (stride * 4), kWidenFromRows, kMaxStagedRows);

@@ -40,6 +40,10 @@ class HandlePool {
   std::multimap<int, Handles*> idle_;
 };
 
+void refuse_int8(const Matrix& matrix) {
+  require(!matrix.is_int8(), "int8 weights run only on the CPU; choose another precision");
+}
+
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const pf_call& call) : Backend(call), device_(call.device) {
@@ -63,7 +67,10 @@ class CudaBackend final : public Backend {
     if (callers_device_ != device_) cudaSetDevice(callers_device_);
   }
 
-  void embed(const Embed& a) override { cuda::embed(a, launcher_); }
+  void embed(const Embed& a) override {
+    refuse_int8(a.table);
+    cuda::embed(a, launcher_);
+  }
   void normalize(const Normalize& a) override { cuda::normalize(a, launcher_); }
   void append(const Append& a) override { cuda::append(a, launcher_); }
   void top_k(const TopK& a) override { cuda::top_k(a, launcher_); }
@@ -78,6 +85,7 @@ class CudaBackend final : public Backend {
   }
 
   void linear(const Linear& a) override {
+    refuse_int8(a.weight);
     constexpr int kFewRows = 16;
     // cuBLAS has no bfloat16 before compute capability 8.0.
     const bool supported = a.weight.dtype != PF_BFLOAT16 || launcher_.capability >= 8;

@@ -13,7 +13,7 @@ import numpy as np
 
 from ._checkpoint import Profile
 from ._config import Config
-from ._packing import DTYPES, Slab
+from ._packing import STORED_DTYPES, Slab
 from ._tokenizers import Tokenizer, read_tokenizer
 
 MANIFEST = "paddle_fast.json"
@@ -46,7 +46,7 @@ class Exported:
         try:
             self.profile = Profile(**manifest.get("profile"))
             self._weights = [
-                (DTYPES[kind], tuple(shape)) for kind, *shape in manifest.get("weights")
+                (STORED_DTYPES[kind], tuple(shape)) for kind, *shape in manifest.get("weights")
             ]
             self.tokenizer: Tokenizer | None = (
                 read_tokenizer(folder, **settings) if settings else None

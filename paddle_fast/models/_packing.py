@@ -14,12 +14,14 @@ import numpy as np
 from ._description import Array, Matrix, Weight
 
 PANEL = 64
+GROUP = 64  # Input rows that share an 8-bit column's scale.
 DTYPES = {
     "float32": np.dtype(np.float32),
     "float16": np.dtype(np.float16),
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
 }
-PRECISIONS = ("auto", *DTYPES)
+STORED_DTYPES = {**DTYPES, "uint8": np.dtype(np.uint8)}
+PRECISIONS = ("auto", *DTYPES, "int8")
 
 # Matrices are converted in pieces of about this many elements, which stay in the cache.
 _PIECE = 1 << 18
@@ -72,10 +74,36 @@ def _storage(parts: list[np.ndarray], precision: str) -> np.dtype[Any]:
     return DTYPES["float16" if in_range else "bfloat16"]
 
 
+def _round_into(panel: np.ndarray, columns: slice, values: np.ndarray) -> None:
+    with np.errstate(over="raise"):
+        panel[:, columns] = values.astype(panel.dtype)
+
+
+def _quantise_into(panel: np.ndarray, columns: slice, values: np.ndarray) -> None:
+    """`panel` is an 8-bit matrix's blocks, and `values` is [inputs, columns]."""
+    inputs, width = values.shape
+    groups = np.zeros((width, len(panel), GROUP), np.float32)
+    with np.errstate(over="raise", invalid="ignore"):  # A NaN lives on in its scale.
+        groups.reshape(width, -1)[:, :inputs] = values.T
+        # Rounded to bfloat16, a scale is at most 1/256 smaller, so no value passes 127.5.
+        largest = np.maximum(np.abs(groups).max(axis=2), 1e-30)
+        scales = (largest / 127).astype(DTYPES["bfloat16"])
+        groups /= scales.astype(np.float32)[:, :, None]
+        pairs = np.rint(groups, out=groups).astype(np.int8).view(np.uint16)
+    words = panel.view(np.uint16).reshape(len(panel), GROUP // 2 + 1, PANEL)
+    words[:, :-1, columns] = pairs.transpose(1, 2, 0)
+    words[:, -1, columns] = scales.view(np.uint16).T
+
+
 def _pack_matrix(weight: Matrix, parts: list[np.ndarray], precision: str, slab: Slab) -> np.ndarray:
     widths = weight.outputs if weight.aligned else [sum(weight.outputs)]
-    shape = (sum(-(-width // PANEL) for width in widths), weight.inputs, PANEL)
-    packed = slab.take(shape, _storage(parts, precision))
+    panels = sum(-(-width // PANEL) for width in widths)
+    if precision == "int8":
+        shape = (panels, -(-weight.inputs // GROUP), (GROUP + 2) * PANEL)
+        packed, write = slab.take(shape, STORED_DTYPES["uint8"]), _quantise_into
+    else:
+        shape = (panels, weight.inputs, PANEL)
+        packed, write = slab.take(shape, _storage(parts, precision)), _round_into
     column = 0
     for name, part in zip(weight.names, parts, strict=True):
         rest = part.T if weight.transposed else part
@@ -84,11 +112,11 @@ def _pack_matrix(weight: Matrix, parts: list[np.ndarray], precision: str, slab: 
             panel, first = divmod(column, PANEL)
             width = min(PANEL - first, rest.shape[1])
             try:
-                with np.errstate(over="raise"):
-                    packed[panel, :, first : first + width] = rest[:, :width].astype(packed.dtype)
+                write(packed[panel], slice(first, first + width), rest[:, :width])
             except FloatingPointError:
+                kind = precision if precision == "int8" else packed.dtype
                 raise ValueError(
-                    f"{name} holds {np.abs(part).max()}, which is too large for {packed.dtype}; "
+                    f"{name} holds {np.abs(part).max()}, which is too large for {kind}; "
                     "choose another precision"
                 ) from None
             rest, column = rest[:, width:], column + width
@@ -120,8 +148,8 @@ def pack(
 ) -> Iterator[np.ndarray]:
     """Each weight's array, one at a time.
 
-    `precision` is a dtype's name; "auto", for the narrowest dtype that loses no bit of a matrix;
-    or "16-bit", for float16 unless a value is too large for it. A function gives
+    `precision` is a dtype's name or "int8"; "auto", for the narrowest dtype that loses no bit of
+    a matrix; or "16-bit", for float16 unless a value is too large for it. A function gives
     each matrix its own.
     """
     slab = Slab()

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from paddle_fast.models._packing import DTYPES
+from paddle_fast.models import _description
+from paddle_fast.models._packing import DTYPES, pack
 
 from .. import reference
 
@@ -14,6 +15,20 @@ def laid_out(matrix, packed):
     wide = np.zeros((len(matrix), -(-matrix.shape[1] // 64) * 64), matrix.dtype)
     wide[:, : matrix.shape[1]] = matrix
     return wide.reshape(len(matrix), -1, 64).transpose(1, 0, 2).copy()
+
+
+def stored(core, values, dtype, packed):
+    """The tensor for a matrix, and the values that it stands for by docs/weights.md."""
+    if dtype != "int8":
+        rounded = values.astype(DTYPES[dtype])
+        return laid_out(rounded, packed), rounded.astype(np.float64)
+    if core.is_cuda:
+        pytest.skip("the CUDA back end has no int8 yet")
+    (tensor,) = pack([_description.matrix("w", *values.shape)], {"w": values}, "int8")
+    return tensor, reference.int8_values(tensor, *values.shape)
+
+
+LAYOUTS = [*((dtype, packed) for dtype in DTYPES for packed in (True, False)), ("int8", True)]
 
 
 def with_margin(values, margin=3):
@@ -44,7 +59,7 @@ def check_linear(core, shape, dtype, packed, x_scale=1.0, margin=3, **options):
     } | options
     rng = np.random.default_rng(shape)
     x = (rng.normal(0.3, 1, (rows, inputs)) * x_scale).astype(np.float32)
-    weight = (rng.normal(size=(inputs, outputs)) / np.sqrt(inputs)).astype(DTYPES[dtype])
+    weight, wide = stored(core, rng.normal(size=(inputs, outputs)) / np.sqrt(inputs), dtype, packed)
     bias = rng.normal(size=outputs).astype(np.float32) if o["bias"] else None
     before = rng.normal(size=(rows, outputs)).astype(np.float32)
     if o["combine"] == "store":
@@ -54,17 +69,20 @@ def check_linear(core, shape, dtype, packed, x_scale=1.0, margin=3, **options):
     y = core.kernel(
         "linear",
         {"x": with_margin(x, margin), "y": with_margin(before, margin), "weight.bias": bias}
-        | {"weight": laid_out(weight, packed), **norm_tensors},
+        | {"weight": weight, **norm_tensors},
         {"rows": rows, "inputs": inputs, "outputs": outputs, **norm_fields}
         | {key: o[key] for key in ("activation", "combine", "scale")},
     )["y"]
 
-    normed, wide = normalize(x), weight.astype(np.float64)
+    normed = normalize(x)
     expected = o["scale"] * normed @ wide + (0 if bias is None else bias)
     expected = reference.ACTIVATIONS[o["activation"]](expected)
     # A GPU's tensor cores round the inputs to the weights' type.
     rounding = {"float16": 2**-11, "bfloat16": 2**-8}.get(dtype, 0) if core.is_cuda else 0
     error = (rounding * (rows > 16) * 1.2 + 1e-6) * (np.abs(normed) @ np.abs(wide)) + 2e-6
+    if dtype == "int8" and not core.is_cuda:  # An input is rounded to 16 bits of its group's range.
+        largest = np.maximum.reduceat(np.abs(normed), range(0, inputs, 64), axis=1)
+        error += 1.2 * 2**-16 * largest.repeat(64, axis=1)[:, :inputs] @ np.abs(wide)
     if o["combine"] == "add":
         expected = expected + before
     if o["combine"] == "multiply":
@@ -92,8 +110,7 @@ SHAPES = [
 ]
 
 
-@pytest.mark.parametrize("packed", [True, False])
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("dtype", "packed"), LAYOUTS)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_linear_shapes(core, shape, dtype, packed):
     check_linear(core, shape, dtype, packed, bias=True)
@@ -102,13 +119,14 @@ def test_linear_shapes(core, shape, dtype, packed):
 @pytest.mark.parametrize("combine", ["store", "add", "multiply"])
 @pytest.mark.parametrize("activation", reference.ACTIVATIONS)
 @pytest.mark.parametrize("rows", [3, 18])
-def test_linear_epilogues(core, rows, activation, combine):
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+def test_linear_epilogues(core, dtype, rows, activation, combine):
     options = {"activation": activation, "combine": combine, "bias": True, "scale": 0.7}
-    check_linear(core, (rows, 50, 75), "bfloat16", True, x_scale=4, **options)
+    check_linear(core, (rows, 50, 75), dtype, True, x_scale=4, **options)
 
 
 @pytest.mark.parametrize("margin", [0, 3])
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [*DTYPES, "int8"])
 @pytest.mark.parametrize("norm", [None, "layer", "rms"])
 @pytest.mark.parametrize("rows", [1, 4, 40])
 def test_linear_norms(core, rows, norm, dtype, margin):
@@ -116,12 +134,28 @@ def test_linear_norms(core, rows, norm, dtype, margin):
 
 
 @pytest.mark.parametrize("rows", [2, 20])
-def test_linear_inputs_beyond_float16(core, rows):
-    check_linear(core, (rows, 96, 64), "float16", True, x_scale=1e6)
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+def test_linear_inputs_beyond_float16(core, dtype, rows):
+    check_linear(core, (rows, 96, 64), dtype, True, x_scale=1e6)
 
 
-def test_linear_of_deep_matrix_in_row_groups(core):
-    check_linear(core, (50, 6000, 20), "bfloat16", True, norm="rms")
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+def test_linear_of_deep_matrix_in_row_groups(core, dtype):
+    check_linear(core, (50, 6000, 20), dtype, True, norm="rms")
+
+
+@pytest.mark.parametrize("rows", [5, 20])
+def test_int8_linear_at_the_ends_of_its_range(core, rows):
+    x = np.ones((rows, 130), np.float32)
+    x[0], x[1], x[2, 70], x[3, 129] = 0, -1, np.nan, np.inf
+    weight, wide = stored(core, np.tile([1.0, -1.0, 0.0], (130, 1)), "int8", True)
+    y = core.kernel(
+        "linear",
+        {"x": x, "y": np.zeros((rows, 3), np.float32), "weight": weight},
+        {"rows": rows, "inputs": 130, "outputs": 3, "activation": "none", "combine": "store"},
+    )["y"]
+    np.testing.assert_allclose(y[[0, 1, 4]], x[[0, 1, 4]] @ wide, rtol=1e-3)
+    assert not np.isfinite(y[2:4]).any()
 
 
 @pytest.mark.parametrize("activation", reference.ACTIVATIONS)
@@ -136,17 +170,18 @@ def test_activations_keep_nan_and_survive_extremes(core, activation):
     np.testing.assert_allclose(y, expected, rtol=1e-6, atol=1e-20)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [*DTYPES, "int8"])
 def test_linear_row_has_the_same_bits_in_any_batch_layout_and_thread_count(cpu_core, dtype):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(61, 300)).astype(np.float32)
-    weight = rng.normal(size=(300, 200)).astype(DTYPES[dtype])
+    values = rng.normal(size=(300, 200))
+    weights = {packed: stored(cpu_core, values, dtype, packed)[0] for packed in (True, False)}
 
     def last_row(rows, packed, threads):
         tensors = {"x": x[-rows:], "y": np.zeros((rows, 200), np.float32)}
         fields = {"rows": rows, "inputs": 300, "outputs": 200, "threads": threads}
         fields |= {"activation": "gelu", "combine": "store", "norm": "layer", "norm.epsilon": 0}
-        y = cpu_core.kernel("linear", {**tensors, "weight": laid_out(weight, packed)}, fields)["y"]
+        y = cpu_core.kernel("linear", {**tensors, "weight": weights[packed]}, fields)["y"]
         return y[-1].tobytes()
 
     batches = [1, 2, 3, 4, 5, 6, 7, 23, 24, 61]
@@ -165,21 +200,20 @@ def test_normalize(core, rows, width, kind):
     assert np.isnan(y[:, width:]).all()
 
 
-@pytest.mark.parametrize("packed", [True, False])
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("dtype", "packed"), LAYOUTS)
 @pytest.mark.parametrize("with_positions", [True, False])
 def test_embed(core, dtype, packed, with_positions):
     rng = np.random.default_rng(0)
-    table = rng.normal(size=(300, 137)).astype(DTYPES[dtype])
+    table, wide = stored(core, rng.normal(size=(300, 137)), dtype, packed)
     positions = rng.normal(size=(9, 300)).astype(np.float32)
     tokens, position = np.array([[0, 5, 63, 64, 136], [8, 0, 3, 3, 1]], np.int32)
     y = core.kernel(
         "embed",
         {"y": with_margin(np.full((5, 300), np.nan)), "tokens": tokens, "position": position}
-        | {"table": laid_out(table, packed), "positions": positions if with_positions else None},
+        | {"table": table, "positions": positions if with_positions else None},
         {"rows": 5, "width": 300, "vocabulary": 137, "scale": 1.5, "zero_id": 5},
     )["y"]
-    expected = 1.5 * table.T[tokens].astype(np.float64) * (tokens != 5)[:, None]
+    expected = 1.5 * wide.T[tokens] * (tokens != 5)[:, None]
     np.testing.assert_allclose(
         y[:, :300], expected + with_positions * positions[position], atol=1e-6
     )
