@@ -58,20 +58,20 @@ sanitize-gpu:
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
-# NVIDIA's cuBLAS wheel, for a toolkit that lacks it. Put it on PYTHONPATH to build with it.
+# NVIDIA's cuBLAS wheel, for a toolkit that lacks it. WITH_CUDA builds the core with it.
+WITH_CUDA = PYTHONPATH=build/cublas PADDLE_FAST_CUDA=1
 CUDA_MAJOR = $(shell nvcc --version 2>/dev/null | sed -n 's/.*release \([0-9]*\).*/\1/p')
 build/cublas: .venv/.installed
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $@ \
 		$(if $(filter 12,$(CUDA_MAJOR)),nvidia-cublas-cu12,'nvidia-cublas==$(CUDA_MAJOR).*')
 
 CHECK_SHIM = $(CXX) -std=c++17 -fsyntax-only -Wall -Wextra -Werror -DPADDLE_NO_PYTHON \
-	-Icustom_ops/core -isystem \
-	.venv/lib/python*/site-packages/paddle/include custom_ops/ops/ops.cc
+	-Icustom_ops/core -isystem .venv/lib/python*/site-packages/paddle/include custom_ops/ops/ops.cc
 
 # Compiles the kernels for every architecture, refusing warnings and spilled registers, and the
 # shim's GPU path against Paddle 3's headers.
 check-cuda: build/cublas
-	PYTHONPATH=build/cublas PADDLE_FAST_CUDA=1 $(BIN)/python -m custom_ops.build build/cuda --strict
+	$(WITH_CUDA) $(BIN)/python -m custom_ops.build build/cuda --strict
 	headers=$$(cat build/cuda/cuda_home.txt)/include; \
 		$(CHECK_SHIM) -DPADDLE_WITH_CUDA -isystem $$headers -isystem $$headers/cccl
 

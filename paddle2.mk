@@ -1,7 +1,8 @@
 # The layer and export tests on Paddle 2.6.2, with PaddleNLP's plain-Paddle classes as a reference.
 # The GPU build of Paddle runs them on the CPU where there is no GPU. It needs Python 3.10 to 3.12.
+# Where there is nvcc, the core and the ops are built with CUDA.
 PADDLE2_TESTS = $(addprefix tests/test_, decoder_layers.py faster_decoder.py swap.py \
-	faster_transformer.py static_graphs.py export.py samples.py against_paddlenlp.py)
+	faster_transformer.py static_graphs.py export.py samples.py against_paddlenlp.py gpu_build.py)
 
 .PHONY: test-paddle2
 
@@ -10,8 +11,8 @@ PADDLE2_TESTS = $(addprefix tests/test_, decoder_layers.py faster_decoder.py swa
 	.venv-paddle2/bin/pip install --quiet --editable '.[gpu,paddlenlp]' hypothesis pytest
 	touch $@
 
-test-paddle2: .venv-paddle2/.installed
-	.venv-paddle2/bin/python -m custom_ops.build $(NATIVE)
+test-paddle2: .venv-paddle2/.installed $(if $(CUDA_MAJOR),build/cublas)
+	$(if $(CUDA_MAJOR),$(WITH_CUDA)) .venv-paddle2/bin/python -m custom_ops.build $(NATIVE)
 	@# The tests that need PaddleNLP would be skipped if it did not import.
 	.venv-paddle2/bin/python -c 'import zlib, paddlenlp'
 	.venv-paddle2/bin/pytest -q $(PADDLE2_TESTS) $(ARGS)

@@ -122,7 +122,8 @@ def torch_speeds(model: TorchModel, source: np.ndarray) -> tuple[float, float, n
 
 
 def measure(records: list[Record], profile: bool) -> list[list[object]]:
-    tensors, core, rows = random_tensors(records), CachingCore(), []
+    tensors, core = random_tensors(records), CachingCore()
+    rows: list[list[object]] = []
     description, weights = serialise(records)
     model = description, [core.put(array) for array in pack(weights, tensors, "float16")]
     baseline = TorchModel(records, tensors)
