@@ -74,6 +74,7 @@ pf_status pf_kernel(pf_call* call) { return pf::run(call, pf::run_kernel); }
 
 pf_status pf_describe(pf_call* call) {
   return pf::guarded(call, [&] {
-    pf::set_message(call, (pf::describe_cpu() + " cuda=" + (pf::kWithCuda ? "1" : "0")).c_str());
+    const std::string cuda = pf::kWithCuda ? " cuda=1" : " cuda=0";
+    pf::set_message(call, (pf::describe_cpu() + cuda + pf::describe_limits()).c_str());
   });
 }

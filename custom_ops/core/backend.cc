@@ -7,6 +7,9 @@ namespace pf {
 void* Backend::allocate(int output, const Tensor& like) {
   const int64_t bytes = product({element_count(like), element_size(like.dtype)});
   if (bytes == 0 && output == PF_SCRATCH) return nullptr;
+  allocated_ += bytes;
+  const int64_t megabytes = ceil_div(allocated_, 1000000);
+  memory_limit_.check(megabytes, "this batch, beam and length need at least ", megabytes, " MB");
   void* memory = call_.allocate(call_.owner, output, &like);
   if (!memory && bytes > 0) {
     fail(PF_OUT_OF_MEMORY, "out of ", call_.device == PF_CPU ? "host" : "GPU", " memory for ",

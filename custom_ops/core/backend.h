@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/kernels.h"
+#include "core/limits.h"
 #include "core/search.h"
 #include "core/tensor.h"
 
@@ -94,6 +95,8 @@ class Backend {
 
  private:
   const pf_call& call_;
+  const Limit memory_limit_ = Limit::megabytes(call_.device == PF_CPU);
+  int64_t allocated_ = 0;
   char* scratch_ = nullptr;
   int64_t scratch_bytes_ = 0;
 };

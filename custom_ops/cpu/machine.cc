@@ -4,7 +4,7 @@
 #include <cstdlib>
 
 #include "core/backend.h"
-#include "core/record.h"
+#include "core/limits.h"
 #include "cpu/thread_pool.h"
 
 namespace pf::cpu {
@@ -57,11 +57,8 @@ const InstructionSet& chosen_instruction_set() {
 int chosen_threads(int requested) {
   // Decoding is bound by memory, which this many cores saturate.
   constexpr int kMostByDefault = 16;
-  if (const std::string text = setting("PADDLE_FAST_THREADS"); requested == 0 && !text.empty()) {
-    const std::string line = "environment PADDLE_FAST_THREADS=" + text;
-    requested = Record(line).size("PADDLE_FAST_THREADS");
-  }
-  return std::min(requested > 0 ? requested : kMostByDefault, available_cores());
+  if (requested == 0) requested = size_from_environment("PADDLE_FAST_THREADS", kMostByDefault);
+  return std::min(requested, available_cores());
 }
 
 }  // namespace pf::cpu
