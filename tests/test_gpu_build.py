@@ -1,7 +1,6 @@
 """What can be shown about the GPU path without a GPU."""
 
 import ctypes
-import os
 import shutil
 
 import paddle

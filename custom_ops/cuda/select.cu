@@ -117,7 +117,8 @@ PF_DEVICE int spend(const float* weights, int first, int last, float floor, floa
   return chosen;
 }
 
-__global__ void __launch_bounds__(kMaxThreads) sample_rows(const Sample a) {
+// One block to a multiprocessor: to fit two, the compiler would spill registers.
+__global__ void __launch_bounds__(kMaxThreads, 1) sample_rows(const Sample a) {
   take_turn();
   float* board = shared_memory<float>();
   float* weights = a.logits[blockIdx.x];
