@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/kernels.h"
-#include "core/limits.h"
+#include "core/limit.h"
 #include "core/search.h"
 #include "core/tensor.h"
 

@@ -4,7 +4,7 @@
 #include <cstdlib>
 
 #include "core/backend.h"
-#include "core/limits.h"
+#include "core/limit.h"
 #include "cpu/thread_pool.h"
 
 namespace pf::cpu {
