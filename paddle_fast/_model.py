@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import filecmp
+import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 import paddle
 
 from . import _checks, _inputs, _options
+from ._own_loop import OwnLoop
 from ._tensors import find_place, place_of, to_tensor
 from .models._checkpoint import Profile
 from .models._description import serialise
@@ -89,6 +91,24 @@ class Model:
         return self._collect(
             self._decode(arrays, fields), batch, search.copies * fields["returned"]
         )
+
+    def __call__(self, tokens: Any, mask: Any = None, input_pos: Any = None) -> Tensor:
+        """A decoder-only model's float32 logits [batch, length, vocabulary]; see docs/loop.md."""
+        return self._own_loop.forward(tokens, mask, input_pos)
+
+    def setup_caches(
+        self, batch_size: int, dtype: Any = None, max_seq_len: int | None = None
+    ) -> None:
+        """Makes later calls of the model keep their keys and values, in the slots `input_pos`."""
+        self._own_loop.setup_caches(batch_size, dtype, max_seq_len)
+
+    def reset_caches(self) -> None:
+        """Empties the caches, for another prompt."""
+        self._own_loop.reset_caches()
+
+    @functools.cached_property
+    def _own_loop(self) -> OwnLoop:
+        return OwnLoop(self._description, self._weights, self._profile, self._threads)
 
     def _check(self, options: dict[str, Any]) -> None:
         """Raises what `generate` would for these options, by decoding a batch of no rows."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -39,6 +40,19 @@ class Config:
             raise ValueError(f"{self.path} lacks the setting {key!r}")
         return default if value is None else value
 
+    def assume(self, **defaults: Any) -> None:
+        """For the keys that the file leaves out. A null in the file stays."""
+        self.values = defaults | self.values
+
+    def section(self, key: str) -> Config:
+        """The settings nested under `key`; none if it is absent."""
+        values = self.get(key, {})
+        if not isinstance(values, dict):
+            raise ValueError(f"{self.name(key)} is {values!r}; it must be a mapping")
+        nested = copy.copy(self)
+        nested.values = dict(values)
+        return nested
+
     def name(self, key: str) -> str:
         return f"{key} in {self.path}"
 
@@ -50,6 +64,11 @@ class Config:
 
     def real(self, key: str, default: Any = _REQUIRED) -> float:
         return _checks.real(self.name(key), self.get(key, default))
+
+    def positive(self, key: str, default: Any = _REQUIRED) -> float:
+        if (value := self.real(key, default)) <= 0:
+            raise ValueError(f"{self.name(key)} is {value}; it must be above 0")
+        return value
 
     def flag(self, key: str, default: Any = _REQUIRED) -> bool:
         return _checks.flag(self.name(key), self.get(key, default))

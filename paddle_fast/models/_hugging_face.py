@@ -87,16 +87,25 @@ def read_weights(folder: Path) -> Mapping[str, np.ndarray]:
         return SafeTensors({folder / name for name in Config(index).get("weight_map").values()})
     if (folder / TORCH_FILE).exists():
         return read_torch_file(folder / TORCH_FILE)
+    if len(saved := list(folder.glob("*.pt"))) == 1:  # as torchtune leaves it
+        return read_torch_file(saved[0])
     raise FileNotFoundError(
         f"{folder} has no model.safetensors or {TORCH_FILE}; save the model with safe serialisation"
     )
 
 
-def _generation_defaults(settings: Config) -> dict[str, Any]:
+def _generation_defaults(settings: Config, prompts: bool) -> dict[str, Any]:
     for key, neutral in _UNSUPPORTED.items():
         if settings.get(key, neutral) != neutral:
             raise ValueError(f"{settings.name(key)} is {settings.get(key)!r}; it is not supported")
     defaults = {key: settings.get(key) for key in OPTIONS if settings.values.get(key) is not None}
+    if prompts:
+        if settings.get("min_length", 0) not in (0, 1):
+            name = settings.name("min_length")
+            raise ValueError(
+                f"{name} counts the prompt, which is not supported; use min_new_tokens"
+            )
+        return defaults
     # These two count the start token.
     for total, new in [("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")]:
         if length := settings.get(total, 0):
@@ -118,6 +127,7 @@ def checkpoint(
     for key in ("decoder_start_token_id", "eos_token_id", "pad_token_id"):
         settings.values[key] = settings.get(key, config.get(key, None))
     sizes = [fields["vocabulary"] for _, fields in records if "vocabulary" in fields]
+    prompts = sum(kind == "stack" for kind, _ in records) == 1
 
     def token(key: str) -> int | None:
         return None if settings.get(key, None) is None else settings.token(key, sizes[-1])
@@ -126,14 +136,17 @@ def checkpoint(
         rule="hugging_face",
         source_vocabulary=sizes[0],
         vocabulary=sizes[-1],
-        start_id=settings.token("decoder_start_token_id", sizes[-1]),
+        start_id=None if prompts else settings.token("decoder_start_token_id", sizes[-1]),
         pad_id=token("pad_token_id"),
         max_positions=max_positions,
-        defaults=_generation_defaults(settings),
+        defaults=_generation_defaults(settings, prompts),
         first_id=token("forced_bos_token_id"),
         last_id=token("forced_eos_token_id"),
         renormalize=settings.flag("renormalize_logits", False),
         task_prefixes=dict(task_prefixes or {}),
+        max_length=settings.size("max_length")
+        if prompts and settings.get("max_length", 0)
+        else None,
     )
     definition = config.path.with_name("tokenizer.json")
     tokenizer = JsonTokenizer(definition) if definition.exists() else None

@@ -6,13 +6,22 @@ import os
 import re
 from pathlib import Path
 
-from . import _bart, _marian, _paddlenlp, _t5
+from . import _bart, _gemma, _llama, _marian, _paddlenlp, _t5
 from ._checkpoint import Checkpoint
 from ._config import Config
 from ._hugging_face import TORCH_FILE
 
 # By model_type.
-_FAMILIES = {"bart": _bart.load, "marian": _marian.load, "t5": _t5.load}
+_FAMILIES = {
+    "bart": _bart.load,
+    "gemma": _gemma.load_1,
+    "gemma2": _gemma.load_2,
+    "gemma3": _gemma.load_3_with_vision,
+    "gemma3_text": _gemma.load_3,
+    "llama": _llama.load,
+    "marian": _marian.load,
+    "t5": _t5.load,
+}
 
 _HUB_FILES = [
     "config.json",

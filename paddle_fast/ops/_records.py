@@ -1,4 +1,4 @@
-"""Writes the text format of descriptions and requests (docs/formats.md)."""
+"""The text format of descriptions and requests (docs/formats.md)."""
 
 from __future__ import annotations
 
@@ -16,6 +16,11 @@ def record(kind: str, fields: Mapping[str, Any]) -> str:
     """One line. A field that is None is left out."""
     pairs = [f"{key}={_text(value)}" for key, value in fields.items() if value is not None]
     return " ".join([kind, *pairs])
+
+
+def read_records(text: str) -> list[tuple[str, dict[str, str]]]:
+    lines = map(str.split, text.splitlines())
+    return [(kind, dict(pair.split("=") for pair in pairs)) for kind, *pairs in lines]
 
 
 def number_inputs(inputs: Mapping[str, Any]) -> tuple[dict[str, int], list[Any]]:

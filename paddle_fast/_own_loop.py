@@ -1,0 +1,70 @@
+"""The model as one step of the user's own loop: tokens in, logits out, with or without caches."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import paddle
+
+from . import _checks, _passes
+from ._caches import Caches
+from ._tensors import place_of, to_tensor
+from .models._checkpoint import Profile
+from .models._packing import DTYPES
+from .ops._calls import Tensor, fusion_forward
+
+
+def _dtype_name(dtype: Any) -> str:
+    """From a name, or a dtype of Paddle's or NumPy's."""
+    for name, own in DTYPES.items():
+        forms = (name, own, own.type, getattr(paddle, name))
+        if any(type(dtype) is type(form) and dtype == form for form in forms):
+            return name
+    raise ValueError(f"dtype is {dtype!r}; it must be one of {', '.join(DTYPES)}")
+
+
+class OwnLoop:
+    def __init__(
+        self, description: str, weights: list[Tensor], profile: Profile, threads: int | None
+    ) -> None:
+        if not profile.decoder_only:
+            raise TypeError(
+                "this model has an encoder, and only a decoder-only model can be called or keep "
+                "caches; use generate"
+            )
+        self._description, self._weights = description, weights
+        self._profile, self._threads = profile, threads
+        self._place = place_of(weights[0])
+        self._caches: Caches | None = None
+        self._written = np.zeros((0, 0), bool)
+
+    def setup_caches(self, batch_size: int, dtype: Any, max_seq_len: int | None) -> None:
+        batch, limit = _checks.integer("batch_size", batch_size, 1), self._profile.max_positions
+        length = limit if max_seq_len is None else max_seq_len
+        capacity = _checks.integer("max_seq_len", length, 1, limit)
+        name = "float32" if dtype is None else _dtype_name(dtype)
+        caches = Caches(self._description, batch, capacity, self._place, name)
+        self._caches, self._written = caches, np.zeros((batch, capacity), bool)
+
+    def reset_caches(self) -> None:
+        if self._caches is None:
+            raise RuntimeError("there are no caches to reset; call setup_caches first")
+        self.setup_caches(self._caches.batch, self._caches.dtype, self._caches.capacity)
+
+    def forward(self, tokens: Any, mask: Any, input_pos: Any) -> Tensor:
+        if not paddle.in_dynamic_mode():
+            raise RuntimeError("a model can be called only in eager mode; for a graph, use export")
+        if self._caches is None:
+            return self._run(_passes.without_caches(self._profile, tokens, mask, input_pos))
+        request, written = _passes.with_caches(
+            self._profile, self._written, tokens, mask, input_pos
+        )
+        logits = self._run(request, self._caches.tensors, self._caches.planes)
+        self._written = written
+        return logits
+
+    def _run(self, request: _passes.Pass, *caches: Any) -> Tensor:
+        inputs = {name: to_tensor(array, self._place) for name, array in request.inputs.items()}
+        fields = {**request.fields, "threads": self._threads}
+        return fusion_forward(self._description, self._weights, inputs, fields, *caches)[0]
