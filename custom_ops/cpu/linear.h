@@ -3,12 +3,20 @@
 
 #include <algorithm>
 
+#include "cpu/thread_pool.h"
 #include "cpu/vec.h"
 #include "cpu/vector_kernels.h"
 
 namespace pf::cpu::PF_ISA {
 
 constexpr int kLine = 64;
+
+// The widest tile whose sums fit in three quarters of the registers.
+constexpr int tile_vectors(int rows) {
+  int vectors = kPanel / kLanes;
+  while (rows * vectors > kRegisters * 3 / 4) vectors /= 2;
+  return vectors;
+}
 
 // Prefetches the next block evenly while the tiles work through this one.
 struct Ahead {
@@ -22,13 +30,6 @@ struct Ahead {
     next += step;
   }
 };
-
-// A row of the product's left side. It lies in `room` if there is a norm.
-inline const float* normalized(const Linear& a, int row, float* room) {
-  if (a.norm.kind == NormKind::kNone) return a.x[row];
-  normalize({{a.x[row]}, {room}, 1, a.weight.in, a.norm}, {1, {}});
-  return room;
-}
 
 // Writes one row's outputs for one panel. sum(column) gives the vector of sums from there on.
 template <class Sum>
@@ -44,6 +45,64 @@ inline void finish_row(const Linear& a, int panel, float* y, Sum sum) {
     if (a.combine == Combine::kAdd) v += load_first(to, left);
     if (a.combine == Combine::kMultiply) v *= load_first(to, left);
     store_first(to, v, left);
+  }
+}
+
+// Some rows times some neighbouring panels.
+template <class Inputs>
+struct Share {
+  const Inputs* x;  // [blocks, rows]
+  Rows y;
+  int rows;
+  int first_panel, panels;
+  float* sums;  // [panels, rows, kPanel], zeroed; the kernel's spare floats follow.
+};
+
+// Normalises the rows and cuts them into Inputs, each the part of one row that meets one block of
+// weights. Then calls compute(share) until all rows have met all panels.
+template <class Inputs, class Compute>
+void share_out(const Linear& a, const Workshop& shop, int most_panels, int spare, Compute compute) {
+  // Staged inputs are reread for every panel, so they should stay in the L2 cache.
+  constexpr int64_t kStagedBytes = 256 << 10;
+  constexpr int kFewestRows = 48, kMostRows = 192, kWholeTiles = 12;
+  const Matrix& w = a.weight;
+  const int64_t row_bytes = ceil_div(w.in, Inputs::kSize) * sizeof(Inputs);
+  const int most = std::clamp<int64_t>(kStagedBytes / row_bytes, kFewestRows, kMostRows);
+  const int batch =
+      std::min(a.rows, round_up(ceil_div(a.rows, ceil_div(a.rows, most)), kWholeTiles));
+  const int threads = shop.threads_for(int64_t{w.in} * w.out * std::min(a.rows, 6));
+  const int panels = ceil_div(w.out, kPanel);
+  const int span = std::min(most_panels, ceil_div(panels, threads));
+  // A thread's memory holds a normalised row, and later a share's sums.
+  const int64_t per_thread = std::max(span * batch * kPanel + spare, round_up(w.in, kPanel));
+  auto* work = reinterpret_cast<float*>(shop.scratch(4 * threads * per_thread + batch * row_bytes));
+  auto* staged = reinterpret_cast<Inputs*>(work + threads * per_thread);
+
+  for (int first = 0; first < a.rows; first += batch) {
+    const int rows = std::min(batch, a.rows - first);
+    const int stagers = std::min(threads, shop.threads_for(int64_t{rows} * w.in));
+    parallel_for(stagers, rows, [&](int row, int thread) {
+      float* x = a.x[first + row];
+      if (a.norm.kind != NormKind::kNone) {
+        float* normal = work + thread * per_thread;
+        normalize({{x}, {normal}, 1, w.in, a.norm}, {1, {}});
+        x = normal;
+      }
+      for (int k = 0; k < w.in; k += Inputs::kSize) {
+        staged[int64_t{k / Inputs::kSize} * rows + row].set(x + k,
+                                                            std::min(w.in - k, Inputs::kSize));
+      }
+    });
+    parallel_for(threads, ceil_div(panels, span), [&](int item, int thread) {
+      const Share<Inputs> share{staged,
+                                {a.y[first], a.y.stride},
+                                rows,
+                                item * span,
+                                std::min(span, panels - item * span),
+                                work + thread * per_thread};
+      std::fill_n(share.sums, share.panels * rows * kPanel, 0.0f);
+      compute(share);
+    });
   }
 }
 

@@ -9,8 +9,6 @@
 #include <algorithm>
 #include <type_traits>
 
-#include "cpu/thread_pool.h"
-
 namespace pf::cpu::PF_ISA {
 namespace {
 
@@ -20,19 +18,16 @@ constexpr int kTileRows = 6;
 // Weight rows per block: 16 KB as float32, half of the smallest L1 cache.
 constexpr int kDepth = 64;
 
-// From this many rows on, widening a block once beats widening it in every tile.
-constexpr int kWidenFromRows = 4 * kTileRows;
+// A plain matrix that is read only once is taken so many panels and rows at a time, since memory
+// is fastest in long runs.
+constexpr int kPlainPanels = 8, kPlainDepth = 8;
 
-// Staged inputs are reread for every panel, so they must stay in the L2 cache.
-constexpr int64_t kStagedBytes = 512 << 10;
-constexpr int kMaxStagedRows = 32 * kTileRows;
+struct Inputs {
+  static constexpr int kSize = kDepth;
+  float values[kSize];
 
-// The widest tile whose sums fit in three quarters of the registers.
-constexpr int tile_vectors(int rows) {
-  int vectors = kPanel / kLanes;
-  while (rows * vectors > kRegisters * 3 / 4) vectors /= 2;
-  return vectors;
-}
+  void set(const float* x, int count) { std::copy_n(x, count, values); }
+};
 
 // Two vectors of weights. bfloat16 widens fastest as the even columns and then the odd ones;
 // `in_order` undoes that once the sums are complete.
@@ -59,6 +54,38 @@ inline Vec in_order(const float* sums, int column) {
   return shuffle(even, odd, [](uint32_t i) { return i % 2 * kLanes + (kLanes + i) / 2; });
 }
 
+// sums[kRows][kVectors * kLanes] += x[kRows][depth] @ weights[depth][kVectors * kLanes].
+template <int kRows, int kVectors, class T>
+inline void multiply_tile(const float* x, const T* weights, int64_t stride, int depth, float* sums,
+                          Ahead& ahead) {
+  Vec total[kRows][kVectors];
+  PF_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    PF_UNROLL
+    for (int v = 0; v < kVectors; ++v) total[r][v] = load(sums + r * kPanel + v * kLanes);
+  }
+#pragma GCC unroll 2
+  for (const float* end = x + depth; x != end; ++x, weights += stride) {
+    ahead.fetch<ceil_div(kVectors * kLanes * sizeof(T), kLine)>();
+    PF_UNROLL
+    for (int v = 0; v < kVectors; v += 2) {
+      Vec pair[2];
+      load_pair(weights + v * kLanes, pair);
+      PF_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const Vec input = splat(x[r * kDepth]);
+        total[r][v] = multiply_add(input, pair[0], total[r][v]);
+        total[r][v + 1] = multiply_add(input, pair[1], total[r][v + 1]);
+      }
+    }
+  }
+  PF_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    PF_UNROLL
+    for (int v = 0; v < kVectors; ++v) store(sums + r * kPanel + v * kLanes, total[r][v]);
+  }
+}
+
 // Rows of a panel.
 template <class T>
 struct Block {
@@ -67,80 +94,32 @@ struct Block {
   int depth;
 };
 
-// The part of the next block that no tile has asked for yet.
-struct Rest {
-  const char* data;
-  int64_t stride;
-  int rows_left, rows_per_pass;
-};
-
-// sums[kRows][kVectors * kLanes] += x[kRows][depth] @ block, prefetching kLines per weight row.
-template <int kRows, int kVectors, int kLines, class T>
-inline void multiply_tile(Rows x, Block<T> block, float* sums, Rest& ahead) {
-  Vec total[kRows][kVectors];
-  PF_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    PF_UNROLL
-    for (int v = 0; v < kVectors; ++v) total[r][v] = load(sums + r * kPanel + v * kLanes);
-  }
-  const auto add_row = [&](int k) __attribute__((always_inline)) {
-    Vec weights[kVectors];
-    PF_UNROLL
-    for (int v = 0; v < kVectors; v += 2) {
-      load_pair(block.data + k * block.stride + v * kLanes, weights + v);
-    }
-    PF_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const Vec input = splat(x[r][k]);
-      PF_UNROLL
-      for (int v = 0; v < kVectors; ++v) total[r][v] = multiply_add(input, weights[v], total[r][v]);
-    }
-  };
-  const int fetching = std::min({ahead.rows_left, ahead.rows_per_pass, block.depth});
-  const char* next = ahead.data;
-  const int64_t next_stride = ahead.stride;
-  int k = 0;
-  for (; k < fetching; ++k, next += next_stride) {
-    PF_UNROLL
-    for (int line = 0; line < kLines; ++line) __builtin_prefetch(next + line * kLine, 0, 2);
-    add_row(k);
-  }
-  for (; k < block.depth; ++k) add_row(k);
-  ahead.data = next;
-  ahead.rows_left -= fetching;
-  PF_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    PF_UNROLL
-    for (int v = 0; v < kVectors; ++v) store(sums + r * kPanel + v * kLanes, total[r][v]);
-  }
-}
-
-// Up to kRows rows times the whole width of a block.
-template <int kLines, int kRows = kTileRows, class T>
-void multiply_rows(int rows, Rows x, Block<T> block, float* sums, Rest& ahead) {
+// Up to kRows rows times the whole width of a block. A dense block's successor is prefetched in
+// the order of its addresses, and any other's strip by strip.
+template <bool kDense, int kRows = kTileRows, class T>
+void multiply_rows(int rows, const float* x, Block<T> block, float* sums, Ahead& ahead) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return multiply_rows<kLines, kRows - 1>(rows, x, block, sums, ahead);
+    if (rows < kRows) return multiply_rows<kDense, kRows - 1>(rows, x, block, sums, ahead);
   }
   constexpr int kVectors = tile_vectors(kRows);
-  for (int column = 0; column < kPanel; column += kVectors * kLanes) {
-    multiply_tile<kRows, kVectors, kLines>(
-        x, Block<T>{block.data + column, block.stride, block.depth}, sums + column, ahead);
+  Ahead own = ahead;
+  for (int c = 0; c < kPanel; c += kVectors * kLanes) {
+    if (!kDense) own.next = ahead.next + c * sizeof(T);
+    multiply_tile<kRows, kVectors>(x, block.data + c, kDense ? kPanel : block.stride, block.depth,
+                                   sums + c, own);
   }
+  ahead = own;
 }
 
-template <int kLines, class T>
-void multiply_block(int rows, Rows x, Block<T> block, float* sums, Rest ahead) {
-  // Tiles of nearly equal height: a last tile of one row would cost almost as much as a full one.
-  const int tiles = ceil_div(rows, kTileRows);
-  const int passes = tiles * kPanel / (tile_vectors(ceil_div(rows, tiles)) * kLanes);
-  ahead.rows_per_pass = ceil_div(ahead.rows_left, passes);
-  const int height = rows / tiles, taller = rows % tiles;
-  for (int tile = 0, row = 0; tile < tiles; ++tile) {
-    const int count = height + (tile < taller);
-    multiply_rows<kLines>(count, {x[row], x.stride}, block, sums + row * kPanel, ahead);
-    row += count;
-  }
-}
+// Tiles of nearly equal height: a last tile of one row would cost almost as much as a full one.
+struct Tiling {
+  int tiles, height, taller;
+
+  explicit Tiling(int rows)
+      : tiles(ceil_div(rows, kTileRows)), height(rows / tiles), taller(rows % tiles) {}
+  int rows(int tile) const { return height + (tile < taller); }
+  int passes() const { return tiles * kPanel / (tile_vectors(rows(0)) * kLanes); }
+};
 
 // A dense float32 copy of a block's first `columns`, filled out with zeros.
 template <class T>
@@ -160,34 +139,66 @@ Block<float> widen_block(Block<T> block, int columns, float* to) {
   return {to, kPanel, block.depth};
 }
 
-// `work` holds the sums [rows, 64] and then one widened block.
 template <class T>
-void compute_panel(const Linear& a, int panel, Rows x, Rows y, int rows, float* work) {
-  const Matrix& w = a.weight;
-  constexpr int kLines = kPanel * sizeof(T) / kLine;
-  const int readable = w.packed ? kPanel : std::min(kPanel, w.out - panel * kPanel);
-  // A plain matrix's rows share cache sets, so a block that is used twice is copied.
-  const bool copy = readable < kPanel || (!w.packed && rows > kTileRows) ||
-                    (sizeof(T) < sizeof(float) && rows >= kWidenFromRows);
-  const auto at = [&](int k, int p) {
-    return static_cast<const T*>(w.data) + p * w.panel_stride() + k * w.row_stride();
-  };
-
-  std::fill_n(work, rows * kPanel, 0.0f);
-  for (int k = 0; k < w.in; k += kDepth) {
-    const Block<T> block{at(k, panel), w.row_stride(), std::min(kDepth, w.in - k)};
-    const T* next = k + kDepth < w.in ? at(k + kDepth, panel) : at(0, panel + 1);
-    const Rest ahead{reinterpret_cast<const char*>(next), w.row_stride() * int64_t{sizeof(T)},
-                     kDepth, 0};
-    if (copy) {
-      const Block<float> wide = widen_block(block, readable, work + rows * kPanel);
-      multiply_block<kLines>(rows, x.from_column(k), wide, work, ahead);
-    } else {
-      multiply_block<kLines>(rows, x.from_column(k), block, work, ahead);
+void multiply_packed(const Matrix& w, const Share<Inputs>& share) {
+  const Tiling tiling(share.rows);
+  const int step = ceil_div(kPanel * sizeof(T), tiling.passes());
+  const T* weights = static_cast<const T*>(w.data) + share.first_panel * w.panel_stride();
+  const Inputs* x = share.x;
+  for (int k = 0; k < w.in; k += kDepth, weights += kDepth * kPanel) {
+    const Block<T> block{weights, kPanel, std::min(kDepth, w.in - k)};
+    Ahead ahead{reinterpret_cast<const char*>(weights + kDepth * kPanel), step};
+    float* sums = share.sums;
+    for (int tile = 0; tile < tiling.tiles; ++tile) {
+      const int rows = tiling.rows(tile);
+      multiply_rows<true>(rows, x->values, block, sums, ahead);
+      x += rows;
+      sums += rows * kPanel;
     }
   }
-  for (int r = 0; r < rows; ++r) {
-    finish_row(a, panel, y[r], [&](int column) { return in_order<T>(work + r * kPanel, column); });
+}
+
+template <class T>
+void multiply_plain(const Matrix& w, const Share<Inputs>& share) {
+  const Tiling tiling(share.rows);
+  const int depth = tiling.tiles == 1 ? kPlainDepth : kDepth;
+  const int64_t row_bytes = w.row_stride() * sizeof(T);
+  float* spare = share.sums + share.panels * share.rows * kPanel;
+  for (int k = 0; k < w.in; k += depth) {
+    float* sums = share.sums;
+    for (int panel = share.first_panel; panel < share.first_panel + share.panels; ++panel) {
+      const Block<T> block{static_cast<const T*>(w.data) + w.offset(k, panel * kPanel),
+                           w.row_stride(), std::min(depth, w.in - k)};
+      const char* next = reinterpret_cast<const char*>(block.data) + depth * row_bytes;
+      const float* x = share.x[int64_t{k / kDepth} * share.rows].values + k % kDepth;
+      const int columns = std::min(kPanel, w.out - panel * kPanel);
+      if (tiling.tiles == 1 && columns == kPanel) {
+        Ahead ahead{next, row_bytes};
+        multiply_rows<false>(share.rows, x, block, sums, ahead);
+        sums += share.rows * kPanel;
+        continue;
+      }
+      // A plain matrix's rows share cache sets, so a block that is used twice is copied.
+      const Block<float> wide = widen_block(block, columns, spare);
+      for (int tile = 0; tile < tiling.tiles; ++tile) {
+        const int rows = tiling.rows(tile);
+        Ahead ahead{next, row_bytes};
+        multiply_rows<false>(rows, x, wide, sums, ahead);
+        x += rows * kDepth;
+        sums += rows * kPanel;
+      }
+    }
+  }
+}
+
+template <class T>
+void compute(const Linear& a, const Share<Inputs>& share) {
+  (a.weight.packed ? multiply_packed<T> : multiply_plain<T>)(a.weight, share);
+  const float* sums = share.sums;
+  for (int panel = share.first_panel; panel < share.first_panel + share.panels; ++panel) {
+    for (int r = 0; r < share.rows; ++r, sums += kPanel) {
+      finish_row(a, panel, share.y[r], [&](int column) { return in_order<T>(sums, column); });
+    }
   }
 }
 
@@ -196,26 +207,11 @@ void compute_panel(const Linear& a, int panel, Rows x, Rows y, int rows, float* 
 void linear(const Linear& a, const Workshop& shop) {
   const Matrix& w = a.weight;
   if (w.is_int8()) return linear_int8(a, shop);
-  // The odd number of cache lines keeps a tile's rows in different sets.
-  const int64_t stride = round_up(w.in, 32) + 16;
-  const int most = std::clamp<int64_t>(kStagedBytes / (stride * 4), kWidenFromRows, kMaxStagedRows);
-  const int group = ceil_div(a.rows, ceil_div(a.rows, most));
-  const int threads = shop.threads_for(int64_t{w.in} * w.out * std::min(a.rows, kTileRows));
-  const int64_t per_thread = (group + kDepth) * kPanel;
-  float* memory =
-      reinterpret_cast<float*>(shop.scratch(4 * (group * stride + threads * per_thread)));
-  const Rows staged{memory + threads * per_thread, stride};
-
-  for (int first = 0; first < a.rows; first += group) {
-    const int rows = std::min(group, a.rows - first);
-    normalize({{a.x[first], a.x.stride}, staged, rows, w.in, a.norm}, shop);
-    with_type(w.dtype, [&](auto type) {
-      parallel_for(threads, ceil_div(w.out, kPanel), [&](int panel, int thread) {
-        compute_panel<decltype(type)>(a, panel, staged, {a.y[first], a.y.stride}, rows,
-                                      memory + thread * per_thread);
-      });
-    });
-  }
+  const int panels = !w.packed && a.rows <= kTileRows ? kPlainPanels : 1;
+  with_type(w.dtype, [&](auto type) {
+    share_out<Inputs>(a, shop, panels, kDepth * kPanel,
+                      [&](const Share<Inputs>& share) { compute<decltype(type)>(a, share); });
+  });
 }
 
 }  // namespace pf::cpu::PF_ISA

@@ -3,28 +3,23 @@
 // per lane. A group's sum is exact, and the groups are added in order, so a row's bits do not
 // depend on its batch.
 #include "cpu/linear.h"
-#include "cpu/thread_pool.h"
 
 namespace pf::cpu::PF_ISA {
 namespace {
 
-constexpr int kTileRows = 4;
-constexpr int64_t kStagedBytes = 256 << 10;
-constexpr int kMaxStagedRows = 32 * kTileRows;
-
-constexpr int tile_vectors(int rows) {
-  int vectors = kPanel / kLanes;
-  while (rows * vectors > kRegisters * 3 / 4 - 2) vectors /= 2;
-  return vectors;
-}
+// A product needs a register on its way to the sum, so tiles are lower than for floats.
+constexpr int kTileRows = kRegisters == 16 ? 4 : 6;
 
 // One group of one row's inputs.
 struct Inputs {
-  int16_t values[kGroup];
+  static constexpr int kSize = kGroup;
+  int16_t values[kSize];
   float scale;
+
+  void set(const float* x, int count);
 };
 
-void quantise(const float* x, int count, Inputs& to) {
+void Inputs::set(const float* x, int count) {
   using Shorts = int16_t __attribute__((vector_size(sizeof(Vec) / 2)));
   Vec v[kGroup / kLanes];
   // Compared as integers, so that a NaN is the largest and reaches the scale.
@@ -36,13 +31,13 @@ void quantise(const float* x, int count, Inputs& to) {
     sizes = larger(sizes, Vec(Ints(v[i / kLanes]) & 0x7fffffff));
   }
   const float largest = fold(sizes, larger);
-  to.scale = largest / 32767;
+  scale = largest / 32767;
   PF_UNROLL
   for (int i = 0; i < kGroup; i += kLanes) {
     // Adding 1.5 * 2^23 rounds to an integer and leaves that integer in the low bits.
     const Vec shifted = multiply_add(v[i / kLanes], splat(32767 / largest), splat(0x1.8p23f));
     const Shorts rounded = __builtin_convertvector(Ints(shifted), Shorts);
-    std::memcpy(to.values + i, &rounded, sizeof rounded);
+    std::memcpy(values + i, &rounded, sizeof rounded);
   }
 }
 
@@ -51,7 +46,7 @@ template <int kRows, int kVectors>
 inline void multiply_tile(const Inputs* x, const int8_t* values, const float* scales, float* sums,
                           Ahead& ahead) {
   Ints total[kRows][kVectors] = {};
-  _Pragma("GCC unroll 2") for (int k = 0; k < kGroup; k += 2) {
+  for (int k = 0; k < kGroup; k += 2) {
     ahead.fetch<ceil_div(2 * kVectors * kLanes, kLine)>();
     PF_UNROLL
     for (int v = 0; v < kVectors; ++v) {
@@ -90,52 +85,32 @@ void multiply_rows(int rows, const Inputs* x, const int8_t* block, const float* 
   ahead = own;
 }
 
-// `x` is [groups, rows], and `sums` has room for [rows, 64].
-void compute_panel(const Linear& a, int panel, const Inputs* x, Rows y, int rows, float* sums) {
+void compute_panel(const Linear& a, const Share<Inputs>& share) {
+  const int rows = share.rows, panel = share.first_panel;
+  const Inputs* x = share.x;
+  float* sums = share.sums;
   const int tiles = ceil_div(rows, kTileRows);
   const int passes = tiles * kPanel / (tile_vectors(std::min(rows, kTileRows)) * kLanes);
   const int step = ceil_div(kBlockBytes, passes * kGroup / 2);
-  std::fill_n(sums, rows * kPanel, 0.0f);
   for (int group = 0; group < a.weight.groups(); ++group, x += rows) {
     const int8_t* block = a.weight.block(panel, group);
     const auto* stored = reinterpret_cast<const BFloat*>(block + kBlockValues);
     alignas(kLine) float scales[kPanel];
     for (int c = 0; c < kPanel; ++c) scales[c] = widen(stored[c]);
-    Ahead ahead{reinterpret_cast<const char*>(block + kBlockBytes + 2 * kPanel), step};
+    Ahead ahead{reinterpret_cast<const char*>(block + kBlockBytes), step};
     for (int row = 0; row < rows; row += kTileRows) {
       multiply_rows(rows - row, x + row, block, scales, sums + row * kPanel, ahead);
     }
   }
   for (int r = 0; r < rows; ++r) {
-    finish_row(a, panel, y[r], [&](int column) { return load(sums + r * kPanel + column); });
+    finish_row(a, panel, share.y[r], [&](int column) { return load(sums + r * kPanel + column); });
   }
 }
 
 }  // namespace
 
 void linear_int8(const Linear& a, const Workshop& shop) {
-  const Matrix& w = a.weight;
-  const int64_t row_bytes = int64_t{w.groups()} * sizeof(Inputs);
-  const int most = std::clamp<int64_t>(kStagedBytes / row_bytes, 4 * kTileRows, kMaxStagedRows);
-  const int batch = round_up(ceil_div(a.rows, ceil_div(a.rows, most)), kTileRows);
-  const int threads = shop.threads_for(int64_t{w.in} * w.out * std::min(a.rows, kTileRows));
-  // A thread's memory holds a normalised row, and later a panel's sums.
-  const int64_t per_thread = std::max(batch * kPanel, round_up(w.in, kPanel));
-  auto* work = reinterpret_cast<float*>(shop.scratch(4 * threads * per_thread + batch * row_bytes));
-  auto* staged = reinterpret_cast<Inputs*>(work + threads * per_thread);
-
-  for (int first = 0; first < a.rows; first += batch) {
-    const int rows = std::min(batch, a.rows - first);
-    parallel_for(std::min(threads, shop.threads_for(rows * w.in)), rows, [&](int row, int thread) {
-      const float* x = normalized(a, first + row, work + thread * per_thread);
-      for (int k = 0; k < w.in; k += kGroup) {
-        quantise(x + k, w.in - k, staged[int64_t{k / kGroup} * rows + row]);
-      }
-    });
-    parallel_for(threads, ceil_div(w.out, kPanel), [&](int panel, int thread) {
-      compute_panel(a, panel, staged, {a.y[first], a.y.stride}, rows, work + thread * per_thread);
-    });
-  }
+  share_out<Inputs>(a, shop, 1, 0, [&](const Share<Inputs>& share) { compute_panel(a, share); });
 }
 
 }  // namespace pf::cpu::PF_ISA
