@@ -35,6 +35,16 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} is {value!r}; it must be a string")
+    try:
+        value.encode()
+    except UnicodeError as error:
+        raise ValueError(f"{name} is not valid Unicode: {error}") from None
+    return value
+
+
 def choice(name: str, value: _T, choices: Collection[Any]) -> _T:
     if value not in list(choices):
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
@@ -51,4 +61,6 @@ def sequence(name: str, value: Any) -> list[Any]:
 
 def token_ids(name: str, value: Any, vocabulary: int) -> list[int]:
     ids = sequence(name, value)
+    if all(type(token) is int and 0 <= token < vocabulary for token in ids):
+        return ids  # Ten times as fast as naming each.
     return [integer(f"{name}[{i}]", token, 0, vocabulary - 1) for i, token in enumerate(ids)]

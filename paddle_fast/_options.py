@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from . import _checks
@@ -29,140 +30,245 @@ OPTIONS: dict[str, Any] = {
     "no_repeat_ngram_size": 0,
     "bad_words_ids": [],
     "stop_words_ids": [],
+    "stop_strings": [],
 }
 
 MAX_BEAMS = 1024
+
+Words = Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True)
 class Search:
     fields: dict[str, Any]  # of the request
     copies: int  # Sampling decodes each input this many times.
+    varying: Sequence[str] = ()  # the options that differ by row
 
     @property
     def sample(self) -> bool:
         return bool(self.fields.get("sample"))
 
-
-def _words(name: str, value: Any, vocabulary: int) -> list[list[int]]:
-    listed = enumerate(_checks.sequence(name, value))
-    words = [_checks.token_ids(f"{name}[{i}]", word, vocabulary) for i, word in listed]
-    if [] in words:
-        raise ValueError(f"{name}[{words.index([])}] is empty; a word needs at least one id")
-    return words
+    @property
+    def reads_text(self) -> bool:
+        """Whether the request needs the bytes of each token."""
+        return "stop_texts" in self.fields
 
 
-def _flat(words: list[list[int]]) -> list[int] | None:
-    return [number for word in words for number in (len(word), *word)] or None
+def listed(value: Any) -> list[Any]:
+    """The values of a field that has one, or one for each row."""
+    return value if isinstance(value, list) else [value]
 
 
-def _refuse(given: Mapping[str, Any], names: list[str], reason: str) -> None:
-    for name in names:
-        neutral = [OPTIONS[name], 0] if name == "top_k" else [OPTIONS[name]]
-        if name in given and given[name] not in neutral:
-            raise ValueError(f"{name}={given[name]!r} would have no effect: {reason}")
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _lengths(profile: Profile, given: Mapping[str, Any], o: Mapping[str, Any]) -> dict[str, Any]:
-    own_limit = "max_new_tokens" in given
-    most = _checks.integer("max_new_tokens", o["max_new_tokens"], 1)
-    if not own_limit:
-        most = min(most, profile.max_positions or most)
-    least = _checks.integer("min_new_tokens", o["min_new_tokens"])
-    relative = profile.relative_length and not own_limit
-    if "min_new_tokens" in given and least > most and not relative:
-        raise ValueError(f"min_new_tokens is {least}; it must not exceed max_new_tokens, {most}")
-    return {"max_new_tokens": most, "min_new_tokens": least, "relative_length": relative}
+class _Values:
+    """The caller's options over the checkpoint's, over the defaults."""
 
+    def __init__(self, profile: Profile, options: Mapping[str, Any], rows: int | None) -> None:
+        for name in options:
+            if name not in OPTIONS:
+                close = difflib.get_close_matches(name, OPTIONS, 1, 0.4)
+                known = f"the options are {', '.join(OPTIONS)}"
+                hint = f"did you mean {close[0]}?" if close else known
+                raise TypeError(f"there is no generation option {name!r}; {hint}")
+        self.given = {name: _plain(value) for name, value in options.items() if value is not None}
+        self._values = {**OPTIONS, **profile.defaults, **self.given}
+        self._rows, self.copies = rows, 1
+        self.varying: list[str] = []
 
-def _constraints(profile: Profile, o: Mapping[str, Any]) -> dict[str, Any]:
-    size, ends = profile.vocabulary, o["eos_token_id"]
-    if hasattr(ends, "__len__"):
-        end_ids = _checks.token_ids("eos_token_id", ends, size)
-    else:
-        end_ids = [_checks.integer("eos_token_id", ends, 0, size - 1)]
-    # As in transformers, an end token cannot be banned outright.
-    bad = _words("bad_words_ids", o["bad_words_ids"], size)
-    return {
-        "start_id": profile.start_id,
-        "fill_id": end_ids[0] if end_ids else profile.start_id,
-        "first_id": profile.first_id,
-        "last_id": profile.last_id,
-        "end_ids": end_ids or None,
-        "bad_words": _flat([word for word in bad if len(word) > 1 or word[0] not in end_ids]),
-        "stop_words": _flat(_words("stop_words_ids", o["stop_words_ids"], size)),
-        "no_repeat_ngram_size": _checks.integer("no_repeat_ngram_size", o["no_repeat_ngram_size"]),
-        "repetition_penalty": _checks.real("repetition_penalty", o["repetition_penalty"]),
-        "presence_penalty": _checks.real("presence_penalty", o["presence_penalty"]),
-    }
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
 
-
-def _beam_search(rule: str, given: Mapping[str, Any], o: Mapping[str, Any]) -> dict[str, Any]:
-    fields = {"rule": rule, "diversity_rate": _checks.real("diversity_rate", o["diversity_rate"])}
-    if rule == "v1":
-        reason = "this model's beam search, PaddleNLP's v1, ranks by the plain sum"
-        _refuse(given, ["early_stopping"], reason)
-        if given.get("length_penalty", 0) != 0:  # The plain sum is what a penalty of 0 gives.
+    def by_row(self, name: str, check: Callable[[str, Any], Any]) -> list[Any]:
+        """A checked value for each row of the request."""
+        values = self[name]
+        self.varying.append(name)
+        if self._rows not in (None, len(values)):
             raise ValueError(
-                f"length_penalty={o['length_penalty']!r} would have no effect: {reason}"
+                f"{name} has {len(values)} entries; it needs one for each of {self._rows} inputs"
             )
-        return fields
-    fields["length_penalty"] = _checks.real("length_penalty", o["length_penalty"])
-    if rule == "v2":
-        _refuse(given, ["early_stopping"], "PaddleNLP's v2 beam search has its own stopping rule")
-    elif o["early_stopping"] == "never":
-        fields["early_stopping"] = "never"
-    else:
-        stopping = _checks.choice("early_stopping", o["early_stopping"], [False, True, "never"])
-        fields["early_stopping"] = bool(stopping)
+        checked = [check(f"{name}[{row}]", value) for row, value in enumerate(values)]
+        return [value for value in checked for _ in range(self.copies)]
+
+    def number(self, name: str, check: Callable[[str, Any], Any] = _checks.real) -> Any:
+        """One number, or a list with one for each row of the request."""
+        if isinstance(self[name], list):
+            return self.by_row(name, check) or OPTIONS[name]  # A field cannot be an empty list.
+        return check(name, self[name])
+
+    def refuse(self, name: str, reason: str, neutral: Sequence[Any] = ()) -> None:
+        if name in self.given and any(
+            value not in (neutral or [OPTIONS[name]]) for value in listed(self[name])
+        ):
+            raise ValueError(f"{name}={self[name]!r} would have no effect: {reason}")
+
+
+def word_fields(key: str, lists: Sequence[Words]) -> dict[str, list[int]]:
+    """The request's fields for one list of words, or for one list in each row."""
+    parts = [[number for word in words for number in (len(word), *word)] for words in lists]
+    if not any(parts):
+        return {}
+    if len(parts) == 1:
+        return {key: parts[0]}
+    return {key: [n for part in parts for n in part], f"{key}.sizes": list(map(len, parts))}
+
+
+def _word_lists(o: _Values, name: str, vocabulary: int) -> list[Words]:
+    def check(name: str, value: Any) -> Words:
+        entries = enumerate(_checks.sequence(name, value))
+        words = [_checks.token_ids(f"{name}[{i}]", word, vocabulary) for i, word in entries]
+        if [] in words:
+            raise ValueError(f"{name}[{words.index([])}] is empty; a word needs at least one id")
+        return words
+
+    entries = _checks.sequence(name, o[name])
+    nested = any(isinstance(e, list) and e and isinstance(e[0], list) for e in entries)
+    if nested or (len(entries) > 1 and all(entry == [] for entry in entries)):
+        return o.by_row(name, check)
+    return [check(name, entries)]
+
+
+def _stop_texts(o: _Values) -> list[Words]:
+    def check(name: str, value: Any) -> Words:
+        texts = [value] if isinstance(value, str) else _checks.sequence(name, value)
+        if not all(isinstance(text, str) for text in texts):
+            raise TypeError(f"{name} is {value!r}; it must be a string or a list of strings")
+        if "" in texts:
+            raise ValueError(f"{name} holds an empty string; a stop needs at least one character")
+        return [_checks.text(name, text).encode() for text in texts]
+
+    if any(isinstance(entry, list) for entry in listed(o["stop_strings"])):
+        return o.by_row("stop_strings", check)
+    return [check("stop_strings", o["stop_strings"])]
+
+
+def end_ids(value: Any, vocabulary: int) -> list[int]:
+    if isinstance(value, list):
+        return _checks.token_ids("eos_token_id", value, vocabulary)
+    return [_checks.integer("eos_token_id", value, 0, vocabulary - 1)]
+
+
+def _lengths(profile: Profile, o: _Values) -> dict[str, Any]:
+    own_limit = "max_new_tokens" in o.given
+    most = o.number("max_new_tokens", partial(_checks.integer, low=1))
+    if not own_limit:
+        if profile.max_length and "max_new_tokens" not in profile.defaults:
+            most = profile.max_length
+        most = min(most, profile.max_positions or most)
+    least = o.number("min_new_tokens", _checks.integer)
+    relative = profile.relative_length and not own_limit
+    if "min_new_tokens" in o.given and not relative:
+        lows, highs = listed(least), listed(most)
+        for row in range(max(len(lows), len(highs))):
+            if (low := lows[row % len(lows)]) > (high := highs[row % len(highs)]):
+                raise ValueError(
+                    f"min_new_tokens is {low}; it must not exceed max_new_tokens, {high}"
+                )
+    fields = {"max_new_tokens": most, "min_new_tokens": least, "relative_length": relative}
+    if profile.decoder_only:
+        by_total = not own_limit and "max_new_tokens" not in profile.defaults
+        totals = [profile.max_positions, profile.max_length if by_total else None]
+        fields["max_positions"] = min(filter(None, totals), default=None)
     return fields
 
 
-def resolve(profile: Profile, options: Mapping[str, Any]) -> Search:
-    """An option that the caller gives takes effect or is refused; a checkpoint's may lie idle."""
-    for name in options:
-        if name not in OPTIONS:
-            close = difflib.get_close_matches(name, OPTIONS, 1, 0.4)
-            hint = f"did you mean {close[0]}?" if close else f"the options are {', '.join(OPTIONS)}"
-            raise TypeError(f"there is no generation option {name!r}; {hint}")
-    given = {name: value for name, value in options.items() if value is not None}
-    o = {**OPTIONS, **profile.defaults, **given}
+def _constraints(profile: Profile, o: _Values) -> dict[str, Any]:
+    size = profile.vocabulary
+    ends = end_ids(o["eos_token_id"], size)
+    # As in transformers, an end token cannot be banned outright.
+    bad = [
+        [word for word in words if len(word) > 1 or word[0] not in ends]
+        for words in _word_lists(o, "bad_words_ids", size)
+    ]
+    return {
+        "start_id": profile.start_id,
+        "fill_id": ends[0] if ends else profile.start_id or 0,
+        "first_id": profile.first_id,
+        "last_id": profile.last_id,
+        "end_ids": ends or None,
+        **word_fields("bad_words", bad),
+        **word_fields("stop_words", _word_lists(o, "stop_words_ids", size)),
+        **word_fields("stop_texts", _stop_texts(o)),
+        "no_repeat_ngram_size": o.number("no_repeat_ngram_size", _checks.integer),
+        "repetition_penalty": o.number("repetition_penalty"),
+        "presence_penalty": o.number("presence_penalty"),
+    }
+
+
+def _beam_search(rule: str, o: _Values) -> dict[str, Any]:
+    fields = {"rule": rule, "diversity_rate": o.number("diversity_rate")}
+    if rule == "v1":
+        reason = "this model's beam search, PaddleNLP's v1, ranks by the plain sum"
+        o.refuse("early_stopping", reason)
+        o.refuse("length_penalty", reason, [0])  # The plain sum is what a penalty of 0 gives.
+        return fields
+    fields["length_penalty"] = o.number("length_penalty")
+    if rule == "v2":
+        o.refuse("early_stopping", "PaddleNLP's v2 beam search has its own stopping rule")
+    else:
+        stopping = _checks.choice("early_stopping", o["early_stopping"], [False, True, "never"])
+        fields["early_stopping"] = stopping if stopping == "never" else bool(stopping)
+    return fields
+
+
+def _method(o: _Values) -> tuple[bool, int]:
+    """Whether to sample, and the beams. What the caller asks for replaces the checkpoint's."""
     sample = _checks.flag("do_sample", o["do_sample"])
     beams = _checks.integer("num_beams", o["num_beams"], 1, MAX_BEAMS)
+    if not sample or beams == 1:
+        return sample, beams
+    if ("do_sample" in o.given) == ("num_beams" in o.given):
+        raise ValueError(f"do_sample=True needs num_beams=1, not {beams}")
+    return (True, 1) if "do_sample" in o.given else (False, beams)
+
+
+def resolve(profile: Profile, options: Mapping[str, Any], rows: int | None = None) -> Search:
+    """An option that the caller gives takes effect or is refused; a checkpoint's may lie idle.
+
+    An option that differs by row must have `rows` values, if that number is known.
+    """
+    o = _Values(profile, options, rows)
+    sample, beams = _method(o)
     returned = _checks.integer("num_return_sequences", o["num_return_sequences"], 1)
-    fields = {"rule": "v1", **_lengths(profile, given, o), **_constraints(profile, o)}
-
-    # A method that the caller asks for replaces the checkpoint's.
-    if sample and beams > 1:
-        if ("do_sample" in given) == ("num_beams" in given):
-            raise ValueError(f"do_sample=True needs num_beams=1, not {beams}")
-        sample, beams = (True, 1) if "do_sample" in given else (False, beams)
-
+    o.copies = returned if sample else 1
+    fields = {"rule": "v1", **_lengths(profile, o), **_constraints(profile, o)}
     if sample:
-        fields["sample"] = True
-        fields["top_k"] = _checks.integer("top_k", o["top_k"])
-        fields |= {name: _checks.real(name, o[name]) for name in ("temperature", "top_p")}
+        fields |= {"sample": True, "top_k": o.number("top_k", _checks.integer)}
+        fields |= {name: o.number(name) for name in ("temperature", "top_p")}
     else:
-        _refuse(given, ["temperature", "top_k", "top_p"], "it needs do_sample=True")
-        if returned > beams and "num_return_sequences" in given:
+        for name, neutral in [("temperature", [1]), ("top_k", [0, 50]), ("top_p", [1])]:
+            o.refuse(name, "it needs do_sample=True", neutral)
+        if returned > beams and "num_return_sequences" in o.given:
             raise ValueError(
                 f"num_return_sequences is {returned}; without sampling it must not exceed "
                 f"num_beams, {beams}"
             )
     if beams > 1 or (profile.rule == "v2" and not sample):
-        fields |= _beam_search(profile.rule, given, o)
+        fields |= _beam_search(profile.rule, o)
         fields["renormalize"] = profile.renormalize or None
     else:
-        unused = ["length_penalty", "early_stopping", "diversity_rate"]
-        _refuse(given, unused, "it needs num_beams above 1")
+        for name in ("length_penalty", "early_stopping", "diversity_rate"):
+            o.refuse(name, "it needs num_beams above 1")
     fields |= {"beams": beams, "returned": min(returned, beams)}
-    return Search(fields, returned if sample else 1)
+    return Search(fields, o.copies, o.varying)
+
+
+def with_one_hypothesis(profile: Profile, options: Mapping[str, Any], user: str) -> Profile:
+    """A profile that searches greedily or samples once, for a `user` that cannot revise tokens."""
+    for name in ("num_beams", "num_return_sequences"):
+        if options.get(name) not in (None, 1):
+            raise ValueError(f"{name} is {options[name]!r}; {user} follows one hypothesis a row")
+    defaults = {**profile.defaults, "num_beams": 1, "num_return_sequences": 1}
+    return replace(profile, defaults=defaults, rule=profile.rule.replace("v2", "v1"))
 
 
 def with_defaults(profile: Profile, options: Mapping[str, Any]) -> Profile:
     """A profile that, given no options, searches as `profile` does given these."""
     search = resolve(profile, options)
-    given = {name: value for name, value in options.items() if value is not None}
     method = {"do_sample": search.sample, "num_beams": search.fields["beams"]}
-    defaults = {**profile.defaults, **given, **method}
+    defaults = {**profile.defaults, **_Values(profile, options, None).given, **method}
     return replace(profile, defaults=defaults, relative_length=search.fields["relative_length"])

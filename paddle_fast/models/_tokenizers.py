@@ -11,12 +11,28 @@ from typing import Any, Protocol
 import sentencepiece
 import tokenizers
 
+from ._chat import ChatTemplate, read_chat_template
 from ._config import Config, read_text
+
+# Byte-level vocabularies spell each byte as a character: itself if that is visible in Latin-1,
+# and otherwise the next free one from U+0100.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(0x100)) - set(_VISIBLE)))
+}
 
 
 class Tokenizer(Protocol):
+    chat: ChatTemplate | None
+
     def encode(self, text: str) -> list[int]:
         """A source's ids, special tokens included."""
+
+    def encode_output(self, text: str, continues: bool) -> list[int]:
+        """An output's ids. Text that `continues` other text gains no special tokens."""
+
+    def spell(self, vocabulary: int) -> list[bytes]:
+        """The UTF-8 bytes that each id adds in the middle of an output."""
 
     def decode(self, ids: Sequence[int]) -> str:
         """An output's text, without special tokens."""
@@ -42,15 +58,40 @@ class JsonTokenizer:
             tokenizer.no_truncation()
             tokenizer.no_padding()
         self._tokenizer = tokenizer
+        self.chat = read_chat_template(path.parent)
 
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text).ids)
+
+    def encode_output(self, text: str, continues: bool) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=not continues).ids)
+
+    def spell(self, vocabulary: int) -> list[bytes]:
+        # Decoders trim the start of a text, so each token is decoded after another.
+        anchor = self.encode_output("a", continues=True)
+        start = len(self._tokenizer.decode(anchor, skip_special_tokens=False))
+
+        def spelling(token: int) -> bytes:
+            if (piece := self._tokenizer.id_to_token(token)) is None:
+                return b""  # The model's vocabulary is padded beyond the tokenizer's.
+            text = self._tokenizer.decode([*anchor, token], skip_special_tokens=False)[start:]
+            if "\ufffd" not in text or "\ufffd" in piece:
+                return text.encode()
+            # It holds part of a character, as a fallback byte or in the byte-level alphabet.
+            fallback = re.fullmatch("<0x(..)>", piece)
+            return (
+                bytes.fromhex(fallback[1]) if fallback else bytes(map(_BYTE_OF.__getitem__, piece))
+            )
+
+        return list(map(spelling, range(vocabulary)))
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=True)
 
     def save(self, folder: Path) -> dict[str, Any]:
         (folder / "tokenizer.json").write_text(self.definition, "utf-8")
+        if self.chat:
+            self.chat.save(folder)
         return {"kind": "json"}
 
 
@@ -58,6 +99,7 @@ class MarianTokenizer:
     """A SentencePiece model for each language, whose pieces a vocab.json numbers."""
 
     _SPECIAL = ("</s>", "<unk>", "<pad>")
+    chat: ChatTemplate | None = None
 
     def __init__(self, folder: Path) -> None:
         self._source, self._target = (_pieces(folder / f"{s}.spm") for s in ("source", "target"))
@@ -75,6 +117,13 @@ class MarianTokenizer:
         pieces = [language[0]] if language else []
         pieces += self._source.encode(text[language.end() if language else 0 :], out_type=str)
         return [self._ids.get(piece, self._ids["<unk>"]) for piece in [*pieces, "</s>"]]
+
+    def encode_output(self, text: str, continues: bool) -> list[int]:
+        pieces = self._target.encode(text, out_type=str) + ([] if continues else ["</s>"])
+        return [self._target_ids.get(piece, self._ids["<unk>"]) for piece in pieces]
+
+    def spell(self, vocabulary: int) -> list[bytes]:
+        return [self._words.get(i, "").replace("\u2581", " ").encode() for i in range(vocabulary)]
 
     def decode(self, ids: Sequence[int]) -> str:
         text = self._target.decode_pieces([self._words[i] for i in ids if i in self._words])
@@ -99,15 +148,26 @@ def _pieces(path: Path) -> Any:
 class WordTokenizer:
     """PaddleNLP's scripts: text is already split into BPE pieces, and stays so."""
 
+    chat: ChatTemplate | None = None
+
     def __init__(
         self, source: Sequence[str], target: Sequence[str], bos_id: int, eos_id: int, unk_id: int
     ) -> None:
         self.source, self.target = source, target
         self.bos_id, self.eos_id, self.unk_id = bos_id, eos_id, unk_id
         self._ids = {word: index for index, word in enumerate(source)}
+        self._target_ids = {word: index for index, word in enumerate(target)}
 
     def encode(self, text: str) -> list[int]:
         return [*(self._ids.get(word, self.unk_id) for word in text.split()), self.eos_id]
+
+    def encode_output(self, text: str, continues: bool) -> list[int]:
+        ids = [self._target_ids.get(word, self.unk_id) for word in text.split()]
+        return ids if continues else [*ids, self.eos_id]
+
+    def spell(self, vocabulary: int) -> list[bytes]:
+        words = (self.decode([i]) for i in range(vocabulary))
+        return [f" {word}".encode() if word else b"" for word in words]
 
     def decode(self, ids: Sequence[int]) -> str:
         # A checkpoint's vocabulary may be padded beyond the file's.
