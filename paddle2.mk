@@ -15,4 +15,4 @@ test-paddle2: .venv-paddle2/.installed $(if $(CUDA_MAJOR),build/cublas)
 	$(if $(CUDA_MAJOR),$(WITH_CUDA)) .venv-paddle2/bin/python -m custom_ops.build $(NATIVE)
 	@# The tests that need PaddleNLP would be skipped if it did not import.
 	.venv-paddle2/bin/python -c 'import zlib, paddlenlp'
-	.venv-paddle2/bin/pytest -q $(PADDLE2_TESTS) $(ARGS)
+	.venv-paddle2/bin/pytest -q --disable-warnings $(PADDLE2_TESTS) $(ARGS)

@@ -3,9 +3,12 @@
 import os
 import subprocess
 import sys
+import time
 
+import paddle
 import pytest
 
+from custom_ops import build
 from paddle_fast.ops import _core, _library
 
 from . import tiny
@@ -32,11 +35,58 @@ def output(*arguments, **environment):
     return start(*arguments, **environment).communicate()[0]
 
 
-def test_two_first_uses_at_once_in_an_awkward_folder(tmp_path):
+def test_killed_build_and_then_four_first_uses_at_once_in_an_awkward_folder(tmp_path):
     cache = tmp_path / "naïve 缓存 $HOME"
-    for process in [start(DECODE, PADDLE_FAST_CACHE=cache) for _ in range(2)]:
+    killed = start(DECODE, PADDLE_FAST_CACHE=cache)
+    # By now the compiler has been started, and it outlives its parent.
+    while not any(cache.glob("*/*/build")):
+        assert killed.poll() is None
+        time.sleep(0.05)
+    killed.kill()
+    killed.communicate()
+    assert not any(cache.glob(f"*/{_library.OP_LIBRARY}"))
+
+    # Paddle's import needs the first folder. Nothing else may be written, as in a read-only home.
+    home = tmp_path / "home"
+    (home / ".cache/paddle/dataset").mkdir(parents=True)
+    before = set(home.rglob("*"))
+    settings = {"PADDLE_FAST_CACHE": cache, "HOME": home, "CCACHE_DISABLE": 1}
+    for process in [start(DECODE, **settings) for _ in range(4)]:
         assert process.communicate()[0].endswith("[[[6, 1]]]\n")
+    assert set(home.rglob("*")) == before
     assert len(list(cache.glob(f"*/{_library.OP_LIBRARY}"))) == 1
+
+
+@pytest.mark.parametrize("change", ["paddle", "header"])
+def test_cached_library_is_not_used_after_a_change(change, tmp_path, monkeypatch):
+    built = _library.build()
+    monkeypatch.setenv("CXX", "no-such-g++")
+    assert _library.build() == built
+    if change == "paddle":
+        monkeypatch.setattr(paddle.version, "full_version", "9.0.0")
+    else:
+        shim, header = _library._SOURCES
+        (tmp_path / header.name).write_text(header.read_text() + "\n")
+        monkeypatch.setattr(_library, "_SOURCES", [shim, tmp_path / header.name])
+    with pytest.raises(RuntimeError, match="compiles its ops on first use"):
+        _library.build()
+
+
+def test_core_is_compiled_again_after_a_header_is_edited(tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "OBJECTS", tmp_path / "objects")
+    (tmp_path / "unit.cc").write_text('#include "a header.h"\nconst char* text() { return TEXT; }')
+    for text in ("before the edit", "after the edit"):
+        (tmp_path / "a header.h").write_text(f'#define TEXT "{text}"')
+        made = build.Unit(tmp_path / "unit.cc", build.cpp_command([])).compile()
+        assert text.encode() in made.read_bytes()
+
+
+def test_without_network(tiny_folder, tmp_path):
+    code = "import sys, paddle_fast as pf; print(pf.load(sys.argv[1]).generate('w7').texts)"
+    code += "; pf.load('google-t5/t5-small')"
+    printed = output(code, tiny_folder, HF_HUB_OFFLINE=1, HF_HUB_CACHE=tmp_path / "empty")
+    assert "[['w6']]" in printed
+    assert "'google-t5/t5-small' is not a folder, and Hugging Face did not supply it" in printed
 
 
 def test_prebuilt_library_needs_no_compiler_and_a_missing_compiler_is_named(tmp_path):

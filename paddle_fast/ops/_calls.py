@@ -10,6 +10,7 @@ import paddle
 from paddle.base.layer_helper import LayerHelper
 
 from ._core import ERRORS
+from ._exit import unless_exiting
 from ._records import number_inputs, record
 
 Tensor = Any  # paddle.Tensor in eager mode; a Variable or a Value in a static graph.
@@ -26,7 +27,8 @@ def _run(
     """
     if paddle.in_dynamic_mode():
         try:
-            return paddle.base.core.eager._run_custom_op(op, *inputs.values(), *attributes.values())
+            run = paddle.base.core.eager._run_custom_op
+            return unless_exiting(run, op, *inputs.values(), *attributes.values())
         except Exception as error:
             marked = _MARKED_ERROR.search(str(error))
             if marked is None:

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 import warnings
 from pathlib import Path
@@ -80,13 +81,14 @@ def build() -> Path:
     folder = cache_folder() / f"{paddle_build()}-{digest.hexdigest()[:16]}"
     if (folder / OP_LIBRARY).exists():
         return folder / OP_LIBRARY
-    work = folder / "work"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock"):
             if not (folder / OP_LIBRARY).exists():
-                shutil.rmtree(work, ignore_errors=True)
-                work.mkdir()
+                # A killed build's compiler may still be writing, so its folder is never reused.
+                for stale in folder.glob("work*"):
+                    shutil.rmtree(stale, ignore_errors=True)
+                work = Path(tempfile.mkdtemp(prefix="work", dir=folder))
                 _compile(work)
                 (folder / STAMP).write_text(paddle_build())
                 (work / core.name).replace(folder / core.name)
