@@ -15,6 +15,7 @@ SAVED = {
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "no final newline": lambda text: text.rstrip("\n").encode(),
+    "trailing spaces": lambda text: text.replace("\n", " \n").encode(),
     "blank lines at the end": lambda text: f"{text}\n\n".encode(),
 }
 TEXT = [tiny.text(row) for row in tiny.ROWS[:6]] + [tiny.WORDS[-1]]

@@ -186,7 +186,7 @@ class WordTokenizer:
 
 
 def read_words(path: Path) -> list[str]:
-    return read_text(path).removesuffix("\n").split("\n")
+    return [line.rstrip(" \t") for line in read_text(path).removesuffix("\n").split("\n")]
 
 
 def read_tokenizer(folder: Path, kind: str, **ids: int) -> Tokenizer:
