@@ -11,6 +11,7 @@ from . import _checks, _options
 from .models._checkpoint import Profile
 from .models._packing import DTYPES
 from .models._tokenizers import Tokenizer
+from .ops import _core
 
 _FORMS = "strings, lists of ids, or an integer tensor [batch, length]"
 
@@ -108,6 +109,7 @@ def read_sources(
             )
         return _grid(rows, mask, None)
     read = [read_row(f"inputs[{i}]", row, profile, tokenizer) for i, row in enumerate(rows)]
+    _core.check_lengths("SOURCE", {f"inputs[{i}]": len(ids) for i, ids in enumerate(read)})
     return ragged(read, profile)
 
 
@@ -135,7 +137,9 @@ def _one_for_each(
 ) -> np.ndarray:
     if len(rows) != batch:
         raise ValueError(f"{name} has {len(rows)} rows; it needs one for each of {batch} inputs")
-    return padded([read(f"{name}[{i}]", row) for i, row in enumerate(rows)], -1)
+    ids = [read(f"{name}[{i}]", row) for i, row in enumerate(rows)]
+    _core.check_lengths("OUTPUT", {f"{name}[{i}]": len(row) for i, row in enumerate(ids)})
+    return padded(ids, -1)
 
 
 def read_prefixes(prefix_ids: Any, batch: int, vocabulary: int) -> np.ndarray:

@@ -33,7 +33,6 @@ OPTIONS: dict[str, Any] = {
     "stop_strings": [],
 }
 
-MAX_BEAMS = 1024
 
 Words = Sequence[Sequence[int]]
 
@@ -218,7 +217,7 @@ def _beam_search(rule: str, o: _Values) -> dict[str, Any]:
 def _method(o: _Values) -> tuple[bool, int]:
     """Whether to sample, and the beams. What the caller asks for replaces the checkpoint's."""
     sample = _checks.flag("do_sample", o["do_sample"])
-    beams = _checks.integer("num_beams", o["num_beams"], 1, MAX_BEAMS)
+    beams = _checks.integer("num_beams", o["num_beams"], 1)
     if not sample or beams == 1:
         return sample, beams
     if ("do_sample" in o.given) == ("num_beams" in o.given):

@@ -155,7 +155,7 @@ def test_checkpoint_that_does_not_fit_changes_nothing():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"beam_size": 0}, "beam_size is 0; it must be from 1 to 1024"),
+        ({"beam_size": 0}, "beam_size is 0; it must be at least 1"),
         ({"beam_search_version": "v3"}, "'v3'; it must be one of 'v1', 'v2'"),
         ({"n_head": 5}, "n_head is 5; it must divide d_model, 64"),
         ({"eos_id": 60}, "eos_id is 60; it must be from 0 to 59"),

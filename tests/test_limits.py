@@ -1,10 +1,35 @@
 """Input past a stated limit is refused before any work, and each limit can be moved."""
 
+import tracemalloc
+
 import pytest
 
 import paddle_fast as pf
 
 from . import tiny
+from .test_t5 import saved_model
+
+
+@pytest.fixture(scope="module")
+def t5(tmp_path_factory):
+    """It has no position table to set a limit of its own."""
+    folder = tmp_path_factory.mktemp("t5")
+    saved_model(folder)
+    return pf.load(folder)
+
+
+@pytest.mark.parametrize("name", ["inputs", "prefix_ids"])
+def test_row_of_100_000_tokens_among_short_ones(t5, name):
+    rows = {"inputs": [[5, 1]] * 3000, "prefix_ids": [[]] * 3000}
+    rows[name][7] = [5] * 100_000
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=rf"{name}\[7\] has 100000 tokens; the limit is 32768"):
+            t5.generate(**rows)
+        assert tracemalloc.get_traced_memory()[1] < 10e6  # Padded, the rows would be 2.4 GB.
+    finally:
+        tracemalloc.stop()
+    assert len(t5.generate([[5, 1]], min_new_tokens=3, max_new_tokens=3).sequences[0][0]) == 3
 
 
 def test_memory_of_one_call(tiny_folder, monkeypatch):

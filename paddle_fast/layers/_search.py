@@ -9,7 +9,6 @@ from typing import Any
 import paddle
 
 from .. import _checks
-from .._options import MAX_BEAMS
 from .._tensors import place_of, require_tensor
 from ..ops._calls import Decoded, Tensor, fusion_decoding
 
@@ -74,7 +73,7 @@ def beam_search(
 ) -> SearchSettings:
     fields = {
         "rule": _checks.choice("beam_search_version", version, _BEAM_RULES.values()),
-        "beams": _checks.integer("beam_size", beam_size, 1, MAX_BEAMS),
+        "beams": _checks.integer("beam_size", beam_size, 1),
         "returned": beam_size,
         "length_penalty": _checks.real("alpha", alpha),
         "diversity_rate": _checks.real("diversity_rate", diversity_rate),

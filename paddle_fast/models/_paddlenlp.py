@@ -68,7 +68,7 @@ def _stacks(config: Config) -> tuple[list[Record], list[Record]]:
     return stack("encoder", layer), stack("decoder", replace(layer, cross_heads=heads))
 
 
-def _tokenizer(config: Config, profile: Profile) -> WordTokenizer | None:
+def _tokenizer(config: Config, profile: Profile, bos_id: int) -> WordTokenizer | None:
     folder = config.path.parent
     paths = [folder / f"{side}_vocab.txt" for side in ("src", "trg")]
     if not any(path.exists() for path in paths):
@@ -78,7 +78,7 @@ def _tokenizer(config: Config, profile: Profile) -> WordTokenizer | None:
     source = read_vocabulary(paths[0], profile.source_vocabulary)
     target = read_vocabulary(paths[1], profile.vocabulary)
     unk_id = config.token("unk_idx", min(len(source), len(target)), 2)
-    return WordTokenizer(source, target, profile.start_id, profile.defaults["eos_token_id"], unk_id)
+    return WordTokenizer(source, target, bos_id, profile.defaults["eos_token_id"], unk_id)
 
 
 def _strategy(config: Config) -> tuple[str, dict[str, Any]]:
@@ -134,4 +134,6 @@ def load(folder: Path) -> Checkpoint:
         and config.flag("use_rel_len", False),
     )
     records = t.translation_model(*_stacks(config), (source, target), positions, shared, pad_id)
-    return Checkpoint(records, tensors, [t.SOURCE_EMBEDDING], profile, _tokenizer(config, profile))
+    return Checkpoint(
+        records, tensors, [t.SOURCE_EMBEDDING], profile, _tokenizer(config, profile, bos_id)
+    )

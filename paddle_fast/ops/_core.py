@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Mapping
 from pathlib import Path
 
 NATIVE = Path(__file__).parent / "native"
@@ -47,7 +48,20 @@ def library_path() -> Path:
 
 
 def describe() -> dict[str, str]:
-    """isa: the instruction set in use; isas: all that would run; threads; cuda: 0 or 1."""
+    """isa: the instruction set in use; isas: all that would run; threads; cuda: 0 or 1;
+    and each limit, under the name of its environment variable.
+    """
     call = Call()
     call.run(ctypes.CDLL(str(library_path())), "pf_describe")
     return dict(field.split("=") for field in call.message.decode().split())
+
+
+def check_lengths(kind: str, lengths: Mapping[str, int]) -> None:
+    """The core's limit on a SOURCE or an OUTPUT, for rows that are not yet padded into a tensor."""
+    variable = f"PADDLE_FAST_MAX_{kind}"
+    limit = int(describe()[variable])
+    for name, length in lengths.items():
+        if length > limit:
+            raise ValueError(
+                f"{name} has {length} tokens; the limit is {limit}, which {variable} raises"
+            )
