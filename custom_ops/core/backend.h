@@ -32,13 +32,21 @@ class Backend {
 
   virtual void embed(const Embed&) = 0;
   virtual void normalize(const Normalize&) = 0;
+  virtual void rotate(const Rotate&) = 0;
   virtual void linear(const Linear&) = 0;
+  virtual void routed(const Routed&) = 0;
   virtual void append(const Append&) = 0;
   virtual void attend(const Attend&) = 0;
   virtual void top_k(const TopK&) = 0;
   virtual void sample(const Sample&) = 0;
   virtual void convert(const Convert&) = 0;
   virtual void fingerprint(const Fingerprint&) = 0;
+
+  // The two have one cache, and the same sequences and positions. A back end may fuse them.
+  virtual void append_and_attend(const Append& fresh, const Attend& attention) {
+    append(fresh);
+    attend(attention);
+  }
 
   // The three kernels of search_rules.h. `schedule` returns the step's number of rows.
   virtual int schedule(const Search&) = 0;

@@ -1,5 +1,6 @@
-// pf_forward: one pass of a stack over dense hidden states, with the caller's caches.
+// pf_forward: one pass of a stack over a dense batch, with the caller's caches.
 #include <algorithm>
+#include <numeric>
 
 #include "core/entries.h"
 #include "core/stack.h"
@@ -7,33 +8,6 @@
 
 namespace pf {
 namespace {
-
-struct Caches {
-  std::vector<KeyValues> list;
-  std::optional<int> self_capacity, memory_capacity;
-};
-
-// The records after the first give one cache for each attention.
-Caches view_caches(const Job& job, const std::vector<const Attention*>& attentions, int batch) {
-  const size_t given = job.records.size() - 1;
-  const bool cross =
-      std::any_of(attentions.begin(), attentions.end(), [](const auto* a) { return a->cross; });
-  require(given == attentions.size() || (given == 0 && !cross), "the request has ", given,
-          " caches; the stack needs one for each of its ", attentions.size(), " attentions");
-  Caches caches;
-  for (size_t i = 0; i < given; ++i) {
-    const Attention& a = *attentions[i];
-    const CacheView view =
-        view_cache(job.records[1 + i], job.inputs, batch, a.cache_heads, a.head_size);
-    std::optional<int>& capacity = a.cross ? caches.memory_capacity : caches.self_capacity;
-    require(capacity.value_or(view.capacity) == view.capacity, "one layer's cache has ",
-            capacity.value_or(0), " positions and another's ", view.capacity,
-            "; they must be equal");
-    capacity = view.capacity;
-    caches.list.push_back(view.cache);
-  }
-  return caches;
-}
 
 // The first cache position that the pass writes. Unless told, it writes the last ones.
 int read_step(const Job& job, int capacity, int tokens) {
@@ -61,6 +35,97 @@ Mask read_mask(const Job& job, const char* key, const std::vector<const Attentio
   return mask;
 }
 
+// A field of shape [T] or [B, T], as one number for each token, from 0 to under `limit`.
+std::vector<int32_t> read_per_token(const Job& job, const char* key, int batch, int tokens,
+                                    int limit) {
+  const Tensor& tensor = job.request().tensor(key, job.inputs);
+  if (!has_shape(tensor, {tokens})) require_shape(key, tensor, {batch, tokens});
+  const std::vector<int64_t> given = job.backend.download_integers(key, tensor);
+  for (int64_t value : given) {
+    require(value >= 0 && value < limit, key, " holds ", value, "; they go from 0 to ", limit - 1);
+  }
+  std::vector<int32_t> values(int64_t{batch} * tokens);
+  for (size_t r = 0; r < values.size(); ++r) values[r] = given[r % given.size()];
+  return values;
+}
+
+// Where the tokens stand among the keys.
+struct Placement {
+  std::vector<int32_t> place;  // Per token.
+  std::vector<int32_t> keys;   // Per batch entry.
+  int max_keys;
+  bool first_step;
+};
+
+Placement place_tokens(const Job& job, const Caches& caches, int batch, int tokens) {
+  Record& request = job.request();
+  if (!caches.self_capacity || !request.has("places")) {
+    const int step = read_step(job, caches.self_capacity.value_or(tokens), tokens);
+    return {Grid(batch, tokens, step).position, std::vector(batch, step + tokens), step + tokens,
+            step == 0};
+  }
+  const int capacity = *caches.self_capacity;
+  Placement p{read_per_token(job, "places", batch, tokens, capacity), std::vector(batch, 1), 1,
+              true};
+  for (int b = 0; b < batch && tokens > 0; ++b) {
+    std::vector<int32_t> own(&p.place[b * tokens], &p.place[b * tokens] + tokens);
+    std::sort(own.begin(), own.end());
+    const auto twice = std::adjacent_find(own.begin(), own.end());
+    if (twice != own.end())
+      fail(PF_INVALID, "row ", b, " writes cache position ", *twice, " twice");
+    p.keys[b] = own.back() + 1;
+    p.max_keys = std::max(p.max_keys, p.keys[b]);
+  }
+  const Tensor* mask = request.optional_tensor("self_mask", job.inputs);
+  if (const int64_t keys = mask && mask->rank > 0 ? mask->shape[mask->rank - 1] : 1; keys != 1) {
+    require(keys >= p.max_keys && keys <= capacity, "the mask covers ", keys,
+            " keys; it must cover from ", p.max_keys, " to the cache's ", capacity);
+    p.max_keys = static_cast<int>(keys);
+    p.keys.assign(batch, p.max_keys);
+  }
+  return p;
+}
+
+std::vector<int32_t> read_positions(const Job& job, const Stack& stack, const Placement& placement,
+                                    int batch, int tokens) {
+  const int limit = stack.embedding ? stack.embedding->max_positions : kMaxSize;
+  if (job.request().has("positions")) return read_per_token(job, "positions", batch, tokens, limit);
+  for (int place : placement.place) {
+    require(place < limit, "a token is at position ", place, "; the model has positions for ",
+            limit);
+  }
+  return placement.place;
+}
+
+// What the embedding looks up: the caller's ids, or else the rows of the caller's vectors.
+std::vector<int32_t> read_tokens(const Job& job, const Stack& stack, const Tensor& input) {
+  std::vector<int32_t> tokens(input.shape[0] * input.shape[1]);
+  std::iota(tokens.begin(), tokens.end(), 0);
+  if (input.rank == 3) return tokens;
+  const std::vector<int64_t> ids = job.backend.download_integers("tokens", input);
+  for (int32_t& at : tokens) {
+    require_token(ids[at], stack.embedding->table.out, "token", at / input.shape[1],
+                  at % input.shape[1]);
+    at = static_cast<int32_t>(ids[at]);
+  }
+  return tokens;
+}
+
+const Tensor& read_input(const Job& job, const Stack& stack) {
+  if (stack.embedding && job.request().has("tokens")) {
+    const Tensor& tokens = job.request().tensor("tokens", job.inputs);
+    require_shape("tokens", tokens, {kAny, kAny});
+    return tokens;
+  }
+  const Tensor& hidden = job.request().tensor("hidden", job.inputs);
+  require_float("the input", hidden);
+  require_shape("the input", hidden, {kAny, kAny, stack.width});
+  // A graph infers the output's dtype from the input's alone.
+  require(!stack.head || hidden.dtype == PF_FLOAT32, "the input is ", hidden,
+          "; for logits it must be float32");
+  return hidden;
+}
+
 }  // namespace
 
 void forward(const Job& job) {
@@ -68,25 +133,30 @@ void forward(const Job& job) {
   Record& request = job.request();
   const std::vector<Stack> stacks = read_model(job.call, backend);
   const Stack& stack = stacks[0];
-  require(stacks.size() == 1 && !stack.embedding && !stack.head,
-          "a forward pass takes one stack, without embedding or head");
+  require(stacks.size() == 1, "a forward pass takes one stack, not an encoder and a decoder");
 
-  const Tensor& input = request.tensor("hidden", job.inputs);
-  require_float("the input", input);
-  require_shape("the input", input, {kAny, kAny, stack.width});
+  const Tensor& input = read_input(job, stack);
   const int batch = checked_size("the batch", {input.shape[0]});
   const int tokens = checked_size("the length", {input.shape[1]});
+  Limit::source().check(tokens, "the input has ", tokens, " positions");
+  Pass pass;
+  pass.rows = checked_size("batch x length", {batch, tokens});
 
   const std::vector<const Attention*> attentions = stack.attentions();
   const Caches caches = view_caches(job, attentions, batch);
-  const int step = read_step(job, caches.self_capacity.value_or(tokens), tokens);
-  const int memory_length = caches.memory_capacity.value_or(0);
+  require(caches.memory_capacity || !stack.reads_memory(), "cross-attention needs caches");
+  Placement placement = place_tokens(job, caches, batch, tokens);
+  const int keys = placement.max_keys, memory_length = caches.memory_capacity.value_or(0);
+  if (const Tensor* tensor = request.optional_tensor("lengths", job.inputs)) {
+    placement.keys = read_lengths(backend, "length", tensor, batch, keys);
+  }
+  const std::vector<int32_t> positions = read_positions(job, stack, placement, batch, tokens);
+  const std::vector<int32_t> ids = read_tokens(job, stack, input);
 
-  Pass pass;
-  pass.rows = checked_size("batch x length", {batch, tokens});
   pass.caches = caches.list;
-  pass.self.max_keys = step + tokens;
-  pass.self.mask = read_mask(job, "self_mask", attentions, false, batch, tokens, step + tokens);
+  pass.self.max_keys = keys;
+  pass.self.mask = read_mask(job, "self_mask", attentions, false, batch, tokens, keys);
+  pass.self.alone = tokens == 1;
   pass.memory.max_keys = memory_length;
   pass.self.in_runs = pass.memory.in_runs = tokens >= 8;
   pass.memory.mask = read_mask(job, "memory_mask", attentions, true, batch, tokens, memory_length);
@@ -95,17 +165,19 @@ void forward(const Job& job) {
   std::vector<int32_t> memory_lengths(batch);
   if (caches.memory_capacity) {
     const Tensor* lengths = request.optional_tensor("memory_lengths", job.inputs);
-    memory_lengths = read_lengths(backend, lengths, batch, memory_length);
+    memory_lengths = read_lengths(backend, "memory length", lengths, batch, memory_length);
     memory = request.optional_tensor("memory", job.inputs);
     if (memory) require_shape("the memory", *memory, {batch, memory_length, stack.memory_width});
   }
   job.require_all_read();
 
-  void* output = backend.allocate(0, input);
+  const int dtype = input.rank == 3 ? input.dtype : PF_FLOAT32;
+  const int width = stack.head ? stack.head->projection.weight.out : stack.width;
+  void* output = backend.allocate(0, tensor_like(dtype, {batch, tokens, width}));
   if (pass.rows == 0) return;
 
   // The memory's keys and values are computed at step 0 and read from the cache after it.
-  if (memory && step == 0) {
+  if (memory && placement.first_step) {
     const int rows = checked_size("batch x memory length", {batch, memory_length});
     const Grid grid(batch, memory_length, 0);
     fill_memory_caches(backend, stack,
@@ -113,26 +185,26 @@ void forward(const Job& job) {
                        backend.upload(grid.entry), backend.upload(grid.position), pass.caches);
   }
 
-  const Grid grid(batch, tokens, step);
-  std::vector<int32_t> columns(4 * int64_t{pass.rows});  // Four arrays, uploaded at once.
+  PassTable table;
   for (int r = 0; r < pass.rows; ++r) {
-    columns[r] = grid.position[r];
-    columns[pass.rows + r] = pass.caches.empty() ? grid.entry[r] * tokens : grid.entry[r];
-    columns[2 * pass.rows + r] = causal ? grid.position[r] + 1 : step + tokens;
-    columns[3 * pass.rows + r] = memory_lengths[grid.entry[r]];
+    const int b = r / tokens, place = placement.place[r];
+    table.add({ids[r], place, positions[r], pass.caches.empty() ? b * tokens : b,
+               std::min(placement.keys[b], causal ? place + 1 : keys), b, memory_lengths[b]});
   }
-  pass.position = backend.upload(columns);
-  pass.self.sequence = pass.memory.sequence = pass.position + pass.rows;
-  pass.self.visible = pass.position + 2 * pass.rows;
-  pass.memory.visible = pass.position + 3 * pass.rows;
+  const int32_t* looked_up = table.upload(backend, pass);
 
   StackRunner runner(backend, stack, pass.rows);
   const Rows hidden = runner.hidden();
-  const int64_t count = element_count(input);
-  backend.convert({input.data, hidden.data, input.dtype, PF_FLOAT32, count});
+  const int64_t count = int64_t{pass.rows} * stack.width;
+  if (stack.embedding) {
+    runner.embed(looked_up, pass, input.rank == 3 ? backend.as_float32("hidden", input) : nullptr);
+  } else {
+    backend.convert({input.data, hidden.data, input.dtype, PF_FLOAT32, count});
+  }
   runner.run(pass);
+  if (stack.head) return runner.project(pass.rows, {static_cast<float*>(output), width});
   runner.finish(pass.rows, hidden);
-  backend.convert({hidden.data, output, PF_FLOAT32, input.dtype, count});
+  backend.convert({hidden.data, output, PF_FLOAT32, dtype, count});
 }
 
 }  // namespace pf

@@ -33,7 +33,7 @@ void encode(Backend& backend, const std::vector<Stack>& stacks, const Sources& s
             const std::vector<KeyValues>& caches) {
   Pass pass;
   pass.rows = sources.rows();
-  pass.position = backend.upload(sources.position);
+  pass.place = pass.position = backend.upload(sources.position);
   pass.self.sequence = backend.upload(sources.first_row);
   Rows memory;
   if (sources.memory) {
@@ -87,8 +87,9 @@ void decode(const Job& job, const GenerationRequest& request, const Stack& stack
   const Rows logits{backend.temporary<float>(product({s.slots(), logit_stride})), logit_stride};
 
   Pass pass;
-  pass.position = s.rows.position;
+  pass.place = pass.position = s.rows.position;
   pass.self = {s.rows.slot, s.rows.visible, limit, s.options.beams > 1 ? s.ancestry : nullptr, {}};
+  pass.self.alone = true;
   pass.memory = {s.rows.memory_start, s.rows.memory_length, request.sources.width, nullptr, {}};
   pass.caches = state.caches;
 

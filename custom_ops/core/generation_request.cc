@@ -13,11 +13,6 @@ constexpr int kMaxBeams = 1024;
 constexpr int kMaxEndIds = 64;
 constexpr int kMaxNewTokens = 1 << 20;
 
-void require_token(int64_t id, int vocabulary, const char* what, int row, int column) {
-  require(id >= 0 && id < vocabulary, what, " id ", id, " at row ", row, ", column ", column,
-          " is outside the vocabulary; ids go from 0 to ", vocabulary - 1);
-}
-
 // A token is kept if the mask says so or, without a mask, if it is not the pad id.
 Sources pack_sources(const Job& job, const Embedding& embedding) {
   const Tensor& source = job.request().tensor("source", job.inputs);
@@ -67,7 +62,7 @@ Sources view_memory(const Job& job, const Stack& decoder) {
   s.width = checked_size("the source length", {s.memory->shape[1]});
   checked_size("batch x source length", {batch, s.width});
   const Tensor* lengths = job.request().optional_tensor("memory_lengths", job.inputs);
-  s.length = read_lengths(job.backend, lengths, batch, s.width);
+  s.length = read_lengths(job.backend, "memory length", lengths, batch, s.width);
   const Grid grid(batch, s.width, 0);
   s.position = grid.position;
   for (int b : grid.entry) s.first_row.push_back(b * s.width);

@@ -2,6 +2,8 @@
 // elements, and all sums are float32. Outputs overlap no input unless a contract says so.
 #pragma once
 
+#include <math.h>
+
 #include "core/matrix.h"
 
 namespace pf {
@@ -26,11 +28,23 @@ struct Norm {
   const float* bias = nullptr;  // [width], or null for zeros
 };
 
-// y = norm(x). y may be x.
+// y = norm(x), or y += norm(x). y may be x.
 struct Normalize {
   Rows x, y;
   int rows, width;
   Norm norm;
+  bool add = false;
+};
+
+// In place, on rows of query heads followed by key heads: each head is normalised, and then its
+// elements j and j + head_size / 2 turn by the angle position * frequencies[j] and are scaled.
+struct Rotate {
+  Rows x;
+  int rows, query_heads, key_heads, head_size;
+  Norm query_norm, key_norm;
+  const float* frequencies;  // [head_size / 2], or null for the norms alone
+  float scale;
+  const int32_t* position;
 };
 
 // y[r] = scale * column tokens[r] of table + positions[position[r]].
@@ -43,14 +57,21 @@ struct Embed {
   float scale;
   int zero_id;             // This token looks up as zeros; -1 for none.
   const float* positions;  // [n, width], or null
+  // If given, row tokens[r] of these stands in for the scaled column.
+  const float* vectors = nullptr;
 };
 
 enum class Activation { kNone, kRelu, kGelu, kGeluTanh, kSilu };
 enum class Combine { kStore, kAdd, kMultiply };
 
+PF_SHARED float combined(Combine combine, float old, float value) {
+  return combine == Combine::kStore ? value : combine == Combine::kAdd ? old + value : old * value;
+}
+
 // y (=, += or *=) activation(scale * norm(x) @ weight + bias).
 // On the CPU each element is summed in the order of `in`, whatever the rows and threads.
-// On a GPU, many rows times 16-bit weights round norm(x) to that type, scaled to stay in range.
+// On a GPU, many rows times 16-bit weights round norm(x) to that type, scaled to stay in range;
+// with 8-bit weights, both sides are rounded to float16.
 struct Linear {
   Rows x, y;
   int rows = 0;
@@ -61,6 +82,34 @@ struct Linear {
   Activation activation = Activation::kNone;
   Combine combine = Combine::kStore;
   float cap = 0;  // Above 0, the activation is followed by cap * tanh(. / cap).
+};
+
+// A Linear without a norm, in which each row has an expert of its own, and no other is read. Expert
+// e's columns start at panel e * ceil(out / 64) of a packed matrix, and its bias at e * out.
+struct Routed {
+  Linear linear;  // Of expert 0.
+  int experts;
+  // Row r's expert and its router logit are at r * stride.
+  const int32_t* expert;
+  const float* logit;
+  int stride;
+  const float* log_sum_exp;  // If given, results are multiplied by e^(logit - log_sum_exp[r]).
+
+  // A router that saw NaN lists no valid expert. Its log-sum-exp passes the NaN on.
+  PF_SHARED int expert_of(int row) const {
+    const int e = expert[int64_t{row} * stride];
+    return e >= 0 && e < experts ? e : 0;
+  }
+  PF_SHARED float share_of(int row) const {
+    return log_sum_exp ? expf(logit[int64_t{row} * stride] - log_sum_exp[row]) : 1;
+  }
+  PF_SHARED Linear linear_of(int e) const {
+    Linear own = linear;
+    const int out = linear.weight.out;
+    own.weight = linear.weight.columns(e * ceil_div(out, kPanel), out);
+    if (own.bias) own.bias += int64_t{e} * out;
+    return own;
+  }
 };
 
 // The keys or the values of one attention. A head's elements lie in chunks, `chunk_stride` apart;
@@ -85,7 +134,8 @@ struct KeyValues {
   int heads = 0, head_size = 0;
 };
 
-// Writes row r of keys and values [rows, heads * head_size] at (sequence[r], position[r]).
+// Writes row r of keys and values [rows, heads * head_size] at (sequence[r], position[r]). A row
+// whose sequence is negative is skipped.
 struct Append {
   Rows keys, values;
   int rows;
@@ -115,6 +165,7 @@ struct Span {
   const int32_t* ancestry = nullptr;
   Mask mask;
   bool in_runs = false;  // A hint: many neighbouring rows are of one sequence, as in a prompt.
+  bool alone = false;    // A promise: no row sees a key that another row of this pass writes.
 
   PF_SHARED int holder(int own_sequence, int position) const {
     return ancestry ? ancestry[int64_t{own_sequence} * max_keys + position] : own_sequence;
@@ -132,17 +183,24 @@ struct DistanceBias {
   }
 };
 
-// y = softmax(scale * queries . keys + bias + mask) @ values, per head. Query head h reads cache
-// head h / (heads / cache.heads). A row that sees no key, or only keys at -infinity, gets zeros.
+// y = softmax(cap(scale * queries . keys) + bias + mask) @ values, per head. Query head h reads
+// cache head h / (heads / cache.heads). A row that sees no key, or only keys at -infinity, gets
+// zeros.
 struct Attend {
   Rows queries, y;  // [rows, heads * head_size]
   int rows, heads;
   float scale;
   KeyValues cache;
   Span span;
-  const int32_t* position;  // of each query; read only for `bias`
+  const int32_t* position;  // of each query; read only for `bias` and `window`
   DistanceBias bias;
+  int window = 0;  // Above 0, a row sees no key before its position - window + 1.
+  float cap = 0;   // As in Linear.
 
+  PF_SHARED int first_key(int row) const {
+    return window > 0 && position[row] >= window ? position[row] - window + 1 : 0;
+  }
+  PF_SHARED float capped(float score) const { return cap > 0 ? cap * tanhf(score / cap) : score; }
   PF_SHARED float score_offset(int row, int head, int key) const {
     const float masked = span.mask.data ? span.mask.row(row, head)[key * span.mask.key_stride] : 0;
     return masked + (bias.data ? bias.at(head, key - position[row]) : 0);

@@ -1,5 +1,7 @@
 #include "core/model.h"
 
+#include <algorithm>
+
 namespace pf {
 namespace {
 
@@ -27,7 +29,14 @@ Attention read_attention(Record& record, WeightReader& weights, const Stack& sta
                 weights.projection("v", source_width, a.cache_width())};
   }
   a.out = weights.projection("out", a.query_width(), stack.width);
-  if (!a.cross) a.bias = weights.optional_distance_bias(a.heads);
+  a.cap = weights.soft_cap();
+  if (a.cross) return a;
+  a.bias = weights.optional_distance_bias(a.heads);
+  a.window = record.integer("window", 1, kMaxSize, 0);
+  a.query_norm = weights.optional_norm("query_norm", a.head_size);
+  a.key_norm = weights.optional_norm("key_norm", a.head_size);
+  a.rotary = weights.optional_rotary(a.head_size);
+  if (a.rotary) a.rotary_scale = record.real("rotary_scale", 1);
   return a;
 }
 
@@ -39,21 +48,44 @@ FeedForward read_feed_forward(Record& record, WeightReader& weights, int width) 
   return f;
 }
 
+Experts read_experts(Record& record, WeightReader& weights, int width) {
+  const int count = record.size("count"), inner = record.size("inner");
+  return {count,
+          record.integer("chosen", 1, count),
+          weights.activation(),
+          weights.projection("router", width, count),
+          weights.first_expert("up", width, inner, count),
+          weights.first_expert("down", inner, width, count)};
+}
+
+std::optional<Adapter> read_adapter(Record& record, WeightReader& weights, int width) {
+  if (!record.has("adapter")) return {};
+  const int inner = record.size("adapter.inner");
+  return Adapter{record.choice<bool>("adapter", {"pre", "post"}),
+                 weights.optional_norm("adapter.norm", width),
+                 {Activation::kSilu, weights.projection("adapter.up", width, inner),
+                  weights.projection("adapter.down", inner, width), std::nullopt}};
+}
+
 void read_part(Record& record, WeightReader& weights, Stack& stack) {
   const auto add_sublayer = [&](auto body) {
     stack.sublayers.push_back({weights.optional_norm("norm_before", stack.width),
-                               weights.optional_norm("norm_after", stack.width), std::move(body)});
+                               weights.optional_norm("norm_output", stack.width),
+                               weights.optional_norm("norm_after", stack.width),
+                               read_adapter(record, weights, stack.width), std::move(body)});
   };
   const std::string_view kind = record.kind();
   if (kind == "self_attention" || kind == "cross_attention") {
     add_sublayer(read_attention(record, weights, stack));
   } else if (kind == "feed_forward") {
     add_sublayer(read_feed_forward(record, weights, stack.width));
+  } else if (kind == "experts") {
+    add_sublayer(read_experts(record, weights, stack.width));
   } else if (kind == "embedding" && !stack.embedding) {
     stack.embedding = weights.embedding(stack.width);
   } else if (kind == "head" && !stack.head) {
     stack.head = {weights.projection("weight", stack.width, record.size("vocabulary")),
-                  record.real("scale", 1)};
+                  record.real("scale", 1), weights.soft_cap()};
   } else {
     fail(PF_INVALID, "the description has an unknown or repeated record '", kind, "'");
   }
@@ -67,6 +99,11 @@ std::vector<const Attention*> Stack::attentions() const {
     if (const auto* attention = std::get_if<Attention>(&sublayer.body)) found.push_back(attention);
   }
   return found;
+}
+
+bool Stack::reads_memory() const {
+  const std::vector<const Attention*> all = attentions();
+  return std::any_of(all.begin(), all.end(), [](const Attention* a) { return a->cross; });
 }
 
 std::vector<Stack> read_model(const pf_call& call, Backend& backend) {
@@ -117,6 +154,12 @@ Projection WeightReader::projection(const std::string& key, int in, int out) {
   return {matrix(key, in, out), optional_vector(key + ".bias", out)};
 }
 
+Projection WeightReader::first_expert(const std::string& key, int in, int out, int count) {
+  const Matrix all = matrix(key, in, checked_size(name(key), {count, round_up(out, kPanel)}));
+  require(all.packed, name(key), " must be packed");
+  return {all.columns(0, out), optional_vector(key + ".bias", count * out)};
+}
+
 Norm WeightReader::optional_norm(const std::string& key, int width) {
   if (!record_.has(key)) return {};
   const Norm norm{record_.choice<NormKind>(key, {"none", "layer", "rms"}),
@@ -152,6 +195,18 @@ Embedding WeightReader::embedding(int width) {
 
 Activation WeightReader::activation() {
   return record_.choice<Activation>("activation", {"none", "relu", "gelu", "gelu_tanh", "silu"});
+}
+
+float WeightReader::soft_cap() {
+  const float cap = record_.real("soft_cap", 0);
+  require(cap > 0 || !record_.has("soft_cap"), "soft_cap is ", cap, "; it must be above 0");
+  return cap;
+}
+
+const float* WeightReader::optional_rotary(int head_size) {
+  require(head_size % 2 == 0 || !record_.has("rotary"), "head_size is ", head_size,
+          "; rotary positions need an even one");
+  return optional_vector("rotary", head_size / 2);
 }
 
 }  // namespace pf

@@ -23,6 +23,11 @@ struct Attention {
   std::vector<Projection> inputs;
   Projection out;
   DistanceBias bias;
+  int window;
+  float cap;
+  Norm query_norm, key_norm;
+  const float* rotary;
+  float rotary_scale;
 
   int query_width() const { return heads * head_size; }
   int cache_width() const { return cache_heads * head_size; }
@@ -35,10 +40,29 @@ struct FeedForward {
   std::optional<Projection> gate;
 };
 
-// x = after(x + body(before(x)))
+// The `chosen` likeliest of `count` plain feed-forwards, each times its probability.
+struct Experts {
+  int count, chosen;
+  Activation activation;
+  Projection router;
+  Projection up, down;  // Of expert 0; the others follow, as Routed says.
+};
+
+// y + g(norm(y)) or, if `post`, y + norm(g(y)).
+struct Adapter {
+  bool post;
+  Norm norm;
+  FeedForward g;
+};
+
+// x = after(x + output(adapter(body(before(x)))))
 struct Sublayer {
-  Norm before, after;
-  std::variant<Attention, FeedForward> body;
+  Norm before, output, after;
+  std::optional<Adapter> adapter;
+  std::variant<Attention, FeedForward, Experts> body;
+
+  // Whether the body's last product can add straight into x.
+  bool adds_directly() const { return !adapter && output.kind == NormKind::kNone; }
 };
 
 struct Embedding {
@@ -52,7 +76,7 @@ struct Embedding {
 
 struct Head {
   Projection projection;
-  float scale;
+  float scale, cap;
 };
 
 struct Stack {
@@ -64,6 +88,7 @@ struct Stack {
 
   // In order; a pass brings one cache for each.
   std::vector<const Attention*> attentions() const;
+  bool reads_memory() const;
 };
 
 // One stack, or an encoder and then a decoder. Every size is checked against the weights.
@@ -78,10 +103,13 @@ class WeightReader {
   Matrix matrix(const std::string& key, int in, int out);
   const float* optional_vector(const std::string& key, int size);
   Projection projection(const std::string& key, int in, int out);
+  Projection first_expert(const std::string& key, int in, int out, int count);
   Norm optional_norm(const std::string& key, int width);
   DistanceBias optional_distance_bias(int heads);
   Embedding embedding(int width);
   Activation activation();
+  float soft_cap();
+  const float* optional_rotary(int head_size);
 
  private:
   std::string name(const std::string& key) const;

@@ -17,6 +17,8 @@ class Probe {
     rows_ = request_.size("rows");
     if (kernel == "embed") return launch(&Backend::embed, embed());
     if (kernel == "normalize") return launch(&Backend::normalize, normalize());
+    if (kernel == "rotate") return launch(&Backend::rotate, rotate());
+    if (kernel == "routed") return launch(&Backend::routed, routed());
     if (kernel == "linear") return launch(&Backend::linear, linear());
     if (kernel == "append") return launch(&Backend::append, append());
     if (kernel == "attend") return launch(&Backend::attend, attend());
@@ -76,13 +78,41 @@ class Probe {
 
   Normalize normalize() {
     const int width = request_.size("width");
-    return {rows("x", width), rows("y", width), rows_, width,
-            weights_.optional_norm("norm", width)};
+    return {
+        rows("x", width),    rows("y", width), rows_, width, weights_.optional_norm("norm", width),
+        request_.flag("add")};
   }
 
-  Linear linear() {
+  Rotate rotate() {
+    const int heads = request_.size("heads"), key_heads = request_.size("cache_heads");
+    const int size = request_.size("head_size");
+    return {rows("x", checked_size("the width", {heads + key_heads, size})),
+            rows_,
+            heads,
+            key_heads,
+            size,
+            weights_.optional_norm("query_norm", size),
+            weights_.optional_norm("key_norm", size),
+            weights_.optional_rotary(size),
+            request_.real("rotary_scale", 1),
+            integers("position", {rows_})};
+  }
+
+  Routed routed() {
+    const int experts = request_.size("experts");
+    const bool shared = request_.has("logit");
+    return {linear(experts),
+            experts,
+            integers("expert", {rows_}),
+            shared ? floats("logit", {rows_}) : nullptr,
+            1,
+            shared ? floats("log_sum_exp", {rows_}) : nullptr};
+  }
+
+  Linear linear(int experts = 0) {
     const int in = request_.size("inputs"), out = request_.size("outputs");
-    const Projection p = weights_.projection("weight", in, out);
+    const Projection p = experts > 0 ? weights_.first_expert("weight", in, out, experts)
+                                     : weights_.projection("weight", in, out);
     return {rows("x", in),
             rows("y", out),
             rows_,
@@ -91,7 +121,8 @@ class Probe {
             p.bias,
             request_.real("scale", 1),
             weights_.activation(),
-            request_.choice<Combine>("combine", {"store", "add", "multiply"})};
+            request_.choice<Combine>("combine", {"store", "add", "multiply"}),
+            weights_.soft_cap()};
   }
 
   Append append() {
@@ -122,7 +153,9 @@ class Probe {
             kv,
             span,
             integers("position", {rows_}),
-            weights_.optional_distance_bias(heads)};
+            weights_.optional_distance_bias(heads),
+            request_.integer("window", 1, kMaxSize, 0),
+            weights_.soft_cap()};
   }
 
   TopK top_k() {

@@ -24,26 +24,67 @@ KeyValues float32_cache(const Attention& a, float* keys, float* values, int64_t 
   return {plane(keys), plane(values), PF_FLOAT32, a.cache_heads, a.head_size};
 }
 
+const int32_t* PassTable::upload(Backend& backend, Pass& pass) {
+  const int32_t* ids = nullptr;
+  const std::pair<int32_t Token::*, const int32_t**> fields[] = {
+      {&Token::id, &ids},
+      {&Token::place, &pass.place},
+      {&Token::position, &pass.position},
+      {&Token::sequence, &pass.self.sequence},
+      {&Token::visible, &pass.self.visible},
+      {&Token::memory_sequence, &pass.memory.sequence},
+      {&Token::memory_visible, &pass.memory.visible}};
+  if (tokens_.size() > capacity_) {
+    capacity_ = tokens_.size();
+    device_ = backend.temporary<int32_t>(capacity_ * std::size(fields));
+  }
+  std::vector<int32_t> columns;
+  columns.reserve(tokens_.size() * std::size(fields));
+  for (const auto& [field, column] : fields) {
+    *column = device_ + columns.size();
+    for (const Token& token : tokens_) columns.push_back(token.*field);
+  }
+  backend.upload(device_, columns);
+  pass.rows = size();
+  tokens_.clear();
+  return ids;
+}
+
 StackRunner::StackRunner(Backend& backend, const Stack& stack, int max_rows)
     : backend_(backend), stack_(stack) {
-  int wide = 0, attended = 0;
+  int wide = 0, attended = 0, branch = 0, spare = 0, chosen = 0;
   for (const Sublayer& sublayer : stack.sublayers) {
     if (const auto* a = std::get_if<Attention>(&sublayer.body)) {
       wide = std::max(wide, a->query_width() + 2 * a->cache_width());
       attended = std::max(attended, a->query_width());
+    } else if (const auto* e = std::get_if<Experts>(&sublayer.body)) {
+      wide = std::max({wide, e->up.weight.out, e->count});
+      chosen = std::max(chosen, e->chosen);
+      spare = stack.width;
     } else {
       wide = std::max(wide, std::get<FeedForward>(sublayer.body).up.weight.out);
+    }
+    if (!sublayer.adds_directly()) branch = stack.width;
+    if (sublayer.adapter) {
+      wide = std::max(wide, sublayer.adapter->g.up.weight.out);
+      spare = stack.width;
     }
   }
   hidden_ = buffer(backend, max_rows, stack.width);
   wide_ = buffer(backend, max_rows, round_up(wide, kPanel) + kStridePadding);
   attended_ = buffer(backend, max_rows, attended);
+  branch_ = buffer(backend, max_rows, branch);
+  spare_ = buffer(backend, max_rows, spare);
+  choices_.logits = wide_;
+  choices_.ids = backend.temporary<int32_t>(product({max_rows, chosen}));
+  choices_.values = buffer(backend, max_rows, chosen).data;
+  choices_.log_sum_exp = buffer(backend, max_rows, chosen > 0).data;
 }
 
-void StackRunner::embed(const int32_t* tokens, const Pass& pass) {
+void StackRunner::embed(const int32_t* tokens, const Pass& pass, const float* vectors) {
   const Embedding& e = *stack_.embedding;
-  backend_.embed(
-      {hidden_, pass.rows, tokens, pass.position, e.table, e.scale, e.zero_id, e.positions});
+  backend_.embed({hidden_, pass.rows, tokens, pass.position, e.table, e.scale, e.zero_id,
+                  e.positions, vectors});
   if (e.norm.kind != NormKind::kNone) {
     backend_.normalize({hidden_, hidden_, pass.rows, stack_.width, e.norm});
   }
@@ -52,11 +93,21 @@ void StackRunner::embed(const int32_t* tokens, const Pass& pass) {
 void StackRunner::run(const Pass& pass) {
   const KeyValues* cache = pass.caches.empty() ? nullptr : pass.caches.data();
   for (const Sublayer& sublayer : stack_.sublayers) {
+    const bool direct = sublayer.adds_directly();
+    const Target target =
+        direct ? Target{hidden_, Combine::kAdd} : Target{branch_, Combine::kStore};
     if (const auto* attention = std::get_if<Attention>(&sublayer.body)) {
-      attend(*attention, sublayer.before, pass, cache);
+      attend(*attention, sublayer.before, pass, cache, target);
       if (cache) ++cache;
+    } else if (const auto* experts = std::get_if<Experts>(&sublayer.body)) {
+      route(*experts, sublayer.before, pass.rows, target);
     } else {
-      feed_forward(std::get<FeedForward>(sublayer.body), sublayer.before, pass.rows);
+      feed_forward(std::get<FeedForward>(sublayer.body), sublayer.before, hidden_, pass.rows,
+                   target);
+    }
+    if (sublayer.adapter) adapt(*sublayer.adapter, pass.rows);
+    if (!direct) {
+      backend_.normalize({branch_, hidden_, pass.rows, stack_.width, sublayer.output, true});
     }
     if (sublayer.after.kind != NormKind::kNone) {
       backend_.normalize({hidden_, hidden_, pass.rows, stack_.width, sublayer.after});
@@ -65,31 +116,65 @@ void StackRunner::run(const Pass& pass) {
 }
 
 void StackRunner::attend(const Attention& a, const Norm& norm, const Pass& pass,
-                         const KeyValues* cache) {
+                         const KeyValues* cache, Target target) {
   Rows part = wide_;
   for (size_t i = 0; i < (a.cross ? 1 : a.inputs.size()); ++i) {
     backend_.linear(linear_of(a.inputs[i], hidden_, part, pass.rows, norm));
     part = part.from_column(a.inputs[i].weight.out);
   }
+  if (a.rotary || a.query_norm.kind != NormKind::kNone || a.key_norm.kind != NormKind::kNone) {
+    backend_.rotate({wide_, pass.rows, a.heads, a.cache_heads, a.head_size, a.query_norm,
+                     a.key_norm, a.rotary, a.rotary_scale, pass.position});
+  }
   const Rows keys = wide_.from_column(a.query_width());
   const Rows values = keys.from_column(a.cache_width());
-  if (cache && !a.cross) {
-    backend_.append({keys, values, pass.rows, pass.self.sequence, pass.position, *cache});
-  }
   const KeyValues source =
       cache ? *cache
             : float32_cache(a, keys.data, values.data, keys.stride, a.head_size, keys.stride);
-  backend_.attend({wide_, attended_, pass.rows, a.heads, a.scale, source,
-                   a.cross ? pass.memory : pass.self, pass.position, a.bias});
-  backend_.linear(linear_of(a.out, attended_, hidden_, pass.rows, {}, Combine::kAdd));
+  const Span& span = a.cross ? pass.memory : pass.self;
+  const Attend attention{wide_, attended_,  pass.rows, a.heads,  a.scale, source,
+                         span,  pass.place, a.bias,    a.window, a.cap};
+  if (cache && !a.cross) {
+    backend_.append_and_attend({keys, values, pass.rows, span.sequence, pass.place, source},
+                               attention);
+  } else {
+    backend_.attend(attention);
+  }
+  if (a.cross && pass.watch_memory) pass.watch_memory(attention);
+  backend_.linear(linear_of(a.out, attended_, target.y, pass.rows, {}, target.combine));
 }
 
-void StackRunner::feed_forward(const FeedForward& f, const Norm& norm, int rows) {
-  Linear up = linear_of(f.up, hidden_, wide_, rows, norm);
+void StackRunner::feed_forward(const FeedForward& f, const Norm& norm, Rows x, int rows,
+                               Target target) {
+  Linear up = linear_of(f.up, x, wide_, rows, norm);
   up.activation = f.activation;
   backend_.linear(up);
-  if (f.gate) backend_.linear(linear_of(*f.gate, hidden_, wide_, rows, norm, Combine::kMultiply));
-  backend_.linear(linear_of(f.down, wide_, hidden_, rows, {}, Combine::kAdd));
+  if (f.gate) backend_.linear(linear_of(*f.gate, x, wide_, rows, norm, Combine::kMultiply));
+  backend_.linear(linear_of(f.down, wide_, target.y, rows, {}, target.combine));
+}
+
+void StackRunner::route(const Experts& e, const Norm& norm, int rows, Target target) {
+  backend_.normalize({hidden_, spare_, rows, stack_.width, norm});
+  backend_.linear(linear_of(e.router, spare_, choices_.logits, rows));
+  choices_.rows = rows;
+  choices_.vocabulary = e.count;
+  choices_.count = e.chosen;
+  backend_.top_k(choices_);
+  Linear up = linear_of(e.up, spare_, wide_, rows);
+  up.activation = e.activation;
+  Linear down = linear_of(e.down, wide_, target.y, rows, {}, target.combine);
+  for (int i = 0; i < e.chosen; ++i) {
+    backend_.routed({up, e.count, choices_.ids + i, nullptr, e.chosen, nullptr});
+    backend_.routed(
+        {down, e.count, choices_.ids + i, choices_.values + i, e.chosen, choices_.log_sum_exp});
+    down.combine = Combine::kAdd;
+  }
+}
+
+void StackRunner::adapt(const Adapter& a, int rows) {
+  if (!a.post) return feed_forward(a.g, a.norm, branch_, rows, {branch_, Combine::kAdd});
+  feed_forward(a.g, {}, branch_, rows, {spare_, Combine::kStore});
+  backend_.normalize({spare_, branch_, rows, stack_.width, a.norm, true});
 }
 
 void StackRunner::finish(int rows, Rows out) {
@@ -99,6 +184,7 @@ void StackRunner::finish(int rows, Rows out) {
 void StackRunner::project(int rows, Rows logits) {
   Linear head = linear_of(stack_.head->projection, hidden_, logits, rows, stack_.final_norm);
   head.scale = stack_.head->scale;
+  head.cap = stack_.head->cap;
   backend_.linear(head);
 }
 

@@ -9,11 +9,34 @@ namespace pf {
 // The tokens of one pass.
 struct Pass {
   int rows = 0;
-  const int32_t* position = nullptr;  // [rows]
+  const int32_t* place = nullptr;     // [rows]: among the keys of its sequence
+  const int32_t* position = nullptr;  // [rows]: for position tables and rotation
   Span self, memory;
   // One for each attention of the stack, or none at all: then self-attention reads the keys of this
   // pass, and self.sequence holds the first row of each row's sequence.
   std::vector<KeyValues> caches;
+  // If set, it is shown each cross-attention while the queries are still there.
+  std::function<void(const Attend&)> watch_memory;
+};
+
+// A pass's tokens, listed on the host and uploaded at once.
+class PassTable {
+ public:
+  struct Token {
+    int32_t id, place, position, sequence, visible, memory_sequence, memory_visible;
+  };
+
+  void add(const Token& token) { tokens_.push_back(token); }
+  int size() const { return static_cast<int>(tokens_.size()); }
+
+  // Points the pass at the tokens, returns their ids, and starts an empty list. The next upload
+  // overwrites this one.
+  const int32_t* upload(Backend& backend, Pass& pass);
+
+ private:
+  std::vector<Token> tokens_;
+  int32_t* device_ = nullptr;
+  size_t capacity_ = 0;
 };
 
 // A stack and the buffers for up to `max_rows` tokens.
@@ -24,18 +47,30 @@ class StackRunner {
   // The residual stream: the input and the output of run().
   Rows hidden() const { return hidden_; }
 
-  void embed(const int32_t* tokens, const Pass& pass);
+  // With `vectors`, the tokens number their rows.
+  void embed(const int32_t* tokens, const Pass& pass, const float* vectors = nullptr);
   void run(const Pass& pass);
   void finish(int rows, Rows out);
   void project(int rows, Rows logits);
 
  private:
-  void attend(const Attention&, const Norm&, const Pass&, const KeyValues* cache);
-  void feed_forward(const FeedForward&, const Norm&, int rows);
+  // Where a sublayer's body puts its result.
+  struct Target {
+    Rows y;
+    Combine combine;
+  };
+
+  void attend(const Attention&, const Norm&, const Pass&, const KeyValues* cache, Target);
+  void feed_forward(const FeedForward&, const Norm&, Rows x, int rows, Target);
+  void route(const Experts&, const Norm&, int rows, Target);
+  void adapt(const Adapter&, int rows);
 
   Backend& backend_;
   const Stack& stack_;
   Rows hidden_, wide_, attended_;
+  Rows branch_;     // A body's result, where more happens to it before the residual sum.
+  Rows spare_;      // The experts' input, or an adapter's result before its norm.
+  TopK choices_{};  // Of experts.
 };
 
 // Writes the keys and values of memory row r into each cross-attention's cache, at

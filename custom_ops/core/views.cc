@@ -82,6 +82,25 @@ CacheView view_cache(Record& record, TensorList& inputs, int batch, int heads, i
   return {{keys.plane, values.plane, keys.dtype, heads, head_size}, keys.capacity};
 }
 
+Caches view_caches(const Job& job, const std::vector<const Attention*>& attentions, int batch) {
+  const size_t given = job.records.size() - 1;
+  require(given == attentions.size() || given == 0, "the request has ", given,
+          " caches; the stack needs one for each of its ", attentions.size(), " attentions");
+  Caches caches;
+  for (size_t i = 0; i < given; ++i) {
+    const Attention& a = *attentions[i];
+    const CacheView view =
+        view_cache(job.records[1 + i], job.inputs, batch, a.cache_heads, a.head_size);
+    std::optional<int>& capacity = a.cross ? caches.memory_capacity : caches.self_capacity;
+    require(capacity.value_or(view.capacity) == view.capacity, "one layer's cache has ",
+            capacity.value_or(0), " positions and another's ", view.capacity,
+            "; they must be equal");
+    capacity = view.capacity;
+    caches.list.push_back(view.cache);
+  }
+  return caches;
+}
+
 Grid::Grid(int batch, int width, int first_position) {
   for (int b = 0; b < batch; ++b) {
     for (int t = 0; t < width; ++t) {
@@ -91,17 +110,24 @@ Grid::Grid(int batch, int width, int first_position) {
   }
 }
 
-std::vector<int32_t> read_lengths(Backend& backend, const Tensor* lengths, int batch, int width) {
+std::vector<int32_t> read_lengths(Backend& backend, const std::string& noun, const Tensor* lengths,
+                                  int batch, int width) {
   std::vector<int64_t> values(batch, width);
   if (lengths) {
-    if (!has_shape(*lengths, {batch, 1})) require_shape("the memory lengths", *lengths, {batch});
-    values = backend.download_integers("the memory lengths", *lengths);
+    const std::string name = "the " + noun + "s";
+    if (!has_shape(*lengths, {batch, 1})) require_shape(name, *lengths, {batch});
+    values = backend.download_integers(name, *lengths);
   }
   for (int b = 0; b < batch; ++b) {
-    require(values[b] >= 1 && values[b] <= width, "the memory length of row ", b, " is ", values[b],
-            "; it must be from 1 to the memory's ", width, " positions");
+    require(values[b] >= 1 && values[b] <= width, "the ", noun, " of row ", b, " is ", values[b],
+            "; it must be from 1 to the ", width, " positions that there are");
   }
   return {values.begin(), values.end()};
+}
+
+void require_token(int64_t id, int vocabulary, const char* what, int row, int column) {
+  require(id >= 0 && id < vocabulary, what, " id ", id, " at row ", row, ", column ", column,
+          " is outside the vocabulary; ids go from 0 to ", vocabulary - 1);
 }
 
 }  // namespace pf

@@ -1,8 +1,8 @@
 // The caller's dense tensors, seen as the masks, caches and token rows that kernels take.
 #pragma once
 
-#include "core/backend.h"
-#include "core/record.h"
+#include "core/entries.h"
+#include "core/model.h"
 
 namespace pf {
 
@@ -18,6 +18,14 @@ struct CacheView {
 // Reads the fields keys and values, each with its .layout and .plane.
 CacheView view_cache(Record& record, TensorList& inputs, int batch, int heads, int head_size);
 
+struct Caches {
+  std::vector<KeyValues> list;
+  std::optional<int> self_capacity, memory_capacity;
+};
+
+// The records after the first give one cache for each attention, or there are none.
+Caches view_caches(const Job& job, const std::vector<const Attention*>& attentions, int batch);
+
 // Where each row of a [batch, width] grid of tokens stands.
 struct Grid {
   std::vector<int32_t> entry, position;
@@ -26,6 +34,9 @@ struct Grid {
 };
 
 // One length per batch entry, each from 1 to `width`; without a tensor, all are `width`.
-std::vector<int32_t> read_lengths(Backend& backend, const Tensor* lengths, int batch, int width);
+std::vector<int32_t> read_lengths(Backend& backend, const std::string& noun, const Tensor* lengths,
+                                  int batch, int width);
+
+void require_token(int64_t id, int vocabulary, const char* what, int row, int column);
 
 }  // namespace pf

@@ -28,12 +28,26 @@ bool readable_in_place(const KeyValues& cache) {
          cache.keys.chunk == cache.head_size && cache.values.chunk == cache.head_size;
 }
 
+// The keys [begin, count) hold all that some rows see. `begin` starts a vector on every instruction
+// set, so that a key's lane, and with it the order of a sum, does not depend on the other rows.
+struct Keys {
+  int begin, count;
+
+  Keys(const Attend& a, int first_row, int last_row) {
+    count = *std::max_element(a.span.visible + first_row, a.span.visible + last_row);
+    begin = a.first_key(first_row);
+    for (int row = first_row; row < last_row; ++row) begin = std::min(begin, a.first_key(row));
+    begin -= begin % 16;
+    if (begin >= count) begin = count = 0;
+  }
+};
+
 // Points vectors[j] at position j of the plane, as `width` floats.
-void gather(const Attend& a, const Plane& plane, int sequence, int head, int count, int width,
+void gather(const Attend& a, const Plane& plane, int sequence, int head, Keys keys, int width,
             const float** vectors, float* copies) {
   const int size = a.cache.head_size;
   const bool in_place = readable_in_place(a.cache);
-  for (int j = 0; j < count; ++j) {
+  for (int j = keys.begin; j < keys.count; ++j) {
     const int64_t start = plane.start(a.span.holder(sequence, j), head, j);
     if (in_place) {
       vectors[j] = static_cast<const float*>(plane.data) + start;
@@ -50,13 +64,13 @@ void gather(const Attend& a, const Plane& plane, int sequence, int head, int cou
     std::fill(copy + size, copy + width, 0.0f);
     vectors[j] = copy;
   }
-  std::fill(vectors + count, vectors + round_up(count, kLanes), vectors[0]);
+  for (int j = keys.count; j % kLanes != 0; ++j) vectors[j] = vectors[j - 1];
 }
 
 template <int kRows>
-void score(const Desk& desk, int count, float scale) {
+void score(const Attend& a, const Desk& desk, Keys keys) {
   constexpr int kKeys = kLanes / kRows;
-  for (int j = 0; j < count; j += kKeys) {
+  for (int j = keys.begin; j < keys.count; j += kKeys) {
     Vec products[kLanes] = {};
     for (int i = 0; i < desk.width; i += kLanes) {
       PF_UNROLL
@@ -70,7 +84,8 @@ void score(const Desk& desk, int count, float scale) {
       }
     }
     float scores[kLanes];
-    store(scores, sums_of(products) * scale);
+    const Vec scaled = sums_of(products) * a.scale;
+    store(scores, a.cap > 0 ? soft_cap(scaled, a.cap) : scaled);
     PF_UNROLL
     for (int r = 0; r < kRows; ++r) {
       std::memcpy(desk.scores + r * desk.capacity + j, scores + r * kKeys, kKeys * sizeof(float));
@@ -79,28 +94,30 @@ void score(const Desk& desk, int count, float scale) {
 }
 
 // Turns a row's scores into weights, zero past its own keys. Returns what normalises them.
-float weigh(const Attend& a, int row, int head, float* scores, int count) {
-  const int visible = a.span.visible[row];
+float weigh(const Attend& a, int row, int head, float* scores, Keys keys) {
+  const int visible = std::max(a.span.visible[row], keys.begin);
+  const int first = std::min(a.first_key(row), visible);
   if (a.bias.data) {
-    for (int j = 0; j < visible; ++j) scores[j] += a.bias.at(head, j - a.position[row]);
+    for (int j = first; j < visible; ++j) scores[j] += a.bias.at(head, j - a.position[row]);
   }
   if (a.span.mask.data) {
     const float* mask = a.span.mask.row(row, head);
-    for (int j = 0; j < visible; ++j) scores[j] += mask[j * a.span.mask.key_stride];
+    for (int j = first; j < visible; ++j) scores[j] += mask[j * a.span.mask.key_stride];
   }
-  const int padded = round_up(count, kLanes);
+  const int padded = round_up(keys.count, kLanes), count = padded - keys.begin;
+  std::fill(scores + keys.begin, scores + first, -kInfinity);
   std::fill(scores + visible, scores + padded, -kInfinity);
-  const float largest = largest_of(scores, padded);
-  const float total = exponentiate(scores, padded, largest == -kInfinity ? 0 : largest);
+  const float largest = largest_of(scores + keys.begin, count);
+  const float total = exponentiate(scores + keys.begin, count, largest == -kInfinity ? 0 : largest);
   return total == 0 ? 0 : 1 / total;
 }
 
 // Elements from `first` on of each row's weighted values, in strips as wide as still fit.
 template <int kRows, int kVectors>
-void mix(const Desk& desk, int count, const float* scales, Rows y, int size, int first) {
+void mix(const Desk& desk, Keys keys, const float* scales, Rows y, int size, int first) {
   for (; first + kVectors * kLanes <= desk.width; first += kVectors * kLanes) {
     Vec total[kRows][kVectors] = {};
-    for (int j = 0; j < count; ++j) {
+    for (int j = keys.begin; j < keys.count; ++j) {
       PF_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const Vec value = load(desk.values[j] + first + v * kLanes);
@@ -119,13 +136,13 @@ void mix(const Desk& desk, int count, const float* scales, Rows y, int size, int
       }
     }
   }
-  if constexpr (kVectors > 1) mix<kRows, kVectors / 2>(desk, count, scales, y, size, first);
+  if constexpr (kVectors > 1) mix<kRows, kVectors / 2>(desk, keys, scales, y, size, first);
 }
 
 template <int kRows>
 void attend_rows(const Attend& a, const Desk& desk, int row, int head) {
   const int size = a.cache.head_size;
-  const int count = *std::max_element(a.span.visible + row, a.span.visible + row + kRows);
+  const Keys keys(a, row, row + kRows);
   float scales[kRows];
   for (int r = 0; r < kRows; ++r) {
     const float* query = a.queries[row + r] + head * size;
@@ -133,11 +150,11 @@ void attend_rows(const Attend& a, const Desk& desk, int row, int head) {
       store(desk.queries + r * desk.width + i, load_first(query + i, size - i));
     }
   }
-  score<kRows>(desk, count, a.scale);
+  score<kRows>(a, desk, keys);
   for (int r = 0; r < kRows; ++r) {
-    scales[r] = weigh(a, row + r, head, desk.scores + r * desk.capacity, count);
+    scales[r] = weigh(a, row + r, head, desk.scores + r * desk.capacity, keys);
   }
-  mix<kRows, kRows == 1 ? 4 : kRegisters / 8>(desk, count, scales,
+  mix<kRows, kRows == 1 ? 4 : kRegisters / 8>(desk, keys, scales,
                                               {a.y[row] + head * size, a.y.stride}, size, 0);
 }
 
@@ -148,9 +165,9 @@ void attend_range(const Attend& a, const Desk& desk, int first, int last, int he
     const int sequence = a.span.sequence[row];
     int end = row + 1;
     while (end < last && a.span.sequence[end] == sequence) ++end;
-    const int count = *std::max_element(a.span.visible + row, a.span.visible + end);
-    gather(a, a.cache.keys, sequence, cache_head, count, desk.width, desk.keys, desk.copies);
-    gather(a, a.cache.values, sequence, cache_head, count, desk.width, desk.values,
+    const Keys keys(a, row, end);
+    gather(a, a.cache.keys, sequence, cache_head, keys, desk.width, desk.keys, desk.copies);
+    gather(a, a.cache.values, sequence, cache_head, keys, desk.width, desk.values,
            desk.copies + desk.capacity * desk.width);
     for (; row + kShared <= end; row += kShared) attend_rows<kShared>(a, desk, row, head);
     for (; row < end; ++row) attend_rows<1>(a, desk, row, head);
@@ -162,12 +179,12 @@ void attend_range(const Attend& a, const Desk& desk, int first, int last, int he
 void attend(const Attend& a, const Workshop& shop) {
   constexpr int kRowsPerItem = 32;
   const int width = round_up(a.cache.head_size, kLanes);
-  const int64_t capacity = round_up(a.span.max_keys, 16);
+  const int keys = *std::max_element(a.span.visible, a.span.visible + a.rows);
+  const int64_t capacity = round_up(keys + 1, 16);
   const int64_t copies = readable_in_place(a.cache) ? 0 : 2 * capacity * width;
   const int64_t desk_bytes =
       round_up(2 * capacity * sizeof(float*) + 4 * (kShared * (width + capacity) + copies), 64);
   // The cache comes from memory or from another core, which costs more than the arithmetic.
-  const int keys = *std::max_element(a.span.visible, a.span.visible + a.rows);
   const int threads = shop.threads_for(int64_t{4} * a.rows * a.heads * width * keys);
   char* memory = shop.scratch(threads * desk_bytes);
 

@@ -1,5 +1,6 @@
 // The CPU back end: the kernels that only move data, and the loop.
 #include <algorithm>
+#include <numeric>
 
 #include "core/backend.h"
 #include "core/search_rules.h"
@@ -25,6 +26,7 @@ class CpuBackend final : public Backend {
         shop_{chosen_threads(threads), [this](int64_t bytes) { return scratch(bytes); }} {}
 
   void normalize(const Normalize& a) override { set_.normalize(a, shop_); }
+  void rotate(const Rotate& a) override { set_.rotate(a, shop_); }
   void linear(const Linear& a) override { set_.linear(a, shop_); }
   void attend(const Attend& a) override { set_.attend(a, shop_); }
   void top_k(const TopK& a) override { set_.top_k(a, shop_); }
@@ -36,12 +38,42 @@ class CpuBackend final : public Backend {
     for_rows(a.rows, 16 * width, [&](int row) {
       const int token = a.tokens[row];
       float* y = a.y[row];
-      read_column(a.table, token, y);
-      for (int i = 0; i < width; ++i) {
-        y[i] = token == a.zero_id ? 0 : y[i] * a.scale;
-        if (a.positions) y[i] += a.positions[int64_t{a.position[row]} * width + i];
+      if (a.vectors) {
+        std::copy_n(a.vectors + int64_t{token} * width, width, y);
+      } else {
+        read_column(a.table, token, y);
+        for (int i = 0; i < width; ++i) y[i] = token == a.zero_id ? 0 : y[i] * a.scale;
       }
+      if (!a.positions) return;
+      for (int i = 0; i < width; ++i) y[i] += a.positions[int64_t{a.position[row]} * width + i];
     });
+  }
+
+  // An expert's rows are gathered, so that its weights are read once for all of them.
+  void routed(const Routed& a) override {
+    const Linear& all = a.linear;
+    const int in = all.weight.in, out = all.weight.out;
+    std::vector<int> order(all.rows);
+    std::iota(order.begin(), order.end(), 0);
+    std::sort(order.begin(), order.end(),
+              [&](int i, int j) { return a.expert_of(i) < a.expert_of(j); });
+    for (auto first = order.begin(), last = first; first != order.end(); first = last) {
+      const int expert = a.expert_of(*first);
+      last = std::find_if(first, order.end(), [&](int row) { return a.expert_of(row) != expert; });
+      Linear own = a.linear_of(expert);
+      own.rows = static_cast<int>(last - first);
+      gathered_.resize(std::max<size_t>(gathered_.size(), int64_t{own.rows} * (in + out)));
+      own.x = {gathered_.data(), in};
+      own.y = {own.x[own.rows], out};
+      own.combine = Combine::kStore;
+      for (int r = 0; r < own.rows; ++r) std::copy_n(all.x[first[r]], in, own.x[r]);
+      linear(own);
+      for (int r = 0; r < own.rows; ++r) {
+        const float share = a.share_of(first[r]);
+        float* y = all.y[first[r]];
+        for (int i = 0; i < out; ++i) y[i] = combined(all.combine, y[i], own.y[r][i] * share);
+      }
+    }
   }
 
   void append(const Append& a) override {
@@ -57,6 +89,7 @@ class CpuBackend final : public Backend {
         }
       };
       for_rows(a.rows, 2 * a.cache.heads * size, [&](int row) {
+        if (a.sequence[row] < 0) return;
         write(a.cache.keys, a.keys[row], row);
         write(a.cache.values, a.values[row], row);
       });
@@ -120,6 +153,7 @@ class CpuBackend final : public Backend {
 
   const InstructionSet& set_;
   const Workshop shop_;
+  std::vector<float> gathered_;
 };
 
 }  // namespace

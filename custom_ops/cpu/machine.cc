@@ -10,8 +10,10 @@
 namespace pf::cpu {
 namespace {
 
-#define PF_INSTRUCTION_SET(isa) \
-  InstructionSet { #isa, isa::normalize, isa::linear, isa::attend, isa::top_k, isa::sample }
+#define PF_INSTRUCTION_SET(isa)                                                          \
+  InstructionSet {                                                                       \
+    #isa, isa::normalize, isa::rotate, isa::linear, isa::attend, isa::top_k, isa::sample \
+  }
 
 // What this processor can run, widest first.
 const std::vector<InstructionSet>& instruction_sets() {

@@ -10,6 +10,7 @@ namespace pf::cpu {
 struct InstructionSet {
   std::string_view name;
   decltype(&portable::normalize) normalize;
+  decltype(&portable::rotate) rotate;
   decltype(&portable::linear) linear;
   decltype(&portable::attend) attend;
   decltype(&portable::top_k) top_k;

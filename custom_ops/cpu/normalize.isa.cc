@@ -1,3 +1,4 @@
+// The kernels that rescale or turn one row at a time.
 #include <cmath>
 
 #include "cpu/thread_pool.h"
@@ -7,9 +8,10 @@
 namespace pf::cpu::PF_ISA {
 namespace {
 
-void normalize_row(const float* x, float* y, int width, const Norm& norm) {
+void normalize_row(const float* x, float* y, int width, const Norm& norm, bool add = false) {
   if (norm.kind == NormKind::kNone) {
-    std::memmove(y, x, width * sizeof(float));
+    if (!add) std::memmove(y, x, width * sizeof(float));
+    for (int i = 0; add && i < width; ++i) y[i] += x[i];
     return;
   }
   float mean = 0;
@@ -28,7 +30,31 @@ void normalize_row(const float* x, float* y, int width, const Norm& norm) {
     Vec v = (load_first(x + i, width - i) - mean) * scale;
     if (norm.gain) v *= load_first(norm.gain + i, width - i);
     if (norm.bias) v += load_first(norm.bias + i, width - i);
+    if (add) v += load_first(y + i, width - i);
     store_first(y + i, v, width - i);
+  }
+}
+
+void rotate_row(const Rotate& a, int row) {
+  const int heads = a.query_heads + a.key_heads, half = a.head_size / 2;
+  for (int h = 0; h < heads; ++h) {
+    float* head = a.x[row] + h * a.head_size;
+    const Norm& norm = h < a.query_heads ? a.query_norm : a.key_norm;
+    if (norm.kind != NormKind::kNone) normalize_row(head, head, a.head_size, norm);
+  }
+  for (int j = 0; a.frequencies && j < half; j += kLanes) {
+    Vec sine{}, cosine{};
+    for (int lane = 0; lane < kLanes && j + lane < half; ++lane) {
+      const float angle = a.position[row] * a.frequencies[j + lane];
+      sine[lane] = std::sin(angle) * a.scale;
+      cosine[lane] = std::cos(angle) * a.scale;
+    }
+    for (int h = 0; h < heads; ++h) {
+      float* pair = a.x[row] + h * a.head_size + j;
+      const Vec low = load_first(pair, half - j), high = load_first(pair + half, half - j);
+      store_first(pair, low * cosine - high * sine, half - j);
+      store_first(pair + half, high * cosine + low * sine, half - j);
+    }
   }
 }
 
@@ -36,7 +62,12 @@ void normalize_row(const float* x, float* y, int width, const Norm& norm) {
 
 void normalize(const Normalize& a, const Workshop& shop) {
   parallel_for(shop.threads_for(int64_t{a.rows} * a.width), a.rows,
-               [&](int row, int) { normalize_row(a.x[row], a.y[row], a.width, a.norm); });
+               [&](int row, int) { normalize_row(a.x[row], a.y[row], a.width, a.norm, a.add); });
+}
+
+void rotate(const Rotate& a, const Workshop& shop) {
+  const int64_t work = int64_t{a.rows} * (a.query_heads + a.key_heads) * a.head_size;
+  parallel_for(shop.threads_for(work), a.rows, [&](int row, int) { rotate_row(a, row); });
 }
 
 }  // namespace pf::cpu::PF_ISA

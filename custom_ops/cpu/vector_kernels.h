@@ -19,6 +19,7 @@ struct Workshop {
 #define PF_DECLARE_VECTOR_KERNELS(isa)               \
   namespace isa {                                    \
   void normalize(const Normalize&, const Workshop&); \
+  void rotate(const Rotate&, const Workshop&);       \
   void linear(const Linear&, const Workshop&);       \
   void attend(const Attend&, const Workshop&);       \
   void top_k(const TopK&, const Workshop&);          \

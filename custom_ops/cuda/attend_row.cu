@@ -28,13 +28,17 @@ PF_DEVICE float merge_parts(const float* parts, int count, int size, int element
 }
 
 // A lane holds kPerLane elements of a head. The grid is [rows * heads, splits].
+// With `new_keys`, a row reads its own key and value from there, and one block copies them into the
+// cache for later steps, which saves a launch.
 template <class T, int kPerLane>
-__global__ void __launch_bounds__(kWarps* kWarp, 1) by_row(const Attend a, float* splits) {
+__global__ void __launch_bounds__(kWarps* kWarp, 1)
+    by_row(const Attend a, float* splits, const Rows new_keys, const Rows new_values) {
   constexpr int kKeys = 16 / kPerLane;  // At a time: their loads are all in flight together.
   take_turn();
   const int row = blockIdx.x / a.heads, head = blockIdx.x % a.heads, size = a.cache.head_size;
   const int cache_head = head / (a.heads / a.cache.heads);
   const int sequence = a.span.sequence[row], visible = a.span.visible[row];
+  const int newest = new_keys.data && sequence >= 0 ? a.position[row] : -1;
 
   float query[kPerLane], weighted[kPerLane] = {};
   int key_at[kPerLane], value_at[kPerLane];
@@ -49,20 +53,27 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) by_row(const Attend a, float
 
   RunningSoftmax softmax;
   const int stride = gridDim.y * kWarps * kKeys;
-  for (int first = (blockIdx.y * kWarps + warp_index()) * kKeys; first < visible; first += stride) {
+  for (int first = a.first_key(row) + (blockIdx.y * kWarps + warp_index()) * kKeys; first < visible;
+       first += stride) {
     // Lane k looks up key k for the whole warp. Past the end, the last key stands in, weightless.
     const int own = first + lane_index() % kKeys, position = min(own, visible - 1);
     const int holder = a.span.holder(sequence, position);
     const float offset = own < visible ? a.score_offset(row, head, own) : -kInfinity;
-    const int64_t key_start = a.cache.keys.start(holder, cache_head, position);
-    const int64_t value_start = a.cache.values.start(holder, cache_head, position);
+    const auto address = [&](const Plane& plane, Rows fresh) {
+      const T* cached =
+          static_cast<const T*>(plane.data) + plane.start(holder, cache_head, position);
+      return position == newest ? reinterpret_cast<uint64_t>(fresh[row] + cache_head * size)
+                                : reinterpret_cast<uint64_t>(cached);
+    };
+    const uint64_t key_start = address(a.cache.keys, new_keys);
+    const uint64_t value_start = address(a.cache.values, new_values);
 
     float scores[kKeys], values[kKeys][kPerLane];
 #pragma unroll
     for (int k = 0; k < kKeys; ++k) {
-      const T* key = static_cast<const T*>(a.cache.keys.data) + from_lane(key_start, k);
-      const T* value = static_cast<const T*>(a.cache.values.data) + from_lane(value_start, k);
-      scores[k] = lane_index() == k ? offset : 0;
+      const T* key = reinterpret_cast<const T*>(from_lane(key_start, k));
+      const T* value = reinterpret_cast<const T*>(from_lane(value_start, k));
+      scores[k] = 0;
 #pragma unroll
       for (int e = 0; e < kPerLane; ++e) {
         scores[k] += query[e] * widen(key[key_at[e]]);
@@ -72,7 +83,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) by_row(const Attend a, float
     float largest = -kInfinity;
 #pragma unroll
     for (int k = 0; k < kKeys; ++k) {
-      scores[k] = warp_reduce(scores[k], Sum());
+      scores[k] = a.capped(warp_reduce(scores[k], Sum())) + from_lane(offset, k);
       largest = fmaxf(largest, scores[k]);
     }
     const float shrink = softmax.raise(largest);
@@ -84,6 +95,20 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) by_row(const Attend a, float
       softmax.total += weight;
 #pragma unroll
       for (int e = 0; e < kPerLane; ++e) weighted[e] += weight * values[k][e];
+    }
+  }
+
+  // The last warp has had the fewest keys.
+  if (newest >= 0 && blockIdx.y == 0 && warp_index() == kWarps - 1 &&
+      head % (a.heads / a.cache.heads) == 0) {
+    const auto slot = [&](const Plane& plane) {
+      return static_cast<float*>(plane.data) + plane.start(sequence, cache_head, newest);
+    };
+    for (int i = lane_index(); i < size; i += kWarp) {
+      const float key = new_keys[row][cache_head * size + i];
+      const float value = new_values[row][cache_head * size + i];
+      slot(a.cache.keys)[i] = key;
+      slot(a.cache.values)[i] = value;
     }
   }
 
@@ -126,7 +151,7 @@ __global__ void merge_splits(const Attend a, const float* splits, int count) {
 
 }  // namespace
 
-void attend_by_row(const Attend& a, Launcher& launcher) {
+void attend_by_row(const Attend& a, Launcher& launcher, const Append* fresh) {
   // The merge costs a launch, which is the time of about this many keys.
   constexpr int kKeysWorthASplit = 192, kMostSplits = 32;
   const int size = a.cache.head_size, blocks = a.rows * a.heads;
@@ -142,7 +167,8 @@ void attend_by_row(const Attend& a, Launcher& launcher) {
                         : size <= 128 ? by_row<T, 4>
                         : size <= 256 ? by_row<T, 8>
                                       : by_row<T, 16>;
-    launcher.launch(kernel, dim3(blocks, count), kWarps * kWarp, kWarps * part_bytes, a, splits);
+    launcher.launch(kernel, dim3(blocks, count), kWarps * kWarp, kWarps * part_bytes, a, splits,
+                    fresh ? fresh->keys : Rows{}, fresh ? fresh->values : Rows{});
   });
   if (count > 1) launcher.launch(merge_splits, blocks, threads_for(size), 0, a, splits, count);
 }

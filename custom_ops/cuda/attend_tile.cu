@@ -16,7 +16,7 @@ struct Tile {
   alignas(16) float keys[kWarp][kSize + 4];
   float values[kWarp][kSize];
   alignas(16) float weights[kWarps][kWarp][kRowsPerWarp];
-  int sequence[kTileRows], visible[kTileRows];
+  int sequence[kTileRows], begin[kTileRows], visible[kTileRows];
 };
 
 PF_DEVICE float4 load4(const float* from) { return *reinterpret_cast<const float4*>(from); }
@@ -73,6 +73,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) by_tile(const Attend a) {
   }
   if (const int r = thread_index(); r < rows) {
     tile.sequence[r] = a.span.sequence[first_row + r];
+    tile.begin[r] = a.first_key(first_row + r);
     tile.visible[r] = a.span.visible[first_row + r];
   }
   __syncthreads();
@@ -81,11 +82,12 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) by_tile(const Attend a) {
   float weighted[kRowsPerWarp][kPerLane] = {};
   // Rows [run, end) are of one sequence.
   for (int run = 0, end = 0; run < rows; run = end) {
-    int count = 0;
+    int begin = tile.begin[run], count = 0;
     for (; end < rows && tile.sequence[end] == tile.sequence[run]; ++end) {
+      begin = min(begin, tile.begin[end]);
       count = max(count, tile.visible[end]);
     }
-    for (int first = 0; first < count; first += kWarp) {
+    for (int first = begin; first < count; first += kWarp) {
       load_keys<T>(a, tile, tile.sequence[run], head, first, count);
       __syncthreads();
       float scores[kRowsPerWarp] = {};
@@ -93,9 +95,11 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) by_tile(const Attend a) {
       const int key = first + lane_index();
 #pragma unroll
       for (int r = 0; r < kRowsPerWarp; ++r) {
-        const bool seen = own + r >= run && own + r < end && key < tile.visible[own + r];
+        const bool seen = own + r >= run && own + r < end && key >= tile.begin[own + r] &&
+                          key < tile.visible[own + r];
         const float score =
-            seen ? scores[r] + a.score_offset(first_row + own + r, head, key) : -kInfinity;
+            seen ? a.capped(scores[r]) + a.score_offset(first_row + own + r, head, key)
+                 : -kInfinity;
         const float shrink = softmax[r].raise(warp_reduce(score, Max()));
         const float weight = softmax[r].weight(score);
         softmax[r].total += warp_reduce(weight, Sum());

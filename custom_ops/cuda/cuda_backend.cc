@@ -40,10 +40,6 @@ class HandlePool {
   std::multimap<int, Handles*> idle_;
 };
 
-void refuse_int8(const Matrix& matrix) {
-  require(!matrix.is_int8(), "int8 weights run only on the CPU; choose another precision");
-}
-
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const pf_call& call) : Backend(call), device_(call.device) {
@@ -67,11 +63,9 @@ class CudaBackend final : public Backend {
     if (callers_device_ != device_) cudaSetDevice(callers_device_);
   }
 
-  void embed(const Embed& a) override {
-    refuse_int8(a.table);
-    cuda::embed(a, launcher_);
-  }
+  void embed(const Embed& a) override { cuda::embed(a, launcher_); }
   void normalize(const Normalize& a) override { cuda::normalize(a, launcher_); }
+  void rotate(const Rotate& a) override { cuda::rotate(a, launcher_); }
   void append(const Append& a) override { cuda::append(a, launcher_); }
   void top_k(const TopK& a) override { cuda::top_k(a, launcher_); }
   void sample(const Sample& a) override { cuda::sample(a, launcher_); }
@@ -84,8 +78,14 @@ class CudaBackend final : public Backend {
     handles_->replayer.repeat(loop, launcher_);
   }
 
+  void routed(const Routed& a) override {
+    require(is_aligned(a.linear.weight), "the experts' weights must be aligned to 16 bytes");
+    cuda::routed(a, launcher_);
+  }
+
   void linear(const Linear& a) override {
-    refuse_int8(a.weight);
+    require(is_aligned(a.weight) || !a.weight.is_int8(),
+            "8-bit weights must be aligned to 16 bytes");
     constexpr int kFewRows = 16;
     // cuBLAS has no bfloat16 before compute capability 8.0.
     const bool supported = a.weight.dtype != PF_BFLOAT16 || launcher_.capability >= 8;
@@ -94,8 +94,19 @@ class CudaBackend final : public Backend {
 
   void attend(const Attend& a) override {
     checked_size("rows x heads", {a.rows, a.heads});
-    const bool tiled = a.span.in_runs && a.cache.head_size <= kMaxTileHeadSize;
-    (tiled ? attend_by_tile : attend_by_row)(a, launcher_);
+    if (a.span.in_runs && a.cache.head_size <= kMaxTileHeadSize)
+      return attend_by_tile(a, launcher_);
+    attend_by_row(a, launcher_);
+  }
+
+  void append_and_attend(const Append& fresh, const Attend& a) override {
+    const KeyValues& c = a.cache;
+    const bool whole_heads = c.keys.chunk == c.head_size && c.values.chunk == c.head_size;
+    if (!(a.span.alone && c.dtype == PF_FLOAT32 && whole_heads)) {
+      return Backend::append_and_attend(fresh, a);
+    }
+    checked_size("rows x heads", {a.rows, a.heads});
+    attend_by_row(a, launcher_, &fresh);
   }
 
   int schedule(const Search& s) override {

@@ -50,8 +50,11 @@ inline int threads_for(int64_t items, int most = 256) {
   return static_cast<int>(std::min<int64_t>(round_up(items, 32), most));
 }
 
+inline bool is_aligned(const Matrix& w) { return reinterpret_cast<uintptr_t>(w.data) % 16 == 0; }
+
 void embed(const Embed&, Launcher&);
 void normalize(const Normalize&, Launcher&);
+void rotate(const Rotate&, Launcher&);
 void append(const Append&, Launcher&);
 void convert(const Convert&, Launcher&);
 void fingerprint(const Fingerprint&, Launcher&);
@@ -60,8 +63,11 @@ void sample(const Sample&, Launcher&);
 
 void linear_of_few_rows(const Linear&, Launcher&);
 void linear_of_many_rows(const Linear&, Launcher&);
+void routed(const Routed&, Launcher&);
 
-void attend_by_row(const Attend&, Launcher&);
+// With `fresh`, which needs a span that is `alone` and a float32 cache of whole heads, it appends
+// too.
+void attend_by_row(const Attend&, Launcher&, const Append* fresh = nullptr);
 void attend_by_tile(const Attend&, Launcher&);
 constexpr int kMaxTileHeadSize = 128;
 

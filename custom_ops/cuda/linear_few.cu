@@ -5,6 +5,7 @@
 // threads load their weights into registers while the previous kernel is still running.
 #include "cuda/launcher.h"
 #include "cuda/row_math.cuh"
+#include "cuda/weights.cuh"
 
 namespace pf::cuda {
 namespace {
@@ -14,27 +15,9 @@ constexpr int kMostThreads = 512;
 // Two threads, of 128 bits each, span a 32-byte sector.
 constexpr int kAcross = 2;
 
+// Weight rows that a thread holds, unless it takes twice as many.
 template <class T>
-struct alignas(16) Pack {
-  static constexpr int kSize = 16 / sizeof(T);
-  T values[kSize];
-};
-
-// kAligned: whole packs may be read. Otherwise columns past the end read as zeros.
-template <bool kAligned, class T>
-PF_DEVICE uint4 load_pack(const T* from, int columns_left) {
-  if constexpr (kAligned) {
-    return *reinterpret_cast<const uint4*>(from);
-  } else {
-    Pack<T> pack;
-#pragma unroll
-    for (int c = 0; c < Pack<T>::kSize; ++c)
-      narrow(c < columns_left ? widen(from[c]) : 0, pack.values[c]);
-    uint4 bits;
-    memcpy(&bits, &pack, sizeof bits);
-    return bits;
-  }
-}
+constexpr int kShallow = sizeof(T) == 1 ? 8 : 6;
 
 // Sums kCount values over the lanes that hold the same columns. Each exchange halves what a lane
 // keeps, so it takes about kCount shuffles instead of four times that. The sums that this lane is
@@ -72,27 +55,18 @@ enum class Case { kOneChunkNoNorm, kOneChunk, kAligned, kAny };
 // A block makes kRows x (2 packs) outputs. It goes through the inputs in chunks, of which each
 // thread holds kDepth weight rows.
 template <class T, int kRows, int kDepth, Case kCase>
-__global__ void __launch_bounds__(kMostThreads, 1) few_rows(const Linear a) {
-  constexpr int kPack = Pack<T>::kSize, kSums = kRows * kPack;
+PF_DEVICE void multiply_few(const Linear& a, float share) {
+  constexpr int kPack = kPackColumns<T>, kSums = kRows * kPack;
   constexpr bool kOneChunk = kCase <= Case::kOneChunk, kAligned = kCase <= Case::kAligned;
   const Norm norm = kCase == Case::kOneChunkNoNorm ? Norm{} : a.norm;
   const Matrix& w = a.weight;
   const int down = thread_count() / kAcross, own_row = thread_index() / kAcross;
   const int first_column = blockIdx.x * kAcross * kPack, first_row = blockIdx.y * kRows;
   const int column = first_column + thread_index() % kAcross * kPack;
-  const T* next = static_cast<const T*>(w.data) + w.offset(own_row, column);
-  const int64_t step = down * w.row_stride();
 
-  uint4 weights[kDepth];
-  const auto load_weights = [&](int chunk) {
-    const int left = column < w.out ? w.in - chunk - own_row : 0;
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i, next += step) {
-      weights[i] = i * down < left ? load_pack<kAligned>(next, w.out - column) : uint4{0, 0, 0, 0};
-    }
-  };
+  Share<T, kDepth, kAligned> weights;
   let_successor_start();
-  load_weights(0);
+  weights.load(w, 0, own_row, down, column);
   wait_for_predecessor();
 
   const int rows = min(kRows, a.rows - first_row);
@@ -108,7 +82,7 @@ __global__ void __launch_bounds__(kMostThreads, 1) few_rows(const Linear a) {
   const Normalizer<kRows> normalizer(norm, x, rows, w.in, shared_memory<float>());
   float sums[kSums] = {};
   for (int chunk = 0; chunk < (kOneChunk ? 1 : w.in); chunk += kOneChunk ? 1 : kDepth * down) {
-    if (chunk > 0) load_weights(chunk);
+    if (chunk > 0) weights.load(w, chunk, own_row, down, column);
 #pragma unroll
     for (int i = 0; i < kDepth / kAcross; ++i) {
       const int place = thread_index() * (kDepth / kAcross) + i, k = chunk + place;
@@ -119,17 +93,15 @@ __global__ void __launch_bounds__(kMostThreads, 1) few_rows(const Linear a) {
       for (int r = 0; r < kRows; ++r) {
         inputs.x[r] = inside && r < rows ? normalizer.apply(r, x[r][k], gain, bias) : 0;
       }
-      staged[place] = inputs;
+      staged[weights.staged_at(place, down)] = inputs;
     }
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
       const Column<kRows> inputs = staged[own_row + i * down];
-      Pack<T> pack;
-      memcpy(static_cast<void*>(&pack), &weights[i], sizeof pack);
 #pragma unroll
       for (int c = 0; c < kPack; ++c) {
-        const float weight = widen(pack.values[c]);
+        const float weight = weights.at(i, c);
 #pragma unroll
         for (int r = 0; r < kRows; ++r) sums[r * kPack + c] += inputs.x[r] * weight;
       }
@@ -145,54 +117,97 @@ __global__ void __launch_bounds__(kMostThreads, 1) few_rows(const Linear a) {
   for (int warp = 0; warp < thread_count() / kWarp; ++warp) {
     sum += partial[warp * kAcross * kSums + thread_index()];
   }
-  output.store(a, sum);
+  output.store(a, sum, share);
 }
 
 template <class T, int kRows, int kDepth, Case kCase>
-void launch_few_rows(const Linear& a, Launcher& launcher) {
-  constexpr int kColumns = kAcross * Pack<T>::kSize;
+__global__ void __launch_bounds__(kMostThreads, 1) few_rows(const Linear a) {
+  multiply_few<T, kRows, kDepth, kCase>(a, 1);
+}
+
+// A block has one row. Its weights are not known until the router has run.
+template <class T>
+__global__ void __launch_bounds__(kMostThreads, 1) routed_rows(const Routed a) {
+  take_turn();
+  multiply_few<T, 1, kShallow<T>, Case::kAligned>(a.linear_of(a.expert_of(blockIdx.y)),
+                                                  a.share_of(blockIdx.y));
+}
+
+template <class T, int kRows, int kDepth, class Arguments>
+void launch_blocks(void (*kernel)(Arguments), const Arguments& arguments, const Linear& a,
+                   Launcher& launcher) {
+  constexpr int kColumns = kAcross * kPackColumns<T>;
   const int threads = threads_for(
       std::max(kAcross * ceil_div(a.weight.in, kDepth), kRows * kColumns), kMostThreads);
   const int staged = threads / kAcross * kDepth * kRows;
   const int partial = threads / kWarp * kRows * kColumns;
   const dim3 blocks(ceil_div(a.weight.out, kColumns), ceil_div(a.rows, kRows));
-  launcher.launch(few_rows<T, kRows, kDepth, kCase>, blocks, threads,
-                  sizeof(float) * std::max(staged, partial), a);
+  launcher.launch(kernel, blocks, threads, sizeof(float) * std::max(staged, partial), arguments);
+}
+
+template <class T, int kRows, int kDepth, Case kCase>
+void launch_few_rows(const Linear& a, Launcher& launcher) {
+  launch_blocks<T, kRows, kDepth>(few_rows<T, kRows, kDepth, kCase>, a, a, launcher);
 }
 
 // Short of a full block, fewer rows per thread mean more threads and a shorter chain in each.
 template <class T, int kRows>
 void choose_depth(const Linear& a, Launcher& launcher) {
-  constexpr int kMostDown = kMostThreads / kAcross;
-  const bool shallow = a.weight.in <= 6 * kMostDown;
-  if (a.norm.kind == NormKind::kNone && a.weight.in <= 12 * kMostDown) {
-    if (shallow) return launch_few_rows<T, kRows, 6, Case::kOneChunkNoNorm>(a, launcher);
-    return launch_few_rows<T, kRows, 12, Case::kOneChunkNoNorm>(a, launcher);
+  constexpr int kMostDown = kMostThreads / kAcross, kDepth = kShallow<T>;
+  const bool shallow = a.weight.in <= kDepth * kMostDown;
+  if (a.norm.kind == NormKind::kNone && a.weight.in <= 2 * kDepth * kMostDown) {
+    if (shallow) return launch_few_rows<T, kRows, kDepth, Case::kOneChunkNoNorm>(a, launcher);
+    return launch_few_rows<T, kRows, 2 * kDepth, Case::kOneChunkNoNorm>(a, launcher);
   }
-  if (shallow) return launch_few_rows<T, kRows, 6, Case::kOneChunk>(a, launcher);
-  launch_few_rows<T, kRows, 6, Case::kAligned>(a, launcher);
+  if (shallow) return launch_few_rows<T, kRows, kDepth, Case::kOneChunk>(a, launcher);
+  launch_few_rows<T, kRows, kDepth, Case::kAligned>(a, launcher);
 }
 
 template <class T>
 void choose_shape(const Linear& a, Launcher& launcher) {
-  const Matrix& w = a.weight;
-  if (reinterpret_cast<uintptr_t>(w.data) % 16 != 0 || w.row_stride() % Pack<T>::kSize != 0) {
-    return launch_few_rows<T, 4, 2, Case::kAny>(a, launcher);
+  if constexpr (sizeof(T) > 1) {
+    if (!is_aligned(a.weight) || a.weight.row_stride() % kPackColumns<T> != 0) {
+      return launch_few_rows<T, 4, 2, Case::kAny>(a, launcher);
+    }
   }
   (a.rows == 1 ? choose_depth<T, 1> : choose_depth<T, 4>)(a, launcher);
 }
 
-}  // namespace
-
-void linear_of_few_rows(const Linear& a, Launcher& launcher) {
-  constexpr int kMostRows = 65535;  // A grid's second axis is no longer.
+// Calls body(first row, those rows) for as many rows at a time as a grid's second axis holds.
+template <class Body>
+void in_grids(const Linear& a, Body body) {
+  constexpr int kMostRows = 65535;
   for (int first = 0; first < a.rows; first += kMostRows) {
     Linear part = a;
     part.x.data = a.x[first];
     part.y.data = a.y[first];
     part.rows = std::min(kMostRows, a.rows - first);
-    with_type(a.weight.dtype, [&](auto type) { choose_shape<decltype(type)>(part, launcher); });
+    body(first, part);
   }
+}
+
+}  // namespace
+
+void linear_of_few_rows(const Linear& a, Launcher& launcher) {
+  in_grids(a, [&](int, const Linear& part) {
+    with_element_type(a.weight, [&](auto type) { choose_shape<decltype(type)>(part, launcher); });
+  });
+}
+
+void routed(const Routed& a, Launcher& launcher) {
+  in_grids(a.linear, [&](int first, const Linear& rows) {
+    Routed part = a;
+    part.linear = rows;
+    part.expert += int64_t{first} * a.stride;
+    if (a.log_sum_exp) {
+      part.logit += int64_t{first} * a.stride;
+      part.log_sum_exp += first;
+    }
+    with_element_type(rows.weight, [&](auto type) {
+      using T = decltype(type);
+      launch_blocks<T, 1, kShallow<T>>(routed_rows<T>, part, rows, launcher);
+    });
+  });
 }
 
 }  // namespace pf::cuda

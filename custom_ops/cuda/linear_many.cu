@@ -1,8 +1,9 @@
 // The linear kernel for many rows: cuBLAS, between a kernel that normalises and narrows its input
-// and one that applies the epilogue.
+// and one that applies the epilogue. 8-bit weights are widened to float16, some panels at a time.
 #include "core/tensor.h"
 #include "cuda/blas.h"
 #include "cuda/row_math.cuh"
+#include "cuda/weights.cuh"
 
 namespace pf::cuda {
 namespace {
@@ -34,6 +35,46 @@ __global__ void stage(const Linear a, T* staged, int64_t stride, float* unscale)
   }
 }
 
+constexpr int kWidenedRows = 2;  // By one thread, which reads one pack of them.
+
+// The grid is [panels * groups]: a block turns one block of `w` into packed float16.
+__global__ void widen_blocks(const Matrix w, __half* to) {
+  take_turn();
+  constexpr int kPack = kPackColumns<int8_t>, kAcross = kPanel / kPack;
+  const int column = blockIdx.x / w.groups() * kPanel + thread_index() % kAcross * kPack;
+  const int first = blockIdx.x % w.groups() * kGroup + thread_index() / kAcross * kWidenedRows;
+  Share<int8_t, kWidenedRows, true> share;
+  share.load(w, first, 0, 0, column);
+#pragma unroll
+  for (int i = 0; i < kWidenedRows; ++i) {
+    Unpacked<__half, kPack> pack;
+#pragma unroll
+    for (int c = 0; c < kPack; ++c) narrow(share.at(i, c), pack.values[c]);
+    if (first + i < w.in)
+      *reinterpret_cast<decltype(pack)*>(to + w.offset(first + i, column)) = pack;
+  }
+}
+
+// Small enough to be still in the L2 cache when the product reads them.
+int panels_at_a_time(const Matrix& w) {
+  constexpr int64_t kBytes = 16 << 20;
+  return std::clamp<int64_t>(kBytes / (w.panel_stride() * 2), 1, ceil_div(w.out, kPanel));
+}
+
+void multiply_widened(const Product& whole, __half* widened, void* workspace, Launcher& launcher) {
+  const Matrix& w = whole.weight;
+  const int most = panels_at_a_time(w) * kPanel;
+  for (int first = 0; first < w.out; first += most) {
+    const Matrix panels = w.columns(first / kPanel, std::min(most, w.out - first));
+    launcher.launch(widen_blocks, ceil_div(panels.out, kPanel) * w.groups(),
+                    kBlockValues / (kWidenedRows * kPackColumns<int8_t>), 0, panels, widened);
+    Product part = whole;
+    part.weight = {widened, PF_FLOAT16, w.in, panels.out, true};
+    part.y = whole.y.from_column(first);
+    launcher.blas->multiply(part, launcher.stream, workspace);
+  }
+}
+
 __global__ void finish(const Linear a, const Rows sums, const float* unscale) {
   take_turn();
   const int row = blockIdx.x;
@@ -50,30 +91,37 @@ __global__ void finish(const Linear a, const Rows sums, const float* unscale) {
 
 void linear_of_many_rows(const Linear& a, Launcher& launcher) {
   const Matrix& w = a.weight;
+  const int dtype = w.is_int8() ? PF_FLOAT16 : w.dtype;
   // A normalised row is within sqrt(width) times its gains, far inside float16's range.
-  const bool scaled = w.dtype == PF_FLOAT16 && a.norm.kind == NormKind::kNone;
-  const bool direct = !scaled && !a.bias && a.activation == Activation::kNone &&
+  const bool scaled = dtype == PF_FLOAT16 && a.norm.kind == NormKind::kNone;
+  const bool direct = !scaled && !a.bias && a.cap == 0 && a.activation == Activation::kNone &&
                       a.combine != Combine::kMultiply && (!w.packed || w.out % kPanel == 0);
 
   constexpr int kAlign = Blas::kWorkspaceAlignment;
   const int64_t stride = round_up(w.in, 8), sum_stride = round_up(w.out, kPanel);
-  const int64_t staged_bytes = round_up(a.rows * stride * element_size(w.dtype), kAlign);
+  const int64_t staged_bytes = round_up(a.rows * stride * element_size(dtype), kAlign);
   const int64_t sum_bytes = direct ? 0 : a.rows * sum_stride * sizeof(float);
-  char* workspace =
-      launcher.scratch(Blas::kWorkspaceBytes + staged_bytes + sum_bytes + a.rows * sizeof(float));
-  char* staged = workspace + Blas::kWorkspaceBytes;
+  const int64_t widened_bytes =
+      w.is_int8() ? round_up(panels_at_a_time(w) * w.panel_stride() * 2, kAlign) : 0;
+  char* workspace = launcher.scratch(Blas::kWorkspaceBytes + widened_bytes + staged_bytes +
+                                     sum_bytes + a.rows * sizeof(float));
+  char* widened = workspace + Blas::kWorkspaceBytes;
+  char* staged = widened + widened_bytes;
   const Rows sums{reinterpret_cast<float*>(staged + staged_bytes), sum_stride};
   float* unscale = scaled ? sums[a.rows] : nullptr;
 
-  with_type(w.dtype, [&](auto type) {
+  with_type(dtype, [&](auto type) {
     using T = decltype(type);
     launcher.launch(stage<T>, a.rows, threads_for(ceil_div(w.in, 4), kMaxThreads),
                     kWarp * sizeof(float), a, reinterpret_cast<T*>(staged), stride, unscale);
   });
   const float keep = direct && a.combine == Combine::kAdd;
-  launcher.blas->multiply(
-      {staged, stride, direct ? a.y : sums, a.rows, w, direct ? a.scale : 1, keep}, launcher.stream,
-      workspace);
+  const Product product{staged, stride, direct ? a.y : sums, a.rows, w, direct ? a.scale : 1, keep};
+  if (w.is_int8()) {
+    multiply_widened(product, reinterpret_cast<__half*>(widened), workspace, launcher);
+  } else {
+    launcher.blas->multiply(product, launcher.stream, workspace);
+  }
   if (direct) return;
   const int threads = threads_for(w.out);
   launcher.launch(finish, dim3(a.rows, std::min(ceil_div(w.out, threads), 64)), threads, 0, a, sums,

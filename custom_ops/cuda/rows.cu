@@ -1,18 +1,21 @@
 // The kernels that only move or rescale rows.
+#include "core/tensor.h"
 #include "cuda/launcher.h"
 #include "cuda/row_math.cuh"
+#include "cuda/weights.cuh"
 
 namespace pf::cuda {
 namespace {
 
-template <class T>
 __global__ void embed_rows(const Embed a) {
   take_turn();
   const int row = blockIdx.x, token = a.tokens[row], width = a.table.in;
   for (int i = thread_index(); i < width; i += thread_count()) {
-    const T word = static_cast<const T*>(a.table.data)[a.table.offset(i, token)];
+    const float word = a.vectors            ? a.vectors[int64_t{token} * width + i]
+                       : token == a.zero_id ? 0
+                                            : element_of(a.table, i, token) * a.scale;
     const float place = a.positions ? a.positions[int64_t{a.position[row]} * width + i] : 0;
-    a.y[row][i] = (token == a.zero_id ? 0 : widen(word) * a.scale) + place;
+    a.y[row][i] = word + place;
   }
 }
 
@@ -21,7 +24,33 @@ __global__ void normalize_rows(const Normalize a) {
   const Rows x{a.x[blockIdx.x], 0};
   const Normalizer<1> normalizer(a.norm, x, 1, a.width, shared_memory<float>());
   for (int i = thread_index(); i < a.width; i += thread_count()) {
-    a.y[blockIdx.x][i] = normalizer.apply(0, x[0][i], gain_at(a.norm, i), bias_at(a.norm, i));
+    float& y = a.y[blockIdx.x][i];
+    y = (a.add ? y : 0) + normalizer.apply(0, x[0][i], gain_at(a.norm, i), bias_at(a.norm, i));
+  }
+}
+
+// A block per row and head. A thread takes the pairs of elements that turn together.
+__global__ void rotate_heads(const Rotate a) {
+  take_turn();
+  const int heads = a.query_heads + a.key_heads, row = blockIdx.x / heads,
+            head = blockIdx.x % heads;
+  const Norm norm = head < a.query_heads ? a.query_norm : a.key_norm;
+  float* x = a.x[row] + head * a.head_size;
+  const Normalizer<1> normalizer(norm, {x, 0}, 1, a.head_size, shared_memory<float>());
+  const auto normed = [&](int i) {
+    return normalizer.apply(0, x[i], gain_at(norm, i), bias_at(norm, i));
+  };
+  if (!a.frequencies) {
+    for (int i = thread_index(); i < a.head_size; i += thread_count()) x[i] = normed(i);
+    return;
+  }
+  const int half = a.head_size / 2;
+  for (int j = thread_index(); j < half; j += thread_count()) {
+    float sine, cosine;
+    sincosf(a.position[row] * a.frequencies[j], &sine, &cosine);
+    const float low = normed(j) * a.scale, high = normed(half + j) * a.scale;
+    x[j] = low * cosine - high * sine;
+    x[half + j] = high * cosine + low * sine;
   }
 }
 
@@ -30,6 +59,7 @@ __global__ void append_rows(const Append a) {
   take_turn();
   const int row = blockIdx.x, size = a.cache.head_size;
   const int sequence = a.sequence[row], position = a.position[row];
+  if (sequence < 0) return;
   for (int i = thread_index(); i < a.cache.heads * size; i += thread_count()) {
     const float key = a.keys[row][i], value = a.values[row][i];
     const auto place = [&](const Plane& plane) -> T& {
@@ -58,13 +88,17 @@ __global__ void take_fingerprints(const Fingerprint a) {
 }  // namespace
 
 void embed(const Embed& a, Launcher& launcher) {
-  with_type(a.table.dtype, [&](auto type) {
-    launcher.launch(embed_rows<decltype(type)>, a.rows, threads_for(a.table.in, kMaxThreads), 0, a);
-  });
+  launcher.launch(embed_rows, a.rows, threads_for(a.table.in, kMaxThreads), 0, a);
 }
 
 void normalize(const Normalize& a, Launcher& launcher) {
   launcher.launch(normalize_rows, a.rows, threads_for(a.width), kWarp * sizeof(float), a);
+}
+
+void rotate(const Rotate& a, Launcher& launcher) {
+  const int blocks = checked_size("rows x heads", {a.rows, a.query_heads + a.key_heads});
+  launcher.launch(rotate_heads, blocks, threads_for(ceil_div(a.head_size, 2)),
+                  sizeof(float) * kWarp, a);
 }
 
 void append(const Append& a, Launcher& launcher) {

@@ -45,6 +45,15 @@ const T& first(const std::vector<T>& list) {
   return list[0];
 }
 
+// For shape inference, where -1 is a size that is not known.
+int64_t axis(const Shape& shape, size_t index) { return index < shape.size() ? shape[index] : -1; }
+
+// The first field `key` from the first `record` on, or -1.
+int64_t number_in(const std::string& text, const std::string& record, const std::string& key) {
+  const size_t at = text.find(" " + key + "=", text.find(record));
+  return at == std::string::npos ? -1 : std::atoi(&text[at + key.size() + 2]);
+}
+
 // Paddle 2 refuses an output that has no memory, so a tensor without elements gets some too.
 paddle::Tensor new_tensor(const Shape& shape, Dtype dtype, const paddle::Place& place) {
   if (std::find(shape.begin(), shape.end(), 0) == shape.end())
@@ -145,10 +154,7 @@ Tensors decoding(const Tensors& weights, const Tensors& inputs, const std::strin
 
 Shapes decoding_shapes(const Shapes&, const Shapes& inputs, const std::string&,
                        const std::string& request) {
-  const std::string field = " returned=";
-  const size_t at = request.find(field);
-  const int64_t batch = first(inputs).empty() ? -1 : inputs[0][0];
-  const int64_t returned = at == std::string::npos ? -1 : std::atoi(&request[at + field.size()]);
+  const int64_t batch = axis(first(inputs), 0), returned = number_in(request, "", "returned");
   return {{batch, returned, -1}, {batch, returned}, {batch, returned}, {1}, {-1}};
 }
 
@@ -192,14 +198,16 @@ Tensors forward(const Tensors& weights, const Tensors& inputs, const std::string
   return {call.run(pf_forward, model, request)[0], caches};
 }
 
-Shapes forward_shapes(const Shapes&, const Shapes& inputs, const std::string&, const std::string&,
-                      int) {
-  return {first(inputs), {-1}};
+Shapes forward_shapes(const Shapes&, const Shapes& inputs, const std::string& model,
+                      const std::string&, int) {
+  const int64_t vocabulary = number_in(model, "\nhead ", "vocabulary");
+  const int64_t width = vocabulary > 0 ? vocabulary : number_in(model, "\nstack ", "width");
+  return {{axis(first(inputs), 0), axis(inputs[0], 1), width}, {-1}};
 }
 
 Dtypes forward_dtypes(const Dtypes&, const Dtypes& inputs) {
-  const Dtype hidden = first(inputs);
-  return {hidden, inputs.back()};
+  const bool ids = first(inputs) == Dtype::INT32 || inputs[0] == Dtype::INT64;
+  return {ids ? Dtype::FLOAT32 : inputs[0], inputs.back()};
 }
 
 // ---- fusion_cache: one of those caches again, with the shape that it went in with

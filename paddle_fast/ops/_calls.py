@@ -89,10 +89,10 @@ def fusion_forward(
     planes: Sequence[tuple[Plane, Plane]] = (),
     read_only: Sequence[Tensor] = (),
 ) -> tuple[Tensor, list[Tensor]]:
-    """One pass over `hidden`, the first input. `planes` has the keys and values of each attention.
+    """One pass over the first input. `planes` has the keys and values of each attention.
 
-    Returns the new hidden states and the caches: in eager mode the same tensors, written in place,
-    and in a graph new ones. The planes number the `read_only` caches after those.
+    Returns the hidden states or logits, and the caches: in eager mode the same tensors, written in
+    place, and in a graph new ones. The planes number the `read_only` caches after those.
     """
     names, tensors = number_inputs(inputs)
     tensors += read_only
@@ -107,11 +107,12 @@ def fusion_forward(
             f"values.layout={values.layout} values.plane={values.plane}"
         )
     copied = 0 if paddle.in_dynamic_mode() else len(caches)
+    dtype = "float32" if "tokens" in names else tensors[0].dtype
     hidden, flat = _run(
         "fusion_forward",
         {"Weights@VECTOR": list(weights), "Inputs@VECTOR": tensors},
         {"model": description, "request": "\n".join(lines), "copied": copied},
-        {"Out": tensors[0].dtype, "Caches": tensors[-1].dtype},
+        {"Out": dtype, "Caches": tensors[-1].dtype},
     )
     if not copied:
         return hidden, list(caches)

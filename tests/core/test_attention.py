@@ -75,16 +75,19 @@ def attend(core, sequence, visible, heads=3, size=16, layout="bhtd", dtype="floa
     tensors["ancestry"] = holder if options.get("ancestry") else None
     tensors["y"] = np.full((rows, heads * size + 4), np.nan, np.float32)
     fields |= {"rows": rows, "heads": heads, "max_keys": capacity, "scale": scale}
-    fields["mask.queries"] = per_batch
+    window, cap = options.get("window"), options.get("cap")
+    fields |= {"mask.queries": per_batch, "window": window, "soft_cap": cap}
     # The hint picks the kernel on a GPU, and either must be right for any rows.
     ys = [core.kernel("attend", tensors, {**fields, "in_runs": hint})["y"] for hint in (0, 1)]
 
     expected = np.zeros((rows, heads, size))
     for row, head in np.ndindex(rows, heads):
-        seen = np.arange(visible[row])
+        seen = np.arange(max(position[row] - window + 1, 0) if window else 0, visible[row])
         group = head // (heads // cache_heads)
         keys, values = cache[:, holder[sequence[row], seen], group, seen].astype(np.float64)
         scores = scale * keys @ queries[row, head]
+        if cap:
+            scores = cap * np.tanh(scores / cap)
         if bias is not None:
             scores += bias[head, np.clip(seen - position[row], -4, 4) + 4]
         if mask is not None:
@@ -130,6 +133,16 @@ def test_attend_long_cache_with_few_rows(core, visible):
     attend(core, range(len(visible)), visible, 2, 64, keys=1600, ancestry=True, bias=True)
 
 
+@pytest.mark.parametrize("window", [1, 5, 19])
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_attend_in_a_window_with_a_soft_cap(core, pattern, window):
+    attend(core, *PATTERNS[pattern], heads=2, window=window, cap=1.5, bias=True)
+
+
+def test_attend_window_in_a_long_cache(core):
+    attend(core, [0, 1], [1500, 40], 2, 64, window=700, ancestry=True)
+
+
 def test_attend_scores_that_would_overflow_exp(core):
     attend(core, *PROMPTS, scale=30.0)
 
@@ -145,7 +158,8 @@ def test_attend_masks(core, axes, queries):
     attend(core, sequence, [11] * len(sequence), mask=mask, queries=queries)
 
 
-def test_attend_row_has_the_same_bits_alone_and_among_others(cpu_core):
-    together = attend(cpu_core, [0] * 5, [30, 7, 35, 1, 35], size=48, keys=35)
-    alone = attend(cpu_core, [0, 0], [30, 35], size=48, keys=35)
+@pytest.mark.parametrize("window", [None, 9])
+def test_attend_row_has_the_same_bits_alone_and_among_others(cpu_core, window):
+    together = attend(cpu_core, [0] * 5, [30, 7, 35, 1, 35], size=48, keys=35, window=window)
+    alone = attend(cpu_core, [0, 0], [30, 35], size=48, keys=35, window=window)
     assert together[0].tobytes() == alone[0].tobytes()

@@ -6,7 +6,7 @@ import pytest
 from paddle_fast.models._description import serialise
 
 from .. import reference
-from . import models
+from . import models, varied
 
 STATE = reference.random_state(0, vocabulary=5, width=24, inner=50, layers=2)
 EXACT = reference.Transformer(STATE, 3)
@@ -45,6 +45,53 @@ def test_decoder_passes_of_several_tokens_then_one_equal_an_uncached_pass(core, 
     for row, y in enumerate(np.concatenate(parts, axis=1)):
         expected = EXACT.stack(x[row].astype(float), memory[row, : lengths[row]].astype(float))
         np.testing.assert_allclose(y, expected, atol=tolerance)
+
+
+TOKENS = np.random.default_rng(0).integers(0, varied.VOCABULARY, (2, 21))
+
+
+def logits_of(core, request, *inputs):
+    return core.call("pf_forward", *varied.model(core), f"forward {request}", inputs)[0].read()
+
+
+def test_every_kind_of_sublayer_from_tokens_or_vectors(core):
+    expected = [varied.logits(row) for row in TOKENS]
+    np.testing.assert_allclose(logits_of(core, "tokens=0 causal=1", TOKENS), expected, atol=1e-4)
+    vectors = 3 * varied.STATE["table"].T[TOKENS]
+    np.testing.assert_allclose(logits_of(core, "hidden=0 causal=1", vectors), expected, atol=1e-4)
+
+
+def test_rows_write_places_of_their_own_and_turn_by_other_positions(core):
+    cache, records = varied.new_caches(core, 2, 24, 3)
+    expected = np.array([varied.logits(row, 3 * np.arange(21)) for row in TOKENS])
+    request = f"tokens=0 places=1 positions=2 causal=1{records}"
+    # Row 1 goes back over what it has written.
+    for places in [np.arange(18), np.array([[18], [7]]), np.array([[19, 20], [18, 19]])]:
+        rows = np.arange(2)[:, None], places
+        found = logits_of(core, request, TOKENS[rows], places, 3 * places, cache)
+        np.testing.assert_allclose(found, expected[rows], atol=1e-4)
+
+
+def test_lengths_hide_a_rows_padding(core):
+    x = np.random.default_rng(0).normal(size=(2, 9, 24)).astype(np.float32)
+    inputs = [x, np.array([9, 4])]
+    (y,) = core.call("pf_forward", *in_place("encoder"), "forward hidden=0 lengths=1", inputs)
+    np.testing.assert_allclose(y.read()[1, :4], EXACT.stack(x[1, :4]), atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "places", "message"),
+    [
+        ([[1, 23]], [0, 1], "token id 23 at row 0, column 1"),
+        ([[1, 2]], [3, 4], "places holds 4; they go from 0 to 3"),
+        ([[1, 2]], [1, 1], "row 0 writes cache position 1 twice"),
+        ([[1, 2]], [0], r"places is int64 \[1\]; its shape must be \[1, 2\]"),
+    ],
+)
+def test_bad_tokens_and_places_are_named(core, tokens, places, message):
+    cache, records = varied.new_caches(core, 1, 4, 2)
+    with pytest.raises(ValueError, match=message):
+        logits_of(core, f"tokens=0 places=1{records}", np.array(tokens), np.array(places), cache)
 
 
 def test_fingerprint_takes_evenly_spaced_elements(core):

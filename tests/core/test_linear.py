@@ -17,13 +17,11 @@ def laid_out(matrix, packed):
     return wide.reshape(len(matrix), -1, 64).transpose(1, 0, 2).copy()
 
 
-def stored(core, values, dtype, packed):
+def stored(values, dtype, packed):
     """The tensor for a matrix, and the values that it stands for by docs/weights.md."""
     if dtype != "int8":
         rounded = values.astype(DTYPES[dtype])
         return laid_out(rounded, packed), rounded.astype(np.float64)
-    if core.is_cuda:
-        pytest.skip("the CUDA back end has no int8 yet")
     (tensor,) = pack([_description.matrix("w", *values.shape)], {"w": values}, "int8")
     return tensor, reference.int8_values(tensor, *values.shape)
 
@@ -59,7 +57,7 @@ def check_linear(core, shape, dtype, packed, x_scale=1.0, margin=3, **options):
     } | options
     rng = np.random.default_rng(shape)
     x = (rng.normal(0.3, 1, (rows, inputs)) * x_scale).astype(np.float32)
-    weight, wide = stored(core, rng.normal(size=(inputs, outputs)) / np.sqrt(inputs), dtype, packed)
+    weight, wide = stored(rng.normal(size=(inputs, outputs)) / np.sqrt(inputs), dtype, packed)
     bias = rng.normal(size=outputs).astype(np.float32) if o["bias"] else None
     before = rng.normal(size=(rows, outputs)).astype(np.float32)
     if o["combine"] == "store":
@@ -78,7 +76,9 @@ def check_linear(core, shape, dtype, packed, x_scale=1.0, margin=3, **options):
     expected = o["scale"] * normed @ wide + (0 if bias is None else bias)
     expected = reference.ACTIVATIONS[o["activation"]](expected)
     # A GPU's tensor cores round the inputs to the weights' type.
-    rounding = {"float16": 2**-11, "bfloat16": 2**-8}.get(dtype, 0) if core.is_cuda else 0
+    rounding = (
+        {"float16": 2**-11, "bfloat16": 2**-8, "int8": 2**-10}.get(dtype, 0) if core.is_cuda else 0
+    )
     error = (rounding * (rows > 16) * 1.2 + 1e-6) * (np.abs(normed) @ np.abs(wide)) + 2e-6
     if dtype == "int8" and not core.is_cuda:  # An input is rounded to 16 bits of its group's range.
         largest = np.maximum.reduceat(np.abs(normed), range(0, inputs, 64), axis=1)
@@ -148,7 +148,7 @@ def test_linear_of_deep_matrix_in_row_groups(core, dtype):
 def test_int8_linear_at_the_ends_of_its_range(core, rows):
     x = np.ones((rows, 130), np.float32)
     x[0], x[1], x[2, 70], x[3, 129] = 0, -1, np.nan, np.inf
-    weight, wide = stored(core, np.tile([1.0, -1.0, 0.0], (130, 1)), "int8", True)
+    weight, wide = stored(np.tile([1.0, -1.0, 0.0], (130, 1)), "int8", True)
     y = core.kernel(
         "linear",
         {"x": x, "y": np.zeros((rows, 3), np.float32), "weight": weight},
@@ -175,7 +175,7 @@ def test_linear_row_has_the_same_bits_in_any_batch_layout_and_thread_count(cpu_c
     rng = np.random.default_rng(0)
     x = rng.normal(size=(61, 300)).astype(np.float32)
     values = rng.normal(size=(300, 200))
-    weights = {packed: stored(cpu_core, values, dtype, packed)[0] for packed in (True, False)}
+    weights = {packed: stored(values, dtype, packed)[0] for packed in (True, False)}
 
     def last_row(rows, packed, threads):
         tensors = {"x": x[-rows:], "y": np.zeros((rows, 200), np.float32)}
@@ -204,7 +204,7 @@ def test_normalize(core, rows, width, kind):
 @pytest.mark.parametrize("with_positions", [True, False])
 def test_embed(core, dtype, packed, with_positions):
     rng = np.random.default_rng(0)
-    table, wide = stored(core, rng.normal(size=(300, 137)), dtype, packed)
+    table, wide = stored(rng.normal(size=(300, 137)), dtype, packed)
     positions = rng.normal(size=(9, 300)).astype(np.float32)
     tokens, position = np.array([[0, 5, 63, 64, 136], [8, 0, 3, 3, 1]], np.int32)
     y = core.kernel(
