@@ -9,9 +9,6 @@ import numpy as np
 from .models._checkpoint import Profile
 from .ops._records import read_records
 
-# Added to the score of a hidden key. Finite, so that no softmax meets infinity minus infinity.
-_HIDDEN = np.float32(-1e30)
-
 
 class Pass(NamedTuple):
     inputs: dict[str, np.ndarray]
@@ -78,11 +75,13 @@ def _read_mask(mask: Any, shape: tuple[int, ...], keys: str) -> np.ndarray:
 
 
 def _masked(inputs: dict[str, np.ndarray], seen: np.ndarray) -> Pass:
+    # Usually the sign of a mask that is the wrong way round.
     if (blind := np.argwhere(~seen.any(axis=2))).size:
         raise ValueError(
             f"mask{blind[0].tolist()} lets its token see no token at all; let padding see itself"
         )
-    return Pass({**inputs, "self_mask": np.where(seen[:, None], np.float32(0), _HIDDEN)}, {})
+    added = np.where(seen[:, None], np.float32(0), np.float32(-np.inf))
+    return Pass({**inputs, "self_mask": np.ascontiguousarray(added)}, {})
 
 
 def without_caches(profile: Profile, tokens: Any, mask: Any, input_pos: Any) -> Pass:

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 import torch
 import transformers
 
@@ -42,11 +43,11 @@ def read(folder):
     )
 
 
-def save(family, folder, dtype=torch.float32, shard="1GB", **settings):
+def save(family, folder, dtype="float32", shard="1GB", **settings):
     """Writes a folder, and returns transformers' float32 model of it."""
     config = transformers.AutoConfig.for_model(family, **{**SIZES, **FAMILIES[family], **settings})
     model = randomise(transformers.AutoModelForCausalLM.from_config(config))
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
     return read(folder)
 
 
@@ -67,3 +68,38 @@ def logits(model, ids, positions=None):
     with torch.no_grad():
         mask = torch.ones_like(ids)  # Without it, a jump in the positions starts a new sample.
         return model(ids, attention_mask=mask, position_ids=placed).logits.numpy()
+
+
+def assert_close(ours, expected, tolerance=3e-5):
+    ours = np.asarray(ours)
+    assert (ours.shape, ours.dtype) == (expected.shape, np.float32)
+    np.testing.assert_allclose(ours, expected, atol=tolerance, rtol=0)
+
+
+def packed(lengths):
+    """The mask and positions of samples that lie end to end."""
+    sample = np.repeat(np.arange(len(lengths)), lengths)
+    return np.tril(sample[:, None] == sample), np.concatenate([np.arange(n) for n in lengths])
+
+
+def check_own_loop(ours, theirs, batch):
+    """Uncached, packed, cached and cached again, at every position and past the window."""
+    ids = tokens(batch, 11)
+    assert_close(ours(ids), logits(theirs, ids))
+
+    cuts = [[6, 4, 1], [2, 9], [1, 3, 7]][:batch]
+    masks, positions = map(np.stack, zip(*map(packed, cuts), strict=True))
+    together = np.asarray(ours(ids, mask=masks, input_pos=positions))
+    for row, lengths, ours_of_row in zip(ids, cuts, together, strict=True):
+        alone = [logits(theirs, [part])[0] for part in np.split(row, np.cumsum(lengths)[:-1])]
+        assert_close(ours_of_row, np.concatenate(alone))
+    for other_rank in (masks[0], masks[:, None], masks[None, None]):
+        with pytest.raises(ValueError, match=rf"mask has the shape .* \[{batch}, 11, 11\]"):
+            ours(ids, mask=other_rank)
+
+    ours.setup_caches(batch, max_seq_len=13)
+    for ids, prompt in [(tokens(batch, 11), 3), (tokens(batch, 12, seed=1), 9)]:
+        expected = logits(theirs, ids)
+        for places in [np.arange(prompt), *np.arange(prompt, ids.shape[1])[:, None]]:
+            assert_close(ours(ids[:, places], input_pos=places), expected[:, places])
+        ours.reset_caches()

@@ -40,6 +40,10 @@ def test_swap_decoder():
     assert re.fullmatch(r"same tokens: True\n.* after: [\d.]+x\n", printed)
 
 
+def test_own_loop():
+    assert run("own_loop.py", "--steps", 1) == "The capital of France is Paris\n"
+
+
 def test_train_and_decode():
     assert int(re.search(r"(\d+) of 100", run("train_and_decode.py"))[1]) >= 95
 
