@@ -105,6 +105,12 @@ def test_library_for_another_paddle_is_not_loaded(tmp_path):
     assert printed.endswith("[[[6, 1]]]\n")
 
 
+def test_copies_loaded_by_hand_before_ours(tmp_path):
+    copies = [str(_library.copy_library(tmp_path / name)) for name in ("first", "second")]
+    code = "from paddle.utils.cpp_extension import load_op_meta_info_and_register_op as load\n"
+    assert output(f"{code}list(map(load, {copies})){DECODE}").endswith("[[[6, 1]]]\n")
+
+
 def test_missing_library_warns(tmp_path):
     with pytest.warns(UserWarning, match="does not exist; building one instead"):
         _library.register(tmp_path / "absent.so")

@@ -325,6 +325,16 @@ Dtypes fingerprint_dtypes(const Dtypes&) { return {Dtype::INT32}; }
 
 }  // namespace
 
+// Paddle aborts when a name is registered twice, as it would be in a process that opens two
+// exported folders. So a later copy of this library takes spare names, and the first serves all.
+static std::string unclaimed(std::string name) {
+  while (paddle::OpMetaInfoMap::Instance().GetMap().count(name)) name += "_again";
+  return name;
+}
+
+#undef PD_BUILD_OP
+#define PD_BUILD_OP(name) static auto name##_op = paddle::OpMetaInfoBuilder(unclaimed(#name), 0)
+
 PD_BUILD_OP(fusion_decoding)
     .Inputs({paddle::Vec("Weights"), paddle::Vec("Inputs")})
     .Outputs({"Ids", "Lengths", "Scores", "Running", "State"})
