@@ -123,7 +123,7 @@ class Model:
         fields = {**fields, "threads": self._threads, "slice_ms": _SLICE_MS}
         while True:
             decoded = fusion_decoding(self._description, self._weights, tensors, fields)
-            if decoded.running.item() == 0:
+            if not decoded.running.numpy().any():
                 return decoded
             tensors.setdefault("state", decoded.state)
 

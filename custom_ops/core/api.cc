@@ -69,6 +69,7 @@ void fingerprint(const Job& job) {
 
 pf_status pf_forward(pf_call* call) { return pf::run(call, pf::forward); }
 pf_status pf_generate(pf_call* call) { return pf::run(call, pf::generate); }
+pf_status pf_score(pf_call* call) { return pf::run(call, pf::score); }
 pf_status pf_fingerprint(pf_call* call) { return pf::run(call, pf::fingerprint); }
 pf_status pf_kernel(pf_call* call) { return pf::run(call, pf::run_kernel); }
 

@@ -13,13 +13,29 @@
 
 namespace pf {
 
+// When a slice should pause; by default, never.
+class Deadline {
+ public:
+  Deadline() = default;
+  explicit Deadline(int milliseconds)
+      : at_(Clock::now() + std::chrono::milliseconds(milliseconds)) {}
+
+  bool passed() const { return Clock::now() >= at_; }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point at_ = Clock::time_point::max();
+};
+
+// At least one step runs.
 struct Loop {
   // Issues the same kernels with the same arguments every time, so a GPU may record and replay it.
   std::function<void()> step;
   const int32_t* running;  // Back-end memory. Steps after it reaches zero change nothing.
+  int pause_at_running;    // The loop ends at this value, or a step later.
   int max_steps;
-  std::chrono::steady_clock::time_point pause_at;  // At least one step runs.
-  size_t signature;                                // Equal for steps that issue the same kernels.
+  Deadline deadline;
+  size_t signature;  // Equal for steps that issue the same kernels.
 };
 
 // Lives for one call, on one thread. Kernels run in order, perhaps after their method returns, and
@@ -37,6 +53,7 @@ class Backend {
   virtual void routed(const Routed&) = 0;
   virtual void append(const Append&) = 0;
   virtual void attend(const Attend&) = 0;
+  virtual void weigh(const Weigh&) = 0;
   virtual void top_k(const TopK&) = 0;
   virtual void sample(const Sample&) = 0;
   virtual void convert(const Convert&) = 0;
@@ -50,10 +67,15 @@ class Backend {
 
   // The three kernels of search_rules.h. `schedule` returns the step's number of rows.
   virtual int schedule(const Search&) = 0;
-  virtual void constrain(const Search&, Rows logits, int rows) = 0;
+  virtual void edit(Edit, const Search&, Rows logits, int rows) = 0;
   virtual void advance(const Search&) = 0;
 
   virtual void repeat(const Loop&) = 0;
+
+  // How many tokens to give a stack that multiplies each by so many weights.
+  virtual int rows_per_pass(int64_t weights) const = 0;
+
+  virtual void clear(void* memory, int64_t bytes) = 0;
 
   // The host buffer is free to change, or complete, when these return.
   virtual void copy_to_device(void* to, const void* from, int64_t bytes) = 0;

@@ -24,6 +24,7 @@ struct Job {
 
 void forward(const Job& job);
 void generate(const Job& job);
+void score(const Job& job);
 void run_kernel(const Job& job);
 
 }  // namespace pf

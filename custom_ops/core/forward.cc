@@ -172,7 +172,7 @@ void forward(const Job& job) {
   job.require_all_read();
 
   const int dtype = input.rank == 3 ? input.dtype : PF_FLOAT32;
-  const int width = stack.head ? stack.head->projection.weight.out : stack.width;
+  const int width = stack.head ? stack.vocabulary() : stack.width;
   void* output = backend.allocate(0, tensor_like(dtype, {batch, tokens, width}));
   if (pass.rows == 0) return;
 
@@ -180,9 +180,9 @@ void forward(const Job& job) {
   if (memory && placement.first_step) {
     const int rows = checked_size("batch x memory length", {batch, memory_length});
     const Grid grid(batch, memory_length, 0);
-    fill_memory_caches(backend, stack,
-                       {backend.as_float32("the memory", *memory), stack.memory_width}, rows,
-                       backend.upload(grid.entry), backend.upload(grid.position), pass.caches);
+    MemoryWriter(backend, stack, rows)
+        .write({backend.as_float32("the memory", *memory), stack.memory_width}, rows,
+               backend.upload(grid.entry), backend.upload(grid.position), pass.caches);
   }
 
   PassTable table;
@@ -202,7 +202,7 @@ void forward(const Job& job) {
     backend.convert({input.data, hidden.data, input.dtype, PF_FLOAT32, count});
   }
   runner.run(pass);
-  if (stack.head) return runner.project(pass.rows, {static_cast<float*>(output), width});
+  if (stack.head) return runner.project(0, pass.rows, {static_cast<float*>(output), width});
   runner.finish(pass.rows, hidden);
   backend.convert({hidden.data, output, PF_FLOAT32, dtype, count});
 }

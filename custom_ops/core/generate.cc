@@ -1,11 +1,13 @@
-// pf_generate: the encoder, and the one generation loop.
+// pf_generate: the one generation loop.
+#include <algorithm>
+#include <numeric>
+
+#include "core/prefill.h"
+#include "core/search_rules.h"
 #include "core/search_state.h"
-#include "core/stack.h"
 
 namespace pf {
 namespace {
-
-constexpr int kRunningOutput = 3, kStateOutput = 4;
 
 // All that a step leaves for the next one. It lies in one block, which a paused caller keeps.
 struct State {
@@ -13,100 +15,119 @@ struct State {
   std::vector<KeyValues> caches;
 };
 
-State lay_out_state(const GenerationRequest& request, const Stack& decoder, Arena& arena) {
-  State state{lay_out_search(request, arena), {}};
+// [position, head, slot, element], so memory for positions that are never reached stays untouched.
+KeyValues lay_out_self_cache(const Attention& a, const Search& s, Arena& arena) {
+  const int64_t d = a.head_size, head = d * s.slots();
+  const int64_t all_heads = product({a.cache_heads, head}) + kStridePadding;
+  float* keys = arena.take<float>({s.options.max_tokens - 1, all_heads});
+  float* values = arena.take<float>({s.options.max_tokens - 1, all_heads});
+  return float32_cache(a, keys, values, d, head, all_heads);
+}
+
+State lay_out_state(const GenerationRequest& r, const Stack& decoder, Arena& arena) {
+  State state{lay_out_search(r, arena), r.caches.list};
+  if (!state.caches.empty()) return state;
+  const int memory_rows = r.sources.memory_start(r.sources.sentences());
   for (const Attention* a : decoder.attentions()) {
-    // Cross-attention: [head, source row, d], shared by the beams. Self-attention:
-    // [position, head, slot, d], so memory for positions that are never reached stays untouched.
-    const int64_t d = a->head_size;
-    const int64_t head = d * (a->cross ? request.sources.rows() : state.search.slots());
-    const int64_t all_heads = product({a->cache_heads, head}) + kStridePadding;
-    const int positions = a->cross ? 1 : request.options.max_new_tokens;
-    float* keys = arena.take<float>({positions, all_heads});
-    float* values = arena.take<float>({positions, all_heads});
-    state.caches.push_back(float32_cache(*a, keys, values, d, head, a->cross ? d : all_heads));
+    state.caches.push_back(a->cross ? lay_out_packed_cache(*a, memory_rows, arena)
+                                    : lay_out_self_cache(*a, state.search, arena));
   }
   return state;
 }
 
-void encode(Backend& backend, const std::vector<Stack>& stacks, const Sources& sources,
-            const std::vector<KeyValues>& caches) {
-  Pass pass;
-  pass.rows = sources.rows();
-  pass.place = pass.position = backend.upload(sources.position);
-  pass.self.sequence = backend.upload(sources.first_row);
-  Rows memory;
-  if (sources.memory) {
-    memory = {backend.as_float32("the encoder output", *sources.memory),
-              stacks.back().memory_width};
-  } else {
-    std::vector<int32_t> visible;
-    for (int length : sources.length) {
-      visible.insert(visible.end(), length, length);
-      pass.self.max_keys = std::max(pass.self.max_keys, length);
-    }
-    pass.self.visible = backend.upload(visible);
-    pass.self.in_runs = true;
-    StackRunner encoder(backend, stacks[0], pass.rows);
-    encoder.embed(backend.upload(sources.tokens), pass);
-    encoder.run(pass);
-    memory = encoder.hidden();
-    encoder.finish(pass.rows, memory);
+// The kernels trust the indices in a state, so a slice must have every size of the first one.
+uint64_t signature_of(const Job& job, const GenerationRequest& r) {
+  uint64_t hash = std::hash<std::string_view>()(job.call.model);
+  const auto add = [&](int64_t value) { hash = random_word(hash, value); };
+  const SearchOptions& o = r.options;
+  for (int size : {r.sources.sentences(), o.beams, o.offers, static_cast<int>(o.rule),
+                   o.max_new_tokens, o.max_tokens, r.sources.seats}) {
+    add(size);
   }
-  fill_memory_caches(backend, stacks.back(), memory, pass.rows, pass.self.sequence, pass.position,
-                     caches);
+  for (int b = 0; b < r.sources.sentences() && r.sources.seats == 0; ++b) {
+    for (int size : {r.sources.width, r.sources.length[b], r.cached[b]}) add(size);
+  }
+  return hash;
 }
 
-// From logits to each row's offers.
-void select_tokens(Backend& backend, const Search& s, Rows logits, int rows) {
+// Goes on filling the caches from where `filled` stands. Returns whether they are ready.
+bool prefill(Backend& backend, const std::vector<Stack>& stacks, const GenerationRequest& r,
+             const State& state, int32_t& filled, Deadline deadline) {
+  if (r.sources.kind == Sources::Kind::kPrompts) {
+    filled = fill_from_prompts(backend, stacks[0], r.sources, r.cached, r.options.beams,
+                               state.caches, filled, deadline);
+    return filled == prompt_units(r.sources, r.cached);
+  }
+  std::vector<int32_t> all(r.sources.sentences());
+  std::iota(all.begin(), all.end(), 0);
+  filled = fill_from_sources(backend, stacks, r.sources, all, state.caches, filled, deadline);
+  fill_from_sources(backend, stacks, r.sources, r.restart, state.caches);
+  return filled == r.sources.sentences();
+}
+
+// Which kernels lie between the logits and the offers. A sentence that needs none is not changed.
+struct Edits {
+  bool constrain = false, temper = false;
+
+  explicit Edits(const GenerationRequest& r) {
+    for (const SentenceOptions& own : r.sentences) {
+      constrain |= own.min_new_tokens > 0 || own.no_repeat_ngram_size > 0 ||
+                   own.bad_words.size() > 0 || own.penalises();
+      temper |= own.temperature != 1 && !r.options.sample;
+    }
+  }
+};
+
+void select_tokens(Backend& backend, const Search& s, Edits edits, Rows logits, int rows) {
   const SearchOptions& o = s.options;
+  const bool normalised_first = s.edits_log_probabilities();
   float* log_sum_exp = s.log_sum_exp;
-  if (o.min_new_tokens > 0 || o.no_repeat_ngram_size > 0 || s.bad_words.size > 0 ||
-      o.repetition_penalty != 1 || o.presence_penalty != 0) {
-    if (s.edits_log_probabilities()) {
+  if (edits.temper && normalised_first) backend.edit(Edit::kTemper, s, logits, rows);
+  if (edits.constrain) {
+    if (normalised_first) {
       backend.top_k({logits, rows, o.vocabulary, 0, nullptr, nullptr, log_sum_exp});
       if (!o.renormalize) log_sum_exp = nullptr;
     }
-    backend.constrain(s, logits, rows);
+    backend.edit(Edit::kConstrain, s, logits, rows);
   }
+  if (edits.temper && !normalised_first) backend.edit(Edit::kTemper, s, logits, rows);
   if (o.sample) {
-    backend.sample({logits, rows, o.vocabulary, o.temperature, o.top_p, o.top_k, s.rows.uniform,
-                    s.top_ids, s.top_values, log_sum_exp});
+    backend.sample({logits, rows, o.vocabulary, s.rows.draw, s.top_ids, s.top_values, log_sum_exp});
   } else {
     backend.top_k({logits, rows, o.vocabulary, o.offers, s.top_ids, s.top_values, log_sum_exp});
   }
 }
 
-void decode(const Job& job, const GenerationRequest& request, const Stack& stack,
-            const State& state) {
+void decode(const Job& job, const GenerationRequest& r, const Stack& stack, const State& state,
+            Deadline deadline) {
   Backend& backend = job.backend;
-  const Search& s = state.search;
-  const int limit = s.options.max_new_tokens;
+  Search s = state.search;
+  give_options(backend, r, s);
   StackRunner decoder(backend, stack, s.slots());
   const int64_t logit_stride = round_up(s.options.vocabulary, kPanel);
   const Rows logits{backend.temporary<float>(product({s.slots(), logit_stride})), logit_stride};
+  const Edits edits(r);
 
   Pass pass;
   pass.place = pass.position = s.rows.position;
-  pass.self = {s.rows.slot, s.rows.visible, limit, s.options.beams > 1 ? s.ancestry : nullptr, {}};
+  const int32_t* ancestry = s.options.beams > 1 ? s.ancestry : nullptr;
+  pass.self = {s.rows.slot, s.rows.visible, s.options.max_tokens, ancestry, {}};
   pass.self.alone = true;
-  pass.memory = {s.rows.memory_start, s.rows.memory_length, request.sources.width, nullptr, {}};
+  const int longest_source = std::max(r.sources.width, r.sources.seats);
+  pass.memory = {s.rows.memory_start, s.rows.memory_length, longest_source, nullptr, {}};
   pass.caches = state.caches;
 
   const auto step = [&] {
     pass.rows = backend.schedule(s);
     decoder.embed(s.rows.token, pass);
     decoder.run(pass);
-    decoder.project(pass.rows, logits);
-    select_tokens(backend, s, logits, pass.rows);
+    decoder.project(0, pass.rows, logits);
+    select_tokens(backend, s, edits, logits, pass.rows);
     backend.advance(s);
   };
-  using Clock = std::chrono::steady_clock;
-  const auto pause_at = request.slice_ms < 0
-                            ? Clock::time_point::max()
-                            : Clock::now() + std::chrono::milliseconds(request.slice_ms);
   const size_t signature = std::hash<std::string_view>()(job.call.model) + s.slots();
-  backend.repeat({step, &s.progress->running, limit, pause_at, signature});
+  backend.repeat({step, &s.progress->running, r.pause_at_running, s.options.max_new_tokens,
+                  deadline, signature});
 }
 
 }  // namespace
@@ -114,35 +135,46 @@ void decode(const Job& job, const GenerationRequest& request, const Stack& stack
 void generate(const Job& job) {
   Backend& backend = job.backend;
   const std::vector<Stack> stacks = read_model(job.call, backend);
-  const GenerationRequest request = read_generation_request(job, stacks);
+  const GenerationRequest r = read_generation_request(job, stacks);
+  const Deadline deadline = r.slice_ms < 0 ? Deadline() : Deadline(r.slice_ms);
 
   Arena measure;
-  lay_out_state(request, stacks.back(), measure);
+  lay_out_state(r, stacks.back(), measure);
   const Tensor like = tensor_like(PF_UINT8, {measure.used()});
-  if (request.state) {
-    require(request.state->dtype == PF_UINT8 && has_shape(*request.state, {measure.used()}),
-            "the state is ", *request.state, "; this request's is ", like);
+  if (r.state) {
+    require(r.state->dtype == PF_UINT8 && has_shape(*r.state, {measure.used()}), "the state is ",
+            *r.state, "; this request's is ", like);
   }
-  const int home = request.slice_ms < 0 ? PF_SCRATCH : kStateOutput;
-  Arena arena(request.state ? request.state->data : backend.allocate(home, like));
-  const State state = lay_out_state(request, stacks.back(), arena);
+  const bool returns_state = r.may_pause() && !r.state;
+  Arena arena(r.state ? r.state->data
+                      : backend.allocate(returns_state ? int{PF_STATE} : PF_SCRATCH, like));
+  const State state = lay_out_state(r, stacks.back(), arena);
 
-  if (!request.state) start_search(backend, request, state.search);
-  if (state.search.sentences > 0) {
-    if (!request.state) encode(backend, stacks, request.sources, state.caches);
-    decode(job, request, stacks.back(), state);
+  SearchCopy copy(backend, r, state.search);
+  Progress& progress = copy.progress();
+  if (r.state) {
+    copy.download();
+    require(progress.signature == signature_of(job, r),
+            "the state is not from a slice with this model and these sizes");
+    for (int b : r.restart) copy.start(b);
+  } else {
+    progress.signature = signature_of(job, r);
+    for (int b = 0; b < r.sources.sentences(); ++b) copy.start(b);
+  }
+  const bool ready = prefill(backend, stacks, r, state, progress.filled, deadline);
+  copy.upload();
+  if (ready && progress.running > 0) {
+    decode(job, r, stacks.back(), state, deadline);
+    copy.download();
   }
 
-  const Progress progress = backend.download(state.search.progress, 1)[0];
   if (progress.not_finite) {
     fail(PF_NOT_FINITE,
          "the logits are NaN or infinite: a weight or an input is not finite, or the options ban "
          "every token");
   }
-  write_hypotheses(backend, state.search, request.returned);
-  backend.write_output(kRunningOutput, tensor_like(PF_INT32, {1}), std::vector{progress.running});
-  if (request.state || home == PF_SCRATCH)
-    backend.allocate(kStateOutput, tensor_like(PF_UINT8, {1}));
+  copy.write_outputs();
+  if (!returns_state) backend.allocate(PF_STATE, tensor_like(PF_UINT8, {1}));
 }
 
 }  // namespace pf

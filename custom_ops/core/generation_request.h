@@ -1,33 +1,29 @@
 // Reads and checks everything that a generation is given, before any work is done.
 #pragma once
 
-#include "core/entries.h"
-#include "core/model.h"
+#include "core/sources.h"
+#include "core/views.h"
 
 namespace pf {
-
-// The sources, packed without padding; or the caller's encoder output, padded.
-struct Sources {
-  int width;                                 // Of the caller's padded batch.
-  std::vector<int32_t> start, length;        // Per sentence.
-  std::vector<int32_t> tokens;               // Per row; empty if `memory` is given.
-  std::vector<int32_t> first_row, position;  // Per row.
-  const Tensor* memory = nullptr;
-
-  int sentences() const { return static_cast<int>(start.size()); }
-  int rows() const { return static_cast<int>(position.size()); }
-};
 
 struct GenerationRequest {
   Sources sources;
   SearchOptions options;
-  int returned;                                         // Hypotheses per sentence in the result.
-  std::vector<int32_t> end_ids, bad_words, stop_words;  // As Words.
-  std::vector<int32_t> prefix;                          // [sentences, prefix_width]
-  int prefix_width = 0;
-  std::vector<Sentence> sentences;
-  int slice_ms;         // Pause after about this long; -1 for never.
-  const Tensor* state;  // Of a paused generation, or null.
+  std::vector<SentenceOptions> sentences;
+  std::vector<int32_t> words;  // What every Words of the options points into, and the prefixes.
+  std::vector<uint64_t> seeds;
+  TokenTexts token_texts;
+  int returned;  // Hypotheses per sentence in the result.
+
+  Caches caches;                // The caller's, or none.
+  std::vector<int32_t> cached;  // Per sentence: the prompt's tokens that they hold already.
+
+  int slice_ms;                  // Pause after about this long; -1 for never.
+  int pause_at_running;          // Pause once no more than this many sentences run.
+  const Tensor* state;           // Of a paused generation, or null.
+  std::vector<int32_t> restart;  // Its sentences that start anew.
+
+  bool may_pause() const { return slice_ms >= 0 || pause_at_running > 0 || sources.seats > 0; }
 };
 
 GenerationRequest read_generation_request(const Job& job, const std::vector<Stack>& stacks);

@@ -207,6 +207,15 @@ struct Attend {
   }
 };
 
+// The softmax of an Attend that has a float32 cache of whole heads and no bias, mask, window or
+// ancestry. Row r's head h goes to row first_row[r] + h * head_stride.
+struct Weigh {
+  Attend attention;
+  Rows probabilities;
+  const int32_t* first_row;
+  int head_stride;
+};
+
 // Each row's log-sum-exp and its `count` largest logits, largest first and the lower id on a tie.
 // Logits of -infinity are never listed: a short list is filled with id -1 and -infinity. A NaN or
 // +infinity makes the log-sum-exp not finite, and leaves the list unspecified.
@@ -216,21 +225,28 @@ struct TopK {
   int32_t* ids;        // [rows, count]
   float* values;       // [rows, count]
   float* log_sum_exp;  // [rows], or null
+  // If given, picked[r] is the logit of token wanted[r].
+  const int32_t* wanted = nullptr;
+  float* picked = nullptr;
+};
+
+struct Draw {
+  float temperature, top_p;
+  int32_t top_k;
+  float uniform;  // in [0, 1)
 };
 
 // Draws one token per row from softmax(logits / temperature), kept to the top_k likeliest (0: all;
 // ties stay) and then to the fewest that hold top_p of their mass. The token is the one at which
-// the kept mass, in id order, passes uniform[r] of its total. values - log_sum_exp is its
+// the kept mass, in id order, passes `uniform` of its total. values - log_sum_exp is its
 // log-probability before the two cuts. Overwrites the logits.
 struct Sample {
   Rows logits;
   int rows, vocabulary;
-  float temperature, top_p;
-  int top_k;
-  const float* uniform;  // [rows], in [0, 1)
-  int32_t* ids;          // [rows]
-  float* values;         // [rows]
-  float* log_sum_exp;    // [rows]
+  const Draw* draws;   // [rows]
+  int32_t* ids;        // [rows]
+  float* values;       // [rows]
+  float* log_sum_exp;  // [rows]
 };
 
 // Between float dtypes, rounding to nearest even.

@@ -106,6 +106,21 @@ bool Stack::reads_memory() const {
   return std::any_of(all.begin(), all.end(), [](const Attention* a) { return a->cross; });
 }
 
+int64_t Stack::weights_per_token() const {
+  int64_t columns = 0;
+  for (const Sublayer& sublayer : sublayers) {
+    if (const auto* a = std::get_if<Attention>(&sublayer.body)) {
+      columns += 2 * (a->query_width() + a->cache_width());
+    } else if (const auto* e = std::get_if<Experts>(&sublayer.body)) {
+      columns += int64_t{2} * e->chosen * e->up.weight.out;
+    } else {
+      const FeedForward& f = std::get<FeedForward>(sublayer.body);
+      columns += (f.gate ? 3 : 2) * f.up.weight.out;
+    }
+  }
+  return product({columns, width});
+}
+
 std::vector<Stack> read_model(const pf_call& call, Backend& backend) {
   TensorList tensors("weight", call.weights, call.weight_count);
   std::vector<Record> records = parse_records(call.model);

@@ -89,6 +89,8 @@ struct Stack {
   // In order; a pass brings one cache for each.
   std::vector<const Attention*> attentions() const;
   bool reads_memory() const;
+  int64_t weights_per_token() const;  // Roughly, and without the head.
+  int vocabulary() const { return head->projection.weight.out; }
 };
 
 // One stack, or an encoder and then a decoder. Every size is checked against the weights.

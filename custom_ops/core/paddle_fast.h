@@ -42,15 +42,25 @@ typedef struct {
   char message[PF_MESSAGE_SIZE]; /* Set when the status is not PF_OK. */
 } pf_call;
 
-/* One pass of a stack over hidden states [B, T, D]. Caches among the inputs are written in place.
- * Output: the new hidden states. */
+/* One pass of a stack over [B, T] tokens or hidden states. Caches among the inputs are written in
+ * place. Output: the new hidden states, or the logits. */
 PF_API pf_status pf_forward(pf_call* call);
 
-/* A whole generation, or a slice of one.
- * Outputs: ids int32 [B, K, T], lengths int32 [B, K], scores float32 [B, K], the number of rows
- * still running int32 [1], and the state uint8 [n]. Only a first slice returns a real state; later
- * slices take it as an input and advance it in place. */
+typedef enum {
+  PF_IDS,              /* int32 [B, K, T] */
+  PF_LENGTHS,          /* int32 [B, K] */
+  PF_SCORES,           /* float32 [B, K] */
+  PF_RUNNING,          /* int32 [B]: 1 for a row that is not finished */
+  PF_STATE,            /* uint8 [n]: real only from a first slice; later ones advance it in place */
+  PF_LOG_PROBABILITIES /* float32 [B, K, T] */
+} pf_generate_output;
+
+/* A whole generation, or a slice of one. */
 PF_API pf_status pf_generate(pf_call* call);
+
+/* Outputs: each target token's log-probability, float32 [B, K, T], and the cross-attention
+ * probabilities, float32 [layers, B, K, heads, T, S], with no layer or head unless asked for. */
+PF_API pf_status pf_score(pf_call* call);
 
 /* Output: int32 [weights, 64], evenly spaced elements of each weight, as bits. */
 PF_API pf_status pf_fingerprint(pf_call* call);

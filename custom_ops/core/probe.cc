@@ -171,13 +171,15 @@ class Probe {
 
   Sample sample() {
     const int vocabulary = request_.size("vocabulary");
+    std::vector<Draw> draws;
+    for (float uniform : job_.backend.download(floats("uniform", {rows_}), rows_)) {
+      draws.push_back({request_.real("temperature"), request_.real("top_p"),
+                       request_.integer("top_k", 0, kMaxSize), uniform});
+    }
     return {rows("logits", vocabulary),
             rows_,
             vocabulary,
-            request_.real("temperature"),
-            request_.real("top_p"),
-            request_.integer("top_k", 0, kMaxSize),
-            floats("uniform", {rows_}),
+            job_.backend.upload(draws),
             integers("ids", {rows_}),
             floats("values", {rows_}),
             floats("log_sum_exp", {rows_})};

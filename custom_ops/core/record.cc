@@ -57,9 +57,21 @@ int Record::integer(std::string_view key, int low, int high, std::optional<int> 
 
 float Record::real(std::string_view key, std::optional<float> fallback) {
   if (fallback && !has(key)) return *fallback;
+  return parse_real(key, text(key));
+}
+
+std::vector<float> Record::reals(std::string_view key) {
+  std::vector<float> values;
+  for (std::string_view rest = has(key) ? text(key) : ""; !rest.empty();) {
+    values.push_back(parse_real(key, split_off(rest, ',')));
+  }
+  return values;
+}
+
+float Record::parse_real(std::string_view key, std::string_view text) const {
   // The process's own locale may write decimals with a comma.
   static const locale_t plain = newlocale(LC_ALL_MASK, "C", nullptr);
-  const std::string digits(text(key));
+  const std::string digits(text);
   char* end = nullptr;
   const float value = strtof_l(digits.c_str(), &end, plain);
   require(!digits.empty() && *end == '\0' && std::isfinite(value), kind_, ": ", key, " is ", digits,

@@ -24,6 +24,7 @@ class Record {
 
   // A comma-separated list; an absent field is an empty one.
   std::vector<int32_t> integers(std::string_view key, int low, int high);
+  std::vector<float> reals(std::string_view key);
 
   // `names` are in the order of the enumerators.
   template <class Enum>
@@ -45,6 +46,7 @@ class Record {
 
   std::string_view text(std::string_view key);
   int parse_integer(std::string_view key, std::string_view digits, int low, int high) const;
+  float parse_real(std::string_view key, std::string_view text) const;
   int index_of(std::string_view key, std::initializer_list<std::string_view> names);
 
   std::string_view kind_;

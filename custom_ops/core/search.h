@@ -13,10 +13,22 @@ enum class BeamRule {
 
 enum class EarlyStopping { kWhenUnlikely, kWhenFull, kNever };
 
-// Token sequences, each stored as its length and then its ids.
+// A stretch of Search::words. A list holds token sequences, each as its length and then its ids.
 struct Words {
-  const int32_t* data = nullptr;
-  int size = 0;
+  int32_t first, last;
+
+  PF_SHARED int size() const { return last - first; }
+};
+
+// The bytes of each token. The table is the caller's and is never scanned, so reads are clamped.
+struct TokenTexts {
+  const uint8_t* bytes;
+  const int32_t* starts;
+  int size;
+
+  PF_SHARED int start(int token) const {
+    return starts[token] < 0 ? 0 : starts[token] > size ? size : starts[token];
+  }
 };
 
 struct SearchOptions {
@@ -24,25 +36,35 @@ struct SearchOptions {
   int beams;
   int offers;  // The best tokens that each beam offers, and the best offers that a step looks at.
   int vocabulary;
-  int max_new_tokens, min_new_tokens;
-  int start_id, fill_id;
+  int max_new_tokens;  // The largest of the sentences',
+  int max_tokens;      // and the same with their prompts.
+  Words end_ids;
+  int fill_id;
   int first_id, last_id;  // Forced at the first step and at the limit; -1 for none.
-  float length_penalty, diversity_rate;
   EarlyStopping early_stopping;
-  float repetition_penalty, presence_penalty;
-  int no_repeat_ngram_size;
   bool renormalize;  // Beam search normalises again after the bans and penalties.
   bool sample;
+};
+
+struct SentenceOptions {
+  int32_t max_new_tokens, min_new_tokens;
+  float length_penalty, diversity_rate;
+  float repetition_penalty, presence_penalty;
+  int32_t no_repeat_ngram_size;
   float temperature, top_p;
-  int top_k;
+  int32_t top_k;
+  Words bad_words, stop_words, stop_texts;
+  Words prefix;  // Just the ids.
+
+  PF_SHARED bool penalises() const { return repetition_penalty != 1 || presence_penalty != 0; }
 };
 
 struct Sentence {
   uint64_t seed;
   int32_t memory_start, memory_length;
-  int32_t prefix_length;
-  int32_t step;    // Tokens made so far.
-  int32_t pooled;  // Hypotheses in the pool.
+  int32_t prompt_length;  // With an encoder, the prompt is the start token.
+  int32_t step;           // Tokens made so far.
+  int32_t pooled;         // Hypotheses in the pool.
   int32_t done;
 };
 
@@ -51,11 +73,22 @@ struct Hypothesis {
   float score;  // Live: the summed log-probability. Pooled: what the pool is ranked by.
   int32_t length;
   int32_t ended;
-  int32_t token;   // The last one.
+  int32_t token;   // The last one,
+  float gain;      // and its log-probability.
   int32_t parent;  // The slot that it extends; -1 once its history has been copied from there.
+  int32_t choice;  // The token's rank among that slot's offers.
+};
+
+// One new token of a hypothesis.
+struct Link {
+  int32_t token;
+  float gain;
+  int32_t holder;  // The slot that computed it, whose cache holds the token before.
 };
 
 struct Progress {
+  uint64_t signature;  // Of the sizes that the state was laid out for.
+  int32_t filled;      // Units of prefill.h.
   int32_t running;     // Sentences that are not done.
   int32_t not_finite;  // Some row's logits were NaN or infinite.
 };
@@ -63,25 +96,29 @@ struct Progress {
 // What the stack reads about each row of a step.
 struct StepRows {
   int32_t *token, *position, *slot, *visible, *memory_start, *memory_length;
-  float* uniform;
+  Draw* draw;
 };
 
-// N is max_new_tokens and C is offers.
+// What may be done to a step's logits before tokens are chosen.
+enum class Edit { kConstrain, kTemper };
+
+// N is max_new_tokens, L is max_tokens and C is offers.
 struct Search {
   SearchOptions options;
   int sentences;
-  Words end_ids, bad_words, stop_words;
-  const int32_t* prefix;  // [B, prefix_width]
-  int prefix_width;
+  const SentenceOptions* sentence_options;  // [B]
+  const int32_t* words;
+  TokenTexts token_texts;
 
   // Carried from step to step.
   Progress* progress;
-  Sentence* sentence;     // [B]
-  Hypothesis* live;       // [B * K]
-  Hypothesis* pool;       // [B * K], unordered
-  int32_t* history;       // [B * K, 1 + N]: the start token, then the new ones
-  int32_t* pool_history;  // [B * K, 1 + N]
-  int32_t* ancestry;      // [B * K, N]: the slot whose cache holds each position
+  Sentence* sentence;  // [B]
+  Hypothesis* live;    // [B * K]
+  Hypothesis* pool;    // [B * K], unordered
+  int32_t* history;    // [B * K, L]: the prompt, then the new tokens
+  int32_t* ancestry;   // [B * K, L]: the slot whose cache holds each position
+  float* gains;        // [B * K, N]
+  Link* pooled;        // [B * K, N]
 
   // Rewritten by each step.
   StepRows rows;
@@ -92,13 +129,29 @@ struct Search {
   Hypothesis* offer;      // [B * K, C]
   float* offer_key;       // [B * K, C]: what offers are selected by
   Hypothesis* shortlist;  // [B, C], best first
-  int32_t* spare;         // [B * K, 2, 1 + N]
+  float* penalised;       // [rows, L]
+  Link* spare;            // [B * K, N]
 
   PF_SHARED int slots() const { return sentences * options.beams; }
-  PF_SHARED int64_t history_width() const { return options.max_new_tokens + 1; }
-  PF_SHARED int32_t* history_of(int slot) const { return history + slot * history_width(); }
+  PF_SHARED int32_t* history_of(int slot) const {
+    return history + int64_t{slot} * options.max_tokens;
+  }
   PF_SHARED int32_t* ancestry_of(int slot) const {
-    return ancestry + int64_t{slot} * options.max_new_tokens;
+    return ancestry + int64_t{slot} * options.max_tokens;
+  }
+  PF_SHARED int64_t made_at(int slot, int t) const {
+    return int64_t{slot} * options.max_new_tokens + t;
+  }
+
+  // New token t of a live hypothesis.
+  PF_SHARED Link link(int slot, int prompt, int t) const {
+    return {history_of(slot)[prompt + t], gains[made_at(slot, t)],
+            ancestry_of(slot)[prompt + t - 1]};
+  }
+  PF_SHARED void set_link(int slot, int prompt, int t, Link link) const {
+    history_of(slot)[prompt + t] = link.token;
+    gains[made_at(slot, t)] = link.gain;
+    ancestry_of(slot)[prompt + t - 1] = link.holder;
   }
 
   // Beam search edits log-probabilities without renormalising them; the rest edit logits.

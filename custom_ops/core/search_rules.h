@@ -38,46 +38,49 @@ PF_SHARED bool needs_row(const Search& s, int slot) {
 }
 
 // Describes `slot` as `row` of the step. A slot that needs no row may still be given one: it sees
-// no key, and writes a cache entry that nothing reads.
+// no key and writes none.
 PF_SHARED void fill_row(const Search& s, int slot, int row) {
   const Sentence& sentence = s.sentence[slot / s.options.beams];
+  const SentenceOptions& own = s.sentence_options[slot / s.options.beams];
   const bool needed = needs_row(s, slot);
-  const int position = sentence.done ? 0 : sentence.step;
+  const int position = needed ? sentence.prompt_length - 1 + sentence.step : 0;
   s.row_of[slot] = needed ? row : -1;
-  s.ancestry_of(slot)[position] = slot;
-  s.rows.token[row] = needed ? s.live[slot].token : s.options.start_id;
+  if (needed) s.ancestry_of(slot)[position] = slot;
+  s.rows.token[row] = needed ? s.live[slot].token : s.options.fill_id;
   s.rows.position[row] = position;
-  s.rows.slot[row] = slot;
+  s.rows.slot[row] = needed ? slot : -1;
   s.rows.visible[row] = needed ? position + 1 : 0;
   s.rows.memory_start[row] = sentence.memory_start;
   s.rows.memory_length[row] = needed ? sentence.memory_length : 0;
-  s.rows.uniform[row] = (random_word(sentence.seed, position) >> 40) * 0x1p-24f;
+  const float uniform = (random_word(sentence.seed, sentence.step) >> 40) * 0x1p-24f;
+  s.rows.draw[row] = {own.temperature, own.top_p, own.top_k, uniform};
 }
 
-// ---- constrain
+// ---- edit
 
 // Applies the penalties and the bans to one row's logits.
 template <class Team>
 PF_SHARED void constrain_row(const Search& s, int row, float* logits, Team team) {
-  const SearchOptions& o = s.options;
-  const int seen = s.rows.visible[row];  // The history's length, start token included.
-  if (seen == 0) return;
-  const int32_t* history = s.history_of(s.rows.slot[row]);
+  const int slot = s.rows.slot[row], b = slot / s.options.beams;
+  const SentenceOptions& own = s.sentence_options[b];
+  const int seen = s.rows.visible[row];  // The history's length, prompt included.
+  const int32_t* history = s.history_of(slot);
 
-  if (o.repetition_penalty != 1 || o.presence_penalty != 0) {
+  if (own.penalises()) {
+    // All are read before any is written, so a token that repeats is penalised once.
     const float origin = s.edits_log_probabilities() ? s.log_sum_exp[row] : 0;
+    float* penalised = s.penalised + int64_t{row} * s.options.max_tokens;
     for (int i = team.rank; i < seen; i += team.size) {
-      int first = 0;
-      while (history[first] != history[i]) ++first;
-      if (first < i) continue;
       const float x = logits[history[i]] - origin;
-      const float penalised = x < 0 ? x * o.repetition_penalty : x / o.repetition_penalty;
-      logits[history[i]] = penalised - o.presence_penalty + origin;
+      const float scaled = x < 0 ? x * own.repetition_penalty : x / own.repetition_penalty;
+      penalised[i] = scaled - own.presence_penalty + origin;
     }
+    team.sync();
+    for (int i = team.rank; i < seen; i += team.size) logits[history[i]] = penalised[i];
     team.sync();
   }
 
-  if (const int context = o.no_repeat_ngram_size - 1; context >= 0) {
+  if (const int context = own.no_repeat_ngram_size - 1; context >= 0) {
     for (int i = team.rank; i + context < seen; i += team.size) {
       if (same_tokens(history + i, history + seen - context, context)) {
         logits[history[i + context]] = -kInfinity;
@@ -86,29 +89,39 @@ PF_SHARED void constrain_row(const Search& s, int row, float* logits, Team team)
   }
 
   int index = 0;
-  for (int at = 0; at < s.bad_words.size; at += 1 + s.bad_words.data[at], ++index) {
-    const int context = s.bad_words.data[at] - 1;
-    const int32_t* word = s.bad_words.data + at + 1;
+  for (int at = own.bad_words.first; at < own.bad_words.last; at += 1 + s.words[at], ++index) {
+    const int context = s.words[at] - 1;
+    const int32_t* word = s.words + at + 1;
     if (index % team.size == team.rank && context < seen &&
         same_tokens(word, history + seen - context, context)) {
       logits[word[context]] = -kInfinity;
     }
   }
 
-  if (seen <= o.min_new_tokens) {
-    for (int i = team.rank; i < s.end_ids.size / 2; i += team.size) {
-      logits[s.end_ids.data[2 * i + 1]] = -kInfinity;
+  if (s.sentence[b].step < own.min_new_tokens) {
+    const Words ends = s.options.end_ids;
+    for (int at = ends.first + 2 * team.rank; at < ends.last; at += 2 * team.size) {
+      logits[s.words[at + 1]] = -kInfinity;
     }
   }
+}
+
+template <class Team>
+PF_SHARED void edit_row(Edit edit, const Search& s, int row, float* logits, Team team) {
+  if (s.rows.slot[row] < 0) return;
+  if (edit == Edit::kConstrain) return constrain_row(s, row, logits, team);
+  const float temperature = s.rows.draw[row].temperature;
+  for (int i = team.rank; i < s.options.vocabulary; i += team.size) logits[i] /= temperature;
 }
 
 // ---- advance
 
 // Whether the `made` new tokens and then `token` end with one of the words.
-PF_SHARED bool completes(Words words, const int32_t* tokens, int made, int token) {
-  for (int at = 0; at < words.size; at += 1 + words.data[at]) {
-    const int context = words.data[at] - 1;
-    const int32_t* word = words.data + at + 1;
+PF_SHARED bool completes_word(const Search& s, Words list, const int32_t* tokens, int made,
+                              int token) {
+  for (int at = list.first; at < list.last; at += 1 + s.words[at]) {
+    const int context = s.words[at] - 1;
+    const int32_t* word = s.words + at + 1;
     if (word[context] == token && context <= made &&
         same_tokens(word, tokens + made - context, context)) {
       return true;
@@ -117,22 +130,46 @@ PF_SHARED bool completes(Words words, const int32_t* tokens, int made, int token
   return false;
 }
 
-PF_SHARED int forced_token(const Search& s, int b, const Sentence& sentence) {
-  const SearchOptions& o = s.options;
-  if (sentence.step < sentence.prefix_length) {
-    return s.prefix[int64_t{b} * s.prefix_width + sentence.step];
+// Whether `text` ends just before byte `end` of the table, in `token`, which follows those `made`.
+PF_SHARED bool text_ends_at(const TokenTexts& texts, const int32_t* text, int size,
+                            const int32_t* tokens, int made, int token, int end) {
+  for (int start = texts.start(token); size > 0;) {
+    if (end > start) {
+      if (texts.bytes[--end] != text[--size]) return false;
+    } else {
+      if (made == 0) return false;
+      start = texts.start(tokens[--made]);
+      end = texts.start(tokens[made] + 1);
+    }
   }
-  if (sentence.step + 1 == o.max_new_tokens && o.last_id >= 0) return o.last_id;
-  return sentence.step == 0 ? o.first_id : -1;
+  return true;
 }
 
-PF_SHARED Hypothesis no_hypothesis() { return {-kInfinity, 0, 0, 0, -1}; }
+PF_SHARED bool completes_text(const Search& s, Words list, const int32_t* tokens, int made,
+                              int token) {
+  const TokenTexts& texts = s.token_texts;
+  for (int at = list.first; at < list.last; at += 1 + s.words[at]) {
+    for (int end = texts.start(token) + 1; end <= texts.start(token + 1); ++end) {
+      if (text_ends_at(texts, s.words + at + 1, s.words[at], tokens, made, token, end)) return true;
+    }
+  }
+  return false;
+}
+
+PF_SHARED int forced_token(const Search& s, const SentenceOptions& own, int step) {
+  if (step < own.prefix.size()) return s.words[own.prefix.first + step];
+  if (step + 1 == own.max_new_tokens && s.options.last_id >= 0) return s.options.last_id;
+  return step == 0 ? s.options.first_id : -1;
+}
+
+PF_SHARED Hypothesis no_hypothesis() { return {-kInfinity, 0, 0, 0, 0, -1, 0}; }
 
 // The j-th best way for a slot to go on. A forced token is the only way, and costs nothing.
-PF_SHARED Hypothesis make_offer(const Search& s, int slot, int j, int forced) {
+PF_SHARED Hypothesis make_offer(const Search& s, const SentenceOptions& own, int prompt, int slot,
+                                int j, int forced) {
   const Hypothesis beam = s.live[slot];
   const int row = s.row_of[slot];
-  if (beam.ended && j == 0) return {beam.score, beam.length, 1, s.options.fill_id, slot};
+  if (beam.ended && j == 0) return {beam.score, beam.length, 1, s.options.fill_id, 0, slot, 0};
   if (row < 0) return no_hypothesis();
   if (!(fabsf(s.log_sum_exp[row]) < kInfinity)) {
     s.progress->not_finite = 1;
@@ -141,16 +178,29 @@ PF_SHARED Hypothesis make_offer(const Search& s, int slot, int j, int forced) {
   const int64_t at = int64_t{row} * s.options.offers + j;
   const int token = forced < 0 ? s.top_ids[at] : j == 0 ? forced : -1;
   if (token < 0) return no_hypothesis();
-  const float score = beam.score + (forced < 0 ? s.top_values[at] - s.log_sum_exp[row] : 0);
-  const int32_t* made = s.history_of(slot) + 1;
-  const bool ended = completes(s.end_ids, made, beam.length, token) ||
-                     completes(s.stop_words, made, beam.length, token);
-  return {score, beam.length + 1, ended, token, slot};
+  const float gain = forced < 0 ? s.top_values[at] - s.log_sum_exp[row] : 0;
+  const int32_t* made = s.history_of(slot) + prompt;
+  const bool ended = completes_word(s, s.options.end_ids, made, beam.length, token) ||
+                     completes_word(s, own.stop_words, made, beam.length, token) ||
+                     completes_text(s, own.stop_texts, made, beam.length, token);
+  return {beam.score + gain, beam.length + 1, ended, token, gain, slot, j};
 }
 
-PF_SHARED float pool_score(const SearchOptions& o, float sum, int length) {
-  const float base = o.rule == BeamRule::kV2 ? (5.0f + length) / 6 : length;
-  return sum / powf(base, o.length_penalty);
+// What a pooled hypothesis's sum is divided by.
+PF_SHARED float length_divisor(const SearchOptions& o, const SentenceOptions& own, int length) {
+  return powf(o.rule == BeamRule::kV2 ? (5.0f + length) / 6 : length, own.length_penalty);
+}
+
+// FasterTransformer's term, on the scale of pooled scores. PaddleNLP's rules pool without one.
+PF_SHARED float diversity_of(const SearchOptions& o, const SentenceOptions& own, int choice) {
+  return o.rule == BeamRule::kHuggingFace ? own.diversity_rate * (choice % o.beams) : 0;
+}
+
+PF_SHARED float selection_key(const SearchOptions& o, const SentenceOptions& own,
+                              const Hypothesis& offer) {
+  if (own.diversity_rate == 0 || offer.parent < 0) return offer.score;
+  if (o.rule != BeamRule::kHuggingFace) return offer.score + own.diversity_rate * offer.choice;
+  return offer.score + diversity_of(o, own, offer.choice) * length_divisor(o, own, offer.length);
 }
 
 PF_SHARED int worst_of(const Hypothesis* pool, int count) {
@@ -162,23 +212,23 @@ PF_SHARED int worst_of(const Hypothesis* pool, int count) {
 }
 
 // Whether the pool is final, given the best sum that is still live.
-PF_SHARED bool pool_is_settled(const SearchOptions& o, const Sentence& sentence,
-                               const Hypothesis* pool, float best_live) {
+PF_SHARED bool pool_is_settled(const SearchOptions& o, const SentenceOptions& own,
+                               const Sentence& sentence, const Hypothesis* pool, float best_live) {
   const bool v2 = o.rule == BeamRule::kV2;
   if (sentence.pooled < (v2 ? 1 : o.beams)) return false;
   const float worst = pool[worst_of(pool, sentence.pooled)].score;
-  if (v2) return worst > pool_score(o, best_live, o.max_new_tokens);
+  if (v2) return worst > best_live / length_divisor(o, own, own.max_new_tokens);
   if (o.early_stopping == EarlyStopping::kWhenFull) return true;
-  const bool longest = o.early_stopping == EarlyStopping::kNever && o.length_penalty > 0;
-  return worst >= pool_score(o, best_live, longest ? o.max_new_tokens : sentence.step);
+  const bool longest = o.early_stopping == EarlyStopping::kNever && own.length_penalty > 0;
+  return worst >= best_live / length_divisor(o, own, longest ? own.max_new_tokens : sentence.step);
 }
 
 // Deals the shortlist out to the beam slots and the pool, and returns the sentence after the step.
-PF_SHARED Sentence deal(const Search& s, int b, Sentence sentence) {
+PF_SHARED Sentence deal(const Search& s, const SentenceOptions& own, int b, Sentence sentence) {
   const SearchOptions& o = s.options;
   Hypothesis* live = s.live + b * o.beams;
   Hypothesis* pool = s.pool + b * o.beams;
-  const bool at_limit = ++sentence.step == o.max_new_tokens;
+  const bool at_limit = ++sentence.step >= own.max_new_tokens;
   const bool hugging_face = o.rule == BeamRule::kHuggingFace;
 
   int kept = 0;
@@ -191,7 +241,8 @@ PF_SHARED Sentence deal(const Search& s, int b, Sentence sentence) {
       live[kept++] = offer;
       if (!offer.ended) best_live = fmaxf(best_live, offer.score);
     } else if (!hugging_face || rank < o.beams) {
-      offer.score = pool_score(o, offer.score, offer.length);
+      offer.score =
+          offer.score / length_divisor(o, own, offer.length) + diversity_of(o, own, offer.choice);
       if (sentence.pooled < o.beams) {
         pool[sentence.pooled++] = offer;
       } else if (Hypothesis& worst = pool[worst_of(pool, o.beams)]; offer.score > worst.score) {
@@ -202,31 +253,28 @@ PF_SHARED Sentence deal(const Search& s, int b, Sentence sentence) {
   if (kept + sentence.pooled == 0) s.progress->not_finite = 1;  // Every token was banned.
   while (kept < o.beams) live[kept++] = no_hypothesis();
   sentence.done =
-      at_limit || best_live == -kInfinity || pool_is_settled(o, sentence, pool, best_live);
+      at_limit || best_live == -kInfinity || pool_is_settled(o, own, sentence, pool, best_live);
   return sentence;
 }
 
-// Gives each new hypothesis its parent's history and ancestry. No cache entry moves.
+// Gives each new hypothesis its parent's tokens and ancestry. No cache entry moves.
 template <class Team>
-PF_SHARED void inherit(const Search& s, int b, int step, Team team) {
+PF_SHARED void inherit(const Search& s, int b, const Sentence& before, Team team) {
   const int first = b * s.options.beams, last = first + s.options.beams;
-  const int64_t width = s.history_width();
+  const int prompt = before.prompt_length, step = before.step;
+  // A lone beam is its own parent.
+  const int from = s.options.beams == 1 && s.pool[first].parent < 0 ? step : 0;
   // A thread owns whole columns, so it can permute them without waiting for the others.
-  for (int j = team.rank; j <= step + 1; j += team.size) {
-    const bool newest = j == step + 1;
+  for (int t = from + team.rank; t <= step; t += team.size) {
+    const auto link_of = [&](const Hypothesis& h) {
+      return t == step ? Link{h.token, h.gain, h.parent} : s.link(h.parent, prompt, t);
+    };
     for (int slot = first; slot < last; ++slot) {
-      if (const Hypothesis& h = s.pool[slot]; h.parent >= 0) {
-        s.pool_history[slot * width + j] = newest ? h.token : s.history_of(h.parent)[j];
-      }
-      if (const Hypothesis& h = s.live[slot]; h.parent >= 0) {
-        s.spare[2 * slot * width + j] = newest ? h.token : s.history_of(h.parent)[j];
-        if (!newest) s.spare[(2 * slot + 1) * width + j] = s.ancestry_of(h.parent)[j];
-      }
+      if (s.pool[slot].parent >= 0) s.pooled[s.made_at(slot, t)] = link_of(s.pool[slot]);
+      if (s.live[slot].parent >= 0) s.spare[s.made_at(slot, t)] = link_of(s.live[slot]);
     }
     for (int slot = first; slot < last; ++slot) {
-      if (s.live[slot].parent < 0) continue;
-      s.history_of(slot)[j] = s.spare[2 * slot * width + j];
-      if (!newest) s.ancestry_of(slot)[j] = s.spare[(2 * slot + 1) * width + j];
+      if (s.live[slot].parent >= 0) s.set_link(slot, prompt, t, s.spare[s.made_at(slot, t)]);
     }
   }
   team.sync();
@@ -238,39 +286,41 @@ template <class Team>
 PF_SHARED void advance_sentence(const Search& s, int b, Team team) {
   const SearchOptions& o = s.options;
   const Sentence sentence = s.sentence[b];
+  const SentenceOptions own = s.sentence_options[b];
   if (sentence.done) return;
   const int count = o.beams * o.offers;
   Hypothesis* offer = s.offer + int64_t{b} * count;
   float* key = s.offer_key + int64_t{b} * count;
   Hypothesis* shortlist = s.shortlist + int64_t{b} * o.offers;
 
-  const int forced = forced_token(s, b, sentence);
+  const int forced = forced_token(s, own, sentence.step);
   for (int i = team.rank; i < count; i += team.size) {
-    const Hypothesis made = make_offer(s, b * o.beams + i / o.offers, i % o.offers, forced);
+    const Hypothesis made = make_offer(s, own, sentence.prompt_length, b * o.beams + i / o.offers,
+                                       i % o.offers, forced);
     offer[i] = made;
-    key[i] = made.score + o.diversity_rate * (i % o.offers);
+    key[i] = selection_key(o, own, made);
     if (i < o.offers) shortlist[i] = no_hypothesis();
   }
   team.sync();
 
   // An offer's rank is the number of better ones.
   for (int i = team.rank; i < count; i += team.size) {
-    const float own = key[i];
-    if (!(own > -kInfinity)) continue;
+    const float mine = key[i];
+    if (!(mine > -kInfinity)) continue;
     int rank = 0;
     for (int j = 0; j < count && rank < o.offers; ++j) {
-      rank += key[j] > own || (key[j] == own && j < i);
+      rank += key[j] > mine || (key[j] == mine && j < i);
     }
     if (rank < o.offers) shortlist[rank] = offer[i];
   }
   team.sync();
 
   if (team.rank == 0) {
-    s.sentence[b] = deal(s, b, sentence);
+    s.sentence[b] = deal(s, own, b, sentence);
     if (s.sentence[b].done) team.count_down(&s.progress->running);
   }
   team.sync();
-  inherit(s, b, sentence.step, team);
+  inherit(s, b, sentence, team);
 }
 
 }  // namespace pf

@@ -1,36 +1,39 @@
 // The host's side of a search: laying out its memory, starting it, and reading the result.
 #pragma once
 
+#include "core/arena.h"
 #include "core/generation_request.h"
 
 namespace pf {
 
-// Carves one block into arrays. Without a block it only measures.
-class Arena {
- public:
-  explicit Arena(void* block = nullptr) : block_(static_cast<char*>(block)) {}
-
-  template <class T>
-  T* take(Shape shape) {
-    constexpr int kLine = 64;
-    const int64_t offset = used_;
-    used_ += round_up(product({product(shape), sizeof(T)}), kLine);
-    return block_ ? reinterpret_cast<T*>(block_ + offset) : nullptr;
-  }
-
-  int64_t used() const { return used_; }
-
- private:
-  char* block_;
-  int64_t used_ = 0;
-};
-
+// The state. What a slice only reads is not part of it, and is set by give_options.
 Search lay_out_search(const GenerationRequest& request, Arena& arena);
 
-// Fills what the first step reads.
-void start_search(Backend& backend, const GenerationRequest& request, const Search& search);
+void give_options(Backend& backend, const GenerationRequest& request, Search& search);
 
-// Writes outputs 0 to 2 of pf_generate: each sentence's `returned` best hypotheses so far.
-void write_hypotheses(Backend& backend, const Search& search, int returned);
+// A host copy of what a search carries from step to step. It moves in one transfer.
+class SearchCopy {
+ public:
+  // Of a search that has not begun.
+  SearchCopy(Backend& backend, const GenerationRequest& request, const Search& search);
+
+  void download();
+  void upload() const;
+
+  Progress& progress() const { return *host_.progress; }
+
+  // Makes sentence b ready for its first step.
+  void start(int b);
+
+  // All outputs of pf_generate but the state: each sentence's best hypotheses so far.
+  void write_outputs() const;
+
+ private:
+  Backend& backend_;
+  const GenerationRequest& request_;
+  void* device_;
+  std::vector<char> image_;
+  Search host_;
+};
 
 }  // namespace pf

@@ -34,8 +34,8 @@ const int32_t* PassTable::upload(Backend& backend, Pass& pass) {
       {&Token::visible, &pass.self.visible},
       {&Token::memory_sequence, &pass.memory.sequence},
       {&Token::memory_visible, &pass.memory.visible}};
-  if (tokens_.size() > capacity_) {
-    capacity_ = tokens_.size();
+  if (!device_ || tokens_.size() > capacity_) {
+    capacity_ = std::max(capacity_, tokens_.size());
     device_ = backend.temporary<int32_t>(capacity_ * std::size(fields));
   }
   std::vector<int32_t> columns;
@@ -181,26 +181,29 @@ void StackRunner::finish(int rows, Rows out) {
   backend_.normalize({hidden_, out, rows, stack_.width, stack_.final_norm});
 }
 
-void StackRunner::project(int rows, Rows logits) {
-  Linear head = linear_of(stack_.head->projection, hidden_, logits, rows, stack_.final_norm);
+void StackRunner::project(int first_row, int rows, Rows logits) {
+  const Rows x{hidden_[first_row], hidden_.stride};
+  Linear head = linear_of(stack_.head->projection, x, logits, rows, stack_.final_norm);
   head.scale = stack_.head->scale;
   head.cap = stack_.head->cap;
   backend_.linear(head);
 }
 
-void fill_memory_caches(Backend& backend, const Stack& stack, Rows memory, int rows,
-                        const int32_t* sequence, const int32_t* position,
-                        const std::vector<KeyValues>& caches) {
-  const std::vector<const Attention*> attentions = stack.attentions();
+MemoryWriter::MemoryWriter(Backend& backend, const Stack& decoder, int max_rows)
+    : backend_(backend), attentions_(decoder.attentions()) {
   int width = 0;
-  for (const Attention* a : attentions) width = std::max(width, a->cache_width());
-  const Rows keys = buffer(backend, rows, 2 * width);
-  const Rows values = keys.from_column(width);
-  for (size_t i = 0; i < attentions.size(); ++i) {
-    if (!attentions[i]->cross) continue;
-    backend.linear(linear_of(attentions[i]->inputs[1], memory, keys, rows));
-    backend.linear(linear_of(attentions[i]->inputs[2], memory, values, rows));
-    backend.append({keys, values, rows, sequence, position, caches[i]});
+  for (const Attention* a : attentions_) width = std::max(width, a->cache_width());
+  keys_ = buffer(backend, max_rows, 2 * width);
+  values_ = keys_.from_column(width);
+}
+
+void MemoryWriter::write(Rows memory, int rows, const int32_t* sequence, const int32_t* place,
+                         const std::vector<KeyValues>& caches) {
+  for (size_t i = 0; i < attentions_.size(); ++i) {
+    if (!attentions_[i]->cross) continue;
+    backend_.linear(linear_of(attentions_[i]->inputs[1], memory, keys_, rows));
+    backend_.linear(linear_of(attentions_[i]->inputs[2], memory, values_, rows));
+    backend_.append({keys_, values_, rows, sequence, place, caches[i]});
   }
 }
 

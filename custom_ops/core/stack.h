@@ -26,6 +26,9 @@ class PassTable {
     int32_t id, place, position, sequence, visible, memory_sequence, memory_visible;
   };
 
+  // Room for `capacity` tokens is allocated once; a longer list allocates anew.
+  explicit PassTable(int capacity = 0) : capacity_(capacity) {}
+
   void add(const Token& token) { tokens_.push_back(token); }
   int size() const { return static_cast<int>(tokens_.size()); }
 
@@ -36,7 +39,7 @@ class PassTable {
  private:
   std::vector<Token> tokens_;
   int32_t* device_ = nullptr;
-  size_t capacity_ = 0;
+  size_t capacity_;
 };
 
 // A stack and the buffers for up to `max_rows` tokens.
@@ -51,7 +54,7 @@ class StackRunner {
   void embed(const int32_t* tokens, const Pass& pass, const float* vectors = nullptr);
   void run(const Pass& pass);
   void finish(int rows, Rows out);
-  void project(int rows, Rows logits);
+  void project(int first_row, int rows, Rows logits);
 
  private:
   // Where a sublayer's body puts its result.
@@ -73,11 +76,20 @@ class StackRunner {
   TopK choices_{};  // Of experts.
 };
 
-// Writes the keys and values of memory row r into each cross-attention's cache, at
-// (sequence[r], position[r]).
-void fill_memory_caches(Backend& backend, const Stack& stack, Rows memory, int rows,
-                        const int32_t* sequence, const int32_t* position,
-                        const std::vector<KeyValues>& caches);
+class MemoryWriter {
+ public:
+  MemoryWriter(Backend& backend, const Stack& decoder, int max_rows);
+
+  // Writes the keys and values of memory row r into each cross-attention's cache, at
+  // (sequence[r], place[r]).
+  void write(Rows memory, int rows, const int32_t* sequence, const int32_t* place,
+             const std::vector<KeyValues>& caches);
+
+ private:
+  Backend& backend_;
+  const std::vector<const Attention*> attentions_;
+  Rows keys_, values_;
+};
 
 // Float32 keys and values that have the same strides.
 KeyValues float32_cache(const Attention& attention, float* keys, float* values,

@@ -4,6 +4,7 @@
 
 #include "core/backend.h"
 #include "core/search_rules.h"
+#include "core/weigh.h"
 #include "cpu/column.h"
 #include "cpu/half.h"
 #include "cpu/machine.h"
@@ -96,6 +97,13 @@ class CpuBackend final : public Backend {
     });
   }
 
+  void weigh(const Weigh& w) override {
+    const Attend& a = w.attention;
+    for_rows(a.rows, int64_t{a.heads} * a.cache.head_size * a.span.max_keys, [&](int row) {
+      for (int head = 0; head < a.heads; ++head) weigh_head(w, row, head, OneThread{});
+    });
+  }
+
   void convert(const Convert& a) override {
     with_type(a.from_dtype, [&](auto from_type) {
       with_type(a.to_dtype, [&](auto to_type) {
@@ -122,8 +130,9 @@ class CpuBackend final : public Backend {
     return rows;
   }
 
-  void constrain(const Search& s, Rows logits, int rows) override {
-    for (int row = 0; row < rows; ++row) constrain_row(s, row, logits[row], OneThread{});
+  void edit(Edit edit, const Search& s, Rows logits, int rows) override {
+    const int work = edit == Edit::kTemper ? s.options.vocabulary : s.options.max_tokens;
+    for_rows(rows, work, [&](int row) { edit_row(edit, s, row, logits[row], OneThread{}); });
   }
 
   void advance(const Search& s) override {
@@ -131,11 +140,18 @@ class CpuBackend final : public Backend {
   }
 
   void repeat(const Loop& loop) override {
-    for (int step = 0; step < loop.max_steps && *loop.running > 0; ++step) {
+    for (int step = 0; step < loop.max_steps; ++step) {
       loop.step();
-      if (std::chrono::steady_clock::now() >= loop.pause_at) break;
+      if (*loop.running <= loop.pause_at_running || loop.deadline.passed()) break;
     }
   }
+
+  // Enough to be bound by arithmetic, and for a small model half a second of it.
+  int rows_per_pass(int64_t weights) const override {
+    return std::clamp<int64_t>(30'000'000'000 / (weights + 1), 48, 384);
+  }
+
+  void clear(void* memory, int64_t bytes) override { std::memset(memory, 0, bytes); }
 
   void copy_to_device(void* to, const void* from, int64_t bytes) override {
     std::memcpy(to, from, bytes);

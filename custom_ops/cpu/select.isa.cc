@@ -51,44 +51,70 @@ void top_k_row(const TopK& a, int row) {
     total += part;
   }
   if (a.log_sum_exp) a.log_sum_exp[row] = largest + std::log(sum_of(total));
+  if (a.wanted) a.picked[row] = a.logits[row][a.wanted[row]];
 }
 
-// The number, or the sum, of the weights that are at least `floor`.
-float measure(const float* weights, int count, float floor, bool by_mass) {
-  Vec total{};
-  for (int i = 0; i < count; i += kLanes) {
-    const Vec w = load_first(weights + i, count - i, -1);
-    total += w >= floor ? (by_mass ? w : splat(1)) : splat(0);
+// The weights that may still be kept, in id order.
+struct Candidates {
+  const float* weights;
+  int count;
+
+  // The number, or the sum, of those that are at least `floor`.
+  float measure(float floor, bool by_mass) const {
+    constexpr int kChains = 4;
+    Vec total[kChains] = {};
+    const auto add = [&](Vec& to, Vec w) {
+      to += w >= floor ? (by_mass ? w : splat(1)) : splat(0);
+    };
+    int i = 0;
+    for (; i + kChains * kLanes <= count; i += kChains * kLanes) {
+      PF_UNROLL
+      for (int c = 0; c < kChains; ++c) add(total[c], load(weights + i + c * kLanes));
+    }
+    for (; i < count; i += kLanes) add(total[0], load_first(weights + i, count - i, -1));
+    return sum_of(total[0] + total[1] + total[2] + total[3]);
   }
-  return sum_of(total);
-}
 
-// The highest floor that keeps a measure of `wanted`. Floats from 0 to 1 are ordered like their
-// bits, so it is found bit by bit, without sorting.
-float highest_floor(const float* weights, int count, float wanted, bool by_mass) {
-  uint32_t floor = 0;
-  for (uint32_t bit = 1u << 29; bit != 0; bit >>= 1) {
-    if (measure(weights, count, bit_cast<float>(floor | bit), by_mass) >= wanted) floor |= bit;
+  // Moves those that are at least `floor` into `spare`, where they may lie already.
+  void narrow(float floor, float* spare) {
+    int kept = 0;
+    for (int i = 0; i < count; ++i) {
+      spare[kept] = weights[i];
+      kept += weights[i] >= floor;
+    }
+    *this = {spare, kept};
   }
-  return bit_cast<float>(floor);
-}
 
-void sample_row(const Sample& a, int row) {
+  // The highest floor that keeps a measure of `wanted`. Floats from 0 to 1 are ordered like their
+  // bits, so it is found bit by bit, without sorting. Once its exponent is known, few are left.
+  float highest_floor(float wanted, bool by_mass, float* spare) {
+    uint32_t floor = 0;
+    for (uint32_t bit = 1u << 29; bit != 0; bit >>= 1) {
+      if (measure(bit_cast<float>(floor | bit), by_mass) >= wanted) floor |= bit;
+      if (bit == 1u << 23) narrow(bit_cast<float>(floor), spare);
+    }
+    return bit_cast<float>(floor);
+  }
+};
+
+void sample_row(const Sample& a, int row, float* spare) {
+  const Draw draw = a.draws[row];
   float* weights = a.logits[row];
   const int count = a.vocabulary;
   const float largest = largest_of(weights, count);
-  for (int i = 0; i < count; ++i) weights[i] = (weights[i] - largest) / a.temperature;
+  for (int i = 0; i < count; ++i) weights[i] = (weights[i] - largest) / draw.temperature;
   a.log_sum_exp[row] = std::log(exponentiate(weights, count, 0));
 
+  Candidates kept{weights, count};
   float floor = 0;
-  if (a.top_k > 0 && a.top_k < count) floor = highest_floor(weights, count, a.top_k, false);
-  if (a.top_p < 1) {
-    const float wanted = a.top_p * measure(weights, count, floor, true);
-    floor = std::max(floor, highest_floor(weights, count, wanted, true));
+  if (draw.top_k > 0 && draw.top_k < count) floor = kept.highest_floor(draw.top_k, false, spare);
+  if (draw.top_p < 1) {
+    const float wanted = draw.top_p * kept.measure(floor, true);
+    floor = std::max(floor, kept.highest_floor(wanted, true, spare));
   }
   floor = std::max(floor, __FLT_MIN__);
 
-  double left = double{a.uniform[row]} * measure(weights, count, floor, true);
+  double left = double{draw.uniform} * kept.measure(floor, true);
   int chosen = 0;
   for (int i = 0; i < count && left >= 0; ++i) {
     if (weights[i] < floor) continue;
@@ -107,8 +133,10 @@ void top_k(const TopK& a, const Workshop& shop) {
 }
 
 void sample(const Sample& a, const Workshop& shop) {
-  parallel_for(shop.threads_for(int64_t{a.rows} * a.vocabulary), a.rows,
-               [&](int row, int) { sample_row(a, row); });
+  const int threads = std::min(shop.threads_for(int64_t{a.rows} * a.vocabulary), a.rows);
+  const Rows spare{reinterpret_cast<float*>(shop.scratch(sizeof(float) * threads * a.vocabulary)),
+                   a.vocabulary};
+  parallel_for(threads, a.rows, [&](int row, int thread) { sample_row(a, row, spare[thread]); });
 }
 
 }  // namespace pf::cpu::PF_ISA

@@ -67,6 +67,7 @@ class CudaBackend final : public Backend {
   void normalize(const Normalize& a) override { cuda::normalize(a, launcher_); }
   void rotate(const Rotate& a) override { cuda::rotate(a, launcher_); }
   void append(const Append& a) override { cuda::append(a, launcher_); }
+  void weigh(const Weigh& a) override { cuda::weigh(a, launcher_); }
   void top_k(const TopK& a) override { cuda::top_k(a, launcher_); }
   void sample(const Sample& a) override { cuda::sample(a, launcher_); }
   void convert(const Convert& a) override { cuda::convert(a, launcher_); }
@@ -114,8 +115,14 @@ class CudaBackend final : public Backend {
     return s.slots();
   }
 
-  void constrain(const Search& s, Rows logits, int rows) override {
-    cuda::constrain(s, logits, rows, launcher_);
+  void edit(Edit edit, const Search& s, Rows logits, int rows) override {
+    cuda::edit(edit, s, logits, rows, launcher_);
+  }
+
+  int rows_per_pass(int64_t) const override { return 2048; }
+
+  void clear(void* memory, int64_t bytes) override {
+    check(cudaMemsetAsync(memory, 0, bytes, launcher_.stream), "clearing memory");
   }
 
   // CUDA has staged pageable memory by the time this returns.

@@ -58,6 +58,7 @@ void rotate(const Rotate&, Launcher&);
 void append(const Append&, Launcher&);
 void convert(const Convert&, Launcher&);
 void fingerprint(const Fingerprint&, Launcher&);
+void weigh(const Weigh&, Launcher&);
 void top_k(const TopK&, Launcher&);
 void sample(const Sample&, Launcher&);
 
@@ -72,7 +73,7 @@ void attend_by_tile(const Attend&, Launcher&);
 constexpr int kMaxTileHeadSize = 128;
 
 void schedule(const Search&, Launcher&);
-void constrain(const Search&, Rows logits, int rows, Launcher&);
+void edit(Edit, const Search&, Rows logits, int rows, Launcher&);
 void advance(const Search&, Launcher&);
 
 // Whether a kernel may be launched while its predecessor runs: the code that the device has loaded

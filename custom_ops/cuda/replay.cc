@@ -80,9 +80,9 @@ void Replayer::repeat(const Loop& loop, Launcher& launcher) {
     check(cudaEventRecord(step_done_[launched % 2], launcher.stream), "launching a step");
     if (launched > 0) {
       check(cudaEventSynchronize(step_done_[(launched - 1) % 2]), "running a step");
-      if (*static_cast<volatile int32_t*>(running_) == 0) break;
+      if (*static_cast<volatile int32_t*>(running_) <= loop.pause_at_running) break;
     }
-    if (std::chrono::steady_clock::now() >= loop.pause_at) break;
+    if (loop.deadline.passed()) break;
   }
 }
 

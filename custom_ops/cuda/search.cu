@@ -1,5 +1,6 @@
-// The rules of core/search_rules.h, run by blocks of threads.
+// The kernels that the core writes for a Team, run by blocks of threads.
 #include "core/search_rules.h"
+#include "core/weigh.h"
 #include "cuda/device.cuh"
 #include "cuda/launcher.h"
 
@@ -21,9 +22,14 @@ __global__ void schedule_slots(const Search s) {
   if (slot < s.slots()) fill_row(s, slot, slot);
 }
 
-__global__ void constrain_rows(const Search s, const Rows logits) {
+__global__ void weigh_heads(const Weigh w) {
   take_turn();
-  constrain_row(s, blockIdx.x, logits[blockIdx.x], BlockTeam());
+  weigh_head(w, blockIdx.x / w.attention.heads, blockIdx.x % w.attention.heads, BlockTeam());
+}
+
+__global__ void edit_rows(const Edit edit, const Search s, const Rows logits) {
+  take_turn();
+  edit_row(edit, s, blockIdx.x, logits[blockIdx.x], BlockTeam());
 }
 
 __global__ void advance_sentences(const Search s) {
@@ -43,12 +49,18 @@ void schedule(const Search& s, Launcher& launcher) {
   launcher.launch(schedule_slots, ceil_div(s.slots(), threads), threads, 0, s);
 }
 
-void constrain(const Search& s, Rows logits, int rows, Launcher& launcher) {
-  launcher.launch(constrain_rows, rows, threads_for(s.history_width()), 0, s, logits);
+void weigh(const Weigh& w, Launcher& launcher) {
+  const Attend& a = w.attention;
+  launcher.launch(weigh_heads, a.rows * a.heads, threads_for(a.span.max_keys), 0, w);
+}
+
+void edit(Edit edit, const Search& s, Rows logits, int rows, Launcher& launcher) {
+  const int items = edit == Edit::kTemper ? s.options.vocabulary : s.options.max_tokens;
+  launcher.launch(edit_rows, rows, threads_for(items), 0, edit, s, logits);
 }
 
 void advance(const Search& s, Launcher& launcher) {
-  const int64_t items = std::max<int64_t>(s.options.beams * s.options.offers, s.history_width());
+  const int64_t items = std::max(s.options.beams * s.options.offers, s.options.max_new_tokens);
   launcher.launch(advance_sentences, s.sentences, threads_for(items), 0, s);
 }
 

@@ -79,6 +79,7 @@ __global__ void __launch_bounds__(kMaxThreads) top_k_rows(const TopK a) {
   if (thread_index() == 0 && a.log_sum_exp) {
     a.log_sum_exp[blockIdx.x] = softmax.largest + logf(total);
   }
+  if (thread_index() == 0 && a.wanted) a.picked[blockIdx.x] = logits[a.wanted[blockIdx.x]];
   if (warp_index() == 0) list_best(a, logits, board);
 }
 
@@ -122,20 +123,22 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sample_rows(const Sample a) {
   take_turn();
   float* board = shared_memory<float>();
   float* weights = a.logits[blockIdx.x];
+  const Draw draw = a.draws[blockIdx.x];
   const int count = a.vocabulary;
   float largest = -kInfinity, total = 0;
   for (int i = thread_index(); i < count; i += thread_count()) largest = fmaxf(largest, weights[i]);
   largest = block_reduce(largest, board, Max());
   for (int i = thread_index(); i < count; i += thread_count()) {
-    weights[i] = expf((weights[i] - largest) / a.temperature);
+    weights[i] = expf((weights[i] - largest) / draw.temperature);
     total += weights[i];
   }
   total = block_reduce(total, board, Sum());
 
   float floor = 0;
-  if (a.top_k > 0 && a.top_k < count) floor = highest_floor(weights, count, a.top_k, false);
-  if (a.top_p < 1) {
-    const float wanted = a.top_p * measure(weights, count, floor, true);
+  if (draw.top_k > 0 && draw.top_k < count)
+    floor = highest_floor(weights, count, draw.top_k, false);
+  if (draw.top_p < 1) {
+    const float wanted = draw.top_p * measure(weights, count, floor, true);
     floor = fmaxf(floor, highest_floor(weights, count, wanted, true));
   }
   floor = fmaxf(floor, FLT_MIN);
@@ -146,7 +149,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sample_rows(const Sample a) {
   for (int i = thread_index() * stretch; i < min(count, (thread_index() + 1) * stretch); ++i) {
     if (weights[i] >= floor) mass += weights[i];
   }
-  float left = a.uniform[blockIdx.x] * block_reduce(mass, board, Sum());
+  float left = draw.uniform * block_reduce(mass, board, Sum());
   board[thread_index()] = mass;
   __syncthreads();
   if (thread_index() > 0) return;

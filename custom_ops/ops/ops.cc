@@ -155,12 +155,27 @@ Tensors decoding(const Tensors& weights, const Tensors& inputs, const std::strin
 Shapes decoding_shapes(const Shapes&, const Shapes& inputs, const std::string&,
                        const std::string& request) {
   const int64_t batch = axis(first(inputs), 0), returned = number_in(request, "", "returned");
-  return {{batch, returned, -1}, {batch, returned}, {batch, returned}, {1}, {-1}};
+  return {{batch, returned, -1}, {batch, returned}, {batch, returned}, {batch}, {-1},
+          {batch, returned, -1}};
 }
 
 Dtypes decoding_dtypes(const Dtypes&, const Dtypes&) {
-  return {Dtype::INT32, Dtype::INT32, Dtype::FLOAT32, Dtype::INT32, Dtype::UINT8};
+  return {Dtype::INT32, Dtype::INT32, Dtype::FLOAT32, Dtype::INT32, Dtype::UINT8, Dtype::FLOAT32};
 }
+
+// ---- fusion_score: the log-probabilities of given targets
+
+Tensors score(const Tensors& weights, const Tensors& inputs, const std::string& model,
+              const std::string& request) {
+  return Call(weights, inputs).run(pf_score, model, request);
+}
+
+Shapes score_shapes(const Shapes&, const Shapes& inputs, const std::string&, const std::string&) {
+  const int64_t batch = axis(first(inputs), 0);
+  return {{batch, -1, -1}, {-1, batch, -1, -1, -1, -1}};
+}
+
+Dtypes score_dtypes(const Dtypes&, const Dtypes&) { return {Dtype::FLOAT32, Dtype::FLOAT32}; }
 
 // ---- fusion_forward: one pass of a stack
 //
@@ -337,11 +352,19 @@ static std::string unclaimed(std::string name) {
 
 PD_BUILD_OP(fusion_decoding)
     .Inputs({paddle::Vec("Weights"), paddle::Vec("Inputs")})
-    .Outputs({"Ids", "Lengths", "Scores", "Running", "State"})
+    .Outputs({"Ids", "Lengths", "Scores", "Running", "State", "LogProbabilities"})
     .Attrs({"model: std::string", "request: std::string"})
     .SetKernelFn(PD_KERNEL(decoding))
     .SetInferShapeFn(PD_INFER_SHAPE(decoding_shapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(decoding_dtypes));
+
+PD_BUILD_OP(fusion_score)
+    .Inputs({paddle::Vec("Weights"), paddle::Vec("Inputs")})
+    .Outputs({"LogProbabilities", "Attentions"})
+    .Attrs({"model: std::string", "request: std::string"})
+    .SetKernelFn(PD_KERNEL(score))
+    .SetInferShapeFn(PD_INFER_SHAPE(score_shapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(score_dtypes));
 
 PD_BUILD_OP(fusion_forward)
     .Inputs({paddle::Vec("Weights"), paddle::Vec("Inputs")})

@@ -45,12 +45,40 @@ def _run(
     return paddle.utils.flatten(list(made.values()))
 
 
+class Plane(NamedTuple):
+    """Where an attention's keys, or its values, are cached."""
+
+    cache: int  # index among the caches
+    layout: str  # its trailing axes: tbw, btw, bhtd or bhctx
+    plane: int = 0  # index among its flattened leading axes
+
+
+def _cache_records(planes: Sequence[tuple[Plane, Plane]], numbers: Sequence[int]) -> str:
+    """`numbers` has each cache's index among the op's inputs."""
+    return "".join(
+        f"\ncache keys={numbers[keys.cache]} keys.layout={keys.layout} keys.plane={keys.plane} "
+        f"values={numbers[values.cache]} values.layout={values.layout} values.plane={values.plane}"
+        for keys, values in planes
+    )
+
+
 class Decoded(NamedTuple):
     ids: Tensor  # int32 [B, K, T], best first
     lengths: Tensor  # int32 [B, K]
     scores: Tensor  # float32 [B, K]
-    running: Tensor  # int32 [1]: the rows that a slice has left unfinished
+    running: Tensor  # int32 [B]: 1 for a row that a slice has left unfinished
     state: Tensor  # of a first slice
+    log_probabilities: Tensor  # float32 [B, K, T]
+
+
+_DECODED = {
+    "Ids": "int32",
+    "Lengths": "int32",
+    "Scores": "float32",
+    "Running": "int32",
+    "State": "uint8",
+    "LogProbabilities": "float32",
+}
 
 
 def fusion_decoding(
@@ -58,26 +86,41 @@ def fusion_decoding(
     weights: Sequence[Tensor],
     inputs: Mapping[str, Tensor | None],
     fields: Mapping[str, Any],
+    caches: Sequence[Tensor] = (),
+    planes: Sequence[tuple[Plane, Plane]] = (),
 ) -> Decoded:
-    """A generation. The first input has the batch as its first axis."""
+    """A generation. The first input has the batch as its first axis.
+
+    The caller's caches are written in place, so they are for eager mode only.
+    """
     names, tensors = number_inputs(inputs)
-    dtypes = ["int32", "int32", "float32", "int32", "uint8"]
+    request = record("generate", {**names, **fields})
+    request += _cache_records(planes, range(len(tensors), len(tensors) + len(caches)))
     return Decoded(
         *_run(
             "fusion_decoding",
-            {"Weights@VECTOR": list(weights), "Inputs@VECTOR": tensors},
-            {"model": description, "request": record("generate", {**names, **fields})},
-            dict(zip(["Ids", "Lengths", "Scores", "Running", "State"], dtypes, strict=True)),
+            {"Weights@VECTOR": list(weights), "Inputs@VECTOR": [*tensors, *caches]},
+            {"model": description, "request": request},
+            _DECODED,
         )
     )
 
 
-class Plane(NamedTuple):
-    """Where an attention's keys, or its values, are cached."""
-
-    cache: int  # index among the caches
-    layout: str  # its trailing axes: tbw, btw, bhtd or bhctx
-    plane: int = 0  # index among its flattened leading axes
+def fusion_score(
+    description: str,
+    weights: Sequence[Tensor],
+    inputs: Mapping[str, Tensor | None],
+    fields: Mapping[str, Any],
+) -> tuple[Tensor, Tensor]:
+    """The log-probabilities [B, K, T] of `target`, and the attentions [layers, B, K, H, T, S]."""
+    names, tensors = number_inputs(inputs)
+    log_probabilities, attentions = _run(
+        "fusion_score",
+        {"Weights@VECTOR": list(weights), "Inputs@VECTOR": tensors},
+        {"model": description, "request": record("score", {**names, **fields})},
+        {"LogProbabilities": "float32", "Attentions": "float32"},
+    )
+    return log_probabilities, attentions
 
 
 def fusion_forward(
@@ -99,19 +142,13 @@ def fusion_forward(
     # The op takes the caches that it writes last.
     numbers = [*range(len(tensors), len(tensors) + len(caches)), *range(len(names), len(tensors))]
     tensors += caches
-    lines = [record("forward", {**names, **fields})]
-    for keys, values in planes:
-        lines.append(
-            f"cache keys={numbers[keys.cache]} keys.layout={keys.layout} "
-            f"keys.plane={keys.plane} values={numbers[values.cache]} "
-            f"values.layout={values.layout} values.plane={values.plane}"
-        )
+    request = record("forward", {**names, **fields}) + _cache_records(planes, numbers)
     copied = 0 if paddle.in_dynamic_mode() else len(caches)
     dtype = "float32" if "tokens" in names else tensors[0].dtype
     hidden, flat = _run(
         "fusion_forward",
         {"Weights@VECTOR": list(weights), "Inputs@VECTOR": tensors},
-        {"model": description, "request": "\n".join(lines), "copied": copied},
+        {"model": description, "request": request, "copied": copied},
         {"Out": dtype, "Caches": tensors[-1].dtype},
     )
     if not copied:

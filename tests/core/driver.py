@@ -150,6 +150,12 @@ class Core:
         return {key: buffer.read() for key, buffer in zip(names, buffers, strict=True)}
 
     def generate(self, model, inputs, fields):
-        """`model` is a description and its weights. Returns the five output buffers."""
+        """`model` is a description and its weights. Returns the six output buffers."""
         names, tensors = number_inputs(inputs)
         return self.call("pf_generate", *model, record("generate", {**names, **fields}), tensors)
+
+    def score(self, model, inputs, fields):
+        """Returns the log-probabilities and the attentions."""
+        names, tensors = number_inputs(inputs)
+        outputs = self.call("pf_score", *model, record("score", {**names, **fields}), tensors)
+        return [buffer.read() for buffer in outputs]

@@ -172,7 +172,7 @@ def test_slices_resume_to_the_same_result(core):
         outputs = core.generate(model, inputs, {**fields, **models.IDS})
         inputs.setdefault("state", outputs[4])
         slices += 1
-        if outputs[3].read()[0] == 0:
+        if not outputs[3].read().any():
             break
     assert slices > 3
     assert models.hypotheses(outputs)[0] == tiny.CASES["beam"]["v1_beam4"]["hypotheses"][:3]
