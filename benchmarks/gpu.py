@@ -121,11 +121,11 @@ def torch_speeds(model: TorchModel, source: np.ndarray) -> tuple[float, float, n
     return eager, median_seconds(replay, 10), scores.cpu().numpy()
 
 
-def measure(records: list[Record], profile: bool) -> list[list[object]]:
+def measure(records: list[Record], precision: str, profile: bool) -> list[list[object]]:
     tensors, core = random_tensors(records), CachingCore()
     rows: list[list[object]] = []
     description, weights = serialise(records)
-    model = description, [core.put(array) for array in pack(weights, tensors, "float16")]
+    model = description, [core.put(array) for array in pack(weights, tensors, precision)]
     baseline = TorchModel(records, tensors)
     fields = {"rule": "hugging_face", "beams": BEAMS, "returned": 1, "max_new_tokens": LENGTH}
     fields |= {"start_id": 0, "fill_id": 0}
@@ -161,12 +161,19 @@ def measure(records: list[Record], profile: bool) -> list[list[object]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--profile", action="store_true", help="also list the kernels' times")
-    profile = parser.parse_args().profile
+    parser.add_argument(
+        "--precision", default="float16", help="of our weights; torch's are float16"
+    )
+    arguments = parser.parse_args()
     models = {"T5-base": t5_base(), "Transformer-base": transformer_base()}
-    rows = [[name, *row] for name, records in models.items() for row in measure(records, profile)]
+    rows = [
+        [name, *row]
+        for name, records in models.items()
+        for row in measure(records, arguments.precision, arguments.profile)
+    ]
     print(
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}; float16, beam {BEAMS}, "
-        f"{LENGTH} tokens in and out; output tokens/s"
+        f"{torch.cuda.get_device_name()}, torch {torch.__version__}; {arguments.precision}, "
+        f"beam {BEAMS}, {LENGTH} tokens in and out; output tokens/s"
     )
     engines = ["paddle_fast", "torch, CUDA graph", "torch, eager"]
     print_table(

@@ -15,9 +15,12 @@ constexpr int kMostThreads = 512;
 // Two threads, of 128 bits each, span a 32-byte sector.
 constexpr int kAcross = 2;
 
-// Weight rows that a thread holds, unless it takes twice as many.
+// Weight rows that a thread holds. With 12, four rows' inputs fill the 48 KB of shared memory; the
+// rows of an 8-bit matrix must divide a group.
 template <class T>
 constexpr int kShallow = sizeof(T) == 1 ? 8 : 6;
+template <class T>
+constexpr int kDeep = sizeof(T) == 1 ? 8 : 12;
 
 // Sums kCount values over the lanes that hold the same columns. Each exchange halves what a lane
 // keeps, so it takes about kCount shuffles instead of four times that. The sums that this lane is
@@ -155,9 +158,9 @@ template <class T, int kRows>
 void choose_depth(const Linear& a, Launcher& launcher) {
   constexpr int kMostDown = kMostThreads / kAcross, kDepth = kShallow<T>;
   const bool shallow = a.weight.in <= kDepth * kMostDown;
-  if (a.norm.kind == NormKind::kNone && a.weight.in <= 2 * kDepth * kMostDown) {
+  if (a.norm.kind == NormKind::kNone && a.weight.in <= kDeep<T> * kMostDown) {
     if (shallow) return launch_few_rows<T, kRows, kDepth, Case::kOneChunkNoNorm>(a, launcher);
-    return launch_few_rows<T, kRows, 2 * kDepth, Case::kOneChunkNoNorm>(a, launcher);
+    return launch_few_rows<T, kRows, kDeep<T>, Case::kOneChunkNoNorm>(a, launcher);
   }
   if (shallow) return launch_few_rows<T, kRows, kDepth, Case::kOneChunk>(a, launcher);
   launch_few_rows<T, kRows, kDepth, Case::kAligned>(a, launcher);
