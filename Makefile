@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := paddle_fast/ops/native
-CXX_SOURCES = $(shell find custom_ops tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+CXX_SOURCES = $(shell find benchmarks custom_ops tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: core demo test test-stress test-cuda-emulated test-gpu sanitize-gpu check-cuda lint format \
 	bench bench-gpu quality
@@ -88,16 +88,22 @@ format: .venv/.extra-lint
 	$(BIN)/ruff format --quiet .
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
-# TEXT is a file of English sentences, one per line.
+# TEXT is a file of English sentences, one per line, and REFERENCE the same in German. PADDLENLP is
+# a model folder with its test set (benchmarks/quality.py).
 TEXT ?= samples/sentences.en
-bench: core .venv-peer/.installed
-	$(BIN)/python -m benchmarks.translation $(TEXT) --peer-python .venv-peer/bin/python $(ARGS)
+CONTEST = $(TEXT) --peer-python .venv-peer/bin/python
+bench: .venv/.extra-bench core .venv-peer/.installed $(if $(PADDLENLP),.venv-paddle2/.installed)
+	$(BIN)/python -m benchmarks.translation $(CONTEST) $(ARGS)
+	$(BIN)/python -m benchmarks.language_model $(CONTEST)
+	$(if $(PADDLENLP),$(BIN)/python -m benchmarks.against_paddlenlp $(PADDLENLP) \
+		--peer-python .venv-paddle2/bin/python)
+	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.faster_decoder
 	$(BIN)/python -m benchmarks.swap
 	$(BIN)/python -m benchmarks.export
 
-quality: .venv/.extra-test core
-	$(BIN)/pip install --quiet sacrebleu
-	$(BIN)/python -m benchmarks.quality $(TEXT) $(ARGS)
+quality: .venv/.extra-test .venv/.extra-bench core .venv-peer/.installed
+	$(BIN)/python -m benchmarks.quality $(TEXT) $(if $(PADDLENLP),--paddlenlp $(PADDLENLP)) $(ARGS)
+	$(BIN)/python -m benchmarks.int8_quality $(CONTEST) $(if $(REFERENCE),--reference $(REFERENCE))
 
 include paddle2.mk

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+TRANSLATOR, LANGUAGE_MODEL = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 T5_PREFIX = "translate English to German: "
 
 
@@ -29,3 +30,4 @@ def megabytes(field: str) -> float:
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     for row in [header, ["---"] * len(header), *rows]:
         print("|", " | ".join(map(str, row)), "|", flush=True)
+    print()

@@ -95,6 +95,10 @@ def cpp_command(flags: list[str]) -> tuple[str, ...]:
     return (*compiler(), *base, "-fno-math-errno", f"-I{SOURCES}", *WARNINGS, *flags)
 
 
+def isa_flags(name: str) -> list[str]:
+    return [*INSTRUCTION_SETS[name], f"-DPF_ISA={name}", f'-DPF_ISA_HEADER="cpu/isa_{name}.h"']
+
+
 def cpu_units(with_cuda: bool) -> list[Unit]:
     per_set = sorted(SOURCES.glob("cpu/*.isa.cc"))
     units = []
@@ -102,9 +106,8 @@ def cpu_units(with_cuda: bool) -> list[Unit]:
         if source not in per_set:
             switch = ["-DPF_WITH_CUDA"] if with_cuda and source.name == "api.cc" else []
             units.append(Unit(source, cpp_command(switch)))
-    for name, target in INSTRUCTION_SETS.items():
-        defines = [f"-DPF_ISA={name}", f'-DPF_ISA_HEADER="cpu/isa_{name}.h"']
-        units += [Unit(source, cpp_command([*target, *defines])) for source in per_set]
+    for name in INSTRUCTION_SETS:
+        units += [Unit(source, cpp_command(isa_flags(name))) for source in per_set]
     return units
 
 

@@ -1,0 +1,48 @@
+"""A PaddleNLP folder at batch 1, beam 4: paddle_fast beside InferTransformerModel."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from paddle_fast.ops import _library
+
+from .common import print_table, processor, sample_lines
+from .engines import Engine, take_turns
+
+BEAMS, LIMIT = 4, 100
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="a model folder that also holds test.bpe.en")
+    parser.add_argument("--peer-python", required=True, help="a Python that has paddlenlp")
+    parser.add_argument("--sentences", type=int, default=16)
+    parser.add_argument("--threads", type=int, default=2)
+    arguments = parser.parse_args()
+    folder, threads = arguments.folder, arguments.threads
+    _library.register()
+    engines = [
+        Engine("PaddleNLP", arguments.peer_python, "paddlenlp", folder, count, BEAMS, LIMIT)
+        for count in {1, threads}
+    ]
+    engines += [
+        Engine(f"paddle_fast {p}", sys.executable, "paddle_fast", folder, p, threads)
+        for p in ("auto", "int8")
+    ]
+    lines = sample_lines(folder / "test.bpe.en", arguments.sentences)
+    tallies = take_turns(engines, lines, 1, BEAMS, LIMIT)
+    base = tallies["PaddleNLP"]
+    print(f"{folder.name}, batch 1, beam {BEAMS}; {processor()}, {threads} threads")
+    print_table(
+        ["Engine", "Tokens/s", "x PaddleNLP", "Same text as it"],
+        [
+            [name, f"{tally.speed:.0f}", f"{tally.speed / base.speed:.1f}", tally.same_as(base)]
+            for name, tally in tallies.items()
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""The least time that a model's matrix products can take on this machine."""
+
+from __future__ import annotations
+
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from custom_ops import build
+from paddle_fast.models._description import Linear
+from paddle_fast.models._locate import read_checkpoint
+from paddle_fast.ops import _core
+
+# The benchmarks' models fit bfloat16.
+BYTES_PER_WEIGHT = {"float32": 4, "auto": 2, "int8": 66 / 64}
+
+
+def count_weights(folder: Path) -> tuple[int, int]:
+    """Those that meet each source token, and those that meet each new token."""
+    stacks: list[Counter[str]] = []
+    for kind, fields in read_checkpoint(folder).records:
+        if kind == "stack":
+            stacks.append(Counter())
+        for key, part in fields.items():
+            if isinstance(part, Linear):
+                role = "memory" if kind == "cross_attention" and key in ("k", "v") else kind
+                stacks[-1][role] += part.weight.inputs * sum(part.weight.outputs)
+    first, last = stacks[0], stacks[-1]
+    return first.total() - first["head"] + last["memory"], last.total() - last["memory"]
+
+
+class Ceilings:
+    def __init__(self, folder: Path, threads: int) -> None:
+        self._source, self._step = count_weights(folder)
+        self._bytes = {name: int(self._step * size) for name, size in BYTES_PER_WEIGHT.items()}
+        command = build.cpp_command(build.isa_flags(_core.describe()["isa"]))
+        with tempfile.TemporaryDirectory() as temporary:
+            program = f"{temporary}/ceilings"
+            build.run([*command, str(Path(__file__).with_suffix(".cc")), "-pthread", "-o", program])
+            figures = build.run([program, str(threads), *map(str, self._bytes.values())])
+        self._floats, self._integers, *seconds = map(float, figures.split())
+        self._read = dict(zip(self._bytes, seconds, strict=True))
+
+    def seconds(
+        self, precision: str, sources: int, tokens: int, batch: int = 1, beams: int = 1
+    ) -> float:
+        """For so many source and output tokens, if every step reads and multiplies every weight."""
+        rate = self._integers if precision == "int8" else self._floats
+        per_token = max(self._read[precision] / batch, beams * self._step / rate)
+        return sources * self._source / rate + tokens * per_token
+
+    def __str__(self) -> str:
+        reads = ", ".join(
+            f"{self._bytes[name] / 1e6:.0f} MB at {self._bytes[name] / seconds / 1e9:.0f} GB/s"
+            for name, seconds in self._read.items()
+        )
+        return (
+            f"Ceilings: {self._floats / 5e8:.0f} GFLOP/s, {self._integers / 5e8:.0f} in 16-bit "
+            f"integers; a step's weights are read bare, {reads}."
+        )

@@ -1,0 +1,145 @@
+"""Engines side by side. They take turns on a few inputs, so that noise slows all alike."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from paddle_fast.models._locate import find_folder
+from paddle_fast.ops import _core, _library
+
+from .common import processor
+
+# For each of our precisions, the one of CTranslate2 that it competes with.
+RIVALS = {"float32": "float32", "auto": "float32", "int8": "int8"}
+
+
+@dataclass
+class Tally:
+    texts: list[str] = field(default_factory=list)
+    tokens: int = 0
+    seconds: float = 0
+    peak: float = 0
+
+    @property
+    def speed(self) -> float:
+        return self.tokens / self.seconds
+
+    def same_as(self, other: Tally) -> str:
+        return f"{sum(map(str.__eq__, self.texts, other.texts))} of {len(self.texts)}"
+
+
+class Engine:
+    """A running worker. Engines of one name are one product under different settings."""
+
+    def __init__(self, name: str, python: str, kind: str, *arguments: object, **env: str) -> None:
+        self.name = name
+        command = [python, "-W", "ignore", "-m", "benchmarks.worker", kind]
+        self._process = subprocess.Popen(
+            [*command, json.dumps(arguments, default=str)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | env,
+        )
+        assert self._process.stdout
+        self.load_seconds = float(self._process.stdout.readline())
+        self.run([["This sentence warms it up."]], 1, 4, Tally())
+
+    def run(self, batches: list[list[str]], beams: int, limit: int, tally: Tally) -> None:
+        assert self._process.stdin and self._process.stdout
+        print(json.dumps([batches, beams, limit]), file=self._process.stdin, flush=True)
+        outputs, seconds, tally.peak = json.loads(self._process.stdout.readline())
+        tally.texts += [text for text, _ in outputs]
+        tally.tokens += sum(count for _, count in outputs)
+        tally.seconds += seconds
+        time.sleep(0.1)  # Lets its idle threads stop spinning.
+
+    def __del__(self) -> None:
+        self._process.communicate()
+
+
+def take_turns(
+    engines: Sequence[Engine], lines: list[str], batch: int, beams: int, limit: int
+) -> dict[str, Tally]:
+    """For each name, the tally of its fastest settings, with the lowest peak of any."""
+    batches = [lines[first : first + batch] for first in range(0, len(lines), batch)]
+    tallies = {engine: Tally() for engine in engines}
+    per_turn = max(1, 4 // batch)
+    for first in range(0, len(batches), per_turn):
+        for engine, tally in tallies.items():
+            engine.run(batches[first : first + per_turn], beams, limit, tally)
+    best = {}
+    for name in dict.fromkeys(engine.name for engine in engines):
+        own = [tally for engine, tally in tallies.items() if engine.name == name]
+        best[name] = max(own, key=lambda tally: tally.speed)
+        best[name].peak = min(tally.peak for tally in own)
+    return best
+
+
+def contest_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("text", type=Path, help="English sentences, one per line")
+    parser.add_argument("--peer-python", required=True, help="a Python that has ctranslate2")
+    parser.add_argument("--threads", type=int, default=2)
+    return parser
+
+
+class Contest:
+    """Starts paddle_fast and CTranslate2 on one Hugging Face model."""
+
+    def __init__(self, model: str, arguments: argparse.Namespace) -> None:
+        self.folder, self._model = find_folder(model), model
+        self._python, self._threads = arguments.peer_python, arguments.threads
+        self._converted = Path("build", f"{Path(model).name}-ctranslate2")
+        if not (self._converted / "tokenizer.json").exists():
+            options = ["--model", model, "--output_dir", str(self._converted), "--force"]
+            converter = [self._python, "-m", "ctranslate2.converters.transformers"]
+            subprocess.run([*converter, *options, "--copy_files", "tokenizer.json"], check=True)
+        _library.register()  # Its first build is no part of any figure.
+
+    def ours(self, precision: str) -> Engine:
+        arguments = self.folder, precision, self._threads
+        return Engine(f"paddle_fast {precision}", sys.executable, "paddle_fast", *arguments)
+
+    def peer(self, precision: str, workers: int = 1, **env: str) -> Engine:
+        arguments = self._converted, precision, self._threads, workers
+        return Engine(f"CTranslate2 {precision}", self._python, "ctranslate2", *arguments, **env)
+
+    def everyone(self) -> list[Engine]:
+        """CTranslate2 comes with each of its two libraries of matrix products."""
+        peers = [self.peer(p, CT2_USE_MKL=mkl) for p in ("float32", "int8") for mkl in "01"]
+        return [*map(self.ours, RIVALS), *peers]
+
+    def __str__(self) -> str:
+        code = "import importlib.metadata as m; print(m.version('ctranslate2'))"
+        version = subprocess.check_output([self._python, "-c", code], text=True).strip()
+        machine = f"{processor()}, {_core.describe()['isa']}, {self._threads} threads"
+        return f"{self._model}; {machine}; CTranslate2 {version}"
+
+
+COLUMNS = ["Tokens/s", "x CTranslate2", "Of the ceiling", "Same text as float32", "Peak MB"]
+
+
+def result_rows(tallies: dict[str, Tally], floors: dict[str, float]) -> list[list[str]]:
+    """A row for each engine. `floors` has the least seconds for each of our precisions."""
+    rows = []
+    for name, tally in tallies.items():
+        product, precision = name.split()
+        versus = ["", ""]
+        if product == "paddle_fast":
+            rival = tallies[f"CTranslate2 {RIVALS[precision]}"]
+            versus = [
+                f"{tally.speed / rival.speed:.2f}",
+                f"{floors[precision] / tally.seconds:.0%}",
+            ]
+        same = tally.same_as(tallies["CTranslate2 float32"])
+        rows.append([name, f"{tally.speed:.0f}", *versus, same, f"{tally.peak:.0f}"])
+    return rows

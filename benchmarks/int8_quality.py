@@ -1,0 +1,61 @@
+"""What int8 costs: t5-small's chrF and agreement beside CTranslate2's, and SmolLM2's perplexity."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import paddle
+import sacrebleu
+import tokenizers
+
+import paddle_fast as pf
+from paddle_fast.models._locate import find_folder
+
+from .common import LANGUAGE_MODEL, T5_PREFIX, TRANSLATOR, print_table, sample_lines
+from .engines import Contest, contest_parser, take_turns
+
+PASSAGES, PASSAGE = 8, 512
+
+
+def perplexity(precision: str, lines: list[str]) -> float:
+    folder = find_folder(LANGUAGE_MODEL)
+    ids = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(" ".join(lines)).ids
+    model, losses = pf.load(folder, precision), []
+    for first in range(0, min(len(ids) - 1, PASSAGES * PASSAGE), PASSAGE):
+        passage = paddle.to_tensor([ids[first : first + PASSAGE + 1]])
+        logits = model(passage[:, :-1])[0]
+        losses += (
+            paddle.nn.functional.cross_entropy(logits, passage[0, 1:], reduction="none")
+            .flatten()
+            .tolist()
+        )
+    return math.exp(sum(losses) / len(losses))
+
+
+def main() -> None:
+    parser = contest_parser(__doc__)
+    parser.add_argument("--reference", type=Path, help="the text in German, line by line")
+    parser.add_argument("--sentences", type=int, default=1000)
+    arguments = parser.parse_args()
+    lines = sample_lines(arguments.text, arguments.sentences)
+    order = sorted(range(len(lines)), key=lambda i: len(lines[i]))
+
+    contest, precisions = Contest(TRANSLATOR, arguments), ["float32", "int8"]
+    engines = [start(p) for start in (contest.ours, contest.peer) for p in precisions]
+    tallies = take_turns(engines, [T5_PREFIX + lines[i] for i in order], 32, 1, 256)
+    rows = [[name, t.same_as(tallies["paddle_fast float32"])] for name, t in tallies.items()]
+    if arguments.reference:
+        german = sample_lines(arguments.reference, arguments.sentences)
+        for row, tally in zip(rows, tallies.values(), strict=True):
+            row.append(
+                f"{sacrebleu.corpus_chrf(tally.texts, [[german[i] for i in order]]).score:.2f}"
+            )
+    print(f"{contest}; greedy")
+    print_table(["Engine", "Same text as float32", "chrF"][: len(rows[0])], rows)
+    figures = (f"{p} {perplexity(p, lines):.3f}" for p in precisions)
+    print(f"{LANGUAGE_MODEL}'s perplexity on the same text: {', '.join(figures)}.")
+
+
+if __name__ == "__main__":
+    main()
