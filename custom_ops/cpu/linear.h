@@ -18,6 +18,8 @@ constexpr int tile_vectors(int rows) {
   return vectors;
 }
 
+inline void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }
+
 // Prefetches the next block evenly while the tiles work through this one.
 struct Ahead {
   const char* next;
@@ -26,7 +28,7 @@ struct Ahead {
   template <int kLines>
   void fetch() {
     PF_UNROLL
-    for (int line = 0; line < kLines; ++line) __builtin_prefetch(next + line * kLine, 0, 2);
+    for (int line = 0; line < kLines; ++line) prefetch(next + line * kLine);
     next += step;
   }
 };
@@ -59,9 +61,9 @@ struct Share {
 };
 
 // Normalises the rows and cuts them into Inputs, each the part of one row that meets one block of
-// weights. Then calls compute(share) until all rows have met all panels.
+// weights. Then calls compute(share) until all rows have met all panels, about `side_by_side` at a time.
 template <class Inputs, class Compute>
-void share_out(const Linear& a, const Workshop& shop, int most_panels, int spare, Compute compute) {
+void share_out(const Linear& a, const Workshop& shop, int side_by_side, int spare, Compute compute) {
   // Staged inputs are reread for every panel, so they should stay in the L2 cache.
   constexpr int64_t kStagedBytes = 256 << 10;
   constexpr int kFewestRows = 48, kMostRows = 192, kWholeTiles = 12;
@@ -72,7 +74,9 @@ void share_out(const Linear& a, const Workshop& shop, int most_panels, int spare
       std::min(a.rows, round_up(ceil_div(a.rows, ceil_div(a.rows, most)), kWholeTiles));
   const int threads = shop.threads_for(int64_t{w.in} * w.out * std::min(a.rows, 6));
   const int panels = ceil_div(w.out, kPanel);
-  const int span = std::min(most_panels, ceil_div(panels, threads));
+  const int rounds = std::max(1, ceil_div(panels - side_by_side, threads * side_by_side));
+  const int items = side_by_side == 1 ? panels : std::min(panels, rounds * threads);
+  const int span = ceil_div(panels, items);
   // A thread's memory holds a normalised row, and later a share's sums.
   const int64_t per_thread = std::max(span * batch * kPanel + spare, round_up(w.in, kPanel));
   auto* work = reinterpret_cast<float*>(shop.scratch(4 * threads * per_thread + batch * row_bytes));
@@ -93,13 +97,9 @@ void share_out(const Linear& a, const Workshop& shop, int most_panels, int spare
                                                             std::min(w.in - k, Inputs::kSize));
       }
     });
-    parallel_for(threads, ceil_div(panels, span), [&](int item, int thread) {
-      const Share<Inputs> share{staged,
-                                {a.y[first], a.y.stride},
-                                rows,
-                                item * span,
-                                std::min(span, panels - item * span),
-                                work + thread * per_thread};
+    parallel_for(threads, items, [&](int item, int thread) {
+      const int from = int64_t{panels} * item / items, to = int64_t{panels} * (item + 1) / items;
+      const Share<Inputs> share{staged, {a.y[first], a.y.stride}, rows, from, to - from, work + thread * per_thread};
       std::fill_n(share.sums, share.panels * rows * kPanel, 0.0f);
       compute(share);
     });

@@ -18,9 +18,10 @@ constexpr int kTileRows = 6;
 // Weight rows per block: 16 KB as float32, half of the smallest L1 cache.
 constexpr int kDepth = 64;
 
-// A plain matrix that is read only once is taken so many panels and rows at a time, since memory
-// is fastest in long runs.
-constexpr int kPlainPanels = 8, kPlainDepth = 8;
+// Weights that meet only one tile are bound by memory, and a core reads several streams faster than
+// one: four packed panels side by side gain a third on Zen 3. A plain matrix's streams are its rows,
+// of which more panels make longer runs.
+constexpr int kPackedPanels = 4, kPlainPanels = 8, kPlainDepth = 8;
 
 struct Inputs {
   static constexpr int kSize = kDepth;
@@ -55,9 +56,9 @@ inline Vec in_order(const float* sums, int column) {
 }
 
 // sums[kRows][kVectors * kLanes] += x[kRows][depth] @ weights[depth][kVectors * kLanes].
-template <int kRows, int kVectors, class T>
+template <int kRows, int kVectors, class T, class Fetch>
 inline void multiply_tile(const float* x, const T* weights, int64_t stride, int depth, float* sums,
-                          Ahead& ahead) {
+                          Fetch fetch) {
   Vec total[kRows][kVectors];
   PF_UNROLL
   for (int r = 0; r < kRows; ++r) {
@@ -66,7 +67,7 @@ inline void multiply_tile(const float* x, const T* weights, int64_t stride, int 
   }
 #pragma GCC unroll 2
   for (const float* end = x + depth; x != end; ++x, weights += stride) {
-    ahead.fetch<ceil_div(kVectors * kLanes * sizeof(T), kLine)>();
+    fetch();
     PF_UNROLL
     for (int v = 0; v < kVectors; v += 2) {
       Vec pair[2];
@@ -106,7 +107,7 @@ void multiply_rows(int rows, const float* x, Block<T> block, float* sums, Ahead&
   for (int c = 0; c < kPanel; c += kVectors * kLanes) {
     if (!kDense) own.next = ahead.next + c * sizeof(T);
     multiply_tile<kRows, kVectors>(x, block.data + c, kDense ? kPanel : block.stride, block.depth,
-                                   sums + c, own);
+                                   sums + c, [&] { own.fetch<ceil_div(kVectors * kLanes * sizeof(T), kLine)>(); });
   }
   ahead = own;
 }
@@ -158,6 +159,36 @@ void multiply_packed(const Matrix& w, const Share<Inputs>& share) {
   }
 }
 
+// One tile of rows times several packed panels, a few weight rows of each in turn. The next turn is
+// prefetched a line of each panel at a time.
+template <class T, int kRows = kTileRows>
+void multiply_streams(const Matrix& w, const Share<Inputs>& share) {
+  if constexpr (kRows > 1) {
+    if (share.rows < kRows) return multiply_streams<T, kRows - 1>(w, share);
+  }
+  constexpr int kVectors = tile_vectors(kRows), kTurn = kRows == 1 ? 4 : 8;
+  constexpr int kLinesPerTile = kTurn * kVectors * kLanes * sizeof(T) / kLine;
+  const T* first = static_cast<const T*>(w.data) + share.first_panel * w.panel_stride();
+  const int64_t gap = w.panel_stride() * sizeof(T), end = share.panels * gap;
+  int64_t ahead = kTurn * kPanel * sizeof(T);
+  for (int k = 0; k < w.in; k += kTurn) {
+    const float* x = share.x[int64_t{k / kDepth} * kRows].values + k % kDepth;
+    const int depth = std::min(kTurn, w.in - k);
+    for (int p = 0; p < share.panels; ++p) {
+      const T* weights = first + p * w.panel_stride() + int64_t{k} * kPanel;
+      for (int c = 0; c < kPanel; c += kVectors * kLanes) {
+        PF_UNROLL
+        for (int line = 0; line < kLinesPerTile; ++line) {
+          prefetch(reinterpret_cast<const char*>(first) + ahead);
+          ahead += ahead + gap < end ? gap : gap - end + kLine;
+        }
+        float* sums = share.sums + p * kRows * kPanel + c;
+        multiply_tile<kRows, kVectors>(x, weights + c, kPanel, depth, sums, [] {});
+      }
+    }
+  }
+}
+
 template <class T>
 void multiply_plain(const Matrix& w, const Share<Inputs>& share) {
   const Tiling tiling(share.rows);
@@ -193,7 +224,13 @@ void multiply_plain(const Matrix& w, const Share<Inputs>& share) {
 
 template <class T>
 void compute(const Linear& a, const Share<Inputs>& share) {
-  (a.weight.packed ? multiply_packed<T> : multiply_plain<T>)(a.weight, share);
+  if (!a.weight.packed) {
+    multiply_plain<T>(a.weight, share);
+  } else if (share.panels > 1) {
+    multiply_streams<T>(a.weight, share);
+  } else {
+    multiply_packed<T>(a.weight, share);
+  }
   const float* sums = share.sums;
   for (int panel = share.first_panel; panel < share.first_panel + share.panels; ++panel) {
     for (int r = 0; r < share.rows; ++r, sums += kPanel) {
@@ -207,7 +244,7 @@ void compute(const Linear& a, const Share<Inputs>& share) {
 void linear(const Linear& a, const Workshop& shop) {
   const Matrix& w = a.weight;
   if (w.is_int8()) return linear_int8(a, shop);
-  const int panels = !w.packed && a.rows <= kTileRows ? kPlainPanels : 1;
+  const int panels = a.rows > kTileRows ? 1 : w.packed ? kPackedPanels : kPlainPanels;
   with_type(w.dtype, [&](auto type) {
     share_out<Inputs>(a, shop, panels, kDepth * kPanel,
                       [&](const Share<Inputs>& share) { compute<decltype(type)>(a, share); });
