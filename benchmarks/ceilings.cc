@@ -52,18 +52,18 @@ double rate(int threads, Operation operation) {
 }
 
 double read_seconds(int threads, int64_t bytes) {
-  constexpr int kAhead = 8192;
+  constexpr int kStreams = 6;  // A core reads several faster than one.
   const int passes = std::max<int64_t>(1, (1 << 30) / bytes);
   auto* memory = static_cast<char*>(
       mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   madvise(memory, bytes, MADV_HUGEPAGE);
   std::fill_n(memory, bytes, 1);
   const double total = seconds(threads, [&](int thread) {
-    const char* first = memory + bytes / threads * thread;
+    const int64_t run = bytes / threads / kStreams;
+    const volatile char* first = memory + run * kStreams * thread;
     for (int pass = 0; pass < passes; ++pass) {
-      for (const char* line = first; line < first + bytes / threads; line += 64) {
-        __builtin_prefetch(line + kAhead, 0, 2);
-        (void)*static_cast<const volatile char*>(line);
+      for (int64_t line = 0; line < run; line += 64) {
+        for (int stream = 0; stream < kStreams; ++stream) (void)first[stream * run + line];
       }
     }
   });

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import time
@@ -39,7 +38,7 @@ class Tally:
 class Engine:
     """A running worker. Engines of one name are one product under different settings."""
 
-    def __init__(self, name: str, python: str, kind: str, *arguments: object, **env: str) -> None:
+    def __init__(self, name: str, python: str, kind: str, *arguments: object) -> None:
         self.name = name
         command = [python, "-W", "ignore", "-m", "benchmarks.worker", kind]
         self._process = subprocess.Popen(
@@ -47,7 +46,6 @@ class Engine:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=os.environ | env,
         )
         assert self._process.stdout
         self.load_seconds = float(self._process.stdout.readline())
@@ -109,14 +107,12 @@ class Contest:
         arguments = self.folder, precision, self._threads
         return Engine(f"paddle_fast {precision}", sys.executable, "paddle_fast", *arguments)
 
-    def peer(self, precision: str, workers: int = 1, **env: str) -> Engine:
+    def peer(self, precision: str, workers: int = 1) -> Engine:
         arguments = self._converted, precision, self._threads, workers
-        return Engine(f"CTranslate2 {precision}", self._python, "ctranslate2", *arguments, **env)
+        return Engine(f"CTranslate2 {precision}", self._python, "ctranslate2", *arguments)
 
     def everyone(self) -> list[Engine]:
-        """CTranslate2 comes with each of its two libraries of matrix products."""
-        peers = [self.peer(p, CT2_USE_MKL=mkl) for p in ("float32", "int8") for mkl in "01"]
-        return [*map(self.ours, RIVALS), *peers]
+        return [*map(self.ours, RIVALS), *map(self.peer, ["float32", "int8"])]
 
     def __str__(self) -> str:
         code = "import importlib.metadata as m; print(m.version('ctranslate2'))"

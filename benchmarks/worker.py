@@ -88,20 +88,21 @@ def start_paddlenlp(folder: str, threads: int, beams: int, limit: int) -> Genera
     return lambda lines, *_: list(map(translate, lines))
 
 
-# What is imported before the clock and the count of memory start, and how the engine starts.
+# The modules that each engine needs. The clock starts after the first, and memory counts after all.
 ENGINES: dict[str, tuple[list[str], Callable[..., Generate]]] = {
-    "paddle_fast": (["paddle"], start_ours),
-    "ctranslate2": (["ctranslate2"], start_ctranslate2),
+    "paddle_fast": (["paddle", "paddle_fast._model"], start_ours),
+    "ctranslate2": (["ctranslate2", "tokenizers"], start_ctranslate2),
     "paddlenlp": (["zlib", "paddlenlp"], start_paddlenlp),  # It crashes unless zlib comes first.
 }
 
 
 def main() -> None:
-    modules, start = ENGINES[sys.argv[1]]
-    for module in modules:
-        __import__(module)
+    (first, second), start = ENGINES[sys.argv[1]]
+    __import__(first)
+    started = time.perf_counter()
+    __import__(second)
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
-    imported, started = megabytes("VmRSS"), time.perf_counter()
+    imported = megabytes("VmRSS")
     generate = start(*json.loads(sys.argv[2]))
     print(time.perf_counter() - started, flush=True)
     for line in sys.stdin:

@@ -127,13 +127,15 @@ void mix(const Desk& desk, Keys keys, const float* scales, Rows y, int size, int
         }
       }
     }
+    // Through memory: a short store is a call, which would push the sums out of their registers.
+    float strip[kRows][kVectors * kLanes];
     PF_UNROLL
     for (int r = 0; r < kRows; ++r) {
       PF_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const int at = first + v * kLanes;
-        store_first(y[r] + at, total[r][v] * scales[r], size - at);
-      }
+      for (int v = 0; v < kVectors; ++v) store(strip[r] + v * kLanes, total[r][v] * scales[r]);
+    }
+    for (int r = 0; r < kRows; ++r) {
+      std::copy_n(strip[r], std::min(kVectors * kLanes, size - first), y[r] + first);
     }
   }
   if constexpr (kVectors > 1) mix<kRows, kVectors / 2>(desk, keys, scales, y, size, first);
@@ -154,7 +156,7 @@ void attend_rows(const Attend& a, const Desk& desk, int row, int head) {
   for (int r = 0; r < kRows; ++r) {
     scales[r] = weigh(a, row + r, head, desk.scores + r * desk.capacity, keys);
   }
-  mix<kRows, kRows == 1 ? 4 : kRegisters / 8>(desk, keys, scales,
+  mix<kRows, kRows == 1 ? 8 : kRegisters / 8>(desk, keys, scales,
                                               {a.y[row] + head * size, a.y.stride}, size, 0);
 }
 

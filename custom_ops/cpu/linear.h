@@ -61,9 +61,11 @@ struct Share {
 };
 
 // Normalises the rows and cuts them into Inputs, each the part of one row that meets one block of
-// weights. Then calls compute(share) until all rows have met all panels, about `side_by_side` at a time.
+// weights. Then calls compute(share) until all rows have met all panels, about `side_by_side` at a
+// time.
 template <class Inputs, class Compute>
-void share_out(const Linear& a, const Workshop& shop, int side_by_side, int spare, Compute compute) {
+void share_out(const Linear& a, const Workshop& shop, int side_by_side, int spare,
+               Compute compute) {
   // Staged inputs are reread for every panel, so they should stay in the L2 cache.
   constexpr int64_t kStagedBytes = 256 << 10;
   constexpr int kFewestRows = 48, kMostRows = 192, kWholeTiles = 12;
@@ -99,7 +101,8 @@ void share_out(const Linear& a, const Workshop& shop, int side_by_side, int spar
     });
     parallel_for(threads, items, [&](int item, int thread) {
       const int from = int64_t{panels} * item / items, to = int64_t{panels} * (item + 1) / items;
-      const Share<Inputs> share{staged, {a.y[first], a.y.stride}, rows, from, to - from, work + thread * per_thread};
+      const Share<Inputs> share{staged,    {a.y[first], a.y.stride},  rows, from,
+                                to - from, work + thread * per_thread};
       std::fill_n(share.sums, share.panels * rows * kPanel, 0.0f);
       compute(share);
     });

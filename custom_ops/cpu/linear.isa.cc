@@ -19,8 +19,8 @@ constexpr int kTileRows = 6;
 constexpr int kDepth = 64;
 
 // Weights that meet only one tile are bound by memory, and a core reads several streams faster than
-// one: four packed panels side by side gain a third on Zen 3. A plain matrix's streams are its rows,
-// of which more panels make longer runs.
+// one: four packed panels side by side gain a third on Zen 3. A plain matrix's streams are its
+// rows, of which more panels make longer runs.
 constexpr int kPackedPanels = 4, kPlainPanels = 8, kPlainDepth = 8;
 
 struct Inputs {
@@ -106,8 +106,9 @@ void multiply_rows(int rows, const float* x, Block<T> block, float* sums, Ahead&
   Ahead own = ahead;
   for (int c = 0; c < kPanel; c += kVectors * kLanes) {
     if (!kDense) own.next = ahead.next + c * sizeof(T);
-    multiply_tile<kRows, kVectors>(x, block.data + c, kDense ? kPanel : block.stride, block.depth,
-                                   sums + c, [&] { own.fetch<ceil_div(kVectors * kLanes * sizeof(T), kLine)>(); });
+    multiply_tile<kRows, kVectors>(
+        x, block.data + c, kDense ? kPanel : block.stride, block.depth, sums + c,
+        [&] { own.fetch<ceil_div(kVectors * kLanes * sizeof(T), kLine)>(); });
   }
   ahead = own;
 }
