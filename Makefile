@@ -100,6 +100,7 @@ bench: .venv/.extra-bench core .venv-peer/.installed $(if $(PADDLENLP),.venv-pad
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.faster_decoder
 	$(BIN)/python -m benchmarks.swap
+	$(BIN)/python -m benchmarks.experts
 	$(BIN)/python -m benchmarks.export
 
 quality: .venv/.extra-test .venv/.extra-bench core .venv-peer/.installed

@@ -22,10 +22,17 @@ if TYPE_CHECKING:
     from .layers._decoding import InferTransformerDecoding
     from .layers._faster_decoder import FasterDecoder
     from .layers._faster_transformer import FasterTransformer
+    from .layers._ft_t5 import FTT5, FTT5Decoding, FTT5Encoder
+    from .layers._ft_weights import FTT5DecodingWeight, FTT5EncoderWeight
     from .layers._generator import TransformerGenerator
     from .layers._swap import accelerate, disable_fast_encoder, enable_fast_encoder
 
 __all__ = [
+    "FTT5",
+    "FTT5Decoding",
+    "FTT5DecodingWeight",
+    "FTT5Encoder",
+    "FTT5EncoderWeight",
     "FasterDecoder",
     "FasterTransformer",
     "Generation",
@@ -53,6 +60,8 @@ _HOMES = [
     ".layers._faster_decoder",
     ".layers._faster_transformer",
     ".layers._generator",
+    ".layers._ft_weights",
+    ".layers._ft_t5",
 ]
 
 _NO_PADDLE = (

@@ -45,6 +45,11 @@ def text(name: str, value: Any) -> str:
     return value
 
 
+def switch(name: str, value: Any) -> bool:
+    """A flag that may also be 0 or 1."""
+    return bool(choice(name, value, [False, True]))
+
+
 def choice(name: str, value: _T, choices: Collection[Any]) -> _T:
     if value not in list(choices):
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")

@@ -36,6 +36,11 @@ def to_tensor(array: np.ndarray, place: Any) -> Tensor:
     return paddle.base.core.eager.Tensor(value=array, place=place, zero_copy=on_cpu)
 
 
+def constant(array: np.ndarray, like: Tensor) -> Tensor:
+    """On the device of `like`; or, while a graph is being built, a part of that."""
+    return to_tensor(array, place_of(like)) if paddle.in_dynamic_mode() else paddle.assign(array)
+
+
 def to_array(tensor: Tensor) -> np.ndarray:
     array = tensor.numpy()
     return array.view(DTYPES["bfloat16"]) if tensor.dtype == paddle.bfloat16 else array
@@ -65,6 +70,12 @@ def zeros(shape: list[Any], like: Tensor) -> Tensor:
     if paddle.in_dynamic_mode():
         return paddle._C_ops.full(shape, 0.0, like.dtype, place_of(like))
     return paddle.zeros(shape, like.dtype)
+
+
+def without_gradient(tensor: Tensor) -> Tensor:
+    """In training mode, a graph of Paddle 2 wants a gradient of each op that makes an output."""
+    tensor.stop_gradient = True
+    return tensor if paddle.in_dynamic_mode() else paddle.assign(tensor)
 
 
 def require_tensor(name: str, value: Any) -> Tensor:

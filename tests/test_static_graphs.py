@@ -1,5 +1,7 @@
 """Every layer under to_static, jit.save and Paddle Inference, against eager mode."""
 
+import functools
+
 import numpy as np
 import paddle
 import pytest
@@ -22,22 +24,25 @@ def input_spec(specs):
     return [InputSpec(*spec) for spec in specs]
 
 
-def predictor_of(prefix, optimise):
+def predictor_for(prefix, optimise):
     (graph,) = (f"{prefix}{s}" for s in (".json", ".pdmodel") if prefix.with_suffix(s).exists())
     config = inference.Config(graph, f"{prefix}.pdiparams")
     config.switch_ir_optim(optimise)
     config.disable_glog_info()
     if paddle.get_device() != "cpu":
         config.enable_use_gpu(64, 0)
-    predictor = inference.create_predictor(config)
+    return inference.create_predictor(config)
 
-    def run(*inputs):
-        for name, tensor in zip(predictor.get_input_names(), inputs, strict=True):
-            predictor.get_input_handle(name).copy_from_cpu(tensor.numpy())
-        predictor.run()
-        return [predictor.get_output_handle(n).copy_to_cpu() for n in predictor.get_output_names()]
 
-    return run
+def run_predictor(predictor, *inputs):
+    for name, tensor in zip(predictor.get_input_names(), inputs, strict=True):
+        predictor.get_input_handle(name).copy_from_cpu(tensor.numpy())
+    predictor.run()
+    return [predictor.get_output_handle(n).copy_to_cpu() for n in predictor.get_output_names()]
+
+
+def predictor_of(prefix, optimise):
+    return functools.partial(run_predictor, predictor_for(prefix, optimise))
 
 
 def saved_forms(layer, specs, folder):
@@ -103,6 +108,20 @@ def test_forced_prefix_and_input_names(tmp_path):
         "src_word",
         "trg_word",
     ]
+
+
+class TwoModels(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.trained = faster_transformer()
+        self.blank = pf.FasterTransformer(**tiny.ARGUMENTS, max_out_len=24)
+
+    def forward(self, ids):
+        return self.trained(ids), self.blank(ids)
+
+
+def test_two_layers_in_one_graph_keep_their_own_weights(tmp_path):
+    assert_every_form_equals(TwoModels(), [IDS], sources, tmp_path)
 
 
 def test_saved_sampling_draws_anew(tmp_path):

@@ -19,7 +19,7 @@ SOURCES = [[5, 9, 3, 1], [1], [7] * 3 + [0] + list(range(2, 30)) * 5]
 SENTENCES = (Path(__file__).parents[1] / "samples" / "sentences.en").read_text().splitlines()
 
 
-def saved_model(folder, own_head=False, dtype=torch.float32, **settings):
+def saved_model(folder, own_head=False, dtype=torch.float32, family="T5", **settings):
     torch.manual_seed(0)
     sizes = {
         "vocab_size": 37,
@@ -29,8 +29,10 @@ def saved_model(folder, own_head=False, dtype=torch.float32, **settings):
         "num_heads": 3,
         "num_layers": 2,
     }
-    config = transformers.T5Config(**{**sizes, "decoder_start_token_id": 0, **settings})
-    model = transformers.T5ForConditionalGeneration(config).eval()
+    config = getattr(transformers, f"{family}Config")(
+        **{**sizes, "decoder_start_token_id": 0, **settings}
+    )
+    model = getattr(transformers, f"{family}ForConditionalGeneration")(config).eval()
     if own_head:
         model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.shared.weight))
     with torch.no_grad():

@@ -87,9 +87,13 @@ class FusedLayer(nn.Layer):
             destination.update(state)
         return state
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    def _catch_up(self) -> None:
+        """Comes before `forward`, which may be a graph and then runs no Python of ours."""
         if self._weights.in_graph and paddle.in_dynamic_mode():
-            _update(self)  # `forward` may be a graph, which runs no Python of ours.
+            _update(self)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        self._catch_up()
         return super().__call__(*arguments, **keywords)
 
 

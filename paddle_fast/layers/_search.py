@@ -9,11 +9,20 @@ from typing import Any
 import paddle
 
 from .. import _checks
-from .._tensors import place_of, require_tensor
+from .._tensors import constant, require_tensor
 from ..ops._calls import Decoded, Tensor, fusion_decoding
 
 _BEAM_RULES = {"beam_search": "v1", "beam_search_v2": "v2"}
 _SAMPLING = ["topk_sampling", "topp_sampling", "sampling"]
+
+
+def draw_seeds(rows: Tensor, weight: Tensor) -> Tensor:
+    """Drawn by an op, so that they follow paddle.seed.
+
+    One for each row, since a predictor would fold a draw that depends on no input into a constant.
+    """
+    seeds = paddle.randint(0, 2**31 - 1, paddle.shape(rows)[:1])
+    return constant(seeds.numpy(), weight) if paddle.in_dynamic_mode() else seeds
 
 
 @dataclass(frozen=True)
@@ -34,12 +43,7 @@ class SearchSettings:
             inputs["prefix"] = require_tensor("trg_word", trg_word)
             fields["prefix_pad_id"] = self.prefix_pad_id
         if self.fields.get("sample"):
-            # Drawn by an op, so that it follows paddle.seed. One for each row, since a predictor
-            # would fold a draw that depends on no input into a constant.
-            seeds = paddle.randint(0, 2**31 - 1, paddle.shape(next(iter(inputs.values())))[:1])
-            if paddle.in_dynamic_mode():
-                seeds = paddle.to_tensor(seeds, place=place_of(weights[0]))
-            inputs["seeds"] = seeds
+            inputs["seeds"] = draw_seeds(next(iter(inputs.values())), weights[0])
         return fusion_decoding(description, weights, inputs, {**self.fields, **fields})
 
     def fused_layout(self, ids: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -17,6 +19,13 @@ from ._inspect import drops_out, outline
 
 # Packing is rare, and a lock for each layer would keep layers from being copied.
 _packing = threading.Lock()
+# A fork waits for it: a child has no thread that would finish the packing and release it.
+os.register_at_fork(
+    before=_packing.acquire, after_in_parent=_packing.release, after_in_child=_packing.release
+)
+
+# A graph tells its tensors apart by name, and Paddle's own numbering starts again in each guard.
+_numbers = itertools.count()
 
 
 def _find(root: paddle.nn.Layer, name: str) -> Tensor:
@@ -74,12 +83,25 @@ class LayerWeights:
         if current == self._outline:
             return
         description, weights = serialise(describe(), join_qkv=not self.in_place)
-        self._parameters = {name: _find(root, name) for w in weights for name in w.names}
+        self._parameters = {name: self._holder(root, name) for w in weights for name in w.names}
         if (description, weights) != (self.description, self._weights):
             self.description, self._weights = description, weights
             self._sample, self._packed = None, []
         self.drops_out = drops_out(root)
         self._outline = current
+
+    def _holder(self, root: paddle.nn.Layer, name: str) -> Tensor:
+        """The parameter in which the values of that name lie."""
+        return _find(root, name)
+
+    def _arrays(self) -> Mapping[str, np.ndarray]:
+        return _Arrays(self._parameters)
+
+    def _fixed_dtype(self, weight: Weight) -> str:
+        return "float32"
+
+    def _watched(self) -> list[Tensor]:
+        return list(self._parameters.values())
 
     def forget(self) -> None:
         self._sample = None
@@ -102,21 +124,23 @@ class LayerWeights:
                 return "float16"
             # A graph fixes each dtype, so there it must not depend on the values.
             fixed = self.in_graph and self._precision == "auto"
-            return "float32" if fixed else str(self._precision)
+            return self._fixed_dtype(weight) if fixed else str(self._precision)
 
         return pack(self._weights, arrays, precision)
 
     def _fresh_copies(self) -> list[Tensor]:
-        live = list(self._parameters.values())
+        live = self._watched()
         sample = (str(live[0].place), fingerprint(live))
         with _packing:
             if sample != self._sample:
                 place = place_of(live[0])
-                made = [to_tensor(array, place) for array in self._pack(_Arrays(self._parameters))]
+                made = [to_tensor(array, place) for array in self._pack(self._arrays())]
                 if self.in_graph and self._packed:
                     for held, new in zip(self._packed, made, strict=True):
                         held.get_tensor()._share_data_with(new.get_tensor())
                 else:
+                    for tensor in made:
+                        tensor.name = f"op_weight_{next(_numbers)}"
                     self._packed = made
                 self._sample = sample
             return self._packed

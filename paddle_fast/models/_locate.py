@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from . import _bart, _gemma, _llama, _marian, _paddlenlp, _t5
+from . import _bart, _ft_folder, _gemma, _llama, _marian, _paddlenlp, _t5
 from ._checkpoint import Checkpoint
 from ._config import Config
 from ._hugging_face import TORCH_FILE
@@ -20,6 +20,8 @@ _FAMILIES = {
     "gemma3_text": _gemma.load_3,
     "llama": _llama.load,
     "marian": _marian.load,
+    "mt5": _t5.load_mt5,
+    "switch_transformers": _t5.load,
     "t5": _t5.load,
 }
 
@@ -60,12 +62,14 @@ def find_folder(name: str | os.PathLike[str]) -> Path:
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
+    if (folder / _ft_folder.SETTINGS).exists():
+        return _ft_folder.load(folder)
     if (folder / "config.json").exists():
         config = Config(folder / "config.json")
         return _FAMILIES[config.choice("model_type", _FAMILIES)](config)
     if any(folder.glob("*.pdparams")):
         return _paddlenlp.load(folder)
     raise FileNotFoundError(
-        f"{folder} holds no model: it needs a config.json (Hugging Face) or a .pdparams file and "
-        "its YAML (PaddleNLP)"
+        f"{folder} holds no model: it needs a config.json (Hugging Face), a config.ini "
+        "(FasterTransformer), or a .pdparams file and its YAML (PaddleNLP)"
     )

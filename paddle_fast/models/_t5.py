@@ -1,12 +1,14 @@
-"""T5, T5 v1.1 and Flan-T5 in Hugging Face's layout."""
+"""T5, T5 v1.1, Flan-T5, mT5 and Switch Transformers in Hugging Face's layout."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
+from .. import _checks
 from . import _description as d
 from ._checkpoint import Checkpoint
 from ._config import Config
@@ -14,6 +16,7 @@ from ._hugging_face import ACTIVATIONS, checkpoint, read_weights
 
 _EMBEDDINGS = ["shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"]
 _HEAD = "lm_head.weight"
+_SWITCH = "switch_transformers"
 # The first checkpoints hold this table, which no version of the model reads.
 _UNUSED = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
 
@@ -31,18 +34,47 @@ def buckets_by_distance(buckets: int, reach: int, both_ways: bool) -> np.ndarray
     return bucket + per_side * (both_ways & (distance > 0))
 
 
+def check_buckets(name: str, buckets: int, reach: int) -> None:
+    if not 4 <= buckets < 2 * reach:
+        raise ValueError(
+            f"{name} is {buckets}; it must be at least 4 and under twice the maximum distance, "
+            f"{reach}"
+        )
+
+
+def scales_logits(config: Config) -> bool:
+    """transformers 5 always writes tie_word_embeddings: true, and has another key for this."""
+    return config.flag("scale_decoder_outputs", config.flag("tie_word_embeddings", True))
+
+
+def task_prefixes(config: Config) -> dict[str, str]:
+    return {
+        task.rpartition("_to_")[2]: settings["prefix"]
+        for task, settings in config.get("task_specific_params", {}).items()
+        if task.startswith("translation_") and "prefix" in settings
+    }
+
+
+def _expert_layers(config: Config, side: str, layers: int) -> range:
+    """Switch Transformers spaces them evenly, from the second layer on."""
+    key = f"num_sparse_{side}_layers"
+    wanted = _checks.integer(config.name(key), config.get(key, 3))
+    key = f"{side}_sparse_step"
+    step = _checks.integer(config.name(key), config.get(key, layers // (wanted or 1)))
+    return range(step > 1, layers, step) if step else range(0)
+
+
 def _stack(config: Config, side: str, layers: int, table: d.Matrix) -> list[d.Record]:
     width, inner = config.size("d_model"), config.size("d_ff")
     heads, head_size = config.size("num_heads"), config.size("d_kv")
     buckets = config.size("relative_attention_num_buckets", 32)
     reach = config.size("relative_attention_max_distance", 128)
-    if not 4 <= buckets < 2 * reach:
-        raise ValueError(
-            f"{config.name('relative_attention_num_buckets')} is {buckets}; it must be at least 4 "
-            f"and under twice the maximum distance, {reach}"
-        )
+    check_buckets(config.name("relative_attention_num_buckets"), buckets, reach)
     kinds = [*ACTIVATIONS, *(f"gated-{name}" for name in ACTIVATIONS)]
-    kind = config.choice("feed_forward_proj", kinds, "relu")
+    switch = config.get("model_type") == _SWITCH
+    kind = "relu" if switch else config.choice("feed_forward_proj", kinds, "relu")
+    dense = "mlp" if switch else "DenseReluDense"
+    expert_layers = _expert_layers(config, side, layers) if switch else range(0)
     implied = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
     activation = ACTIVATIONS[config.choice("dense_act_fn", ACTIVATIONS, implied)]
 
@@ -63,9 +95,19 @@ def _stack(config: Config, side: str, layers: int, table: d.Matrix) -> list[d.Re
 
     def feed_forward(at: str) -> d.Record:
         parts = ["wi_0", "wi_1"] if kind.startswith("gated-") else ["wi"]
-        up, *gate = (linear(f"{at}.DenseReluDense.{part}", width, inner) for part in parts)
-        down = linear(f"{at}.DenseReluDense.wo", inner, width)
+        up, *gate = (linear(f"{at}.{dense}.{part}", width, inner) for part in parts)
+        down = linear(f"{at}.{dense}.wo", inner, width)
         return d.feed_forward(activation, up, down, *gate, norm_before=norm(f"{at}.layer_norm"))
+
+    def experts(at: str) -> d.Record:
+        count, name = config.size("num_experts", 8), f"{at}.mlp.router.classifier"
+        router = linear(name, width, count)
+        if config.flag("router_bias", False):
+            router = d.Linear(router.weight, d.vector(f"{name}.bias", count))
+        names = [f"{at}.mlp.experts.expert_{number}" for number in range(count)]
+        ups = [linear(f"{name}.wi", width, inner) for name in names]
+        downs = [linear(f"{name}.wo", inner, width) for name in names]
+        return d.experts(activation, router, 1, ups, downs, norm_before=norm(f"{at}.layer_norm"))
 
     bias = d.Array(
         (f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight",),
@@ -78,7 +120,8 @@ def _stack(config: Config, side: str, layers: int, table: d.Matrix) -> list[d.Re
         records.append(attention("self", f"{at}.0", "SelfAttention", bias))
         if side == "decoder":
             records.append(attention("cross", f"{at}.1", "EncDecAttention", None))
-        records.append(feed_forward(f"{at}.{2 if side == 'decoder' else 1}"))
+        last = experts if i in expert_layers else feed_forward
+        records.append(last(f"{at}.{2 if side == 'decoder' else 1}"))
     return records
 
 
@@ -88,26 +131,30 @@ def describe(config: Config, stored: Collection[str]) -> list[d.Record]:
     # Tied tensors are saved once, under any of their names.
     name = next((name for name in _EMBEDDINGS if name in stored), _EMBEDDINGS[0])
     table = d.matrix(name, width, vocabulary, transposed=True)
-    # transformers 5 always writes tie_word_embeddings: true. It keeps the scaling in a key of its
-    # own, and uses a stored head if there is one.
     tied = config.flag("tie_word_embeddings", True)
-    scaled = config.flag("scale_decoder_outputs", tied)
     own_head = _HEAD in stored or not tied
     output = d.matrix(_HEAD, width, vocabulary, transposed=True) if own_head else table
+    # In Switch Transformers alone, that setting also unties the two stacks' embeddings.
+    apart = not tied and config.get("model_type") == _SWITCH
+    source, target = (
+        replace(table, names=(own,)) if apart and own in stored else table
+        for own in _EMBEDDINGS[1:]
+    )
     return [
-        *_stack(config, "encoder", layers, table),
-        *_stack(config, "decoder", config.size("num_decoder_layers", layers), table),
-        d.head(d.Linear(output), width**-0.5 if scaled else 1.0),
+        *_stack(config, "encoder", layers, source),
+        *_stack(config, "decoder", config.size("num_decoder_layers", layers), target),
+        d.head(d.Linear(output), width**-0.5 if scales_logits(config) else 1.0),
     ]
 
 
 def load(config: Config) -> Checkpoint:
     tensors = read_weights(config.path.parent)
     config.values.setdefault("decoder_start_token_id", config.get("pad_token_id", 0))
-    prefixes = {
-        task.rpartition("_to_")[2]: settings["prefix"]
-        for task, settings in config.get("task_specific_params", {}).items()
-        if task.startswith("translation_") and "prefix" in settings
-    }
+    prefixes = task_prefixes(config)
     records = describe(config, tensors)
     return checkpoint(config, records, tensors, [*_EMBEDDINGS, _UNUSED], task_prefixes=prefixes)
+
+
+def load_mt5(config: Config) -> Checkpoint:
+    config.assume(feed_forward_proj="gated-gelu", scale_decoder_outputs=False)
+    return load(config)

@@ -1,0 +1,70 @@
+"""A greedy step at batch 1 with 8 experts in every decoder layer, beside the dense model's."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import statistics
+import time
+from typing import Any
+
+import numpy as np
+import paddle
+
+import paddle_fast as pf
+
+from .common import print_table, processor
+
+# t5-small's decoder.
+WIDTH, INNER, HEADS, LAYERS, VOCABULARY = 512, 2048, 8, 6, 32128
+EXPERTS, STEPS, TURNS, TARGET = 8, 64, 9, 1.2
+
+
+def decoder(chosen: int) -> Any:
+    """Random weights; dense if no expert is `chosen`."""
+    rng, copies = np.random.default_rng(0), EXPERTS if chosen else 1
+
+    def normal(*shape: int) -> np.ndarray:
+        return rng.standard_normal(shape, np.float32) * WIDTH**-0.5
+
+    w = [np.zeros((1, 1), np.float32)] * 39
+    w[0] = w[3] = w[8] = np.ones((LAYERS, WIDTH), np.float32)
+    w[1], w[12] = normal(LAYERS, WIDTH, 3, WIDTH), w[0][0]
+    for slot in (2, 4, 5, 6, 7):
+        w[slot] = normal(LAYERS, WIDTH, WIDTH)
+    w[9], w[11] = normal(LAYERS, copies, WIDTH, INNER), normal(LAYERS, copies, INNER, WIDTH)
+    w[13], w[14] = normal(VOCABULARY, WIDTH) * WIDTH**0.5, normal(VOCABULARY, WIDTH)
+    w[15] = normal(HEADS, 32)
+    if chosen:
+        w[30] = normal(LAYERS, WIDTH, EXPERTS)
+    return pf.FTT5Decoding(
+        *(w, None, HEADS, WIDTH // HEADS, INNER, WIDTH, WIDTH, LAYERS, 0, 1, VOCABULARY),
+        num_expert=EXPERTS,
+        moe_layer_index=list(range(LAYERS if chosen else 0)),
+        moe_k=chosen,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=2)
+    arguments = parser.parse_args()
+    os.environ["PADDLE_FAST_THREADS"] = str(arguments.threads)
+    paddle.set_device("cpu")
+    memory = paddle.to_tensor(np.random.default_rng(1).standard_normal((1, 24, WIDTH), np.float32))
+    models = {"dense": decoder(0), **{f"{EXPERTS} experts, moe_k={k}": decoder(k) for k in (1, 2)}}
+    seconds: dict[str, list[float]] = {name: [] for name in models}
+    for _ in range(1 + TURNS):  # The first turn packs the weights.
+        for name, model in models.items():
+            started = time.perf_counter()
+            # The penalty keeps the tokens, and with them the experts, changing.
+            model(1, STEPS, 0, 0, 0, 1, 0, None, 100.0, STEPS, 0, memory, [24], False, False)
+            seconds[name].append((time.perf_counter() - started) / STEPS)
+    steps = {name: statistics.median(turns[1:]) for name, turns in seconds.items()}
+    print(f"t5-small's decoder, random float32 weights; {processor()}, {arguments.threads} threads")
+    rows = [[name, f"{1e3 * s:.2f} ms", f"{s / steps['dense']:.2f}x"] for name, s in steps.items()]
+    print_table(["Model", "Step", f"Beside dense (target for moe_k=1: {TARGET}x)"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,223 @@
+"""FasterTransformer's weight classes, which fill the `.w` lists that its layers take."""
+
+from __future__ import annotations
+
+import math
+import os
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from paddle import nn
+
+from .. import _checks
+from .._tensors import find_place, is_tensor, place_of, to_array, to_tensor
+from ..models._ft_files import Files, stored_dtype
+from ..models._ft_layout import SLOTS, Part, Stack, list_parts
+from ..models._packing import DTYPES, check_names
+from ..ops._calls import Tensor
+
+# A weight class is not told these sizes. Each shows in the parts of some roles, once those before
+# it are known.
+_MEASURED = {
+    "experts": ["router"],
+    "inner": ["wi", "wi2", "wo"],
+    "head_size": ["q", "k", "v", "qkv", "o", "cross_q", "cross_o"],
+    "memory_width": ["cross_k", "cross_v"],
+    "buckets": ["positions"],
+}
+
+
+def require_one_rank(tensor_para_size: int, pipeline_para_size: int) -> None:
+    sizes = {"tensor_para_size": tensor_para_size, "pipeline_para_size": pipeline_para_size}
+    for name, size in sizes.items():
+        if _checks.integer(name, size, 1) > 1:
+            raise ValueError(
+                f"{name} is {size}; it must be 1. load_from_bin joins a checkpoint that was split"
+            )
+
+
+def _measure(
+    stack: Stack, parts_of: Callable[[Stack], list[Part]], counts: Callable[[Part], list[int]]
+) -> Stack:
+    """Goes by the majority, so that a damaged tensor is the one that gets the blame."""
+    for size, roles in _MEASURED.items():
+        found = [
+            n // part.size for part in parts_of(stack) if part.role in roles for n in counts(part)
+        ]
+        stack = replace(stack, **{size: max(statistics.multimode(found), default=1) or 1})  # type: ignore[arg-type]
+    return stack
+
+
+def _hugging_face_names(part: Part, gated: bool) -> list[str]:
+    if part.role == "qkv":
+        return [part.name.replace(".qkv.", f".{one}.") for one in "qkv"]
+    name = part.name.replace(".wi.", ".wi_0.").replace(".wi2.", ".wi_1.") if gated else part.name
+    return [name.removesuffix("_T")]
+
+
+def _from_torch(tensor: Any) -> np.ndarray:
+    dtype = DTYPES.get(str(tensor.dtype).removeprefix("torch."), np.float32)
+    return tensor.detach().cpu().float().numpy().astype(dtype, copy=False)
+
+
+class _WeightList(nn.Layer):
+    _side: ClassVar[str]
+
+    def __init__(
+        self,
+        config: Any,
+        tensor_para_size: int,
+        pipeline_para_size: int,
+        *,
+        t5_with_bias: bool = False,
+        use_gated_activation: bool = False,
+        t5_with_moe: bool = False,
+        position_embedding_type: int = 0,
+        weight_data_type: Any,
+    ) -> None:
+        super().__init__()
+        require_one_rank(tensor_para_size, pipeline_para_size)
+
+        def size(name: str, low: int = 1, default: int | None = None) -> int:
+            return _checks.integer(f"config.{name}", getattr(config, name, default), low)
+
+        self._stored = _checks.choice(
+            "weight_data_type", weight_data_type, [np.float32, np.float16]
+        )
+        self._with_experts = _checks.switch("t5_with_moe", t5_with_moe)
+        self._stack = Stack(
+            side=self._side,
+            layers=size("num_layers"),
+            width=size("d_model"),
+            vocabulary=size("vocab_size"),
+            heads=size("num_heads", default=1),
+            absolute=_checks.switch("position_embedding_type", position_embedding_type),
+            with_bias=_checks.switch("t5_with_bias", t5_with_bias),
+            gated=_checks.switch("use_gated_activation", use_gated_activation),
+            expert_layers=frozenset(),
+            adapter_inner=size("adapter_inter_size", 0, 0),
+            tied=getattr(
+                config, "scale_decoder_outputs", getattr(config, "tie_word_embeddings", True)
+            ),
+            **dict.fromkeys(_MEASURED, 1),  # type: ignore[arg-type]
+        )
+        self.w: list[Tensor] = []
+
+    def _fill(self, parts: list[Part], read: Callable[[Part], np.ndarray]) -> None:
+        """A fault leaves the list as it was."""
+        made: list[np.ndarray] = []
+        for role in SLOTS[self._side]:
+            own = [part for part in parts if part.role == role]
+            if not own:
+                made.append(np.zeros((1, 1), made[0].dtype))
+                continue
+            shape = own[0].shape
+            if role.startswith("qkv"):
+                shape = (*shape[:-1], 3, shape[-1] // 3)
+            if any(part.experts for part in own):
+                shape = (-1,)
+            elif own[0].layer is not None:
+                shape = (len(own), *shape)
+            made.append(np.concatenate([read(part).ravel() for part in own]).reshape(shape))
+        self.w = [to_tensor(array, find_place(None)) for array in made]
+
+    def load_from_bin(self, ckpt_path: str | os.PathLike[str], model_type: str) -> None:
+        """`model_type` "Megatron" means the standard file names, and any other DeepSpeed's."""
+        folder, stack = Path(ckpt_path), self._stack
+        dtype = stored_dtype(folder, self._stored, stack.width)
+        files = Files(folder, dtype, deepspeed=model_type != "Megatron")
+        if self._with_experts:
+            stack = replace(stack, expert_layers=files.expert_layers(self._side))
+        files.check_names(files.parts(stack), f"{self._side}.")
+        parts = files.parts(_measure(stack, files.parts, files.counts))
+        files.check_sizes(parts)
+        self._fill(parts, lambda p: np.stack([files.read(p, e) for e in range(p.experts or 1)]))
+
+    def load_from_model(self, model: Any) -> None:
+        """From a T5 of Hugging Face's transformers, in the dtype that it has."""
+        stack = self._stack
+        if stack.with_bias or stack.absolute or stack.adapter_inner or self._with_experts:
+            raise ValueError(
+                "load_from_model reads no biases, absolute positions, adapters or experts, since "
+                "Hugging Face's T5 has none; use load_from_bin"
+            )
+        state: Mapping[str, Any] = model.state_dict() if hasattr(model, "state_dict") else {}
+        if not state or any(map(is_tensor, state.values())):
+            raise TypeError(f"model is a {type(model).__name__}; it must be a T5 of transformers")
+
+        def names(part: Part) -> list[str]:
+            return _hugging_face_names(part, stack.gated)
+
+        def count(part: Part) -> list[int]:
+            return [sum(math.prod(state[name].shape) for name in names(part))]
+
+        def read(part: Part) -> np.ndarray:
+            joined = np.concatenate([_from_torch(state[name]) for name in names(part)])
+            if joined.size != part.size:
+                raise ValueError(
+                    f"{names(part)[0]} has {joined.size} values; the config needs {part.size}"
+                )
+            return joined if part.role in ("embedding", "head") else joined.T
+
+        spare = [name for name in state if not name.startswith(f"{self._side}.block.")]
+        check_names(state, [name for part in list_parts(stack) for name in names(part)], spare)
+        self._fill(list_parts(_measure(stack, list_parts, count)), read)
+
+    def _cast(self, dtype: str) -> None:
+        """Layers that were built from the old entries keep those."""
+        made = []
+        for number, tensor in enumerate(self.w):
+            array = to_array(tensor)
+            try:
+                with np.errstate(over="raise"):
+                    made.append(to_tensor(array.astype(DTYPES[dtype]), place_of(tensor)))
+            except FloatingPointError:
+                raise ValueError(
+                    f"w[{number}] holds {np.abs(array).max()}, which is too large for {dtype}"
+                ) from None
+        self.w[:] = made
+
+    def to_float(self) -> None:
+        self._cast("float32")
+
+    to_single = to_float
+
+    def to_half(self) -> None:
+        self._cast("float16")
+
+    def to_bfloat16(self) -> None:
+        self._cast("bfloat16")
+
+    def to_cuda(self) -> None:
+        place = find_place(None)
+        place = place if hasattr(place, "get_device_id") else find_place("gpu")
+        self.w[:] = [to_tensor(to_array(tensor), place) for tensor in self.w]
+
+    def _state_dict_impl(
+        self,
+        destination: Any = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        *rest: Any,
+        **keywords: Any,
+    ) -> Any:
+        """The list's entries, under the keys that they have in a layer."""
+        state = {} if destination is None else destination
+        state.update({f"{structured_name_prefix}w_{n}": tensor for n, tensor in enumerate(self.w)})
+        return state
+
+
+class FTT5EncoderWeight(_WeightList):
+    """Loads `.w`, the 31 tensors that `FTT5Encoder` takes."""
+
+    _side = "encoder"
+
+
+class FTT5DecodingWeight(_WeightList):
+    """Loads `.w`, the 39 tensors that `FTT5Decoding` takes."""
+
+    _side = "decoder"
