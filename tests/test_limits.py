@@ -2,6 +2,8 @@
 
 import tracemalloc
 
+import numpy as np
+import paddle
 import pytest
 
 import paddle_fast as pf
@@ -41,3 +43,46 @@ def test_memory_of_one_call(tiny_folder, monkeypatch):
     assert model.generate(tiny.ROWS[1]).sequences == [[[6, 1]]]
     monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "50")
     assert model.generate([[7, 1]] * 16, num_beams=32, max_new_tokens=60).texts == [["w6"]] * 16
+
+
+@pytest.mark.parametrize(
+    ("variable", "default", "arguments"),
+    [
+        ("PADDLE_FAST_MAX_SOURCE", 32768, lambda n: {"inputs": np.full((1, n), 5)}),
+        ("PADDLE_FAST_MAX_SOURCE", 32768, lambda n: {"inputs": [[5] * n]}),
+        ("PADDLE_FAST_MAX_OUTPUT", 32768, lambda n: {"max_new_tokens": n}),
+        ("PADDLE_FAST_MAX_BEAMS", 1024, lambda n: {"num_beams": n}),
+    ],
+    ids=["tensor", "list", "output", "beams"],
+)
+def test_limit_is_exact_and_moves(t5, monkeypatch, variable, default, arguments):
+    def generate(n):
+        return t5.generate(**{"inputs": [[5, 1]], "max_new_tokens": 2, **arguments(n)})
+
+    expected = generate(9)
+    with pytest.raises(ValueError, match=f"{default + 1} .*limit is {default}, which {variable} "):
+        generate(default + 1)
+    monkeypatch.setenv(variable, "8")
+    with pytest.raises(ValueError, match=r"9 .*limit is 8"):
+        generate(9)
+    monkeypatch.setenv(variable, "9")
+    assert generate(9) == expected
+    monkeypatch.setenv(variable, "many")
+    with pytest.raises(ValueError, match=f"{variable} is many; it must be an integer"):
+        generate(9)
+
+
+def test_limits_can_be_raised_above_their_defaults(t5, monkeypatch):
+    expected = t5.generate([[5, 1]], num_beams=37, max_new_tokens=2).sequences  # Exhaustive.
+    monkeypatch.setenv("PADDLE_FAST_MAX_BEAMS", "1100")
+    assert t5.generate([[5, 1]], num_beams=1100, max_new_tokens=2).sequences == expected
+    monkeypatch.setenv("PADDLE_FAST_MAX_OUTPUT", "40000")
+    ended = t5.generate([[5, 1]], max_new_tokens=40000, prefix_ids=[4], stop_words_ids=[[4]])
+    assert ended.sequences == [[[4]]]
+
+
+def test_layers_have_the_same_limit():
+    encoder = paddle.nn.TransformerEncoder(paddle.nn.TransformerEncoderLayer(8, 2, 8), 1)
+    encoder.eval()
+    with pytest.raises(ValueError, match="100000 positions; the limit is 32768"):
+        pf.accelerate(encoder)(paddle.zeros([1, 100_000, 8]))
