@@ -98,6 +98,8 @@ bench: .venv/.extra-bench core .venv-peer/.installed $(if $(PADDLENLP),.venv-pad
 	$(if $(PADDLENLP),$(BIN)/python -m benchmarks.against_paddlenlp $(PADDLENLP) \
 		--peer-python .venv-paddle2/bin/python)
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.options $(TEXT)
+	$(BIN)/python -m benchmarks.fixed_costs
 	$(BIN)/python -m benchmarks.faster_decoder
 	$(BIN)/python -m benchmarks.swap
 	$(BIN)/python -m benchmarks.experts

@@ -33,13 +33,14 @@ LAYER = {
 TARGET, STEPS = 1.3, 16
 
 
-def write_folder(folder: Path) -> int:
+def write_folder(folder: Path, layers: int = LAYERS) -> int:
     """One shard for each layer. Returns the bytes of the weights."""
     # Drawing 2.5 billion numbers would take a minute. A prime count keeps the rows distinct.
     values = np.random.default_rng(0).normal(0, 0.02, 4_000_037).astype(ml_dtypes.bfloat16)
-    shards = [{f"layers.{i}.{name}": shape for name, shape in LAYER.items()} for i in range(LAYERS)]
+    shards = [{f"layers.{i}.{name}": shape for name, shape in LAYER.items()} for i in range(layers)]
     shards.append({"embed_tokens": (VOCABULARY, WIDTH), "norm": (WIDTH,)})
-    files, total = {}, 0
+    files: dict[str, str] = {}
+    total = 0
     for index, shard in enumerate(shards):
         arrays = {f"model.{name}.weight": np.resize(values, shape) for name, shape in shard.items()}
         safetensors.numpy.save_file(arrays, folder / f"{index}.safetensors")
@@ -48,7 +49,7 @@ def write_folder(folder: Path) -> int:
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     sizes = {"hidden_size": WIDTH, "intermediate_size": INNER, "vocab_size": VOCABULARY}
     heads = {"num_attention_heads": HEADS, "num_key_value_heads": 1, "head_dim": HEAD}
-    config = {"model_type": "gemma", "num_hidden_layers": LAYERS, **sizes, **heads}
+    config = {"model_type": "gemma", "num_hidden_layers": layers, **sizes, **heads}
     (folder / "config.json").write_text(json.dumps(config))
     return total
 

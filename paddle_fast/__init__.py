@@ -11,8 +11,11 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ._conversation import Conversation
     from ._export import export
-    from ._model import Generation, Model, load
+    from ._model import Model, load
+    from ._results import Generation
+    from ._stream import Token
     from .layers._decoder import (
         InferTransformerDecoder,
         get_op_cache_config,
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "FTT5",
+    "Conversation",
     "FTT5Decoding",
     "FTT5DecodingWeight",
     "FTT5Encoder",
@@ -39,6 +43,7 @@ __all__ = [
     "InferTransformerDecoder",
     "InferTransformerDecoding",
     "Model",
+    "Token",
     "TransformerGenerator",
     "accelerate",
     "disable_fast_encoder",
@@ -53,6 +58,7 @@ __all__ = [
 # Imported on first use: the core, and the command's help and diagnosis, work without Paddle.
 _HOMES = [
     "._model",
+    "._stream",
     "._export",
     ".layers._swap",
     ".layers._decoder",

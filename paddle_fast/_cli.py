@@ -15,7 +15,7 @@ from typing import NoReturn
 
 import paddle_fast
 
-from . import _doctor, _files, _translate
+from . import _doctor, _files, _flags, _terminal, _translate
 from .models._packing import PRECISIONS
 
 
@@ -24,37 +24,42 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message} (see --help)\n")
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
-    return int(text)
-
-
 def _say(message: str) -> None:
     print(f"paddle-fast: {' '.join(message.split())}", file=sys.stderr)
+
+
+def _load(arguments: argparse.Namespace) -> paddle_fast.Model:
+    threads = getattr(arguments, "threads", None)
+    return paddle_fast.load(arguments.model, arguments.precision, arguments.device, threads)
 
 
 def _run_translate(arguments: argparse.Namespace) -> None:
     lines = _files.read_lines(arguments.input, arguments.encoding)
     with _files.open_output(arguments.output) as output:
-        model = paddle_fast.load(
-            arguments.model, arguments.precision, arguments.device, arguments.threads
-        )
-        started = time.perf_counter()
-        result = _translate.translate(
-            model,
-            lines,
-            _translate.task_prefix(model, arguments.to),
-            num_beams=arguments.beam_size,
-            max_new_tokens=arguments.max_new_tokens,
-        )
+        model = _load(arguments)
+        prefix, started = _translate.task_prefix(model, arguments.to), time.perf_counter()
+        done = _translate.translate_all(model, lines, prefix, _flags.options(arguments))
         seconds = time.perf_counter() - started
-        output.write("".join(f"{line}\n" for line in result.lines).encode())
-    if result.cut_off:
-        numbers = ", ".join(map(str, result.cut_off))
+        output.write("".join(f"{text}\n" for line in done for text in line.texts).encode())
+    if numbers := ", ".join(str(n) for n, line in enumerate(done, 1) if line.cut_off):
         _say(f"the length limit cut off line(s) {numbers}; raise it with --max-new-tokens")
     if arguments.speed:
-        _say(f"{result.tokens} tokens in {seconds:.2f} s, {result.tokens / seconds:.0f} tokens/s")
+        tokens = sum(line.tokens for line in done)
+        _say(f"{tokens} tokens in {seconds:.2f} s, {tokens / seconds:.0f} tokens/s")
+
+
+def _run_generate(arguments: argparse.Namespace) -> None:
+    if arguments.system is not None and not arguments.chat:
+        raise ValueError("--system would have no effect: it needs --chat")
+    opening = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+    prompt, options = arguments.prompt, _flags.options(arguments)
+    if prompt is None and arguments.chat:
+        _terminal.chat(_load(arguments), opening, options, arguments.encoding)
+        return
+    if prompt is None:
+        prompt = "\n".join(_files.read_lines(None, arguments.encoding))
+    inputs = [*opening, {"role": "user", "content": prompt}] if arguments.chat else prompt
+    _terminal.reply(_load(arguments), inputs, options)
 
 
 def _run_build(arguments: argparse.Namespace) -> None:
@@ -65,14 +70,7 @@ def _run_build(arguments: argparse.Namespace) -> None:
 
 
 def _run_export(arguments: argparse.Namespace) -> None:
-    model = paddle_fast.load(arguments.model, arguments.precision, arguments.device)
-    paddle_fast.export(
-        model,
-        arguments.folder,
-        num_beams=arguments.beam_size,
-        max_new_tokens=arguments.max_new_tokens,
-        num_return_sequences=arguments.n_best,
-    )
+    paddle_fast.export(_load(arguments), arguments.folder, **_flags.options(arguments))
 
 
 def _run_doctor(arguments: argparse.Namespace) -> None:
@@ -80,13 +78,15 @@ def _run_doctor(arguments: argparse.Namespace) -> None:
         raise RuntimeError(f"there are problems with: {', '.join(failed)}")
 
 
-def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def _add_model_arguments(parser: argparse.ArgumentParser, runs: bool = True) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a Hugging Face name, or a model's folder")
-    add("--beam-size", type=_positive, metavar="K", help="default: the model's")
-    add("--max-new-tokens", type=_positive, metavar="N", help="default: the model's, or 256")
     add("--precision", choices=PRECISIONS, default="auto", help="default: auto, which is lossless")
     add("--device", help="cpu, gpu or gpu:N; default: Paddle's")
+    if runs:
+        add("--threads", type=_flags.positive, metavar="N", help="default: the cores, up to 16")
+        add("--encoding", default="utf-8", help="of the input; default: utf-8")
+    _flags.add_options(parser, one_call=runs)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -99,17 +99,23 @@ def _parser() -> argparse.ArgumentParser:
     add = translate.add_argument
     add("--input", type=Path, metavar="F", help="default: standard input")
     add("--output", type=Path, metavar="F", help="written as UTF-8; default: standard output")
-    add("--encoding", default="utf-8", help="of the input; default: utf-8")
     add("--to", metavar="LANGUAGE", help="T5's task prefix: de (default), fr, ro or none")
-    add("--threads", type=_positive, metavar="N", help="default: the cores, up to 16")
     add("--speed", action="store_true", help="report the output tokens per second")
+
+    generate = commands.add_parser("generate", help="continue a prompt, or chat")
+    generate.set_defaults(run=_run_generate)
+    _add_model_arguments(generate)
+    add = generate.add_argument
+    # With nargs="?", argparse would not find a prompt that follows a flag.
+    add("prompt", metavar="[PROMPT]", help="default: standard input").required = False
+    add("--chat", action="store_true", help="use the chat template; without PROMPT, a turn a line")
+    add("--system", metavar="TEXT", help="the chat's system message; default: the template's")
 
     export = commands.add_parser("export", help="write a static graph with all that it needs")
     export.set_defaults(run=_run_export)
-    _add_model_arguments(export)
+    _add_model_arguments(export, runs=False)
     add = export.add_argument
     add("folder", type=Path, metavar="FOLDER", help="new, empty, or an earlier export")
-    add("--n-best", type=_positive, metavar="N", help="hypotheses to return; default: the model's")
 
     doctor = commands.add_parser("doctor", help="check the installation, and name each cure")
     doctor.set_defaults(run=_run_doctor)

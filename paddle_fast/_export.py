@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.static import InputSpec
 
@@ -19,11 +20,16 @@ from .ops import _library
 from .ops._calls import Tensor, fusion_decoding
 
 
+def _table(model: Model, search: _options.Search) -> dict[str, Tensor]:
+    return model._token_table if search.reads_text else {}
+
+
 class _Graph(paddle.nn.Layer):
     def __init__(self, model: Model, search: _options.Search) -> None:
         super().__init__()
         self._description, self._search = model._description, search
-        for number, weight in enumerate(model._weights):
+        self._table = list(_table(model, search))
+        for number, weight in enumerate([*model._weights, *_table(model, search).values()]):
             # Paddle stores tensors in the order of their names, and `load` relies on that.
             shared = weight.detach()
             shared.name = f"weight_{number:06}"
@@ -38,6 +44,8 @@ class _Graph(paddle.nn.Layer):
         if copies > 1:
             inputs = {name: paddle.repeat_interleave(t, copies, 0) for name, t in inputs.items()}
         weights = list(self._buffers.values())
+        for name in reversed(self._table):
+            inputs[name] = weights.pop()
         ids, lengths, scores, *_ = fusion_decoding(
             self._description, weights, {**inputs, "seeds": seed}, self._search.fields
         )
@@ -47,8 +55,18 @@ class _Graph(paddle.nn.Layer):
         return ids, lengths, scores
 
 
-def _write(model: Model, options: dict[str, Any], folder: Path) -> None:
+def _checked(model: Model, options: dict[str, Any]) -> _options.Search:
+    for name in {"seed", "prefix_ids", "inputs_embeds", "output_attentions"} & set(options):
+        raise TypeError(f"{name} belongs to one call of generate, so it cannot be exported")
     search = _options.resolve(model._profile, options)
+    for name in search.varying:
+        raise ValueError(f"{name} differs by row, but an exported graph takes any batch")
+    # The core has rules of its own, which would otherwise speak only once the graph is deployed.
+    model.generate(np.zeros((0, 1), np.int64), seed=0 if search.sample else None, **options)
+    return search
+
+
+def _write(model: Model, search: _options.Search, options: dict[str, Any], folder: Path) -> None:
     specs = [InputSpec([None, None], "int64", name) for name in ("input_ids", "attention_mask")]
     if search.sample:
         specs.append(InputSpec([1], "int64", "seed"))
@@ -62,6 +80,7 @@ def _write(model: Model, options: dict[str, Any], folder: Path) -> None:
         tokenizer=model._tokenizer.save(folder) if model._tokenizer else None,
         description=model._description,
         weights=[[dtype_name(weight), *weight.shape] for weight in model._weights],
+        token_table=[t.numpy().nbytes for t in _table(model, search).values()],
     )
 
 
@@ -76,8 +95,7 @@ def export(model: Model, folder: str | os.PathLike[str], **options: Any) -> None
             f"the model is a {type(model).__name__}; export takes what paddle_fast.load returns. "
             "Save a layer with paddle.jit.save"
         )
-    # The core has rules of its own, which would otherwise speak only once the graph is deployed.
-    model._check(options)
+    search = _checked(model, options)
     folder = Path(folder).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
     if (
@@ -86,7 +104,7 @@ def export(model: Model, folder: str | os.PathLike[str], **options: Any) -> None
     ):
         raise FileExistsError(f"{folder} holds other files; export to a new or empty folder")
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
-        _write(model, options, Path(staging))
+        _write(model, search, options, Path(staging))
         # Another Paddle's graph has other suffixes, and would be left beside the new weights.
         for suffix in ("json", "pdmodel", "pdiparams.info"):
             (folder / f"{GRAPH}.{suffix}").unlink(missing_ok=True)

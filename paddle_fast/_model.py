@@ -5,15 +5,17 @@ from __future__ import annotations
 import filecmp
 import functools
 import os
-from dataclasses import dataclass
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import paddle
 
-from . import _checks, _inputs, _options
+from . import _checks, _decoding, _inputs, _options, _stream
+from ._conversation import Conversation
 from ._own_loop import OwnLoop
+from ._results import Generation, collect, trimmed
 from ._tensors import find_place, place_of, to_tensor
 from .models._checkpoint import Profile
 from .models._description import serialise
@@ -22,24 +24,7 @@ from .models._locate import find_folder, read_checkpoint
 from .models._packing import PRECISIONS, check_names, pack
 from .models._tokenizers import Tokenizer
 from .ops import _core, _library
-from .ops._calls import Decoded, Tensor, fusion_decoding
-
-# A generation returns to Python about this often, so that Ctrl-C is noticed.
-_SLICE_MS = 250
-
-
-@dataclass(frozen=True)
-class Generation:
-    """Each field is indexed [row][hypothesis], best hypothesis first."""
-
-    sequences: list[list[list[int]]]
-    """New token ids: no start token, the end token included."""
-
-    scores: list[list[float]]
-    """Beam search: the ranking score. Otherwise the summed log-probability."""
-
-    texts: list[list[str]] | None
-    """None if the model has no tokenizer."""
+from .ops._calls import Tensor
 
 
 class Model:
@@ -63,34 +48,52 @@ class Model:
 
     def generate(
         self,
-        inputs: Any,
+        inputs: Any = None,
         attention_mask: Any = None,
         *,
-        prefix_ids: Any = None,
-        seed: Any = None,
+        inputs_embeds: Any = None,
+        output_attentions: bool = False,
         **options: Any,
     ) -> Generation:
-        """Generates from strings, ragged lists of ids, or a tensor with its `attention_mask`.
+        """Generates from strings, chat messages, lists of ids, or a tensor with its mask.
 
         The options have Hugging Face's names and meanings; docs/generation.md lists them.
         """
-        search = _options.resolve(self._profile, options)
-        ids, mask = _inputs.read_sources(inputs, attention_mask, self._profile, self._tokenizer)
-        batch = len(ids)
-        arrays, fields = {"source": ids, "source_mask": mask}, dict(search.fields)
-        if prefix_ids is not None:
-            arrays["prefix"] = _inputs.read_prefixes(prefix_ids, batch, self._profile.vocabulary)
-            fields["prefix_pad_id"] = -1
-        arrays = {name: array.repeat(search.copies, axis=0) for name, array in arrays.items()}
-        if search.sample:
-            seed = paddle.randint(0, 2**31 - 1, [1]).item() if seed is None else seed
-            arrays["seeds"] = _inputs.read_seeds(seed, batch, search.copies)
-            fields["seed_per_row"] = hasattr(seed, "__len__")
-        elif seed is not None:
-            raise ValueError(f"seed={seed!r} would have no effect: it needs do_sample=True")
-        return self._collect(
-            self._decode(arrays, fields), batch, search.copies * fields["returned"]
-        )
+        if _checks.flag("output_attentions", output_attentions) and self._profile.decoder_only:
+            raise ValueError(
+                "output_attentions=True would have no effect: this model has no cross-attention"
+            )
+        sources = _decoding.read_sources(self, inputs, attention_mask, inputs_embeds)
+        request = _decoding.prepare(self._profile, sources, options)
+        return collect(self, request, _decoding.Run(self, request).finish(), output_attentions)
+
+    def stream(
+        self,
+        inputs: Any = None,
+        attention_mask: Any = None,
+        *,
+        inputs_embeds: Any = None,
+        **options: Any,
+    ) -> Generator[_stream.Token, None, None]:
+        """Yields the tokens of `generate` as they are made. It works only while it is read."""
+        profile = _options.with_one_hypothesis(self._profile, options, "a stream")
+        sources = _decoding.read_sources(self, inputs, attention_mask, inputs_embeds)
+        request = _decoding.prepare(profile, sources, options)
+        slices = _decoding.Run(self, request).slices(_stream.SLICE_MS)
+        return _stream.tokens(slices, len(sources["source"]), self._tokenizer)
+
+    def conversation(self, messages: Any = ()) -> Conversation:
+        """A chat that starts from `messages`, and keeps its cache from turn to turn."""
+        return Conversation(self, messages)
+
+    def score(
+        self, sources: Any, targets: Any, attention_mask: Any = None, *, inputs_embeds: Any = None
+    ) -> list[list[float]]:
+        """The log-probability of each token of each target, given its source, in one pass."""
+        arrays = _decoding.read_sources(self, sources, attention_mask, inputs_embeds)
+        ids = _inputs.read_targets(targets, len(arrays["source"]), self._profile, self._tokenizer)
+        values, _ = _decoding.score(self, arrays, ids[:, None])
+        return trimmed(values.numpy(), (ids != -1).sum(1))
 
     def __call__(self, tokens: Any, mask: Any = None, input_pos: Any = None) -> Tensor:
         """A decoder-only model's float32 logits [batch, length, vocabulary]; see docs/loop.md."""
@@ -110,33 +113,14 @@ class Model:
     def _own_loop(self) -> OwnLoop:
         return OwnLoop(self._description, self._weights, self._profile, self._threads)
 
-    def _check(self, options: dict[str, Any]) -> None:
-        """Raises what `generate` would for these options, by decoding a batch of no rows."""
-        for name in {"seed", "prefix_ids"} & set(options):
-            raise TypeError(f"{name} belongs to one call of generate, so it cannot be exported")
-        sample = _options.resolve(self._profile, options).sample
-        self.generate(np.zeros((0, 1), np.int64), seed=0 if sample else None, **options)
-
-    def _decode(self, arrays: dict[str, np.ndarray], fields: dict[str, Any]) -> Decoded:
-        place = place_of(self._weights[0])
-        tensors = {name: to_tensor(array, place) for name, array in arrays.items()}
-        fields = {**fields, "threads": self._threads, "slice_ms": _SLICE_MS}
-        while True:
-            decoded = fusion_decoding(self._description, self._weights, tensors, fields)
-            if not decoded.running.numpy().any():
-                return decoded
-            tensors.setdefault("state", decoded.state)
-
-    def _collect(self, decoded: Decoded, batch: int, per_row: int) -> Generation:
-        ids = decoded.ids.numpy().reshape(batch, per_row, decoded.ids.shape[2])
-        lengths = decoded.lengths.numpy().reshape(batch, per_row)
-        sequences = [
-            [ids[row, k, : lengths[row, k]].tolist() for k in range(per_row)]
-            for row in range(batch)
-        ]
-        tokenizer = self._tokenizer
-        texts = [list(map(tokenizer.decode, row)) for row in sequences] if tokenizer else None
-        return Generation(sequences, decoded.scores.numpy().reshape(batch, per_row).tolist(), texts)
+    @functools.cached_property
+    def _token_table(self) -> dict[str, Tensor]:
+        """Each token's bytes, end to end, in which the core looks for stop strings."""
+        reader = _inputs.require_tokenizer(self._tokenizer, "it cannot look for stop_strings")
+        spellings, place = reader.spell(self._profile.vocabulary), place_of(self._weights[0])
+        starts = np.cumsum([0, *map(len, spellings)]).astype(np.int32)
+        data = np.frombuffer(bytearray().join(spellings), np.uint8)
+        return {"token_bytes": to_tensor(data, place), "token_starts": to_tensor(starts, place)}
 
 
 def load(

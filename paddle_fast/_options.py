@@ -145,7 +145,7 @@ def _stop_texts(o: _Values) -> list[Words]:
     return [check("stop_strings", o["stop_strings"])]
 
 
-def end_ids(value: Any, vocabulary: int) -> list[int]:
+def _end_ids(value: Any, vocabulary: int) -> list[int]:
     if isinstance(value, list):
         return _checks.token_ids("eos_token_id", value, vocabulary)
     return [_checks.integer("eos_token_id", value, 0, vocabulary - 1)]
@@ -177,7 +177,7 @@ def _lengths(profile: Profile, o: _Values) -> dict[str, Any]:
 
 def _constraints(profile: Profile, o: _Values) -> dict[str, Any]:
     size = profile.vocabulary
-    ends = end_ids(o["eos_token_id"], size)
+    ends = _end_ids(o["eos_token_id"], size)
     # As in transformers, an end token cannot be banned outright.
     bad = [
         [word for word in words if len(word) > 1 or word[0] not in ends]
@@ -254,6 +254,11 @@ def resolve(profile: Profile, options: Mapping[str, Any], rows: int | None = Non
             o.refuse(name, "it needs num_beams above 1")
     fields |= {"beams": beams, "returned": min(returned, beams)}
     return Search(fields, o.copies, o.varying)
+
+
+def without_inputs(options: Mapping[str, Any]) -> dict[str, Any]:
+    """`seed` and `prefix_ids` become tensors of the call, not fields."""
+    return {name: value for name, value in options.items() if name not in ("seed", "prefix_ids")}
 
 
 def with_one_hypothesis(profile: Profile, options: Mapping[str, Any], user: str) -> Profile:

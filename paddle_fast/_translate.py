@@ -1,4 +1,4 @@
-"""Translates lines of text in batches of similar length."""
+"""Translates lines of text."""
 
 from __future__ import annotations
 
@@ -8,21 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from . import _options
+from . import _inputs, _options
 
 if TYPE_CHECKING:
     from ._model import Model
 
-# Rows per step. Beyond about this many a CPU is bound by arithmetic, and only memory grows.
-_BATCH_ROWS = 128
-_BATCH_TOKENS = 4096
-
 
 @dataclass(frozen=True)
 class Translation:
-    lines: list[str]
+    """Of one line."""
+
+    texts: list[str]  # best first, each without line breaks
     tokens: int
-    cut_off: list[int]  # numbers, from 1, of the lines that reached the length limit
+    cut_off: bool  # The best one reached the length limit.
 
 
 def task_prefix(model: Model, language: str | None) -> str:
@@ -39,42 +37,45 @@ def task_prefix(model: Model, language: str | None) -> str:
     return prefixes[language]
 
 
-def batches(sources: Mapping[int, Sequence[int]], rows: int) -> Iterator[list[int]]:
-    """The keys, longest source first, so that a lack of memory shows at once."""
-    order = sorted(sources, key=lambda key: -len(sources[key]))
-    first = 0
-    while first < len(order):
-        count = max(1, min(rows, _BATCH_TOKENS // len(sources[order[first]])))
-        yield order[first : first + count]
-        first += count
+def translate(
+    model: Model, lines: Mapping[int, str], prefix: str, options: Mapping[str, Any]
+) -> Iterator[dict[int, Translation]]:
+    """Yields the lines, by their numbers, as they finish. Blank lines stay blank."""
+    from . import _refill  # It imports Paddle, which the command's help does without.
 
-
-def translate(model: Model, lines: Sequence[str], prefix: str, **options: Any) -> Translation:
-    """One line out for each line in. Blank lines stay blank."""
-    profile, tokenizer = model._profile, model._tokenizer
-    if tokenizer is None:
-        raise ValueError(
-            "the model's folder has no tokenizer or vocabulary, so it cannot read text"
-        )
-    options["num_return_sequences"] = 1
-    fields = _options.resolve(profile, options).fields
-    sources = {i: tokenizer.encode(prefix + line) for i, line in enumerate(lines) if line.strip()}
-    for i, ids in sources.items():
+    profile = model._profile
+    tokenizer = _inputs.require_tokenizer(model._tokenizer, "it cannot read text")
+    options = {"num_return_sequences": 1, **options}
+    fields = _options.resolve(profile, _options.without_inputs(options)).fields
+    sources = {n: tokenizer.encode(prefix + line) for n, line in lines.items() if line.strip()}
+    for number, ids in sources.items():
         if len(ids) > (profile.max_positions or len(ids)):
             raise ValueError(
-                f"line {i + 1} has {len(ids)} tokens; the model has positions for "
+                f"line {number} has {len(ids)} tokens; the model has positions for "
                 f"{profile.max_positions}, so split the line"
             )
 
-    output, tokens, cut_off = [""] * len(lines), 0, []
-    with tqdm(total=len(sources), unit="line", leave=False, disable=None) as progress:
-        for batch in batches(sources, _BATCH_ROWS // fields["beams"]):
-            result = model.generate([sources[i] for i in batch], **options)
-            for i, (ids,) in zip(batch, result.sequences, strict=True):
-                output[i] = " ".join(tokenizer.decode(ids).splitlines())
-                tokens += len(ids)
-                forced_end = profile.last_id is not None and len(ids) == fields["max_new_tokens"]
-                if forced_end or not ids or ids[-1] not in (fields["end_ids"] or []):
-                    cut_off.append(i + 1)
-            progress.update(len(batch))
-    return Translation(output, tokens, sorted(cut_off))
+    def translation(hypotheses: list[list[int]]) -> Translation:
+        best = hypotheses[0]
+        at_limit = len(best) >= fields["max_new_tokens"]
+        cut_off = at_limit and (profile.last_id is not None or best[-1] not in ends)
+        texts = [" ".join(tokenizer.decode(ids).splitlines()) for ids in hypotheses]
+        return Translation(texts, sum(map(len, hypotheses)), cut_off)
+
+    ends = fields["end_ids"] or []
+    blank = Translation([""] * options["num_return_sequences"], 0, False)
+    yield {number: blank for number in lines if number not in sources}
+    for finished in _refill.decode(model, sources, options):
+        yield {number: translation(hypotheses) for number, hypotheses in finished.items()}
+
+
+def translate_all(
+    model: Model, lines: Sequence[str], prefix: str, options: Mapping[str, Any]
+) -> list[Translation]:
+    """In the order of the lines, with a progress bar on a terminal."""
+    found: dict[int, Translation] = {}
+    with tqdm(total=len(lines), unit="line", leave=False, disable=None) as progress:
+        for finished in translate(model, dict(enumerate(lines, 1)), prefix, options):
+            found |= finished
+            progress.update(len(finished))
+    return [found[number] for number in sorted(found)]

@@ -3,6 +3,8 @@
 import numpy as np
 import torch
 
+torch.set_num_threads(1)  # On busy cores, its spinning threads make small models crawl.
+
 
 def expected_outputs(model, source, **options):
     """Each hypothesis's new ids and, for beam search, its score."""
@@ -14,24 +16,49 @@ def expected_outputs(model, source, **options):
         output_scores=True,
         **options,
     )
-    ends = options.get("eos_token_id", model.generation_config.eos_token_id)
-    ends = ends if isinstance(ends, list) else [ends]
-    sequences = []
-    for made in result.sequences[:, 1:].tolist():
-        length = next((i + 1 for i, token in enumerate(made) if token in ends), len(made))
-        sequences.append(made[:length])
+    sequences = result.sequences[
+        :, 1 if model.config.is_encoder_decoder else len(source) :
+    ].tolist()
     if "sequences_scores" in result:
+        lengths = (result.beam_indices >= 0).sum(1)
+        sequences = [made[:length] for made, length in zip(sequences, lengths, strict=True)]
         return sequences, result.sequences_scores.tolist()
     # In float32, torch's log-softmax over a real vocabulary is off by 5e-5 a token.
     steps = torch.cat(result.scores).double().log_softmax(-1)
     return sequences, [steps[range(len(steps)), sequences[0]].sum().item()]
 
 
-def assert_same_generation(ours, theirs, sources, **options):
+def teacher_forced(model, source, target):
+    """The double-precision log-probabilities [T, V] before each token of the target."""
+    with torch.no_grad():
+        if model.config.is_encoder_decoder:
+            shifted = torch.tensor([[model.config.decoder_start_token_id, *target[:-1]]])
+            logits = model(torch.tensor([source]), decoder_input_ids=shifted).logits[0]
+        else:
+            logits = model(torch.tensor([[*source, *target[:-1]]])).logits[0, len(source) - 1 :]
+    return logits.double().log_softmax(-1).numpy()[: len(target)]
+
+
+def filtered_distribution(model, source, **options):
+    """What the first token is drawn from."""
+    ids = torch.tensor([source])
+    result = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        do_sample=True,
+        max_new_tokens=1,
+        return_dict_in_generate=True,
+        output_scores=True,
+        **options,
+    )
+    return result.scores[0][0].double().softmax(-1).numpy()
+
+
+def assert_same_generation(ours, theirs, sources, tokenizer=None, **options):
     """Ours decodes the sources as one batch, and transformers each alone."""
     result = ours.generate(sources, **options)
     for source, sequences, scores in zip(sources, result.sequences, result.scores, strict=True):
-        expected, expected_scores = expected_outputs(theirs, source, **options)
+        expected, expected_scores = expected_outputs(theirs, source, tokenizer=tokenizer, **options)
         assert sequences == expected, f"{sequences} != {expected}"
         np.testing.assert_allclose(scores, expected_scores, rtol=2e-4, atol=2e-4)
     return result

@@ -115,6 +115,10 @@ def test_marian_text_also_after_export(tmp_path):
         everything, skip_special_tokens=True
     )
     assert ours.generate(texts).texts == expected
+    targets = tokenizer(text_target=texts[:1]).input_ids
+    assert ours.score(texts[0], texts[0]) == ours.score(texts[0], targets)
+    stopped = ours.generate(texts[0], prefix_ids=targets[0], stop_strings=texts[0].split()[1])
+    assert stopped.texts == [[" ".join(texts[0].split()[:2])]]
     pf.export(ours, tmp_path / "exported")
     assert pf.load(tmp_path / "exported").generate(texts).texts == expected
 

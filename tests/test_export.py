@@ -58,7 +58,10 @@ def python(code, *arguments, text=""):
     ("precision", "options"),
     [
         ("auto", {"num_return_sequences": 3, "no_repeat_ngram_size": 2}),
-        ("bfloat16", {"do_sample": True, "num_return_sequences": 2, "top_p": 0.9}),
+        (
+            "bfloat16",
+            {"do_sample": True, "num_return_sequences": 2, "top_p": 0.9, "stop_strings": "4 w"},
+        ),
         ("int8", {"num_beams": 2}),
     ],
 )
@@ -126,6 +129,7 @@ def test_refused_export_writes_nothing(tiny_folder, tmp_path):
         ({"max_new_tokens": 99}, "positions for 65"),
         ({"do_sample": True, "top_p": 2.0}, "top_p is 2"),
         ({"do_sample": True, "seed": 1}, "seed belongs to one call"),
+        ({"max_new_tokens": [3, 4]}, "max_new_tokens differs by row"),
         ({"beams": 2}, "did you mean num_beams"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

@@ -11,7 +11,7 @@ import paddle
 import pytest
 
 import paddle_fast as pf
-from paddle_fast import _model
+from paddle_fast import _decoding
 
 from . import reference, tiny
 
@@ -92,7 +92,7 @@ def test_forced_prefix(model):
 
 
 def test_generation_in_slices(model, monkeypatch):
-    monkeypatch.setattr(_model, "_SLICE_MS", 0)
+    monkeypatch.setattr(_decoding, "SLICE_MS", 0)
     assert model.generate(tiny.ROWS, num_return_sequences=4).sequences == BEAM["hypotheses"]
 
 

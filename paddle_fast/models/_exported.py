@@ -41,6 +41,7 @@ class Exported:
             )
         self.description: str = manifest.get("description")
         self.precision: str = manifest.get("precision")
+        self._table_bytes: list[int] = manifest.get("token_table", [])
         self._path = folder / f"{GRAPH}.pdiparams"
         settings: Mapping[str, Any] | None = manifest.get("tokenizer", None)
         try:
@@ -57,14 +58,19 @@ class Exported:
     def weights(self) -> Iterator[np.ndarray]:
         slab, damaged = Slab(), f"{self._path} is cut short, or belongs to another {MANIFEST}"
         with self._path.open("rb") as file:
-            for dtype, shape in self._weights:
+
+            def fill(array: np.ndarray) -> np.ndarray:
                 header = file.read(_HEADER.size)
                 if len(header) < _HEADER.size or any(_HEADER.unpack(header)[:3]):
                     raise ValueError(damaged)
                 file.seek(_HEADER.unpack(header)[3], 1)
-                array = slab.take(shape, dtype)
                 if file.readinto(array.view(np.uint8).data) != array.nbytes:
                     raise ValueError(damaged)
-                yield array
+                return array
+
+            for dtype, shape in self._weights:
+                yield fill(slab.take(shape, dtype))
+            for size in self._table_bytes:  # Only the graph needs it; a model has its tokenizer.
+                fill(np.empty(size, np.uint8))
             if file.read(1):
                 raise ValueError(damaged)

@@ -46,7 +46,6 @@ _UNSUPPORTED: dict[str, Any] = {
     "num_beam_groups": 1,
     "penalty_alpha": 0,
     "sequence_bias": None,
-    "stop_strings": None,
     "suppress_tokens": [],
     "typical_p": 1,
 }

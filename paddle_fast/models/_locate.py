@@ -29,6 +29,8 @@ _HUB_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
     "source.spm",
     "target.spm",
     "vocab.json",

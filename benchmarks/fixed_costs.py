@@ -1,0 +1,68 @@
+"""The time until t5-small is ready, and the time that a call spends in Python."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import subprocess
+import sys
+import time
+from typing import Any
+from unittest import mock
+
+import paddle
+
+import paddle_fast as pf
+
+from .common import T5_PREFIX, TRANSLATOR, print_table, processor
+
+TEXT = T5_PREFIX + "The committee will publish its report at the end of next week."
+READY = """
+import sys, time, paddle
+started = time.perf_counter()
+import paddle_fast
+paddle_fast.load(sys.argv[1], device="cpu").generate(sys.argv[2], max_new_tokens=1)
+print(time.perf_counter() - started)
+"""
+
+
+def seconds_until_ready(name: str) -> float:
+    """From the end of `import paddle` to the first token, in a new process."""
+    line = [sys.executable, "-c", READY, name, TEXT]
+    return float(subprocess.run(line, capture_output=True, check=True).stdout.split()[-1])
+
+
+def python_seconds(model: pf.Model, batch: int) -> tuple[float, float]:
+    """A call's time outside the op, the tokenizer included, and its whole time."""
+    run_op, inside = paddle.base.core.eager._run_custom_op, []
+
+    def timed(*arguments: Any) -> Any:
+        started = time.perf_counter()
+        outputs = run_op(*arguments)
+        inside.append(time.perf_counter() - started)
+        return outputs
+
+    with mock.patch.object(paddle.base.core.eager, "_run_custom_op", timed):
+        started = time.perf_counter()
+        model.generate([TEXT] * batch)
+        whole = time.perf_counter() - started
+    return whole - sum(inside), whole
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=TRANSLATOR)
+    name = parser.parse_args().model
+    model = pf.load(name, device="cpu")  # Fills the caches.
+    ready = statistics.median(seconds_until_ready(name) for _ in range(5))
+    print(f"{name} on {processor()}: first token {ready:.2f} s after Paddle's import (target: 2 s)")
+    rows = []
+    for batch in (1, 32):
+        turns = [python_seconds(model, batch) for _ in range(9)]
+        python, whole = map(statistics.median, zip(*turns, strict=True))
+        rows.append([batch, f"{1e3 * whole:.1f}", f"{1e3 * python:.2f}", f"{python / whole:.1%}"])
+    print_table(["Batch", "Call, ms", "Outside the op, ms", "Share"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,138 @@
+"""A call's arguments as a request to the core, and that request run in slices."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import paddle
+
+from . import _inputs, _options
+from ._tensors import place_of, to_tensor
+from .models._checkpoint import Profile
+from .ops._calls import Decoded, fusion_decoding, fusion_score
+
+if TYPE_CHECKING:
+    from ._caches import Caches
+    from ._model import Model
+
+# A generation returns to Python about this often, so that Ctrl-C is noticed.
+SLICE_MS = 250
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Request:
+    arrays: Arrays  # The sources come first, and every input is there `search.copies` times.
+    search: _options.Search
+
+    @property
+    def inputs(self) -> int:
+        return len(self.arrays["source"]) // self.search.copies
+
+
+def read_sources(model: Model, inputs: Any, mask: Any, embeds: Any) -> Arrays:
+    if embeds is None:
+        source, keep = _inputs.read_sources(inputs, mask, model._profile, model._tokenizer)
+    elif inputs is None:
+        source, keep = _inputs.read_embeddings(embeds, mask, model._profile)
+    else:
+        raise ValueError("inputs and inputs_embeds are both given; give one of them")
+    return {"source": source, "source_mask": keep}
+
+
+def draw_seed() -> int:
+    """Follows paddle.seed."""
+    return paddle.randint(0, 2**31 - 1, [1]).item()
+
+
+def _require_room(profile: Profile, mask: np.ndarray, fields: Mapping[str, Any], own: bool) -> None:
+    """The core stops a row at the last position, which would cut a caller's `own` limit short."""
+    lengths = mask.sum(1)
+    wanted = np.broadcast_to(fields["max_new_tokens"] if own else 1, lengths.shape)
+    room = fields["max_positions"]
+    if room is not None and (over := np.flatnonzero(lengths + wanted > room)).size:
+        limit = "has positions for" if room == profile.max_positions else "has a max_length of"
+        more = f"and max_new_tokens is {wanted[over[0]]}" if own else "which leaves no room"
+        raise ValueError(
+            f"a prompt has {lengths[over[0]]} tokens, {more}; the model {limit} {room}"
+        )
+
+
+def prepare(profile: Profile, sources: Arrays, options: Mapping[str, Any]) -> Request:
+    """`options` are generate's, with `prefix_ids` and `seed`."""
+    batch, prefix_ids, seed = len(sources["source"]), options.get("prefix_ids"), options.get("seed")
+    search = _options.resolve(profile, _options.without_inputs(options), batch)
+    arrays, fields = dict(sources), dict(search.fields)
+    if prefix_ids is not None:
+        arrays["prefix"] = _inputs.read_prefixes(prefix_ids, batch, profile.vocabulary)
+        fields["prefix_pad_id"] = -1
+    if search.copies > 1:
+        arrays = {name: array.repeat(search.copies, axis=0) for name, array in arrays.items()}
+    if profile.decoder_only:
+        own_limit = options.get("max_new_tokens") is not None
+        _require_room(profile, arrays["source_mask"], fields, own_limit)
+    if search.sample:
+        seed = draw_seed() if seed is None else seed
+        arrays["seeds"] = _inputs.read_seeds(seed, batch, search.copies)
+        fields["seed_per_row"] = hasattr(seed, "__len__")
+    elif seed is not None:
+        raise ValueError(f"seed={seed!r} would have no effect: it needs do_sample=True")
+    return Request(arrays, replace(search, fields=fields))
+
+
+def _tensors(model: Model, arrays: Arrays) -> dict[str, Any]:
+    place = place_of(model._weights[0])
+    return {name: to_tensor(array, place) for name, array in arrays.items()}
+
+
+class Run:
+    """A generation in progress. Nothing is computed between its slices."""
+
+    def __init__(
+        self, model: Model, request: Request, caches: Caches | None = None, **fields: Any
+    ) -> None:
+        self._model = model
+        self._caches = (caches.tensors, caches.planes) if caches else ()
+        self._fields = {**request.search.fields, "threads": model._threads, **fields}
+        self._tensors = _tensors(model, request.arrays)
+        if request.search.reads_text:
+            self._tensors |= model._token_table
+
+    def bring(self, arrays: Arrays) -> None:
+        self._tensors |= _tensors(self._model, arrays)
+
+    def advance(self, slice_ms: int, **fields: Any) -> Decoded:
+        model, fields = self._model, {**self._fields, "slice_ms": slice_ms, **fields}
+        decoded = fusion_decoding(
+            model._description, model._weights, self._tensors, fields, *self._caches
+        )
+        self._tensors.setdefault("state", decoded.state)
+        return decoded
+
+    def slices(self, slice_ms: int) -> Iterator[Decoded]:
+        while True:
+            yield (decoded := self.advance(slice_ms))
+            if not decoded.running.numpy().any():
+                return
+
+    def finish(self) -> Decoded:
+        while (decoded := self.advance(SLICE_MS)).running.numpy().any():
+            pass
+        return decoded
+
+
+def score(
+    model: Model, arrays: Arrays, targets: np.ndarray, attentions: bool = False
+) -> tuple[Any, Any]:
+    """The log-probabilities of `targets` [B, K, T] and, on request, their cross attentions."""
+    given = {"source": arrays["source"], "source_mask": arrays["source_mask"], "target": targets}
+    fields = {
+        "start_id": model._profile.start_id,
+        "attentions": attentions,
+        "threads": model._threads,
+    }
+    return fusion_score(model._description, model._weights, _tensors(model, given), fields)

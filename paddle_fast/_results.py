@@ -1,0 +1,77 @@
+"""What a generation returns."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from . import _decoding
+from .ops._calls import Decoded
+
+if TYPE_CHECKING:
+    from ._model import Model
+
+
+@dataclass(frozen=True)
+class Generation:
+    """Each field is indexed [row][hypothesis], best hypothesis first."""
+
+    sequences: list[list[list[int]]]
+    """New token ids: no start token and no prompt, the end token included."""
+
+    scores: list[list[float]]
+    """Beam search: the ranking score. Otherwise the summed log-probability."""
+
+    texts: list[list[str]] | None
+    """None if the model has no tokenizer."""
+
+    log_probabilities: list[list[list[float]]] = field(repr=False)
+    """One for each new token, after penalties and before top-k and top-p."""
+
+    cross_attentions: list[list[np.ndarray]] | None = field(repr=False, compare=False)
+    """With output_attentions=True: float32 [layers, heads, new tokens, source tokens]."""
+
+    @property
+    def lengths(self) -> list[list[int]]:
+        return [list(map(len, row)) for row in self.sequences]
+
+    @property
+    def summed_log_probabilities(self) -> list[list[float]]:
+        return [list(map(math.fsum, row)) for row in self.log_probabilities]
+
+
+def trimmed(values: np.ndarray, lengths: np.ndarray) -> list[list[Any]]:
+    """Each line of `values` [..., T], as a list of its own length."""
+    lines = values.reshape(lengths.size, values.shape[-1])
+    return [line[:n].tolist() for line, n in zip(lines, lengths.ravel().tolist(), strict=True)]
+
+
+def _cross_attentions(model: Model, request: _decoding.Request, decoded: Decoded) -> list[Any]:
+    """A pass over the returned ids gives each hypothesis its own, whichever beams it came by."""
+    ids, lengths = decoded.ids.numpy(), decoded.lengths.numpy()
+    targets = np.where(np.arange(ids.shape[2]) < lengths[..., None], ids, -1)
+    found = _decoding.score(model, request.arrays, targets, attentions=True)[1].numpy()
+    kept = request.arrays["source_mask"].sum(1)
+    return [found[:, b, k, :, :n, : kept[b]] for (b, k), n in np.ndenumerate(lengths)]
+
+
+def collect(
+    model: Model, request: _decoding.Request, decoded: Decoded, attentions: bool = False
+) -> Generation:
+    per_input = request.search.copies * request.search.fields["returned"]
+
+    def by_input(flat: list[Any]) -> list[list[Any]]:
+        return [flat[first : first + per_input] for first in range(0, len(flat), per_input)]
+
+    lengths, tokenizer = decoded.lengths.numpy(), model._tokenizer
+    sequences = trimmed(decoded.ids.numpy(), lengths)
+    return Generation(
+        by_input(sequences),
+        by_input(decoded.scores.numpy().ravel().tolist()),
+        by_input(list(map(tokenizer.decode, sequences))) if tokenizer else None,
+        by_input(trimmed(decoded.log_probabilities.numpy(), lengths)),
+        by_input(_cross_attentions(model, request, decoded)) if attentions else None,
+    )
