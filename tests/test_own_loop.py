@@ -97,6 +97,14 @@ def test_cache_dtypes(ours, theirs, dtype, low, high):
     assert low <= np.abs(ours(ids, input_pos=range(9)).numpy() - logits(theirs, ids)).max() < high
 
 
+def test_generate_leaves_the_caches_alone(ours, theirs):
+    ids = tokens(1, 6)
+    ours.setup_caches(1)
+    ours(ids[:, :5], input_pos=range(5))
+    ours.generate([[3, 4], [5]], max_new_tokens=8)
+    assert_close(ours(ids[:, 5:], input_pos=[5]), logits(theirs, ids)[:, 5:])
+
+
 ONES = np.ones((2, 2), int)
 SEEN = np.ones((2, 2, 8), bool)
 
