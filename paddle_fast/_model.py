@@ -12,16 +12,17 @@ from typing import Any
 import numpy as np
 import paddle
 
-from . import _checks, _decoding, _inputs, _options, _stream
+from . import _checks, _decoding, _inputs, _options, _ranks, _stream
 from ._conversation import Conversation
 from ._own_loop import OwnLoop
 from ._results import Generation, collect, trimmed
-from ._tensors import find_place, place_of, to_tensor
+from ._tensors import place_of, to_tensor
 from .models._checkpoint import Profile
 from .models._description import serialise
 from .models._exported import MANIFEST, Exported
 from .models._locate import find_folder, read_checkpoint
 from .models._packing import PRECISIONS, check_names, pack
+from .models._split import Pieces, share
 from .models._tokenizers import Tokenizer
 from .ops import _core, _library
 from .ops._calls import Tensor
@@ -128,6 +129,8 @@ def load(
     precision: str = "auto",
     device: str | None = None,
     threads: int | None = None,
+    tensor_parallel: int = 1,
+    pipeline_parallel: int = 1,
 ) -> Model:
     """Loads a Hugging Face name or folder, a PaddleNLP folder, or an exported one.
 
@@ -135,22 +138,32 @@ def load(
         and bfloat16 that loses no bit; on a GPU, always 16 bits.
     device: "cpu", "gpu" or "gpu:N"; by default Paddle's current one.
     threads: CPU threads, at most one per core; by default the cores, up to 16.
+    tensor_parallel, pipeline_parallel: split each layer, or the layers, across the processes of a
+        paddle.distributed job; see docs/parallel.md.
     """
     _checks.choice("precision", precision, PRECISIONS)
     threads = None if threads is None else _checks.integer("threads", threads, 1)
-    place = find_place(device)
+    split = _ranks.find_split(tensor_parallel=tensor_parallel, pipeline_parallel=pipeline_parallel)
+    place = _ranks.own_place(device, split)
     folder = find_folder(name)
     if (folder / MANIFEST).exists():
+        if split.world > 1:
+            raise ValueError(
+                f"{folder} is an export, whose packed weights cannot be split across ranks; load "
+                "the checkpoint that it was made from"
+            )
         return _load_exported(folder, precision, place, threads)
     checkpoint = read_checkpoint(folder)
     description, weights = serialise(checkpoint.records)
     needed = [name for weight in weights for name in weight.names]
     check_names(checkpoint.tensors, needed, checkpoint.spare)
     _library.register()
+    if split.world > 1:
+        split = _ranks.connect(split, place, precision=precision, model=description)
+        description, weights = serialise(share(checkpoint.records, split))
     on_gpu = not isinstance(place, paddle.CPUPlace)
-    arrays = pack(
-        weights, checkpoint.tensors, "16-bit" if precision == "auto" and on_gpu else precision
-    )
+    stored = "16-bit" if precision == "auto" and on_gpu else precision
+    arrays = pack(weights, Pieces(checkpoint.tensors), stored)
     tensors = [to_tensor(array, place) for array in arrays]
     return Model(description, tensors, checkpoint.profile, checkpoint.tokenizer, precision, threads)
 

@@ -3,6 +3,7 @@
 #include <new>
 
 #include "core/entries.h"
+#include "core/ranks.h"
 
 namespace pf {
 namespace {
@@ -72,6 +73,8 @@ pf_status pf_generate(pf_call* call) { return pf::run(call, pf::generate); }
 pf_status pf_score(pf_call* call) { return pf::run(call, pf::score); }
 pf_status pf_fingerprint(pf_call* call) { return pf::run(call, pf::fingerprint); }
 pf_status pf_kernel(pf_call* call) { return pf::run(call, pf::run_kernel); }
+
+void pf_set_collectives(const pf_collectives* table) { pf::set_collectives(*table); }
 
 pf_status pf_describe(pf_call* call) {
   return pf::guarded(call, [&] {

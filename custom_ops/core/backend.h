@@ -20,11 +20,19 @@ class Deadline {
   explicit Deadline(int milliseconds)
       : at_(Clock::now() + std::chrono::milliseconds(milliseconds)) {}
 
-  bool passed() const { return Clock::now() >= at_; }
+  // Passes when it is asked for the n-th time, which is the same moment on every rank.
+  static Deadline after_checks(int n) {
+    Deadline deadline;
+    deadline.checks_left_ = n;
+    return deadline;
+  }
+
+  bool passed() const { return --checks_left_ <= 0 || Clock::now() >= at_; }
 
  private:
   using Clock = std::chrono::steady_clock;
   Clock::time_point at_ = Clock::time_point::max();
+  mutable int64_t checks_left_ = INT64_MAX;
 };
 
 // At least one step runs.

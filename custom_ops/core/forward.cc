@@ -104,7 +104,7 @@ std::vector<int32_t> read_tokens(const Job& job, const Stack& stack, const Tenso
   if (input.rank == 3) return tokens;
   const std::vector<int64_t> ids = job.backend.download_integers("tokens", input);
   for (int32_t& at : tokens) {
-    require_token(ids[at], stack.embedding->table.out, "token", at / input.shape[1],
+    require_token(ids[at], stack.embedding->vocabulary, "token", at / input.shape[1],
                   at % input.shape[1]);
     at = static_cast<int32_t>(ids[at]);
   }
@@ -191,6 +191,7 @@ void forward(const Job& job) {
     table.add({ids[r], place, positions[r], pass.caches.empty() ? b * tokens : b,
                std::min(placement.keys[b], causal ? place + 1 : keys), b, memory_lengths[b]});
   }
+  for (int b = 0; b < batch; ++b) pass.cuts.push_back(b * tokens);
   const int32_t* looked_up = table.upload(backend, pass);
 
   StackRunner runner(backend, stack, pass.rows);

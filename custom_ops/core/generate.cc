@@ -126,8 +126,9 @@ void decode(const Job& job, const GenerationRequest& r, const Stack& stack, cons
     backend.advance(s);
   };
   const size_t signature = std::hash<std::string_view>()(job.call.model) + s.slots();
-  backend.repeat({step, &s.progress->running, r.pause_at_running, s.options.max_new_tokens,
-                  deadline, signature});
+  repeat(backend, stack.split,
+         {step, &s.progress->running, r.pause_at_running, s.options.max_new_tokens, deadline,
+          signature});
 }
 
 }  // namespace
@@ -136,7 +137,7 @@ void generate(const Job& job) {
   Backend& backend = job.backend;
   const std::vector<Stack> stacks = read_model(job.call, backend);
   const GenerationRequest r = read_generation_request(job, stacks);
-  const Deadline deadline = r.slice_ms < 0 ? Deadline() : Deadline(r.slice_ms);
+  const Deadline deadline = end_of_slice(stacks.back().split, r.slice_ms);
 
   Arena measure;
   lay_out_state(r, stacks.back(), measure);

@@ -59,6 +59,12 @@ struct Embed {
   const float* positions;  // [n, width], or null
   // If given, row tokens[r] of these stands in for the scaled column.
   const float* vectors = nullptr;
+  int first_id = 0;  // The token of the table's first column. Those outside it look up as zeros.
+
+  // Negative for zeros.
+  PF_SHARED int column_of(int token) const {
+    return token == zero_id || token - first_id >= table.out ? -1 : token - first_id;
+  }
 };
 
 enum class Activation { kNone, kRelu, kGelu, kGeluTanh, kSilu };

@@ -82,9 +82,11 @@ void read_part(Record& record, WeightReader& weights, Stack& stack) {
   } else if (kind == "experts") {
     add_sublayer(read_experts(record, weights, stack.width));
   } else if (kind == "embedding" && !stack.embedding) {
-    stack.embedding = weights.embedding(stack.width);
+    stack.embedding = weights.embedding(stack.width, stack.split);
   } else if (kind == "head" && !stack.head) {
-    stack.head = {weights.projection("weight", stack.width, record.size("vocabulary")),
+    const int vocabulary = record.integer("vocabulary", stack.split.world(), kMaxSize);
+    const int own = stack.split.tokens(vocabulary, stack.split.rank);
+    stack.head = {vocabulary, weights.projection("weight", stack.width, own),
                   record.real("scale", 1), weights.soft_cap()};
   } else {
     fail(PF_INVALID, "the description has an unknown or repeated record '", kind, "'");
@@ -106,7 +108,9 @@ bool Stack::reads_memory() const {
   return std::any_of(all.begin(), all.end(), [](const Attention* a) { return a->cross; });
 }
 
-int64_t Stack::weights_per_token() const {
+int Stack::rows_per_pass(const Backend& backend) const {
+  // Ranks hold different weights, and must still cut their passes alike.
+  if (split.world() > 1) return checked_size("a pass", {8, split.stages, split.micro_batch});
   int64_t columns = 0;
   for (const Sublayer& sublayer : sublayers) {
     if (const auto* a = std::get_if<Attention>(&sublayer.body)) {
@@ -118,7 +122,7 @@ int64_t Stack::weights_per_token() const {
       columns += (f.gate ? 3 : 2) * f.up.weight.out;
     }
   }
-  return product({columns, width});
+  return backend.rows_per_pass(product({columns, width}));
 }
 
 std::vector<Stack> read_model(const pf_call& call, Backend& backend) {
@@ -137,6 +141,7 @@ std::vector<Stack> read_model(const pf_call& call, Backend& backend) {
       Stack& stack = stacks.emplace_back();
       stack.width = record->size("width");
       stack.memory_width = record->integer("memory_width", 1, kMaxSize, stack.width);
+      stack.split = read_split(*record);
       stack.final_norm = weights.optional_norm("final_norm", stack.width);
     } else {
       require(!stacks.empty(), "'", record->kind(), "' comes before any stack");
@@ -193,11 +198,12 @@ DistanceBias WeightReader::optional_distance_bias(int heads) {
   return {backend_.as_float32(label, *table), checked_size(label, {table->shape[1] / 2})};
 }
 
-Embedding WeightReader::embedding(int width) {
+Embedding WeightReader::embedding(int width, const Split& split) {
   Embedding e{};
-  e.table = matrix("table", width, record_.size("vocabulary"));
+  e.vocabulary = record_.integer("vocabulary", split.world(), kMaxSize);
+  e.table = matrix("table", width, split.tokens(e.vocabulary, split.rank));
   e.scale = record_.real("scale", 1);
-  e.zero_id = record_.integer("zero_id", 0, e.table.out - 1, -1);
+  e.zero_id = record_.integer("zero_id", 0, e.vocabulary - 1, -1);
   if (const Tensor* positions = record_.optional_tensor("positions", tensors_)) {
     require_shape(name("positions"), *positions, {kAny, width});
     require(positions->shape[0] > 0, name("positions"), " has no rows");

@@ -5,8 +5,7 @@
 #include <variant>
 #include <vector>
 
-#include "core/backend.h"
-#include "core/record.h"
+#include "core/ranks.h"
 
 namespace pf {
 
@@ -66,7 +65,8 @@ struct Sublayer {
 };
 
 struct Embedding {
-  Matrix table;
+  int vocabulary;
+  Matrix table;  // This rank's share of it.
   float scale;
   int zero_id;
   const float* positions = nullptr;
@@ -75,12 +75,14 @@ struct Embedding {
 };
 
 struct Head {
-  Projection projection;
+  int vocabulary;
+  Projection projection;  // Likewise.
   float scale, cap;
 };
 
 struct Stack {
   int width, memory_width;
+  Split split;
   std::optional<Embedding> embedding;
   std::vector<Sublayer> sublayers;
   Norm final_norm;
@@ -89,8 +91,8 @@ struct Stack {
   // In order; a pass brings one cache for each.
   std::vector<const Attention*> attentions() const;
   bool reads_memory() const;
-  int64_t weights_per_token() const;  // Roughly, and without the head.
-  int vocabulary() const { return head->projection.weight.out; }
+  int rows_per_pass(const Backend& backend) const;
+  int vocabulary() const { return head->vocabulary; }
 };
 
 // One stack, or an encoder and then a decoder. Every size is checked against the weights.
@@ -108,7 +110,7 @@ class WeightReader {
   Projection first_expert(const std::string& key, int in, int out, int count);
   Norm optional_norm(const std::string& key, int width);
   DistanceBias optional_distance_bias(int heads);
-  Embedding embedding(int width);
+  Embedding embedding(int width, const Split& split = {});
   Activation activation();
   float soft_cap();
   const float* optional_rotary(int head_size);

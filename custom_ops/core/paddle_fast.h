@@ -1,5 +1,6 @@
 /* The C interface of the engine. It needs no Paddle, throws nothing and keeps no state between
- * calls. docs/formats.md lists the fields of the `model` and `request` texts. */
+ * calls but the table of collectives. docs/formats.md lists the fields of the `model` and `request`
+ * texts. */
 #ifndef PADDLE_FAST_H
 #define PADDLE_FAST_H
 
@@ -67,6 +68,27 @@ PF_API pf_status pf_fingerprint(pf_call* call);
 
 /* Runs the one kernel that `request` names, in place on `inputs`: the conformance suite's door. */
 PF_API pf_status pf_kernel(pf_call* call);
+
+/* The ranks first, first + stride, and so on. */
+typedef struct {
+  int32_t first, stride, size;
+} pf_group;
+
+/* Acts on the latest buffer, in stream order. Returns where the result lies, or null. */
+typedef float* (*pf_collective)(pf_group group);
+
+/* How a split model reaches the other ranks. Memory is on the device of the call. */
+typedef struct {
+  float* (*buffer)(int64_t count); /* Good until the next one is asked for; null on failure. */
+  pf_collective sum;               /* Must give every rank the same bits. */
+  pf_collective gather;            /* The group's buffers, end to end. */
+  pf_collective broadcast;         /* From the group's last rank. */
+  pf_collective send;              /* To the group's next rank. */
+  pf_collective receive;           /* From its previous one. */
+} pf_collectives;
+
+/* Copies the table, which is the whole process's. Not during a call of a split model. */
+PF_API void pf_set_collectives(const pf_collectives* table);
 
 /* Writes "key=value ..." about this build and machine into `message`. Reads no other field. */
 PF_API pf_status pf_describe(pf_call* call);

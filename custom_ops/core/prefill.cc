@@ -44,7 +44,7 @@ int fill_from_sources(Backend& backend, const std::vector<Stack>& stacks, const 
     total += sources.length[sentences[i]];
     longest = std::max(longest, sources.length[sentences[i]]);
   }
-  const int most = std::clamp(backend.rows_per_pass(stacks[0].weights_per_token()), longest, total);
+  const int most = std::clamp(stacks[0].rows_per_pass(backend), longest, total);
   const float* vectors =
       sources.floats ? backend.as_float32("inputs_embeds", *sources.floats) : nullptr;
   StackRunner encoder(backend, stacks[0], most);
@@ -54,9 +54,11 @@ int fill_from_sources(Backend& backend, const std::vector<Stack>& stacks, const 
   pass.self.max_keys = longest;
   pass.self.in_runs = true;
   do {
+    pass.cuts.clear();
     for (; done < count && table.size() + sources.length[sentences[done]] <= most; ++done) {
       const auto [ids, length] = sources.of(sentences[done]);
       const int first_row = table.size(), start = sources.memory_start(sentences[done]);
+      pass.cuts.push_back(first_row);
       for (int t = 0; t < length; ++t) table.add({ids[t], t, t, first_row, length, start, 0});
     }
     encoder.embed(table.upload(backend, pass), pass, vectors);
@@ -79,8 +81,7 @@ int fill_from_prompts(Backend& backend, const Stack& decoder, const Sources& sou
   const int count = prompt_units(sources, cached), left = count - done;
   if (left == 0) return count;
   // Passes of equal size: a short last one would read all the weights for a few tokens.
-  const int most =
-      ceil_div(left, ceil_div(left, backend.rows_per_pass(decoder.weights_per_token())));
+  const int most = ceil_div(left, ceil_div(left, decoder.rows_per_pass(backend)));
   StackRunner runner(backend, decoder, most);
   PassTable table(most);
   Pass pass;

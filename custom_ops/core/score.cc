@@ -79,8 +79,7 @@ class Scorer {
         attentions_(attentions),
         results_(results),
         vocabulary_(stacks.back().vocabulary()),
-        most_(std::min<int64_t>(backend.rows_per_pass(stacks.back().weights_per_token()),
-                                targets.total)),
+        most_(std::min<int64_t>(stacks.back().rows_per_pass(backend), targets.total)),
         capacity_(std::max(most_, targets.longest)),
         logit_rows_(std::min(most_, std::max(kLogitFloats / vocabulary_, 24))),
         runner_(backend, stacks.back(), most_),
@@ -164,8 +163,8 @@ class Scorer {
 
   void score_rows(int first, int rows) {
     runner_.project(first, rows, logits_);
-    backend_.top_k({logits_, rows, vocabulary_, 0, nullptr, nullptr, found_, columns_ + first,
-                    found_ + rows});
+    backend_.top_k(
+        {logits_, rows, vocabulary_, 0, nullptr, nullptr, found_, columns_ + first, found_ + rows});
     const std::vector<float> found = backend_.download(found_, 2 * rows);
     for (int r = 0; r < rows; ++r) {
       if (!std::isfinite(found[r])) {

@@ -74,8 +74,8 @@ Sources read_sources(const Job& job, const std::vector<Stack>& stacks) {
   const Stack& decoder = stacks.back();
   require(decoder.embedding && decoder.head, "the decoder needs an embedding and a head");
   const int vocabulary = decoder.vocabulary();
-  require(decoder.embedding->table.out >= vocabulary, "the head has ", vocabulary,
-          " tokens, but the embedding only ", decoder.embedding->table.out);
+  require(decoder.embedding->vocabulary >= vocabulary, "the head has ", vocabulary,
+          " tokens, but the embedding only ", decoder.embedding->vocabulary);
 
   Sources s;
   if (stacks.size() == 2) {
@@ -84,7 +84,7 @@ Sources read_sources(const Job& job, const std::vector<Stack>& stacks) {
             "the encoder needs an embedding, no head, and the decoder's memory width");
     require(!encoder.reads_memory(), "the encoder cannot have cross-attention");
     s.kind = Sources::Kind::kToEncode;
-    pack_tokens(job, encoder, encoder.embedding->table.out, s);
+    pack_tokens(job, encoder, encoder.embedding->vocabulary, s);
   } else if (decoder.reads_memory()) {
     s.kind = Sources::Kind::kEncoded;
     view_memory(job, decoder, s);

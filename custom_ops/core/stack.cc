@@ -14,6 +14,32 @@ Rows buffer(Backend& backend, int rows, int64_t stride) {
   return {backend.temporary<float>(product({rows, stride})), stride};
 }
 
+// Where each micro-batch ends. With two for each stage, the stages are busy two thirds of the time.
+std::vector<int> micro_batches(const Pass& pass, const Split& split) {
+  const int count =
+      pass.watch_memory ? 1 : std::min(pass.rows / split.micro_batch, 2 * split.stages);
+  std::vector<int> ends;
+  for (int i = 1; i < count; ++i) {
+    int end = static_cast<int>(pass.rows * int64_t{i} / count);
+    if (!pass.cuts.empty()) end = std::upper_bound(pass.cuts.begin(), pass.cuts.end(), end)[-1];
+    if (end > (ends.empty() ? 0 : ends.back())) ends.push_back(end);
+  }
+  ends.push_back(pass.rows);
+  return ends;
+}
+
+Pass part_of(Pass pass, int first, int end) {
+  pass.rows = end - first;
+  for (const int32_t** column : {&pass.place, &pass.position, &pass.self.sequence,
+                                 &pass.self.visible, &pass.memory.sequence, &pass.memory.visible}) {
+    if (*column) *column += first;
+  }
+  for (Mask* mask : {&pass.self.mask, &pass.memory.mask}) {
+    if (mask->data) mask->data = mask->row(first, 0);
+  }
+  return pass;
+}
+
 }  // namespace
 
 KeyValues float32_cache(const Attention& a, float* keys, float* values, int64_t sequence_stride,
@@ -51,7 +77,7 @@ const int32_t* PassTable::upload(Backend& backend, Pass& pass) {
 }
 
 StackRunner::StackRunner(Backend& backend, const Stack& stack, int max_rows)
-    : backend_(backend), stack_(stack) {
+    : backend_(backend), stack_(stack), ranks_(backend, stack.split, stack.width) {
   int wide = 0, attended = 0, branch = 0, spare = 0, chosen = 0;
   for (const Sublayer& sublayer : stack.sublayers) {
     if (const auto* a = std::get_if<Attention>(&sublayer.body)) {
@@ -83,19 +109,45 @@ StackRunner::StackRunner(Backend& backend, const Stack& stack, int max_rows)
 
 void StackRunner::embed(const int32_t* tokens, const Pass& pass, const float* vectors) {
   const Embedding& e = *stack_.embedding;
-  backend_.embed({hidden_, pass.rows, tokens, pass.position, e.table, e.scale, e.zero_id,
-                  e.positions, vectors});
+  const Split& split = stack_.split;
+  // One rank has each token's column, and one adds the positions.
+  const float* positions = vectors || split.rank == 0 ? e.positions : nullptr;
+  backend_.embed({hidden_, pass.rows, tokens, pass.position, e.table, e.scale, e.zero_id, positions,
+                  vectors, split.first_token(e.vocabulary, split.rank)});
+  if (!vectors) ranks_.sum_over_world(hidden_, pass.rows);
   if (e.norm.kind != NormKind::kNone) {
     backend_.normalize({hidden_, hidden_, pass.rows, stack_.width, e.norm});
   }
 }
 
+// A stage starts on the next micro-batch while the later ones work on this one.
 void StackRunner::run(const Pass& pass) {
+  if (stack_.split.stages == 1) return run_sublayers(pass);
+  StackRunner part = *this;
+  for (int end : micro_batches(pass, stack_.split)) {
+    const int first = part.first_row_;
+    part.hidden_.data = hidden_[first];
+    part.wide_.data = wide_[first];
+    ranks_.receive_from_previous_stage(part.hidden_, end - first);
+    part.run_sublayers(part_of(pass, first, end));
+    ranks_.send_to_next_stage(part.hidden_, end - first);
+    part.first_row_ = end;
+  }
+  ranks_.copy_from_last_stage(hidden_, pass.rows);
+}
+
+// A stage's ranks sum their results in place, so only the first may count what was there.
+StackRunner::Target StackRunner::share_of(Target target) const {
+  const bool first = stack_.split.rank % stack_.split.tensor_ranks == 0;
+  return {target.y, first ? target.combine : Combine::kStore};
+}
+
+void StackRunner::run_sublayers(const Pass& pass) {
   const KeyValues* cache = pass.caches.empty() ? nullptr : pass.caches.data();
   for (const Sublayer& sublayer : stack_.sublayers) {
     const bool direct = sublayer.adds_directly();
     const Target target =
-        direct ? Target{hidden_, Combine::kAdd} : Target{branch_, Combine::kStore};
+        share_of(direct ? Target{hidden_, Combine::kAdd} : Target{branch_, Combine::kStore});
     if (const auto* attention = std::get_if<Attention>(&sublayer.body)) {
       attend(*attention, sublayer.before, pass, cache, target);
       if (cache) ++cache;
@@ -105,6 +157,7 @@ void StackRunner::run(const Pass& pass) {
       feed_forward(std::get<FeedForward>(sublayer.body), sublayer.before, hidden_, pass.rows,
                    target);
     }
+    ranks_.sum_over_stage(target.y, pass.rows);
     if (sublayer.adapter) adapt(*sublayer.adapter, pass.rows);
     if (!direct) {
       backend_.normalize({branch_, hidden_, pass.rows, stack_.width, sublayer.output, true});
@@ -128,9 +181,9 @@ void StackRunner::attend(const Attention& a, const Norm& norm, const Pass& pass,
   }
   const Rows keys = wide_.from_column(a.query_width());
   const Rows values = keys.from_column(a.cache_width());
-  const KeyValues source =
-      cache ? *cache
-            : float32_cache(a, keys.data, values.data, keys.stride, a.head_size, keys.stride);
+  const KeyValues source = cache ? *cache
+                                 : float32_cache(a, keys[-first_row_], values[-first_row_],
+                                                 keys.stride, a.head_size, keys.stride);
   const Span& span = a.cross ? pass.memory : pass.self;
   const Attend attention{wide_, attended_,  pass.rows, a.heads,  a.scale, source,
                          span,  pass.place, a.bias,    a.window, a.cap};
@@ -172,9 +225,10 @@ void StackRunner::route(const Experts& e, const Norm& norm, int rows, Target tar
 }
 
 void StackRunner::adapt(const Adapter& a, int rows) {
-  if (!a.post) return feed_forward(a.g, a.norm, branch_, rows, {branch_, Combine::kAdd});
-  feed_forward(a.g, {}, branch_, rows, {spare_, Combine::kStore});
-  backend_.normalize({spare_, branch_, rows, stack_.width, a.norm, true});
+  const Target target = a.post ? Target{spare_, Combine::kStore} : Target{branch_, Combine::kAdd};
+  feed_forward(a.g, a.post ? Norm{} : a.norm, branch_, rows, share_of(target));
+  ranks_.sum_over_stage(target.y, rows);
+  if (a.post) backend_.normalize({spare_, branch_, rows, stack_.width, a.norm, true});
 }
 
 void StackRunner::finish(int rows, Rows out) {
@@ -186,7 +240,7 @@ void StackRunner::project(int first_row, int rows, Rows logits) {
   Linear head = linear_of(stack_.head->projection, x, logits, rows, stack_.final_norm);
   head.scale = stack_.head->scale;
   head.cap = stack_.head->cap;
-  backend_.linear(head);
+  ranks_.project(head, stack_.vocabulary());
 }
 
 MemoryWriter::MemoryWriter(Backend& backend, const Stack& decoder, int max_rows)

@@ -17,6 +17,9 @@ struct Pass {
   std::vector<KeyValues> caches;
   // If set, it is shown each cross-attention while the queries are still there.
   std::function<void(const Attend&)> watch_memory;
+  // The rows, from 0 up, at which a micro-batch may start. Empty if any row may: then no row sees a
+  // later one.
+  std::vector<int32_t> cuts;
 };
 
 // A pass's tokens, listed on the host and uploaded at once.
@@ -63,6 +66,8 @@ class StackRunner {
     Combine combine;
   };
 
+  void run_sublayers(const Pass&);
+  Target share_of(Target) const;
   void attend(const Attention&, const Norm&, const Pass&, const KeyValues* cache, Target);
   void feed_forward(const FeedForward&, const Norm&, Rows x, int rows, Target);
   void route(const Experts&, const Norm&, int rows, Target);
@@ -70,6 +75,8 @@ class StackRunner {
 
   Backend& backend_;
   const Stack& stack_;
+  const Ranks ranks_;
+  int first_row_ = 0;  // Of a micro-batch, in its pass. `hidden_` and `wide_` start there.
   Rows hidden_, wide_, attended_;
   Rows branch_;     // A body's result, where more happens to it before the residual sum.
   Rows spare_;      // The experts' input, or an adapter's result before its norm.

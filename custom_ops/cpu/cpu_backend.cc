@@ -41,9 +41,11 @@ class CpuBackend final : public Backend {
       float* y = a.y[row];
       if (a.vectors) {
         std::copy_n(a.vectors + int64_t{token} * width, width, y);
+      } else if (a.column_of(token) < 0) {
+        std::fill_n(y, width, 0.0f);
       } else {
-        read_column(a.table, token, y);
-        for (int i = 0; i < width; ++i) y[i] = token == a.zero_id ? 0 : y[i] * a.scale;
+        read_column(a.table, a.column_of(token), y);
+        for (int i = 0; i < width; ++i) y[i] *= a.scale;
       }
       if (!a.positions) return;
       for (int i = 0; i < width; ++i) y[i] += a.positions[int64_t{a.position[row]} * width + i];

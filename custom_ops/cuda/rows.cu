@@ -10,10 +10,11 @@ namespace {
 __global__ void embed_rows(const Embed a) {
   take_turn();
   const int row = blockIdx.x, token = a.tokens[row], width = a.table.in;
+  const int column = a.column_of(token);
   for (int i = thread_index(); i < width; i += thread_count()) {
-    const float word = a.vectors            ? a.vectors[int64_t{token} * width + i]
-                       : token == a.zero_id ? 0
-                                            : element_of(a.table, i, token) * a.scale;
+    const float word = a.vectors    ? a.vectors[int64_t{token} * width + i]
+                       : column < 0 ? 0
+                                    : element_of(a.table, i, column) * a.scale;
     const float place = a.positions ? a.positions[int64_t{a.position[row]} * width + i] : 0;
     a.y[row][i] = word + place;
   }

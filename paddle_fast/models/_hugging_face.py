@@ -68,6 +68,10 @@ class SafeTensors(Mapping[str, np.ndarray]):
         # Opened anew each time: pages of a mapping that stays open count as the process's memory.
         return self._open(self._files[name]).get_tensor(name)
 
+    def sliceable(self, name: str) -> Any:
+        """Has `get_shape`, and reads only what it is indexed with."""
+        return self._open(self._files[name]).get_slice(name)
+
     def __contains__(self, name: object) -> bool:
         return name in self._files
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle.base.layer_helper import LayerHelper
 
+from . import _collectives
 from ._core import ERRORS
 from ._exit import unless_exiting
 from ._records import number_inputs, record
@@ -43,6 +45,23 @@ def _run(
     }
     helper.append_op(type=op, inputs=dict(inputs), outputs=made, attrs=dict(attributes))
     return paddle.utils.flatten(list(made.values()))
+
+
+def is_split(description: str) -> bool:
+    return " rank=" in description
+
+
+def _in_step(
+    description: str,
+    weights: Sequence[Tensor],
+    inputs: Mapping[str, Any],
+    fields: Mapping[str, Any],
+) -> contextlib.AbstractContextManager[None]:
+    """A split model's ranks must all be making this call."""
+    if not is_split(description):
+        return contextlib.nullcontext()
+    own = {"state": "state" in inputs, "threads": None}  # These may differ.
+    return _collectives.together({**inputs, **fields, **own}, weights[0])
 
 
 class Plane(NamedTuple):
@@ -96,14 +115,15 @@ def fusion_decoding(
     names, tensors = number_inputs(inputs)
     request = record("generate", {**names, **fields})
     request += _cache_records(planes, range(len(tensors), len(tensors) + len(caches)))
-    return Decoded(
-        *_run(
-            "fusion_decoding",
-            {"Weights@VECTOR": list(weights), "Inputs@VECTOR": [*tensors, *caches]},
-            {"model": description, "request": request},
-            _DECODED,
+    with _in_step(description, weights, inputs, fields):
+        return Decoded(
+            *_run(
+                "fusion_decoding",
+                {"Weights@VECTOR": list(weights), "Inputs@VECTOR": [*tensors, *caches]},
+                {"model": description, "request": request},
+                _DECODED,
+            )
         )
-    )
 
 
 def fusion_score(
@@ -114,12 +134,15 @@ def fusion_score(
 ) -> tuple[Tensor, Tensor]:
     """The log-probabilities [B, K, T] of `target`, and the attentions [layers, B, K, H, T, S]."""
     names, tensors = number_inputs(inputs)
-    log_probabilities, attentions = _run(
-        "fusion_score",
-        {"Weights@VECTOR": list(weights), "Inputs@VECTOR": tensors},
-        {"model": description, "request": record("score", {**names, **fields})},
-        {"LogProbabilities": "float32", "Attentions": "float32"},
-    )
+    with _in_step(description, weights, inputs, fields):
+        log_probabilities, attentions = _run(
+            "fusion_score",
+            {"Weights@VECTOR": list(weights), "Inputs@VECTOR": tensors},
+            {"model": description, "request": record("score", {**names, **fields})},
+            {"LogProbabilities": "float32", "Attentions": "float32"},
+        )
+    if is_split(description) and fields.get("attentions"):
+        attentions = _collectives.join_attentions(attentions, description)
     return log_probabilities, attentions
 
 
@@ -145,12 +168,13 @@ def fusion_forward(
     request = record("forward", {**names, **fields}) + _cache_records(planes, numbers)
     copied = 0 if paddle.in_dynamic_mode() else len(caches)
     dtype = "float32" if "tokens" in names else tensors[0].dtype
-    hidden, flat = _run(
-        "fusion_forward",
-        {"Weights@VECTOR": list(weights), "Inputs@VECTOR": tensors},
-        {"model": description, "request": request, "copied": copied},
-        {"Out": dtype, "Caches": tensors[-1].dtype},
-    )
+    with _in_step(description, weights, inputs, fields):
+        hidden, flat = _run(
+            "fusion_forward",
+            {"Weights@VECTOR": list(weights), "Inputs@VECTOR": tensors},
+            {"model": description, "request": request, "copied": copied},
+            {"Out": dtype, "Caches": tensors[-1].dtype},
+        )
     if not copied:
         return hidden, list(caches)
     parts = {"Written": flat, "Originals@VECTOR": list(caches)}

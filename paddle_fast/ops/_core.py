@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 NATIVE = Path(__file__).parent / "native"
 LIBRARY = NATIVE / "libpaddle_fast_core.so"
@@ -39,6 +41,34 @@ class Call(ctypes.Structure):
         status = getattr(library, function)(ctypes.byref(self))
         if status != 0:
             raise ERRORS[status](self.message.decode(errors="replace"))
+
+
+class _Group(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_int32) for name in ("first", "stride", "size"))
+
+
+_Buffer = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)
+_Collective = ctypes.CFUNCTYPE(ctypes.c_void_p, _Group)
+_COLLECTIVES = ("sum", "gather", "broadcast", "send", "receive")
+
+
+class Collectives(ctypes.Structure):
+    """pf_collectives of paddle_fast.h. It must outlive the core's use of it."""
+
+    _fields_ = (("buffer", _Buffer), *((name, _Collective) for name in _COLLECTIVES))
+
+    def __init__(self, answer: Callable[[str, Any], int | None]) -> None:
+        """`answer` gets a function's name, and its count or its group as a range of ranks."""
+
+        def collective(name: str) -> Any:
+            return _Collective(
+                lambda g: answer(name, range(g.first, g.first + g.stride * g.size, g.stride))
+            )
+
+        super().__init__(_Buffer(partial(answer, "buffer")), *map(collective, _COLLECTIVES))
+
+    def install(self, library: ctypes.CDLL) -> None:
+        library.pf_set_collectives(ctypes.byref(self))
 
 
 def library_path() -> Path:

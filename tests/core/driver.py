@@ -96,6 +96,7 @@ class Core:
     """`runtime` is a library with cudaMalloc and its kin, or None for the CPU."""
 
     def __init__(self, library, runtime=None):
+        self.paths = library, runtime
         self._library = ctypes.CDLL(str(library))
         self._runtime = runtime and ctypes.CDLL(str(runtime))
         self.is_cuda = runtime is not None

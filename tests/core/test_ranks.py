@@ -1,0 +1,79 @@
+"""Split models through the C interface, against the whole model in double precision."""
+
+import numpy as np
+import pytest
+
+from paddle_fast.models._split import Split
+from paddle_fast.ops import _core
+
+from .. import reference
+from . import models, varied
+from .ranks import Rank, on_every_rank
+from .test_prompts import FIELDS, PROMPTS, gains, greedy, padded
+
+TOKENS = np.random.default_rng(0).integers(0, varied.VOCABULARY, (3, 9))
+SAMPLES = np.array([[0] * 9, [0] * 4 + [1] * 5, [0] * 7 + [1] * 2])
+STATE = reference.random_state(0, vocabulary=11, width=24, inner=50, layers=3)
+SOURCES = [[3, 4, 5, 6, 7], [8], [9, 2, 2], [4, 10]]
+
+
+@pytest.fixture
+def one_core(core):
+    """What is exchanged does not depend on the instruction set."""
+    about = _core.describe()
+    if not core.is_cuda and not about["isas"].startswith(about["isa"]):
+        pytest.skip("run on the best instruction set")
+    return core
+
+
+def decoder_only(rank):
+    core, model = rank.core, rank.model(varied.RECORDS, varied.STATE)
+    seen = np.tril(SAMPLES[:, :, None] == SAMPLES[:, None])
+    inputs = [TOKENS, np.where(seen[:, None], 0, -np.inf).astype(np.float32), seen.sum(2) - 1]
+    (logits,) = core.call("pf_forward", *model, "forward tokens=0 self_mask=1 positions=2", inputs)
+    log, source = list(rank.log), {"source": padded(PROMPTS)}
+    made = models.hypotheses(core.generate(model, source, FIELDS))[0]
+    beams = models.hypotheses(core.generate(model, source, {**FIELDS, "beams": 3}))
+    paused = core.generate(model, source, {**FIELDS, "slice_ms": 0})[1].read().tolist()
+    scored = core.score(model, {**source, "target": TOKENS[:, None]}, {"pad_id": 0})[0]
+    return logits.read(), made, beams, paused, scored, log
+
+
+@pytest.mark.parametrize(("tensor", "stages"), [(4, 1), (2, 2)])
+def test_every_kind_of_sublayer(one_core, tensor, stages):
+    """Four ranks are more than the two cache heads, and divide neither 23 tokens nor 30 columns."""
+    first, *others = on_every_rank(one_core, tensor, stages, decoder_only)
+    for other in others:
+        np.testing.assert_equal(other[:-1], first[:-1])
+    logits, made, (beams, scores), _, scored, log = first
+    for row, sample, found in zip(TOKENS, SAMPLES, logits, strict=True):
+        alone = [varied.logits(row[sample == n]) for n in set(sample)]
+        np.testing.assert_allclose(found, np.concatenate(alone), atol=5e-5)
+    assert made == [[greedy(prompt, 5)] for prompt in PROMPTS]
+    for b, prompt in enumerate(PROMPTS):
+        np.testing.assert_allclose(scores[b], [gains(prompt, h).sum() for h in beams[b]], atol=1e-4)
+        np.testing.assert_allclose(scored[b, 0], gains(prompt, TOKENS[b].tolist()), atol=1e-4)
+    # The first stage sent each row on before it began the next.
+    assert [size for name, size in log if name == "send"] == [9 * varied.WIDTH] * 3 * (stages - 1)
+
+
+def translation(rank):
+    model = rank.model(models.translation_records(STATE, 4), STATE)
+    return models.search(rank.core, model, padded(SOURCES), beams=3, max_new_tokens=6)
+
+
+@pytest.mark.parametrize(("tensor", "stages"), [(2, 1), (1, 3)])
+def test_an_encoder_and_a_decoder_with_biases_and_position_tables(one_core, tensor, stages):
+    whole = models.translator(one_core, STATE, 4)
+    expected, scores = models.search(one_core, whole, padded(SOURCES), beams=3, max_new_tokens=6)
+    for found, found_scores in on_every_rank(one_core, tensor, stages, translation):
+        assert found == expected
+        np.testing.assert_allclose(found_scores, scores, atol=1e-4)
+
+
+def test_a_failed_collective_is_an_error(one_core):
+    model = Rank(one_core, Split(2, 1), None).model(varied.RECORDS, varied.STATE)
+    broken = _core.Collectives(lambda name, argument: None)
+    broken.install(one_core._library)
+    with pytest.raises(RuntimeError, match="an exchange between the ranks failed"):
+        one_core.call("pf_forward", *model, "forward tokens=0 causal=1", [TOKENS])
