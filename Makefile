@@ -91,6 +91,9 @@ format: .venv/.extra-lint
 # TEXT is a file of English sentences, one per line, and REFERENCE the same in German. PADDLENLP is
 # a model folder with its test set (benchmarks/quality.py).
 TEXT ?= samples/sentences.en
+# What two ranks translate, against one.
+MODEL ?= google-t5/t5-small
+MODEL_TEXT ?= $(TEXT)
 CONTEST = $(TEXT) --peer-python .venv-peer/bin/python
 bench: .venv/.extra-bench core .venv-peer/.installed $(if $(PADDLENLP),.venv-paddle2/.installed)
 	$(BIN)/python -m benchmarks.translation $(CONTEST) $(ARGS)
@@ -104,6 +107,7 @@ bench: .venv/.extra-bench core .venv-peer/.installed $(if $(PADDLENLP),.venv-pad
 	$(BIN)/python -m benchmarks.swap
 	$(BIN)/python -m benchmarks.experts
 	$(BIN)/python -m benchmarks.export
+	$(BIN)/python -m benchmarks.data_parallel $(MODEL) $(MODEL_TEXT)
 
 quality: .venv/.extra-test .venv/.extra-bench core .venv-peer/.installed
 	$(BIN)/python -m benchmarks.quality $(TEXT) $(if $(PADDLENLP),--paddlenlp $(PADDLENLP)) $(ARGS)

@@ -7,7 +7,6 @@ import logging
 import os
 import signal
 import sys
-import time
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,18 +33,25 @@ def _load(arguments: argparse.Namespace) -> paddle_fast.Model:
 
 
 def _run_translate(arguments: argparse.Namespace) -> None:
+    paddle_fast._require_paddle()
+    from . import _job, _ranks
+
+    rank, world = _ranks.join()
+    if world > 1 and not (arguments.input and arguments.output):
+        raise ValueError(f"a job of {world} ranks needs --input and --output")
     lines = _files.read_lines(arguments.input, arguments.encoding)
-    with _files.open_output(arguments.output) as output:
-        model = _load(arguments)
-        prefix, started = _translate.task_prefix(model, arguments.to), time.perf_counter()
-        done = _translate.translate_all(model, lines, prefix, _flags.options(arguments))
-        seconds = time.perf_counter() - started
-        output.write("".join(f"{text}\n" for line in done for text in line.texts).encode())
-    if numbers := ", ".join(str(n) for n, line in enumerate(done, 1) if line.cut_off):
+    model = _load(arguments)
+    prefix = _translate.task_prefix(model, arguments.to)
+    report = _job.run(model, lines, prefix, _flags.options(arguments), arguments.output)
+    if rank > 0:
+        return
+    if report.resumed:
+        _say(f"{report.resumed} of the {len(lines)} lines were finished by an earlier run")
+    if numbers := ", ".join(map(str, report.cut_off)):
         _say(f"the length limit cut off line(s) {numbers}; raise it with --max-new-tokens")
     if arguments.speed:
-        tokens = sum(line.tokens for line in done)
-        _say(f"{tokens} tokens in {seconds:.2f} s, {tokens / seconds:.0f} tokens/s")
+        speed = report.tokens / report.seconds
+        _say(f"{report.tokens} tokens in {report.seconds:.2f} s, {speed:.0f} tokens/s")
 
 
 def _run_generate(arguments: argparse.Namespace) -> None:

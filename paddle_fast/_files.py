@@ -29,27 +29,36 @@ def read_lines(path: Path | None, encoding: str) -> list[str]:
     return [line.removesuffix("\n") for line in io.StringIO(text.removeprefix("\ufeff"), None)]
 
 
+def _is_standard_output(path: Path) -> bool:
+    return path.absolute() in (Path("/dev/stdout"), Path("/dev/fd/1"))
+
+
+def is_replaced(path: Path | None) -> bool:
+    """A pipe or a device must not be, nor a file that the shell has opened as standard output."""
+    return bool(path and not _is_standard_output(path) and (path.is_file() or not path.exists()))
+
+
 @contextlib.contextmanager
 def open_output(path: Path | None) -> Iterator[BinaryIO]:
     """The file, or standard output. A file is replaced only when the block has succeeded."""
-    # The shell may have opened standard output for appending.
-    if path is None or path.absolute() in (Path("/dev/stdout"), Path("/dev/fd/1")):
+    if path is None or _is_standard_output(path):
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
         return
-    if path.exists() and not path.is_file():  # A pipe or a device must not be replaced.
+    if not is_replaced(path):
         with path.open("wb") as stream:
             yield stream
         return
     target = path.resolve()
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
-        file = partial.open("wb")
+        partial.touch()
     except OSError as error:
         raise OSError(f"cannot write {path}: {error.strerror}") from None
+    partial.unlink()  # A job that is killed would leave it behind.
+    yield (buffer := io.BytesIO())
     try:
-        with file:
-            yield file
+        partial.write_bytes(buffer.getbuffer())
         if target.exists():
             shutil.copymode(target, partial)
         partial.replace(target)

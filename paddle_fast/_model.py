@@ -144,7 +144,7 @@ def load(
     _checks.choice("precision", precision, PRECISIONS)
     threads = None if threads is None else _checks.integer("threads", threads, 1)
     split = _ranks.find_split(tensor_parallel=tensor_parallel, pipeline_parallel=pipeline_parallel)
-    place = _ranks.own_place(device, split)
+    place = _ranks.own_place(device)
     folder = find_folder(name)
     if (folder / MANIFEST).exists():
         if split.world > 1:

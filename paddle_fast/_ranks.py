@@ -44,9 +44,9 @@ def find_split(**sizes: int) -> Split:
     return Split(tensor, stages, join()[0])
 
 
-def own_place(device: str | None, split: Split) -> Any:
-    """Of a split model, "gpu" is the one that the launcher gave this rank."""
-    own = device == "gpu" and split.world > 1
+def own_place(device: str | None) -> Any:
+    """In a job of several ranks, "gpu" is the one that the launcher gave this rank."""
+    own = device == "gpu" and dist.get_world_size() > 1
     return find_place(f"gpu:{dist.ParallelEnv().device_id}" if own else device)
 
 

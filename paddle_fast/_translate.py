@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tqdm import tqdm
-
 from . import _inputs, _options
+from .ops import _core
 
 if TYPE_CHECKING:
     from ._model import Model
@@ -48,6 +47,7 @@ def translate(
     options = {"num_return_sequences": 1, **options}
     fields = _options.resolve(profile, _options.without_inputs(options)).fields
     sources = {n: tokenizer.encode(prefix + line) for n, line in lines.items() if line.strip()}
+    _core.check_lengths("SOURCE", {f"line {n}": len(ids) for n, ids in sources.items()})
     for number, ids in sources.items():
         if len(ids) > (profile.max_positions or len(ids)):
             raise ValueError(
@@ -67,15 +67,3 @@ def translate(
     yield {number: blank for number in lines if number not in sources}
     for finished in _refill.decode(model, sources, options):
         yield {number: translation(hypotheses) for number, hypotheses in finished.items()}
-
-
-def translate_all(
-    model: Model, lines: Sequence[str], prefix: str, options: Mapping[str, Any]
-) -> list[Translation]:
-    """In the order of the lines, with a progress bar on a terminal."""
-    found: dict[int, Translation] = {}
-    with tqdm(total=len(lines), unit="line", leave=False, disable=None) as progress:
-        for finished in translate(model, dict(enumerate(lines, 1)), prefix, options):
-            found |= finished
-            progress.update(len(finished))
-    return [found[number] for number in sorted(found)]

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from . import tiny
+from .launcher import COMMAND, LOOPBACK
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -44,8 +45,7 @@ def test_examples_run(page, tmp_path):
     shutil.copyfile(tiny.CHECKPOINT, tmp_path / "transformer.pdparams")
     parts = [GIVEN.get(page.name, ""), *(as_python(*example) for example in examples(page))]
     (tmp_path / "examples.py").write_text("\n".join(parts), "utf-8")
-    settings = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    settings |= {"POD_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}  # for Paddle's launcher
+    settings = LOOPBACK | {"PATH": f"{COMMAND.parent}:{os.environ['PATH']}"}
     done = subprocess.run(
         [sys.executable, "examples.py"],
         cwd=tmp_path,

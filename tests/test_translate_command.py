@@ -153,6 +153,9 @@ def test_files_as_people_save_them(translate):
         ("größe@@".encode("latin-1"), [], "--encoding"),
         ("w7".encode("utf-16-le"), [], "--encoding"),
         (b"w7\n" + b"w7 " * 70, [], "line 2 has 71 tokens"),
+        pytest.param(
+            b"w7\n\n" + b"w7 " * 40000, [], "line 3 has 40001 tokens; the limit", id="long"
+        ),
         (b"w7", ["--to", "de"], "no task prefixes"),
         (b"w7", ["--max-new-tokens", "99"], "positions for 65"),
         (b"w7", ["--beam-size", "0"], "--num-beams: '0'"),

@@ -1,0 +1,83 @@
+"""Translates a file: shared among the launcher's ranks, and resumed after a kill."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from . import _files, _ranks
+from ._journal import Journal
+from ._model import Model
+from ._translate import Translation, translate
+from .ops import _collectives
+
+
+@dataclass(frozen=True)
+class Report:
+    resumed: int  # lines that an earlier job had finished
+    tokens: int  # made by this one
+    seconds: float
+    cut_off: list[int]  # numbers of the lines that reached the length limit
+
+
+def _identity(model: Model) -> str:
+    """Tells a model from another, and from its own next checkpoint."""
+    digest = hashlib.sha256(f"{model._description}{model._profile}".encode())
+    for weight in model._weights:
+        digest.update(weight._slice(0, 1).numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _of_all_ranks(own: dict[str, Any], world: int) -> dict[str, Any]:
+    if world == 1:
+        return own
+    parts = _collectives.gather(np.frombuffer(json.dumps(own).encode(), np.uint8))
+    return {key: entry for part in parts for key, entry in json.loads(part.tobytes()).items()}
+
+
+def run(
+    model: Model, lines: Sequence[str], prefix: str, options: Mapping[str, Any], output: Path | None
+) -> Report:
+    """Every rank has all the lines, and the first writes all the output."""
+    rank, world = _ranks.join()
+    settings = {"the model": _identity(model), "the task prefix": prefix, **options}
+    if world > 1:
+        _collectives.agree({"the input": lines, **settings})
+    # An entry serves only the line that it was made from, under the same settings.
+    job = json.dumps(settings, sort_keys=True)
+    texts = dict(enumerate(lines, 1))
+    keys = {n: hashlib.sha256(f"{job}{n} {texts[n]!a}".encode()).hexdigest()[:24] for n in texts}
+    journal = Journal(output if _files.is_replaced(output) else None, rank)
+
+    with _files.open_output(output if rank == 0 else None) as stream:
+        done = _of_all_ranks(journal.read(), world)
+        # Dealt by length, so that the ranks finish together.
+        waiting = sorted((n for n in texts if keys[n] not in done), key=lambda n: len(texts[n]))
+        share = {n: texts[n] for n in sorted(waiting[rank::world])}
+        made: dict[str, Any] = {}
+        started = time.perf_counter()
+        with tqdm(total=len(share), unit="line", leave=False, disable=None) as progress:
+            for finished in translate(model, share, prefix, options):
+                entries = {keys[n]: astuple(line) for n, line in finished.items()}
+                journal.add(entries)
+                made |= entries
+                progress.update(len(entries))
+        done |= _of_all_ranks(made, world)
+        seconds = time.perf_counter() - started
+        found = {n: Translation(*done[keys[n]]) for n in texts}
+        if rank == 0:
+            stream.write("".join(f"{t}\n" for line in found.values() for t in line.texts).encode())
+    _of_all_ranks({}, world)  # No journal may go before the output is there.
+    journal.remove()
+    tokens = sum(found[n].tokens for n in waiting)
+    return Report(
+        len(texts) - len(waiting), tokens, seconds, [n for n in found if found[n].cut_off]
+    )
