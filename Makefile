@@ -4,7 +4,7 @@ BIN := .venv/bin
 NATIVE := paddle_fast/ops/native
 CXX_SOURCES = $(shell find benchmarks custom_ops tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: core demo test test-stress test-cuda-emulated test-gpu sanitize-gpu check-cuda lint format \
+.PHONY: core demo test test-arm test-stress test-cuda-emulated test-gpu sanitize-gpu check-cuda lint format \
 	bench bench-gpu quality
 
 .venv/.installed: pyproject.toml
@@ -36,6 +36,10 @@ test-stress: .venv/.extra-test core
 
 test-cuda-emulated: .venv/.extra-test
 	$(BIN)/pytest -q tests/core tests/cuda --backend emulated
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-arm: .venv/.extra-test core
+	$(BIN)/pytest -q tests/core --backend neon $(ARGS)
 
 # A GPU machine may have no network, so a Python that has the packages is used as it is.
 GPU_PYTHON ?= $(shell $(PYTHON) -c 'import ml_dtypes, pytest, safetensors, tokenizers, torch, yaml' \

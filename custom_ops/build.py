@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import hashlib
 import os
-import platform
 import re
 import shlex
 import shutil
@@ -26,12 +25,14 @@ LIBRARY = "libpaddle_fast_core.so"
 CUDA_HOME = "cuda_home.txt"  # Tells the shim's build where CUDA's headers are.
 WARNINGS = ["-Wall", "-Wextra"]
 
-# Narrowest first, and linked in this order: of an inline function that several objects contain,
-# the linker keeps the first copy, which must be the one that every processor can run.
-INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
-if platform.machine() == "x86_64":
-    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
-    INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512bw", "-mfma", "-mf16c"]
+# By machine, beyond the portable one.
+INSTRUCTION_SETS: dict[str, dict[str, list[str]]] = {
+    "x86_64": {
+        "avx2": ["-mavx2", "-mfma", "-mf16c"],
+        "avx512": ["-mavx512f", "-mavx512bw", "-mfma", "-mf16c"],
+    },
+    "aarch64": {"neon": []},
+}
 
 
 class BuildError(RuntimeError):
@@ -95,8 +96,18 @@ def cpp_command(flags: list[str]) -> tuple[str, ...]:
     return (*compiler(), *base, "-fno-math-errno", f"-I{SOURCES}", *WARNINGS, *flags)
 
 
+def instruction_sets() -> dict[str, list[str]]:
+    """Those of the compiler's target, with their flags.
+
+    Narrowest first, and linked in this order: of an inline function that several objects contain,
+    the linker keeps the first copy, which must be the one that every processor can run.
+    """
+    machine = run([*compiler(), "-dumpmachine"]).split("-")[0]
+    return {"portable": [], **INSTRUCTION_SETS.get(machine, {})}
+
+
 def isa_flags(name: str) -> list[str]:
-    return [*INSTRUCTION_SETS[name], f"-DPF_ISA={name}", f'-DPF_ISA_HEADER="cpu/isa_{name}.h"']
+    return [*instruction_sets()[name], f"-DPF_ISA={name}", f'-DPF_ISA_HEADER="cpu/isa_{name}.h"']
 
 
 def cpu_units(with_cuda: bool) -> list[Unit]:
@@ -106,8 +117,9 @@ def cpu_units(with_cuda: bool) -> list[Unit]:
         if source not in per_set:
             switch = ["-DPF_WITH_CUDA"] if with_cuda and source.name == "api.cc" else []
             units.append(Unit(source, cpp_command(switch)))
-    for name in INSTRUCTION_SETS:
-        units += [Unit(source, cpp_command(isa_flags(name))) for source in per_set]
+    for name in instruction_sets():
+        command = cpp_command(isa_flags(name))
+        units += [Unit(source, command) for source in per_set]
     return units
 
 
@@ -185,7 +197,7 @@ def build(folder: Path, strict: bool = False) -> str:
         refuse_warnings(units)
     for source in [SOURCES / "core" / "paddle_fast.h", *SOURCES.glob("ops/*")]:
         shutil.copyfile(source, folder / source.name)
-    return f"paddle_fast: built the CPU back end ({', '.join(INSTRUCTION_SETS)}) {cuda}"
+    return f"paddle_fast: built the CPU back end ({', '.join(instruction_sets())}) {cuda}"
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from . import tiny
 def pytest_addoption(parser):
     parser.addoption(
         "--backend",
-        choices=["cpu", "emulated", "gpu"],
+        choices=["cpu", "neon", "emulated", "gpu"],
         default="cpu",
         help="where the tests in tests/core run",
     )

@@ -26,6 +26,8 @@ const std::vector<InstructionSet>& instruction_sets() {
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
       found->push_back(PF_INSTRUCTION_SET(avx2));
     }
+#elif defined(__aarch64__)
+    found->push_back(PF_INSTRUCTION_SET(neon));
 #endif
     found->push_back(PF_INSTRUCTION_SET(portable));
     return found;

@@ -29,6 +29,8 @@ bool spin_while(Busy busy, std::chrono::steady_clock::time_point deadline) {
   for (int spins = 1; busy(); ++spins) {
 #ifdef __x86_64__
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
 #endif
     if (spins % 256 != 0) continue;
     if (std::chrono::steady_clock::now() > deadline) return false;

@@ -29,5 +29,6 @@ struct Workshop {
 PF_DECLARE_VECTOR_KERNELS(portable)
 PF_DECLARE_VECTOR_KERNELS(avx2)
 PF_DECLARE_VECTOR_KERNELS(avx512)
+PF_DECLARE_VECTOR_KERNELS(neon)
 
 }  // namespace pf::cpu

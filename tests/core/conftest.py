@@ -3,6 +3,7 @@ import pytest
 from paddle_fast.ops import _core
 
 from ..cuda.libraries import cuda_core
+from .arm import ArmCore
 from .driver import Core
 
 
@@ -18,6 +19,8 @@ def core(request, monkeypatch):
     """The core on each instruction set of this machine, or on the back end that was asked for."""
     if request.param in ("emulated", "gpu"):
         return cuda_core(request.param)
+    if request.config.getoption("backend") == "neon":
+        return ArmCore()
     monkeypatch.setenv("PADDLE_FAST_ISA", request.param)
     assert _core.describe()["isa"] == request.param
     return Core(_core.library_path())

@@ -52,9 +52,14 @@ class HostBuffer(Buffer):
 
     def __init__(self, shape, dtype):
         super().__init__(shape, dtype)
-        self._whole = np.full(self.size + 2 * self._GUARD, POISON, np.uint8)
+        self._whole, address = self._memory(self.size + 2 * self._GUARD)
+        self._whole[:] = POISON
         self._values = self._whole[self._GUARD : -self._GUARD].view(dtype).reshape(shape)
-        self.pointer = self._whole.ctypes.data + self._GUARD
+        self.pointer = address + self._GUARD
+
+    def _memory(self, size):
+        array = np.empty(size, np.uint8)
+        return array, array.ctypes.data
 
     def write(self, array):
         self._values[...] = array
@@ -97,7 +102,7 @@ class Core:
 
     def __init__(self, library, runtime=None):
         self.paths = library, runtime
-        self._library = ctypes.CDLL(str(library))
+        self._library = library and ctypes.CDLL(str(library))
         self._runtime = runtime and ctypes.CDLL(str(runtime))
         self.is_cuda = runtime is not None
         self.memory_limit = math.inf  # of one allocation
@@ -105,6 +110,9 @@ class Core:
     def empty(self, shape, dtype):
         if math.prod(shape) * np.dtype(dtype).itemsize > self.memory_limit:
             raise MemoryError
+        return self._buffer(shape, dtype)
+
+    def _buffer(self, shape, dtype):
         return CudaBuffer(self._runtime, shape, dtype) if self.is_cuda else HostBuffer(shape, dtype)
 
     def put(self, array):
@@ -119,14 +127,23 @@ class Core:
         weights, inputs = list(map(self.put, weights)), list(map(self.put, inputs))
         outputs, made = {}, []
 
-        @_Allocate
-        def allocate(owner, output, like):
+        def allocate(output, dtype, shape):
             try:
-                made.append(self.empty(like[0].shape[: like[0].rank], _DTYPES[like[0].dtype]))
+                made.append(self.empty(shape, _DTYPES[dtype]))
             except MemoryError:
                 return None
             outputs[output] = made[-1]
             return made[-1].pointer
+
+        self._run(function, model, weights, request, inputs, allocate)
+        for buffer in [*inputs, *made]:
+            buffer.check_guards()
+        return [outputs[index] for index in sorted(outputs) if index >= 0]
+
+    def _run(self, function, model, weights, request, inputs, allocate):
+        @_Allocate
+        def callback(owner, output, like):
+            return allocate(output, like[0].dtype, like[0].shape[: like[0].rank])
 
         lists = [(_Tensor * len(t))(*(b.tensor for b in t)) for t in (weights, inputs)]
         Call(
@@ -137,11 +154,8 @@ class Core:
             weight_count=len(weights),
             input_count=len(inputs),
             device=0 if self.is_cuda else -1,
-            allocate=ctypes.cast(allocate, ctypes.c_void_p),
+            allocate=ctypes.cast(callback, ctypes.c_void_p),
         ).run(self._library, function)
-        for buffer in [*inputs, *made]:
-            buffer.check_guards()
-        return [outputs[index] for index in sorted(outputs) if index >= 0]
 
     def kernel(self, name, tensors, fields):
         """Runs one kernel and returns its tensors as they are afterwards."""

@@ -1,0 +1,29 @@
+// NEON on 64-bit ARM: the intrinsics that vec.h builds on.
+#pragma once
+
+#include <arm_neon.h>
+
+#include "cpu/half.h"
+
+namespace pf::cpu::neon {
+
+constexpr int kLanes = 4;
+constexpr int kRegisters = 32;
+using Vec = float __attribute__((vector_size(16)));
+using Ints = int32_t __attribute__((vector_size(16)));
+
+inline Vec splat(float x) { return vdupq_n_f32(x); }
+inline Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+
+inline Vec load(const Half* from) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&from->bits)));
+}
+
+inline Ints load_pairs(const int8_t* from) { return Ints(vmovl_s8(vld1_s8(from))); }
+
+inline Ints add_pair_products(Ints a, Ints b, Ints c) {
+  const int16x8_t x = int16x8_t(a), y = int16x8_t(b);
+  return c + Ints(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
+}
+
+}  // namespace pf::cpu::neon
