@@ -28,15 +28,16 @@ def expected_outputs(model, source, **options):
     return sequences, [steps[range(len(steps)), sequences[0]].sum().item()]
 
 
-def teacher_forced(model, source, target):
-    """The double-precision log-probabilities [T, V] before each token of the target."""
+def teacher_forced(model, source, target, normalised=True):
+    """The double-precision log-probabilities, or logits, [T, V] before each token of the target."""
     with torch.no_grad():
         if model.config.is_encoder_decoder:
             shifted = torch.tensor([[model.config.decoder_start_token_id, *target[:-1]]])
             logits = model(torch.tensor([source]), decoder_input_ids=shifted).logits[0]
         else:
             logits = model(torch.tensor([[*source, *target[:-1]]])).logits[0, len(source) - 1 :]
-    return logits.double().log_softmax(-1).numpy()[: len(target)]
+    logits = logits[: len(target)].double()
+    return (logits.log_softmax(-1) if normalised else logits).numpy()
 
 
 def filtered_distribution(model, source, **options):
