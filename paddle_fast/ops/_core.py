@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -77,12 +78,17 @@ def library_path() -> Path:
     return LIBRARY
 
 
+@functools.cache
+def _opened() -> ctypes.CDLL:
+    return ctypes.CDLL(str(library_path()))
+
+
 def describe() -> dict[str, str]:
     """isa: the instruction set in use; isas: all that would run; threads; cuda: 0 or 1;
     and each limit, under the name of its environment variable.
     """
     call = Call()
-    call.run(ctypes.CDLL(str(library_path())), "pf_describe")
+    call.run(_opened(), "pf_describe")
     return dict(field.split("=") for field in call.message.decode().split())
 
 
