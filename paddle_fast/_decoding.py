@@ -13,6 +13,7 @@ from . import _inputs, _options
 from ._tensors import place_of, to_tensor
 from .models._checkpoint import Profile
 from .ops._calls import Decoded, fusion_decoding, fusion_score
+from .ops._collectives import agree
 
 if TYPE_CHECKING:
     from ._caches import Caches
@@ -44,9 +45,10 @@ def read_sources(model: Model, inputs: Any, mask: Any, embeds: Any) -> Arrays:
     return {"source": source, "source_mask": keep}
 
 
-def draw_seed() -> int:
-    """Follows paddle.seed."""
-    return paddle.randint(0, 2**31 - 1, [1]).item()
+def draw_seed(profile: Profile) -> int:
+    """Follows paddle.seed; for a split model, the first rank's."""
+    seed = paddle.randint(0, 2**31 - 1, [1]).item()
+    return agree({"seed": "left out"}, offer=seed) if profile.split else seed
 
 
 def _require_room(profile: Profile, mask: np.ndarray, fields: Mapping[str, Any], own: bool) -> None:
@@ -76,7 +78,7 @@ def prepare(profile: Profile, sources: Arrays, options: Mapping[str, Any]) -> Re
         own_limit = options.get("max_new_tokens") is not None
         _require_room(profile, arrays["source_mask"], fields, own_limit)
     if search.sample:
-        seed = draw_seed() if seed is None else seed
+        seed = draw_seed(profile) if seed is None else seed
         arrays["seeds"] = _inputs.read_seeds(seed, batch, search.copies)
         fields["seed_per_row"] = hasattr(seed, "__len__")
     elif seed is not None:

@@ -17,7 +17,7 @@ from ._tensors import dtype_name
 from .layers._fused import untranslated
 from .models._exported import GRAPH, MANIFEST, write_manifest
 from .ops import _library
-from .ops._calls import Tensor, fusion_decoding, is_split
+from .ops._calls import Tensor, fusion_decoding
 
 
 def _table(model: Model, search: _options.Search) -> dict[str, Tensor]:
@@ -95,7 +95,7 @@ def export(model: Model, folder: str | os.PathLike[str], **options: Any) -> None
             f"the model is a {type(model).__name__}; export takes what paddle_fast.load returns. "
             "Save a layer with paddle.jit.save"
         )
-    if is_split(model._description):
+    if model._profile.split:
         raise ValueError(
             "a model that is split across ranks cannot be exported; load it in one process for that"
         )

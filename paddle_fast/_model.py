@@ -6,6 +6,7 @@ import filecmp
 import functools
 import os
 from collections.abc import Generator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -165,7 +166,8 @@ def load(
     stored = "16-bit" if precision == "auto" and on_gpu else precision
     arrays = pack(weights, Pieces(checkpoint.tensors), stored)
     tensors = [to_tensor(array, place) for array in arrays]
-    return Model(description, tensors, checkpoint.profile, checkpoint.tokenizer, precision, threads)
+    profile = replace(checkpoint.profile, split=split.world > 1)
+    return Model(description, tensors, profile, checkpoint.tokenizer, precision, threads)
 
 
 def _load_exported(folder: Path, precision: str, place: Any, threads: int | None) -> Model:

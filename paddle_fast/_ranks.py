@@ -11,7 +11,7 @@ import paddle.distributed as dist
 
 from . import _checks
 from ._tensors import find_place
-from .models._split import Split
+from .models._split import WHOLE, Split
 from .ops import _collectives, _core
 
 # Below about this many tokens a pass is bound by reading the weights, and every micro-batch would
@@ -34,7 +34,7 @@ def find_split(**sizes: int) -> Split:
     """From the numbers of tensor ranks and of stages, under the caller's names for them."""
     tensor, stages = (_checks.integer(name, size, 1) for name, size in sizes.items())
     if tensor * stages == 1:
-        return Split()
+        return WHOLE
     if (world := dist.get_world_size()) != tensor * stages:
         asked = " and ".join(f"{name}={size}" for name, size in sizes.items())
         raise ValueError(
@@ -55,6 +55,8 @@ def connect(split: Split, place: Any, **facts: Any) -> Split:
 
     Returns the split as it suits the device.
     """
+    if split.world == 1:
+        return split
     on_cpu = isinstance(place, paddle.CPUPlace)
     # Every rank runs the search, and they stay in step only if they round alike.
     arithmetic = _core.describe()["isa"] if on_cpu else "gpu"

@@ -95,7 +95,7 @@ def decode(
     """
     search = _options.resolve(model._profile, _options.without_inputs(options))
     if search.sample and options.get("seed") is None:
-        options = {**options, "seed": _decoding.draw_seed()}
+        options = {**options, "seed": _decoding.draw_seed(model._profile)}
     rows = max(1, _BATCH_ROWS // (search.fields["beams"] * search.copies))
     lengths = {key: len(ids) for key, ids in sources.items()}
     # The core refills the rows of an encoder, not prompts.

@@ -62,6 +62,7 @@ class T5:
     adapter: int = 0
     adapter_position: str = "pre"
     seed: int = 0
+    ranks: tuple = (1, 1)  # of the classes under test: tensor and pipeline
     dtype: type = np.float32
 
     def __post_init__(self):
@@ -321,7 +322,7 @@ class T5:
 
     def weight_class(self, side):
         return (pf.FTT5EncoderWeight if side == "encoder" else pf.FTT5DecodingWeight)(
-            *(self.config(side), 1, 1),
+            *(self.config(side), *self.ranks),
             t5_with_bias=self.with_bias,
             use_gated_activation=self.gated,
             t5_with_moe=bool(self.moe_layers),
@@ -334,7 +335,14 @@ class T5:
             self.weight_list("encoder") if weights is None else weights,
             *(None, self.heads, self.head_size, self.inner, self.widths["encoder"]),
             *(remove_padding, self.encoder_layers, self.buckets, self.experts, self.moe_layers),
-            *(self.max_distance, False, self.q_scaling, 1, 1, self.with_bias, int(self.absolute)),
+            *(
+                self.max_distance,
+                False,
+                self.q_scaling,
+                *self.ranks,
+                self.with_bias,
+                int(self.absolute),
+            ),
             *(self.moe_k, self.activation, self.adapter, self.adapter_position),
         )
 
@@ -343,7 +351,7 @@ class T5:
             self.weight_list("decoder") if weights is None else weights,
             *(None, self.heads, self.head_size, self.inner, self.widths["encoder"], self.width),
             *(self.layers, START, END, self.vocabulary, self.q_scaling, self.buckets, self.experts),
-            *(self.moe_layers, self.max_distance, 1, 1, self.with_bias, int(self.absolute)),
+            *(self.moe_layers, self.max_distance, *self.ranks, self.with_bias, int(self.absolute)),
             *(self.moe_k, self.activation, self.tied, self.adapter, self.adapter_position),
         )
 

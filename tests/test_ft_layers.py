@@ -385,7 +385,7 @@ def test_wrong_parts():
         reference.encoder(T5(dtype=np.float64).weight_list("encoder"))
     with pytest.raises(ValueError, match="mem_d_model is 20; it must be the encoder's d_model, 14"):
         pf.FTT5(T5(memory_width=14).encoder(), reference.decoding())
-    with pytest.raises(ValueError, match="tensor_para_size is 2"):
+    with pytest.raises(ValueError, match=r"tensor_para_size=2 .* need 2 processes"):
         pf.FTT5EncoderWeight(reference.config("encoder"), 2, 1, weight_data_type=np.float32)
 
 

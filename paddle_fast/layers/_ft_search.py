@@ -12,6 +12,7 @@ import numpy as np
 import paddle
 
 from .. import _checks, _inputs, _options
+from .._decoding import draw_seed
 from .._options import listed
 from .._tensors import constant, is_tensor, without_gradient
 from ..models._checkpoint import Profile
@@ -159,6 +160,8 @@ class Arguments:
             # Unlike generate's, this temperature also acts without sampling.
             warm = _options.resolve(profile, {"do_sample": True, "temperature": temperature}, rows)
             seeds = None
+            if search.sample and seed is None and profile.split:
+                seed = draw_seed(profile)
             if search.sample and seed is not None:
                 seeds = _inputs.read_seeds(seed, len(listed(seed)) if rows is None else rows, 1)
         except (TypeError, ValueError) as error:

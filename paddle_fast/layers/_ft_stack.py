@@ -11,11 +11,21 @@ from typing import Any
 import numpy as np
 import paddle
 
-from .. import _checks
-from .._tensors import dtype_name, find_place, require_tensor, to_array, to_tensor
+from .. import _checks, _ranks
+from .._tensors import dtype_name, find_place, place_of, require_tensor, to_array, to_tensor
 from ..models._description import Record, Weight
-from ..models._ft_layout import ACTIVATIONS, SLOTS, Part, PartArrays, Stack, describe, list_parts
+from ..models._ft_layout import (
+    ACTIVATIONS,
+    SLOTS,
+    Part,
+    PartArrays,
+    Stack,
+    describe,
+    list_parts,
+    own_parts,
+)
 from ..models._packing import DTYPES
+from ..models._split import Pieces, Split, whole_name
 from ..models._t5 import check_buckets
 from ..ops._calls import Tensor
 from ._fused import FusedLayer
@@ -123,7 +133,7 @@ class _Entries(LayerWeights):
         return _Entries, (self._side, self._parts)
 
     def _holder(self, root: paddle.nn.Layer, name: str) -> Tensor:
-        role = self._by_name.places[name][0].role
+        role = self._by_name.places[whole_name(name)][0].role
         self._by_role[role] = root._parameters[f"w_{SLOTS[self._side].index(role)}"]
         return self._by_role[role]
 
@@ -135,14 +145,15 @@ class _Entries(LayerWeights):
         return to_array(self._stretch(part.role, self._starts[part] + expert * size, size))
 
     def _arrays(self) -> Mapping[str, np.ndarray]:
-        return self._by_name
+        return Pieces(self._by_name)
 
     def _fixed_dtype(self, weight: Weight) -> str:
         return dtype_name(self._parameters[weight.names[0]])
 
     def _watched(self) -> list[Tensor]:
         watched = []
-        for role, total in self.sizes.items():
+        for role in self._by_role:
+            total = self.sizes[role]
             step = total // self._counts[role] * _STRETCH
             if step >= total:
                 watched.append(self._by_role[role])
@@ -156,11 +167,19 @@ class StackLayer(FusedLayer):
     """Entry n of the list is the parameter `w_n`, which shares its memory."""
 
     def __init__(
-        self, name: str, entries: list[Tensor], stack: Stack, library: str | os.PathLike[str] | None
+        self,
+        name: str,
+        entries: list[Tensor],
+        stack: Stack,
+        split: Split,
+        library: str | os.PathLike[str] | None,
     ) -> None:
         super().__init__()
+        split = _ranks.connect(split, place_of(entries[0]), layer=stack)
+        own = own_parts(stack, list_parts(stack), split).values()
         # The two sides each have their own entry for what is one file.
-        parts = [replace(part, name=f"{stack.side} {part.name}") for part in list_parts(stack)]
+        parts = [replace(part, name=f"{stack.side} {part.name}") for part in own]
+        self._stack, self._described = stack, tuple(describe(stack, parts, split))
         weights = _Entries(stack.side, parts)
         for number, (role, entry) in enumerate(zip(SLOTS[stack.side], entries, strict=True)):
             size, needed = int(np.prod(entry.shape)), weights.sizes[role]
@@ -172,7 +191,6 @@ class StackLayer(FusedLayer):
             if needed:
                 shared = paddle.base.framework.EagerParamBase.from_tensor(entry, trainable=False)
                 self.add_parameter(f"w_{number}", shared)
-        self._stack, self._described = stack, tuple(describe(stack, parts))
         self._start(weights, library)
 
     def _records(self) -> list[Record]:

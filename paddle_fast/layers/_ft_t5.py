@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from .. import _checks
+from .. import _checks, _ranks
 from .._tensors import constant, is_tensor, without_gradient
 from ..models._checkpoint import Profile
 from ..models._description import serialise
@@ -18,7 +18,6 @@ from ..models._ft_layout import SLOTS
 from ..ops._calls import Tensor, fusion_forward
 from ._ft_search import Arguments
 from ._ft_stack import StackLayer, read_entries, read_stack
-from ._ft_weights import require_one_rank
 from ._fused import untranslated
 
 
@@ -82,7 +81,9 @@ class FTT5Encoder(StackLayer):
         adapter_inter_size: int = 0,
         adapter_norm_position: str = "pre",
     ) -> None:
-        require_one_rank(tensor_para_size, pipeline_para_size)
+        split = _ranks.find_split(
+            tensor_para_size=tensor_para_size, pipeline_para_size=pipeline_para_size
+        )
         _checks.switch("sparse", sparse)  # Dense products give pruned weights the same result.
         entries = read_entries("encoder_weight_list", "encoder", encoder_weight_list)
         table = entries[SLOTS["encoder"].index("embedding")]
@@ -108,7 +109,7 @@ class FTT5Encoder(StackLayer):
             adapter_inter_size=adapter_inter_size,
             adapter_norm_position=adapter_norm_position,
         )
-        super().__init__("encoder_weight_list", entries, stack, lib_path)
+        super().__init__("encoder_weight_list", entries, stack, split, lib_path)
         self._zero_padding = _checks.switch("is_remove_padding", is_remove_padding)
 
     @untranslated
@@ -159,7 +160,9 @@ class FTT5Decoding(StackLayer):
         adapter_inter_size: int = 0,
         adapter_norm_position: str = "pre",
     ) -> None:
-        require_one_rank(tensor_para_size, pipeline_para_size)
+        split = _ranks.find_split(
+            tensor_para_size=tensor_para_size, pipeline_para_size=pipeline_para_size
+        )
         entries = read_entries("decoding_weight_list", "decoder", decoding_weight_list)
         stack = read_stack(
             "decoder",
@@ -183,7 +186,7 @@ class FTT5Decoding(StackLayer):
             adapter_inter_size=adapter_inter_size,
             adapter_norm_position=adapter_norm_position,
         )
-        super().__init__("decoding_weight_list", entries, stack, lib_path)
+        super().__init__("decoding_weight_list", entries, stack, split, lib_path)
         self._profile = Profile(
             rule="hugging_face",
             source_vocabulary=stack.vocabulary,
@@ -192,6 +195,7 @@ class FTT5Decoding(StackLayer):
             pad_id=None,
             max_positions=stack.buckets if stack.absolute else None,
             defaults={"eos_token_id": _checks.integer("end_id", end_id, 0, vocab_size - 1)},
+            split=split.world > 1,
         )
 
     @untranslated

@@ -13,10 +13,10 @@ from typing import Any, ClassVar
 import numpy as np
 from paddle import nn
 
-from .. import _checks
+from .. import _checks, _ranks
 from .._tensors import find_place, is_tensor, place_of, to_array, to_tensor
 from ..models._ft_files import Files, stored_dtype
-from ..models._ft_layout import SLOTS, Part, Stack, list_parts
+from ..models._ft_layout import SLOTS, Part, Stack, list_parts, own_parts, own_values
 from ..models._packing import DTYPES, check_names
 from ..ops._calls import Tensor
 
@@ -29,15 +29,6 @@ _MEASURED = {
     "memory_width": ["cross_k", "cross_v"],
     "buckets": ["positions"],
 }
-
-
-def require_one_rank(tensor_para_size: int, pipeline_para_size: int) -> None:
-    sizes = {"tensor_para_size": tensor_para_size, "pipeline_para_size": pipeline_para_size}
-    for name, size in sizes.items():
-        if _checks.integer(name, size, 1) > 1:
-            raise ValueError(
-                f"{name} is {size}; it must be 1. load_from_bin joins a checkpoint that was split"
-            )
 
 
 def _measure(
@@ -80,7 +71,9 @@ class _WeightList(nn.Layer):
         weight_data_type: Any,
     ) -> None:
         super().__init__()
-        require_one_rank(tensor_para_size, pipeline_para_size)
+        self._split = _ranks.find_split(
+            tensor_para_size=tensor_para_size, pipeline_para_size=pipeline_para_size
+        )
 
         def size(name: str, low: int = 1, default: int | None = None) -> int:
             return _checks.integer(f"config.{name}", getattr(config, name, default), low)
@@ -110,19 +103,21 @@ class _WeightList(nn.Layer):
     def _fill(self, parts: list[Part], read: Callable[[Part], np.ndarray]) -> None:
         """A fault leaves the list as it was."""
         made: list[np.ndarray] = []
+        kept = own_parts(self._stack, parts, self._split)
         for role in SLOTS[self._side]:
-            own = [part for part in parts if part.role == role]
+            own = [part for part in kept if part.role == role]
             if not own:
                 made.append(np.zeros((1, 1), made[0].dtype))
                 continue
-            shape = own[0].shape
+            shape = kept[own[0]].shape
             if role.startswith("qkv"):
                 shape = (*shape[:-1], 3, shape[-1] // 3)
             if any(part.experts for part in own):
                 shape = (-1,)
             elif own[0].layer is not None:
                 shape = (len(own), *shape)
-            made.append(np.concatenate([read(part).ravel() for part in own]).reshape(shape))
+            shares = [own_values(part, read(part), self._split) for part in own]
+            made.append(np.concatenate(shares).reshape(shape))
         self.w = [to_tensor(array, find_place(None)) for array in made]
 
     def load_from_bin(self, ckpt_path: str | os.PathLike[str], model_type: str) -> None:

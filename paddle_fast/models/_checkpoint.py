@@ -29,6 +29,7 @@ class Profile:
     renormalize: bool = False  # Beam search normalises again after bans and penalties.
     task_prefixes: dict[str, str] = field(default_factory=dict)  # by target language
     max_length: int | None = None  # The default limit of a prompt and its output together.
+    split: bool = False  # Other ranks hold the rest of the model.
 
     @property
     def decoder_only(self) -> bool:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from . import _description as d
+from ._split import WHOLE, Split, complete_share
 from ._t5 import buckets_by_distance
 
 # By FasterTransformer's name: the activation, and whether it is gated.
@@ -174,8 +175,35 @@ def list_parts(s: Stack, deepspeed: bool = False) -> list[Part]:
     return parts
 
 
-def describe(s: Stack, parts: Iterable[Part]) -> list[d.Record]:
-    """The records name the parts as `PartArrays` does."""
+def own_parts(s: Stack, parts: Iterable[Part], split: Split) -> dict[Part, Part]:
+    """What a rank keeps of each part, by the whole one. The ranks' shares must be equal."""
+    layers, kept = split.layers(s.layers), {}
+    for part in parts:
+        if part.layer is not None and part.layer not in layers:
+            continue
+        shape = list(part.shape)
+        if part.runs:
+            if (run := math.prod(shape) // part.runs) % split.tensor:
+                raise ValueError(
+                    f"tensor_para_size is {split.tensor}; it must divide the heads and the inner "
+                    f"sizes, but {part.name} has {run} values to share at a time"
+                )
+            shape[0 if part.runs == 1 and shape[0] > 1 else -1] //= split.tensor
+        kept[part] = replace(part, shape=tuple(shape))
+    return kept
+
+
+def own_values(part: Part, values: np.ndarray, split: Split) -> np.ndarray:
+    """A rank's share of a whole part's values, flat."""
+    if not part.runs:
+        return values.ravel()
+    shares = values.reshape(max(part.experts, 1) * part.runs, split.tensor, -1)
+    return shares[:, split.rank % split.tensor].ravel()
+
+
+def describe(s: Stack, parts: Iterable[Part], split: Split = WHOLE) -> list[d.Record]:
+    """The records name the parts, which are the rank's own, as `PartArrays` does."""
+    heads = len(split.heads(s.heads))
     by_role = {(part.role, part.layer): part for part in parts}
 
     def vector(role: str, layer: int | None, expert: str = "") -> d.Array | None:
@@ -205,7 +233,7 @@ def describe(s: Stack, parts: Iterable[Part]) -> list[d.Record]:
     ) -> d.Record:
         scale, before = 1 / (math.sqrt(s.head_size) * s.q_scaling), norm(f"{kind}_norm", i)
         linears = [linear(role, i) for role in roles]
-        return d.attention(kind, s.heads, s.head_size, scale, linears, norm_before=before, **extra)
+        return d.attention(kind, heads, s.head_size, scale, linears, norm_before=before, **extra)
 
     def feed_forward(i: int) -> d.Record:
         before = norm("ffn_norm", i)
@@ -226,7 +254,7 @@ def describe(s: Stack, parts: Iterable[Part]) -> list[d.Record]:
         d.stack(s.width, norm("final_norm", None), s.memory_width if decoder else None),
         d.embedding(table("embedding"), positions=positions if s.absolute else None),
     ]
-    for i in range(s.layers):
+    for i in split.layers(s.layers):
         roles, bias = ["qkv", "o"] if decoder else [*"qkvo"], None if s.absolute else positions
         after = adapter("attention_adapter", i)
         records.append(attention("self", i, roles, distance_bias=bias, adapter=after))
@@ -236,7 +264,7 @@ def describe(s: Stack, parts: Iterable[Part]) -> list[d.Record]:
     if decoder:
         scale = s.width**-0.5 if s.tied and not s.with_bias else 1.0
         records.append(d.head(d.Linear(table("head"), vector("head.bias", None)), scale))
-    return records
+    return complete_share(records, split)
 
 
 class PartArrays(Mapping[str, np.ndarray]):

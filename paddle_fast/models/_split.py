@@ -50,6 +50,9 @@ class Split:
         return _portion(count, self.rank, self.world, "tokens", "ranks")
 
 
+WHOLE = Split()
+
+
 def _portion(count: int, index: int, parts: int, things: str, owners: str) -> range:
     if count < parts:
         raise ValueError(f"the model has {count} {things} to share among {parts} {owners}; too few")

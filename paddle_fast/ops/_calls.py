@@ -47,7 +47,7 @@ def _run(
     return paddle.utils.flatten(list(made.values()))
 
 
-def is_split(description: str) -> bool:
+def _is_split(description: str) -> bool:
     return " rank=" in description
 
 
@@ -58,7 +58,7 @@ def _in_step(
     fields: Mapping[str, Any],
 ) -> contextlib.AbstractContextManager[None]:
     """A split model's ranks must all be making this call."""
-    if not is_split(description):
+    if not _is_split(description):
         return contextlib.nullcontext()
     own = {"state": "state" in inputs, "threads": None}  # These may differ.
     return _collectives.together({**inputs, **fields, **own}, weights[0])
@@ -141,7 +141,7 @@ def fusion_score(
             {"model": description, "request": record("score", {**names, **fields})},
             {"LogProbabilities": "float32", "Attentions": "float32"},
         )
-    if is_split(description) and fields.get("attentions"):
+    if _is_split(description) and fields.get("attentions"):
         attentions = _collectives.join_attentions(attentions, description)
     return log_probabilities, attentions
 

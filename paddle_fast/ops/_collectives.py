@@ -17,7 +17,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from . import _core, _library
+from . import _core
 from ._records import read_records
 
 # The launcher shows the log of the first rank that it finds ended. One that has only lost a peer
@@ -110,7 +110,7 @@ def join_attentions(own: Any, description: str) -> Any:
 
 def _summary(value: Any) -> str:
     if isinstance(value, paddle.Tensor):
-        return f"{value.shape} with the checksum {_checksum(value.numpy().tobytes()):x}"
+        return f"{list(value.shape)} with the checksum {_checksum(value.numpy().tobytes()):x}"
     text = repr(value)
     return (
         text if len(text) < 60 else f"{text[:40]}... with the checksum {_checksum(text.encode()):x}"
@@ -193,16 +193,18 @@ def _answer(name: str, argument: Any) -> int | None:
         return None
 
 
-_TABLE = _core.Collectives(_answer)
+@functools.cache
+def _installed_table() -> _core.Collectives:
+    table = _core.Collectives(_answer)
+    # Several copies of the core may be loaded. Its bare name finds the one that the ops found.
+    table.install(ctypes.CDLL(_core.LIBRARY.name))
+    return table
 
 
 def connect(groups: Iterable[range], place: Any) -> None:
     """Makes the groups that a model's calls will name."""
     for members in groups:
         _group(members, "gloo" if isinstance(place, paddle.CPUPlace) else "nccl")
-    _library.register()
-    # Several copies of the core may be loaded. Its bare name finds the one that the ops found.
-    _TABLE.install(ctypes.CDLL(_core.LIBRARY.name))
 
 
 @contextlib.contextmanager
@@ -215,6 +217,7 @@ def together(facts: Mapping[str, Any], weight: Any) -> Iterator[None]:
             "static graph, load it in one process"
         )
     with _turn:
+        _installed_table()
         agree(facts)
         _current = _Exchange(weight.place)
         try:

@@ -1,0 +1,114 @@
+"""A model split across two ranks of one thread, beside one such rank: speed and memory."""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+import paddle_fast as pf
+from paddle_fast import _ranks
+from paddle_fast.ops import _library
+
+from .common import megabytes, print_table, processor
+
+MODEL, WIDTH, STEPS = "google-t5/t5-small", 512, 24
+SPLITS = {"One rank": (1, 1), "Tensor 2": (2, 1), "Pipeline 2": (1, 2)}
+WORKLOADS = [(1, 1), (32, 4)]  # rows and beams
+
+
+def seconds(work: Callable[[], Any], turns: int) -> float:
+    times = []
+    for _ in range(1 + turns):
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[1:])
+
+
+def speed(model: pf.Model, rows: int, beams: int) -> float:
+    ids = np.random.default_rng(0).integers(2, 32000, (rows, 32))
+    options: dict[str, Any] = {"num_beams": beams, "min_new_tokens": STEPS, "max_new_tokens": STEPS}
+    return rows * STEPS / seconds(lambda: model.generate(ids, **options), 5 if rows == 1 else 1)
+
+
+def collective_microseconds(tensor: int) -> float:
+    """The exchange that such a split makes most, of one token's hidden state."""
+    row, rank = paddle.zeros([WIDTH]), dist.get_rank()
+    if tensor > 1:
+        return 1e6 * seconds(lambda: dist.all_reduce(row), 200)
+    return 1e6 * seconds(lambda: dist.recv(row, 0) if rank else dist.send(row, 1), 200)
+
+
+def measure(output: Path, tensor: int, stages: int) -> None:
+    rank, world = _ranks.join()
+    _library.register()
+    pf.load(MODEL)  # Imports and downloads are not the model's memory.
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
+    before = megabytes("VmRSS")
+    model = pf.load(MODEL, "auto", "cpu", 1, tensor_parallel=tensor, pipeline_parallel=stages)
+    peak = megabytes("VmHWM") - before
+    figures = {
+        "memory": [sum(int(w.size) * w.element_size() for w in model._weights) / 2**20, peak],
+        "speeds": [speed(model, *workload) for workload in WORKLOADS],
+        "collective": f"{collective_microseconds(tensor):.0f}" if world > 1 else "",
+    }
+    if rank == 0:
+        output.write_text(json.dumps(figures))
+
+
+def launch(tensor: int, stages: int) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        output, script = Path(folder, "figures"), Path(folder, "rank.py")
+        script.write_text(
+            "from pathlib import Path\nfrom benchmarks.split_model import measure\n"
+            f"measure(Path({str(output)!r}), {tensor}, {stages})\n"
+        )
+        launcher = [sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1"]
+        done = subprocess.run(
+            [*launcher, "--nproc_per_node", str(tensor * stages), "--log_dir", folder, str(script)],
+            env={
+                **os.environ,
+                "GLOO_SOCKET_IFNAME": "lo",
+                "PYTHONPATH": str(Path(__file__).parents[1]),
+            },
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        if done.returncode != 0:
+            sys.exit(done.stdout)
+        return json.loads(output.read_text())
+
+
+def main() -> None:
+    found = {name: launch(*split) for name, split in SPLITS.items()}
+
+    def beside_one_rank(figures: dict[str, Any], key: str) -> list[str]:
+        pairs = zip(figures[key], found["One rank"][key], strict=True)
+        return [f"{value:.0f} ({value / alone:.2f}x)" for value, alone in pairs]
+
+    print(f"{MODEL}, one thread a rank, gloo on the loopback address, {processor()}")
+    speeds = [f"Tokens/s, batch {rows}, beam {beams}" for rows, beams in WORKLOADS]
+    print_table(
+        ["Split", *speeds, "Rank 0's weights, MB", "Its peak in loading, MB", "A collective, us"],
+        [
+            [name, *beside_one_rank(f, "speeds"), *beside_one_rank(f, "memory"), f["collective"]]
+            for name, f in found.items()
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+"""Split models in real jobs, with gloo on the loopback address, against one process."""
+
+import os
+import pickle
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_fast as pf
+
+from . import decoders, rank_job, tiny
+
+ROOT = Path(__file__).parents[1]
+
+pytestmark = pytest.mark.skipif(
+    paddle.device.cuda.device_count() > 0, reason="the launcher would give each rank a GPU"
+)
+
+
+def launch(folder, ranks, *command):
+    launcher = [sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1"]
+    return subprocess.run(
+        [*launcher, "--nproc_per_node", str(ranks), "--log_dir", folder / "log", *command],
+        env={
+            **os.environ,
+            "GLOO_SOCKET_IFNAME": "lo",
+            "PYTHONPATH": str(ROOT),
+        },
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        timeout=600,
+    )
+
+
+def run(root, ranks, *tasks):
+    """Each task's result on each rank."""
+    done = launch(root, ranks, rank_job.__file__, root, *tasks)
+    assert done.returncode == 0, done.stdout
+    return [[pickle.loads((root / f"{t}.{r}").read_bytes()) for r in range(ranks)] for t in tasks]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("ranks")
+    rank_job.EXPERTS.write_folder(root / "experts", deepspeed=True)
+    decoders.save("gemma2", root / "gemma", num_key_value_heads=1)
+    sizes = {"num_attention_heads": 3, "num_key_value_heads": 3, "num_hidden_layers": 1}
+    decoders.save("llama", root / "three heads", **sizes)
+    tiny.write_folder(root / "tiny")
+    return root
+
+
+@pytest.fixture(scope="module")
+def alone(root):
+    return rank_job.results(root)
+
+
+@pytest.fixture(scope="module")
+def two_ranks(root):
+    found = run(root, 2, "results 2 1", "results 1 2", "errors")
+    return dict(zip(["tensor", "pipeline", "errors"], found, strict=True))
+
+
+def assert_like_one_process(ranks, alone):
+    for rank in ranks[1:]:
+        for key in ("cases", "unseeded"):
+            np.testing.assert_equal(rank[key], ranks[0][key])
+    for name, (equal, close) in alone["cases"].items():
+        assert ranks[0]["cases"][name][0] == equal, name
+        np.testing.assert_allclose(ranks[0]["cases"][name][1], close, 0, 1e-4, err_msg=name)
+
+
+@pytest.mark.parametrize("kind", ["tensor", "pipeline"])
+def test_two_ranks(two_ranks, alone, kind):
+    assert_like_one_process(two_ranks[kind], alone)
+
+
+@pytest.mark.stress
+def test_two_by_two(root, alone):
+    assert_like_one_process(*run(root, 4, "results 2 2"), alone)
+
+
+def test_a_tensor_rank_keeps_little_more_than_half(two_ranks, alone):
+    for rank in two_ranks["tensor"]:
+        assert rank["sizes"]["t5"] < 0.51 * alone["sizes"]["t5"]
+        assert rank["sizes"]["FTT5"] < 0.6 * alone["sizes"]["FTT5"]
+
+
+ERRORS = {
+    "world": "tensor_parallel=2 and pipeline_parallel=2 need 4 processes, but this job has 2",
+    "heads": "3 attention heads; the number of tensor-parallel ranks, 2, must divide that",
+    "layers": "1 layers to share among 2 pipeline stages",
+    "split": "the number of tensor ranks is 1 on rank 0 and 2 on rank 1",
+    "model": "the ranks disagree: model is",
+    "inputs": r"the ranks disagree: source is \[1, 2\] with the checksum",
+    "options": "the ranks disagree: beams is 2 on rank 0 and 3 on rank 1",
+    "seed": "the ranks disagree",
+    "call": "the ranks disagree",
+    "token": "67",
+    "export": "split across ranks cannot be exported",
+    "graph": "runs only in eager mode",
+}
+
+
+def test_every_rank_gets_each_error_and_the_job_goes_on(two_ranks, alone, root):
+    for messages, afterwards in two_ranks["errors"]:
+        for name, pattern in ERRORS.items():
+            assert re.search(pattern, messages[name], re.S), messages[name]
+        assert afterwards == alone["cases"]["gemma greedy"][0]
+    assert not (root / "never").exists()
+
+
+def test_without_the_launcher(root):
+    with pytest.raises(ValueError, match=r"has 1; start it with .*launch --nproc_per_node 2"):
+        pf.load(root / "gemma", pipeline_parallel=2)
+    with pytest.raises(ValueError, match="tensor_parallel is 0"):
+        pf.load(root / "gemma", tensor_parallel=0)
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ("raises", "the second rank's own message"),
+        pytest.param("dies", "Exit code -14", marks=pytest.mark.stress),
+        pytest.param("leaves", "rank 0 cannot reach the others", marks=pytest.mark.stress),
+    ],
+)
+def test_a_failed_rank_ends_the_job(root, how, message):
+    done = launch(root, 2, rank_job.__file__, root, f"fail {how}")
+    assert done.returncode != 0
+    assert message in done.stdout, done.stdout
+    assert time.time() - (root / "failed").stat().st_mtime < 30
+
+
+@pytest.mark.stress
+def test_a_late_rank_is_waited_for(root):
+    assert run(root, 2, "late") == [[[[5]]] * 2]
+
+
+def test_the_sample(tmp_path):
+    done = launch(tmp_path, 2, ROOT / "samples" / "split_model.py", "--pipeline", "2")
+    assert done.returncode == 0, done.stdout
+    assert "\nGuten Morgen.\n" in done.stdout
