@@ -111,6 +111,8 @@ bench: .venv/.extra-bench core .venv-peer/.installed $(if $(PADDLENLP),.venv-pad
 	$(BIN)/python -m benchmarks.swap
 	$(BIN)/python -m benchmarks.experts
 	$(BIN)/python -m benchmarks.export
+	$(BIN)/python -m benchmarks.large_model
+	$(BIN)/python -m benchmarks.split_model
 	$(BIN)/python -m benchmarks.data_parallel $(MODEL) $(MODEL_TEXT)
 
 quality: .venv/.extra-test .venv/.extra-bench core .venv-peer/.installed

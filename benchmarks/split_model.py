@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -20,6 +17,7 @@ import paddle.distributed as dist
 import paddle_fast as pf
 from paddle_fast import _ranks
 from paddle_fast.ops import _library
+from tests.launcher import launch
 
 from .common import megabytes, print_table, processor
 
@@ -51,7 +49,7 @@ def collective_microseconds(tensor: int) -> float:
     return 1e6 * seconds(lambda: dist.recv(row, 0) if rank else dist.send(row, 1), 200)
 
 
-def measure(output: Path, tensor: int, stages: int) -> None:
+def measure(tensor: int, stages: int) -> None:
     rank, world = _ranks.join()
     _library.register()
     pf.load(MODEL)  # Imports and downloads are not the model's memory.
@@ -65,35 +63,21 @@ def measure(output: Path, tensor: int, stages: int) -> None:
         "collective": f"{collective_microseconds(tensor):.0f}" if world > 1 else "",
     }
     if rank == 0:
-        output.write_text(json.dumps(figures))
+        Path("figures").write_text(json.dumps(figures))
 
 
-def launch(tensor: int, stages: int) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        output, script = Path(folder, "figures"), Path(folder, "rank.py")
-        script.write_text(
-            "from pathlib import Path\nfrom benchmarks.split_model import measure\n"
-            f"measure(Path({str(output)!r}), {tensor}, {stages})\n"
-        )
-        launcher = [sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1"]
-        done = subprocess.run(
-            [*launcher, "--nproc_per_node", str(tensor * stages), "--log_dir", folder, str(script)],
-            env={
-                **os.environ,
-                "GLOO_SOCKET_IFNAME": "lo",
-                "PYTHONPATH": str(Path(__file__).parents[1]),
-            },
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
+def run(tensor: int, stages: int) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as name:
+        folder, call = Path(name), f"measure({tensor}, {stages})"
+        (folder / "rank.py").write_text(f"from benchmarks.split_model import measure\n{call}\n")
+        done = launch(folder, "rank.py", ranks=tensor * stages)
         if done.returncode != 0:
-            sys.exit(done.stdout)
-        return json.loads(output.read_text())
+            raise RuntimeError(done.stdout)
+        return json.loads((folder / "figures").read_text())
 
 
 def main() -> None:
-    found = {name: launch(*split) for name, split in SPLITS.items()}
+    found = {name: run(*split) for name, split in SPLITS.items()}
 
     def beside_one_rank(figures: dict[str, Any], key: str) -> list[str]:
         pairs = zip(figures[key], found["One rank"][key], strict=True)

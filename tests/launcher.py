@@ -15,7 +15,7 @@ def launch(folder, script, *arguments, ranks=2):
     return subprocess.run(
         list(map(str, [*launcher, script, *arguments])),
         cwd=folder,
-        env=os.environ | LOOPBACK,
+        env=os.environ | LOOPBACK | {"PYTHONPATH": str(Path(__file__).parents[1])},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

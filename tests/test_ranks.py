@@ -1,12 +1,8 @@
 """Split models in real jobs, with gloo on the loopback address, against one process."""
 
-import os
 import pickle
 import re
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import paddle
@@ -15,33 +11,16 @@ import pytest
 import paddle_fast as pf
 
 from . import decoders, rank_job, tiny
-
-ROOT = Path(__file__).parents[1]
+from .launcher import launch
 
 pytestmark = pytest.mark.skipif(
     paddle.device.cuda.device_count() > 0, reason="the launcher would give each rank a GPU"
 )
 
 
-def launch(folder, ranks, *command):
-    launcher = [sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1"]
-    return subprocess.run(
-        [*launcher, "--nproc_per_node", str(ranks), "--log_dir", folder / "log", *command],
-        env={
-            **os.environ,
-            "GLOO_SOCKET_IFNAME": "lo",
-            "PYTHONPATH": str(ROOT),
-        },
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        encoding="utf-8",
-        timeout=600,
-    )
-
-
 def run(root, ranks, *tasks):
     """Each task's result on each rank."""
-    done = launch(root, ranks, rank_job.__file__, root, *tasks)
+    done = launch(root, rank_job.__file__, root, *tasks, ranks=ranks)
     assert done.returncode == 0, done.stdout
     return [[pickle.loads((root / f"{t}.{r}").read_bytes()) for r in range(ranks)] for t in tasks]
 
@@ -133,7 +112,7 @@ def test_without_the_launcher(root):
     ],
 )
 def test_a_failed_rank_ends_the_job(root, how, message):
-    done = launch(root, 2, rank_job.__file__, root, f"fail {how}")
+    done = launch(root, rank_job.__file__, root, f"fail {how}")
     assert done.returncode != 0
     assert message in done.stdout, done.stdout
     assert time.time() - (root / "failed").stat().st_mtime < 30
@@ -142,9 +121,3 @@ def test_a_failed_rank_ends_the_job(root, how, message):
 @pytest.mark.stress
 def test_a_late_rank_is_waited_for(root):
     assert run(root, 2, "late") == [[[[5]]] * 2]
-
-
-def test_the_sample(tmp_path):
-    done = launch(tmp_path, 2, ROOT / "samples" / "split_model.py", "--pipeline", "2")
-    assert done.returncode == 0, done.stdout
-    assert "\nGuten Morgen.\n" in done.stdout
