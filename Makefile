@@ -110,6 +110,7 @@ bench: .venv/.extra-bench core .venv-peer/.installed $(if $(PADDLENLP),.venv-pad
 	$(BIN)/python -m benchmarks.faster_decoder
 	$(BIN)/python -m benchmarks.swap
 	$(BIN)/python -m benchmarks.experts
+	$(BIN)/python -m benchmarks.threads
 	$(BIN)/python -m benchmarks.export
 	$(BIN)/python -m benchmarks.large_model
 	$(BIN)/python -m benchmarks.split_model

@@ -10,6 +10,9 @@ def pytest_addoption(parser):
         default="cpu",
         help="where the tests in tests/core run",
     )
+    parser.addoption(
+        "--sanitizer", help="set by tests/core/sanitizers.py for the run that it starts"
+    )
 
 
 @pytest.fixture

@@ -3,8 +3,9 @@ import pytest
 from paddle_fast.ops import _core
 
 from ..cuda.libraries import cuda_core
+from . import sanitizers
 from .arm import ArmCore
-from .driver import Core
+from .driver import Core, HostBuffer
 
 
 def pytest_generate_tests(metafunc):
@@ -23,6 +24,9 @@ def core(request, monkeypatch):
         return ArmCore()
     monkeypatch.setenv("PADDLE_FAST_ISA", request.param)
     assert _core.describe()["isa"] == request.param
+    if kind := request.config.getoption("sanitizer"):
+        monkeypatch.setattr(HostBuffer, "GUARD", 0)  # It would hide reads beyond a buffer.
+        return Core(sanitizers.library(kind))
     return Core(_core.library_path())
 
 

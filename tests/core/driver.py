@@ -48,14 +48,14 @@ class Buffer:
 
 
 class HostBuffer(Buffer):
-    _GUARD = 256
+    GUARD = 256
 
     def __init__(self, shape, dtype):
         super().__init__(shape, dtype)
-        self._whole, address = self._memory(self.size + 2 * self._GUARD)
+        self._whole, address = self._memory(self.size + 2 * self.GUARD)
         self._whole[:] = POISON
-        self._values = self._whole[self._GUARD : -self._GUARD].view(dtype).reshape(shape)
-        self.pointer = address + self._GUARD
+        self._values = self._whole[self.GUARD :][: self.size].view(dtype).reshape(shape)
+        self.pointer = address + self.GUARD
 
     def _memory(self, size):
         array = np.empty(size, np.uint8)
@@ -68,7 +68,7 @@ class HostBuffer(Buffer):
         return self._values.copy()
 
     def check_guards(self):
-        for guard in (self._whole[: self._GUARD], self._whole[-self._GUARD :]):
+        for guard in (self._whole[: self.GUARD], self._whole[self.GUARD + self.size :]):
             assert (guard == POISON).all(), f"a write beyond a {self.dtype} {self.shape} buffer"
 
 

@@ -1,0 +1,40 @@
+"""What it costs to ask for more threads than there are cores, or to share them among callers."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import paddle_fast as pf
+
+from .common import T5_PREFIX, print_table, processor
+
+CALLS, TURNS, TARGET = 8, 3, 2
+TEXT = f"{T5_PREFIX}The house at the end of the street has been empty for years."
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="google-t5/t5-small")
+    name, cores = parser.parse_args().model, len(os.sched_getaffinity(0))
+    models = {threads: pf.load(name, device="cpu", threads=threads) for threads in (cores, 64)}
+    seconds: dict[tuple[int, int], list[float]] = {(cores, 1): [], (64, 1): [], (64, CALLS): []}
+    for _ in range(TURNS):
+        for (threads, callers), turns in seconds.items():
+            started = time.perf_counter()
+            with ThreadPoolExecutor(callers) as pool:
+                list(pool.map(models[threads].generate, [TEXT] * CALLS))
+            turns.append(time.perf_counter() - started)
+    medians = {setting: statistics.median(turns) for setting, turns in seconds.items()}
+    print(f"{name}, {CALLS} greedy calls of one sentence; {processor()}, {cores} cores")
+    print_table(
+        ["threads=", "Callers", "Time", f"Beside the first (target: {TARGET}x)"],
+        [[*key, f"{s:.2f} s", f"{s / medians[cores, 1]:.2f}x"] for key, s in medians.items()],
+    )
+
+
+if __name__ == "__main__":
+    main()

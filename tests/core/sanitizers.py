@@ -1,0 +1,46 @@
+"""Builds the CPU core with a sanitizer, and runs this folder's tests on it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from custom_ops import build
+
+# The compiler's flag, and the runtime, which has to be the first library of its process.
+KINDS = {
+    "address": ("address,undefined,float-cast-overflow", "libasan.so"),
+    "thread": ("thread", "libtsan.so"),
+}
+
+
+def library(kind):
+    return build.OBJECTS.parent / f"{kind}-sanitizer" / build.LIBRARY
+
+
+def run_tests(kind, *arguments):
+    checks, runtime = KINDS[kind]
+    flags = [f"-fsanitize={checks}", "-fno-sanitize-recover=all", "-Og", "-g1"]
+    flags.append("-D_GLIBCXX_ASSERTIONS")
+    units = [build.Unit(u.source, (*u.command, *flags)) for u in build.cpu_units(with_cuda=False)]
+    build.link(units, library(kind), flags)
+    # Python itself does not link the C++ runtime, whose `throw` the sanitizer looks up at once.
+    first = [
+        build.run([*build.compiler(), f"-print-file-name={name}"]).strip()
+        for name in (runtime, "libstdc++.so")
+    ]
+    settings = {
+        "LD_PRELOAD": " ".join(first),
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",  # Python leaks at exit.
+        "UBSAN_OPTIONS": "print_stacktrace=1",
+        "TSAN_OPTIONS": "halt_on_error=1",
+        "OPENBLAS_NUM_THREADS": "1",  # Its threads are not instrumented.
+    }
+    line = [sys.executable, "-m", "pytest", "-q", "-x", "-s", f"--sanitizer={kind}", *arguments]
+    return subprocess.run(
+        line,
+        cwd=Path(__file__).parents[2],
+        env=os.environ | settings,
+        capture_output=True,
+        text=True,
+    )

@@ -1,0 +1,41 @@
+"""Damaged calls, and calls that meet. tests/test_sanitizers.py runs these again, instrumented."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from .. import reference
+from . import fuzz, models
+
+
+@pytest.mark.parametrize(
+    ("seed", "calls"),
+    [(0, 3000), *(pytest.param(seed, 30_000, marks=pytest.mark.stress) for seed in (1, 2, 3))],
+)
+def test_fuzz(cpu_core, seed, calls, tmp_path, monkeypatch):
+    for name, limit in [("OUTPUT", 70), ("BEAMS", 70), ("MEGABYTES", 50)]:
+        monkeypatch.setenv(f"PADDLE_FAST_MAX_{name}", str(limit))
+    outcomes = fuzz.fuzz(cpu_core, seed, calls, tmp_path / "last call.txt")
+    assert min(outcomes["answered"], outcomes["ValueError"]) > calls / 10, outcomes
+    assert outcomes["FloatingPointError"]
+
+
+@pytest.mark.parametrize("rounds", [1, pytest.param(8, marks=pytest.mark.stress)])
+def test_eight_callers_share_the_workers(cpu_core, rounds):
+    """The model is wide enough for its kernels to be split among threads."""
+    model = models.translator(cpu_core, reference.random_state(0, 700, 128, 256), heads=4)
+    sources = np.random.default_rng(0).integers(3, 700, (8, 3, 12))
+
+    def search(number):
+        options = {"rule": "hugging_face", "beams": 3, "repetition_penalty": 1.2}
+        if number % 2:
+            options = {"sample": True, "top_p": 0.9, "inputs": {"seeds": np.array([number])}}
+        ids, scores = models.search(
+            cpu_core, model, sources[number], max_new_tokens=4, threads=2, **options
+        )
+        return ids, scores.tolist()
+
+    serial = list(map(search, range(8)))
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(search, [*range(8)] * rounds)) == serial * rounds

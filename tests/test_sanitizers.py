@@ -1,0 +1,30 @@
+"""The core under AddressSanitizer with UndefinedBehaviorSanitizer, and under ThreadSanitizer."""
+
+import pytest
+
+from .core.sanitizers import run_tests
+
+HOSTILE = "tests/core/test_hostile_calls.py"
+
+
+def long(*arguments):
+    return pytest.param(*arguments, marks=pytest.mark.stress)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [
+        ("address", [HOSTILE, "-k", "fuzz"]),
+        ("thread", [HOSTILE, "-k", "callers"]),
+        long("address", ["tests/core"]),
+        long("address", [HOSTILE, "-m", "stress"]),
+        long("thread", ["tests/core", "-k", "not fuzz"]),
+        long("thread", [HOSTILE, "-k", "callers", "-m", "stress"]),
+    ],
+    ids=str,
+)
+def test_clean(kind, arguments, tmp_path):
+    done = run_tests(kind, f"--basetemp={tmp_path}", *arguments)
+    notes = sorted(tmp_path.glob("*/last call.txt"), key=lambda note: note.stat().st_mtime)
+    last = notes[-1].read_text().strip() if notes else ""
+    assert done.returncode == 0, "\n".join([done.stdout[-4000:], done.stderr[:6000], last])
