@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import paddle_fast as pf
-from paddle_fast import _refill
+from paddle_fast.generation import _refill
 
 from . import large_model
 from .common import LANGUAGE_MODEL, T5_PREFIX, TRANSLATOR, print_table, processor, sample_lines
@@ -85,15 +85,15 @@ def stream_cases(lines: list[str], threads: int) -> Iterator[Case]:
 def refill_cases(lines: list[str], threads: int) -> Iterator[Case]:
     """Against batches of 32 sorted lines."""
     model = pf.load(TRANSLATOR, device="cpu", threads=threads)
-    assert model._tokenizer is not None
-    sources = sorted((model._tokenizer.encode(T5_PREFIX + line) for line in lines), key=len)
+    assert model._loaded.tokenizer is not None
+    sources = sorted((model._loaded.tokenizer.encode(T5_PREFIX + line) for line in lines), key=len)
 
     def batches(beams: int) -> object:
         starts = range(0, len(sources), 32)
         return [model.generate(sources[i : i + 32], num_beams=beams) for i in starts]
 
     def refilled(beams: int) -> object:
-        return list(_refill.decode(model, dict(enumerate(sources)), {"num_beams": beams}))
+        return list(_refill.decode(model._loaded, dict(enumerate(sources)), {"num_beams": beams}))
 
     for beams in (1, 4):
         name = f"Refilling: t5-small, {len(lines)} lines, beam {beams}"

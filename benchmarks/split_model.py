@@ -58,7 +58,10 @@ def measure(tensor: int, stages: int) -> None:
     model = pf.load(MODEL, "auto", "cpu", 1, tensor_parallel=tensor, pipeline_parallel=stages)
     peak = megabytes("VmHWM") - before
     figures = {
-        "memory": [sum(int(w.size) * w.element_size() for w in model._weights) / 2**20, peak],
+        "memory": [
+            sum(int(w.size) * w.element_size() for w in model._loaded.weights) / 2**20,
+            peak,
+        ],
         "speeds": [speed(model, *workload) for workload in WORKLOADS],
         "collective": f"{collective_microseconds(tensor):.0f}" if world > 1 else "",
     }

@@ -11,11 +11,11 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._conversation import Conversation
     from ._export import export
     from ._model import Model, load
-    from ._results import Generation
-    from ._stream import Token
+    from .generation._conversation import Conversation
+    from .generation._results import Generation
+    from .generation._stream import Token
     from .layers._decoder import (
         InferTransformerDecoder,
         get_op_cache_config,
@@ -58,7 +58,7 @@ __all__ = [
 # Imported on first use: the core, and the command's help and diagnosis, work without Paddle.
 _HOMES = [
     "._model",
-    "._stream",
+    ".generation._stream",
     "._export",
     ".layers._swap",
     ".layers._decoder",

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 import paddle_fast
 
-from . import _doctor, _files, _flags, _terminal, _translate
+from .command import _doctor, _files, _flags, _terminal
 from .models._packing import PRECISIONS
 
 
@@ -34,13 +34,14 @@ def _load(arguments: argparse.Namespace) -> paddle_fast.Model:
 
 def _run_translate(arguments: argparse.Namespace) -> None:
     paddle_fast._require_paddle()
-    from . import _job, _ranks
+    from . import _ranks
+    from .command import _job, _translate
 
     rank, world = _ranks.join()
     if world > 1 and not (arguments.input and arguments.output):
         raise ValueError(f"a job of {world} ranks needs --input and --output")
     lines = _files.read_lines(arguments.input, arguments.encoding)
-    model = _load(arguments)
+    model = _load(arguments)._loaded
     prefix = _translate.task_prefix(model, arguments.to)
     report = _job.run(model, lines, prefix, _flags.options(arguments), arguments.output)
     if rank > 0:

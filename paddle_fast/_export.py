@@ -11,25 +11,26 @@ import numpy as np
 import paddle
 from paddle.static import InputSpec
 
-from . import _options
 from ._model import Model
 from ._tensors import dtype_name
-from .layers._fused import untranslated
+from .generation import _options
+from .generation._loaded import Loaded
 from .models._exported import GRAPH, MANIFEST, write_manifest
 from .ops import _library
 from .ops._calls import Tensor, fusion_decoding
+from .ops._tracing import untranslated
 
 
-def _table(model: Model, search: _options.Search) -> dict[str, Tensor]:
-    return model._token_table if search.reads_text else {}
+def _table(model: Loaded, search: _options.Search) -> dict[str, Tensor]:
+    return model.token_table if search.reads_text else {}
 
 
 class _Graph(paddle.nn.Layer):
-    def __init__(self, model: Model, search: _options.Search) -> None:
+    def __init__(self, model: Loaded, search: _options.Search) -> None:
         super().__init__()
-        self._description, self._search = model._description, search
+        self._description, self._search = model.description, search
         self._table = list(_table(model, search))
-        for number, weight in enumerate([*model._weights, *_table(model, search).values()]):
+        for number, weight in enumerate([*model.weights, *_table(model, search).values()]):
             # Paddle stores tensors in the order of their names, and `load` relies on that.
             shared = weight.detach()
             shared.name = f"weight_{number:06}"
@@ -58,7 +59,7 @@ class _Graph(paddle.nn.Layer):
 def _checked(model: Model, options: dict[str, Any]) -> _options.Search:
     for name in {"seed", "prefix_ids", "inputs_embeds", "output_attentions"} & set(options):
         raise TypeError(f"{name} belongs to one call of generate, so it cannot be exported")
-    search = _options.resolve(model._profile, options)
+    search = _options.resolve(model._loaded.profile, options)
     for name in search.varying:
         raise ValueError(f"{name} differs by row, but an exported graph takes any batch")
     # The core has rules of its own, which would otherwise speak only once the graph is deployed.
@@ -66,7 +67,7 @@ def _checked(model: Model, options: dict[str, Any]) -> _options.Search:
     return search
 
 
-def _write(model: Model, search: _options.Search, options: dict[str, Any], folder: Path) -> None:
+def _write(model: Loaded, search: _options.Search, options: dict[str, Any], folder: Path) -> None:
     specs = [InputSpec([None, None], "int64", name) for name in ("input_ids", "attention_mask")]
     if search.sample:
         specs.append(InputSpec([1], "int64", "seed"))
@@ -74,12 +75,12 @@ def _write(model: Model, search: _options.Search, options: dict[str, Any], folde
     _library.copy_library(folder)
     write_manifest(
         folder,
-        _options.with_defaults(model._profile, options),
+        _options.with_defaults(model.profile, options),
         paddle_build=_library.paddle_build(),
-        precision=model._precision,
-        tokenizer=model._tokenizer.save(folder) if model._tokenizer else None,
-        description=model._description,
-        weights=[[dtype_name(weight), *weight.shape] for weight in model._weights],
+        precision=model.precision,
+        tokenizer=model.tokenizer.save(folder) if model.tokenizer else None,
+        description=model.description,
+        weights=[[dtype_name(weight), *weight.shape] for weight in model.weights],
         token_table=[t.numpy().nbytes for t in _table(model, search).values()],
     )
 
@@ -95,7 +96,7 @@ def export(model: Model, folder: str | os.PathLike[str], **options: Any) -> None
             f"the model is a {type(model).__name__}; export takes what paddle_fast.load returns. "
             "Save a layer with paddle.jit.save"
         )
-    if model._profile.split:
+    if model._loaded.profile.split:
         raise ValueError(
             "a model that is split across ranks cannot be exported; load it in one process for that"
         )
@@ -108,7 +109,7 @@ def export(model: Model, folder: str | os.PathLike[str], **options: Any) -> None
     ):
         raise FileExistsError(f"{folder} holds other files; export to a new or empty folder")
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
-        _write(model, search, options, Path(staging))
+        _write(model._loaded, search, options, Path(staging))
         # Another Paddle's graph has other suffixes, and would be left beside the new weights.
         for suffix in ("json", "pdmodel", "pdiparams.info"):
             (folder / f"{GRAPH}.{suffix}").unlink(missing_ok=True)

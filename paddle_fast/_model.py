@@ -10,21 +10,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import paddle
 
-from . import _checks, _decoding, _inputs, _options, _ranks, _stream
-from ._conversation import Conversation
-from ._own_loop import OwnLoop
-from ._results import Generation, collect, trimmed
-from ._tensors import place_of, to_tensor
-from .models._checkpoint import Profile
+from . import _checks, _ranks
+from ._tensors import to_tensor
+from .generation import _decoding, _inputs, _options, _stream
+from .generation._conversation import Conversation
+from .generation._loaded import Loaded
+from .generation._own_loop import OwnLoop
+from .generation._results import Generation, collect, trimmed
 from .models._description import serialise
 from .models._exported import MANIFEST, Exported
 from .models._locate import find_folder, read_checkpoint
 from .models._packing import PRECISIONS, check_names, pack
 from .models._split import Pieces, share
-from .models._tokenizers import Tokenizer
 from .ops import _core, _library
 from .ops._calls import Tensor
 
@@ -32,21 +31,8 @@ from .ops._calls import Tensor
 class Model:
     """A loaded checkpoint, made by `load`. Threads may share one."""
 
-    def __init__(
-        self,
-        description: str,
-        weights: list[Tensor],
-        profile: Profile,
-        tokenizer: Tokenizer | None,
-        precision: str,
-        threads: int | None,
-    ) -> None:
-        self._description = description
-        self._weights = weights
-        self._profile = profile
-        self._tokenizer = tokenizer
-        self._precision = precision
-        self._threads = threads
+    def __init__(self, loaded: Loaded) -> None:
+        self._loaded = loaded
 
     def generate(
         self,
@@ -61,13 +47,17 @@ class Model:
 
         The options have Hugging Face's names and meanings; docs/generation.md lists them.
         """
-        if _checks.flag("output_attentions", output_attentions) and self._profile.decoder_only:
+        if (
+            _checks.flag("output_attentions", output_attentions)
+            and self._loaded.profile.decoder_only
+        ):
             raise ValueError(
                 "output_attentions=True would have no effect: this model has no cross-attention"
             )
-        sources = _decoding.read_sources(self, inputs, attention_mask, inputs_embeds)
-        request = _decoding.prepare(self._profile, sources, options)
-        return collect(self, request, _decoding.Run(self, request).finish(), output_attentions)
+        sources = _decoding.read_sources(self._loaded, inputs, attention_mask, inputs_embeds)
+        request = _decoding.prepare(self._loaded.profile, sources, options)
+        decoded = _decoding.Run(self._loaded, request).finish()
+        return collect(self._loaded, request, decoded, output_attentions)
 
     def stream(
         self,
@@ -78,23 +68,25 @@ class Model:
         **options: Any,
     ) -> Generator[_stream.Token, None, None]:
         """Yields the tokens of `generate` as they are made. It works only while it is read."""
-        profile = _options.with_one_hypothesis(self._profile, options, "a stream")
-        sources = _decoding.read_sources(self, inputs, attention_mask, inputs_embeds)
+        profile = _options.with_one_hypothesis(self._loaded.profile, options, "a stream")
+        sources = _decoding.read_sources(self._loaded, inputs, attention_mask, inputs_embeds)
         request = _decoding.prepare(profile, sources, options)
-        slices = _decoding.Run(self, request).slices(_stream.SLICE_MS)
-        return _stream.tokens(slices, len(sources["source"]), self._tokenizer)
+        slices = _decoding.Run(self._loaded, request).slices(_stream.SLICE_MS)
+        return _stream.tokens(slices, len(sources["source"]), self._loaded.tokenizer)
 
     def conversation(self, messages: Any = ()) -> Conversation:
         """A chat that starts from `messages`, and keeps its cache from turn to turn."""
-        return Conversation(self, messages)
+        return Conversation(self._loaded, messages)
 
     def score(
         self, sources: Any, targets: Any, attention_mask: Any = None, *, inputs_embeds: Any = None
     ) -> list[list[float]]:
         """The log-probability of each token of each target, given its source, in one pass."""
-        arrays = _decoding.read_sources(self, sources, attention_mask, inputs_embeds)
-        ids = _inputs.read_targets(targets, len(arrays["source"]), self._profile, self._tokenizer)
-        values, _ = _decoding.score(self, arrays, ids[:, None])
+        arrays = _decoding.read_sources(self._loaded, sources, attention_mask, inputs_embeds)
+        ids = _inputs.read_targets(
+            targets, len(arrays["source"]), self._loaded.profile, self._loaded.tokenizer
+        )
+        values, _ = _decoding.score(self._loaded, arrays, ids[:, None])
         return trimmed(values.numpy(), (ids != -1).sum(1))
 
     def __call__(self, tokens: Any, mask: Any = None, input_pos: Any = None) -> Tensor:
@@ -113,16 +105,7 @@ class Model:
 
     @functools.cached_property
     def _own_loop(self) -> OwnLoop:
-        return OwnLoop(self._description, self._weights, self._profile, self._threads)
-
-    @functools.cached_property
-    def _token_table(self) -> dict[str, Tensor]:
-        """Each token's bytes, end to end, in which the core looks for stop strings."""
-        reader = _inputs.require_tokenizer(self._tokenizer, "it cannot look for stop_strings")
-        spellings, place = reader.spell(self._profile.vocabulary), place_of(self._weights[0])
-        starts = np.cumsum([0, *map(len, spellings)]).astype(np.int32)
-        data = np.frombuffer(bytearray().join(spellings), np.uint8)
-        return {"token_bytes": to_tensor(data, place), "token_starts": to_tensor(starts, place)}
+        return OwnLoop(self._loaded)
 
 
 def load(
@@ -153,7 +136,7 @@ def load(
                 f"{folder} is an export, whose packed weights cannot be split across ranks; load "
                 "the checkpoint that it was made from"
             )
-        return _load_exported(folder, precision, place, threads)
+        return Model(_load_exported(folder, precision, place, threads))
     checkpoint = read_checkpoint(folder)
     description, weights = serialise(checkpoint.records)
     needed = [name for weight in weights for name in weight.names]
@@ -167,10 +150,10 @@ def load(
     arrays = pack(weights, Pieces(checkpoint.tensors), stored)
     tensors = [to_tensor(array, place) for array in arrays]
     profile = replace(checkpoint.profile, split=split.world > 1)
-    return Model(description, tensors, profile, checkpoint.tokenizer, precision, threads)
+    return Model(Loaded(description, tensors, profile, checkpoint.tokenizer, precision, threads))
 
 
-def _load_exported(folder: Path, precision: str, place: Any, threads: int | None) -> Model:
+def _load_exported(folder: Path, precision: str, place: Any, threads: int | None) -> Loaded:
     exported = Exported(folder)
     if precision not in ("auto", exported.precision):
         raise ValueError(
@@ -182,7 +165,7 @@ def _load_exported(folder: Path, precision: str, place: Any, threads: int | None
     same_release = core.is_file() and filecmp.cmp(core, _core.library_path(), shallow=False)
     _library.register(folder / _library.OP_LIBRARY if same_release else None)
     tensors = [to_tensor(array, place) for array in exported.weights()]
-    return Model(
+    return Loaded(
         exported.description,
         tensors,
         exported.profile,

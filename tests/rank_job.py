@@ -74,7 +74,7 @@ def results(root, tensor=1, stages=1):
         whole(tokens(IDS), None, 1, 6, 5, 0.0, random_seed=None)[0].tolist(),
     ]
     sizes = {
-        "t5": sum(w.size * w.element_size() for w in models["t5"]._weights),
+        "t5": sum(w.size * w.element_size() for w in models["t5"]._loaded.weights),
         "FTT5": sum(p.size for p in whole.parameters()),
     }
     return {"cases": found, "unseeded": unseeded, "sizes": {k: int(n) for k, n in sizes.items()}}

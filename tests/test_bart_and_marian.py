@@ -109,9 +109,9 @@ def test_marian_text_also_after_export(tmp_path):
     expected = [[text] for text in tokenizer.batch_decode(made, skip_special_tokens=True)]
 
     ours = pf.load(tmp_path)
-    assert list(map(ours._tokenizer.encode, texts)) == tokenizer(texts).input_ids
+    assert list(map(ours._loaded.tokenizer.encode, texts)) == tokenizer(texts).input_ids
     everything = list(range(len(ids)))
-    assert ours._tokenizer.decode(everything) == tokenizer.decode(
+    assert ours._loaded.tokenizer.decode(everything) == tokenizer.decode(
         everything, skip_special_tokens=True
     )
     assert ours.generate(texts).texts == expected
@@ -128,7 +128,7 @@ def assert_same_summaries(articles, **options):
     ours, theirs = pf.load(name), CLASSES["bart"].from_pretrained(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     sources = tokenizer(articles).input_ids
-    assert list(map(ours._tokenizer.encode, articles)) == sources
+    assert list(map(ours._loaded.tokenizer.encode, articles)) == sources
     result = assert_same_generation(ours, theirs, sources, **options)
     best = [row[0] for row in result.sequences]
     assert [row[0] for row in result.texts] == tokenizer.batch_decode(best, True)

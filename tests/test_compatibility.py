@@ -11,7 +11,8 @@ import paddle
 import pytest
 
 import paddle_fast as pf
-from paddle_fast import _cli, _options
+from paddle_fast import _cli
+from paddle_fast.generation import _options
 from paddle_fast.ops import _library
 
 from . import tiny

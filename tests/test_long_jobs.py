@@ -5,7 +5,8 @@ import time
 import paddle
 import pytest
 
-from paddle_fast import _cli, _job
+from paddle_fast import _cli
+from paddle_fast.command import _job
 
 from . import tiny
 from .launcher import COMMAND, launch
@@ -92,7 +93,9 @@ def test_other_options_or_weights_start_again(run, tiny_folder):
 # The second rank is killed when it has finished its first lines.
 KILLED = """
 import os, pathlib, signal
-from paddle_fast import _cli, _journal, _refill
+from paddle_fast import _cli
+from paddle_fast.command import _journal
+from paddle_fast.generation import _refill
 
 def add(journal, entries, add=_journal.Journal.add):
     add(journal, entries)

@@ -11,7 +11,7 @@ import paddle
 import pytest
 
 import paddle_fast as pf
-from paddle_fast import _decoding
+from paddle_fast.generation import _decoding
 
 from . import reference, tiny
 

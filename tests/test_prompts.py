@@ -13,7 +13,8 @@ import tokenizers
 import transformers
 
 import paddle_fast as pf
-from paddle_fast import _cli, _decoding, _refill, _stream
+from paddle_fast import _cli
+from paddle_fast.generation import _decoding, _refill, _stream
 
 from . import decoders, tiny
 from .hugging_face import assert_same_generation

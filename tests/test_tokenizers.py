@@ -1,6 +1,6 @@
 import json
 
-from paddle_fast._stream import Speller
+from paddle_fast.generation._stream import Speller
 from paddle_fast.models._tokenizers import JsonTokenizer
 
 

@@ -4,7 +4,9 @@ import sys
 import pytest
 
 import paddle_fast as pf
-from paddle_fast import _cli, _decoding, _flags, _options, _refill
+from paddle_fast import _cli
+from paddle_fast.command import _flags
+from paddle_fast.generation import _decoding, _options, _refill
 
 from . import tiny
 

@@ -15,7 +15,8 @@ from ..models._description import Record
 from ..models._packing import DTYPES
 from ..ops import _library
 from ..ops._calls import Plane, Tensor, fusion_decoder, fusion_forward
-from ._fused import FusedLayer, untranslated
+from ..ops._tracing import untranslated
+from ._fused import FusedLayer
 from ._inspect import describe_stack
 from ._weights import LayerWeights
 

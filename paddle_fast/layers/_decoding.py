@@ -10,7 +10,8 @@ from .._tensors import require_tensor
 from ..models import _description, _transformer
 from ..models._description import Record
 from ..ops._calls import Tensor
-from ._fused import FusedLayer, untranslated
+from ..ops._tracing import untranslated
+from ._fused import FusedLayer
 from ._inspect import describe_stack, require_plain
 from ._search import by_strategy
 from ._weights import LayerWeights

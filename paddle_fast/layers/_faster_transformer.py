@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..ops._calls import Tensor
-from ._fused import untranslated
+from ..ops._tracing import untranslated
 from ._search import by_strategy
 from ._translation_model import TranslationModel
 from ._weights import LayerWeights

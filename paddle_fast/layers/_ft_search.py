@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import paddle
 
-from .. import _checks, _inputs, _options
-from .._decoding import draw_seed
-from .._options import listed
+from .. import _checks
 from .._tensors import constant, is_tensor, without_gradient
+from ..generation import _inputs, _options
+from ..generation._decoding import draw_seed
+from ..generation._options import listed
 from ..models._checkpoint import Profile
 from ..ops._calls import Tensor, fusion_decoding, fusion_score
 from ._search import draw_seeds

@@ -16,9 +16,9 @@ from ..models._checkpoint import Profile
 from ..models._description import serialise
 from ..models._ft_layout import SLOTS
 from ..ops._calls import Tensor, fusion_forward
+from ..ops._tracing import untranslated
 from ._ft_search import Arguments
 from ._ft_stack import StackLayer, read_entries, read_stack
-from ._fused import untranslated
 
 
 def _tensor(name: str, value: Any, rank: int, like: Tensor) -> Tensor:

@@ -12,8 +12,8 @@ from paddle import nn
 
 from .. import _checks
 from ..ops._calls import Tensor
+from ..ops._tracing import untranslated
 from ._faster_transformer import FasterTransformer
-from ._fused import untranslated
 from ._search import SearchSettings, beam_search
 from ._translation_model import TranslationModel
 from ._weights import LayerWeights

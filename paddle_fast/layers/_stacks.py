@@ -11,7 +11,8 @@ from paddle import nn
 from .._tensors import require_tensor, shape_of, zeros
 from ..models._description import Record
 from ..ops._calls import Plane, Tensor, fusion_forward
-from ._fused import FusedLayer, untranslated
+from ..ops._tracing import untranslated
+from ._fused import FusedLayer
 from ._growing_cache import filled_part, with_room
 from ._inspect import describe_encoder_layer, describe_stack
 

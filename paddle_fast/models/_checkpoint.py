@@ -11,6 +11,28 @@ import numpy as np
 from ._description import Record
 from ._tokenizers import Tokenizer
 
+# generate's options, each with its value when neither the caller nor the checkpoint gives one.
+OPTIONS: dict[str, Any] = {
+    "max_new_tokens": 256,
+    "min_new_tokens": 0,
+    "eos_token_id": [],
+    "num_return_sequences": 1,
+    "num_beams": 1,
+    "length_penalty": 1.0,
+    "early_stopping": False,
+    "diversity_rate": 0.0,
+    "do_sample": False,
+    "temperature": 1.0,
+    "top_k": 50,
+    "top_p": 1.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "no_repeat_ngram_size": 0,
+    "bad_words_ids": [],
+    "stop_words_ids": [],
+    "stop_strings": [],
+}
+
 
 @dataclass(frozen=True)
 class Profile:

@@ -11,8 +11,7 @@ import numpy as np
 import safetensors
 
 from .. import _checks
-from .._options import OPTIONS
-from ._checkpoint import Checkpoint, Profile
+from ._checkpoint import OPTIONS, Checkpoint, Profile
 from ._config import Config
 from ._description import Record
 from ._tokenizers import JsonTokenizer

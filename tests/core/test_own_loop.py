@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from paddle_fast import _passes
+from paddle_fast.generation import _passes
 from paddle_fast.models._locate import read_checkpoint
 from paddle_fast.ops._records import number_inputs, record
 

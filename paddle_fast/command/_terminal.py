@@ -7,11 +7,11 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from . import _inputs, _options
+from ..generation import _inputs, _options
 
 if TYPE_CHECKING:
-    from ._model import Model
-    from ._stream import Token
+    from .._model import Model
+    from ..generation._stream import Token
 
 
 def _write(text: str) -> None:
@@ -29,8 +29,8 @@ def _show(tokens: Iterable[Token]) -> None:
 
 def reply(model: Model, inputs: Any, options: Mapping[str, Any]) -> None:
     """Several hypotheses cannot be streamed, so they are shown at the end."""
-    tokenizer = _inputs.require_tokenizer(model._tokenizer, "it cannot read text")
-    search = _options.resolve(model._profile, _options.without_inputs(options))
+    tokenizer = _inputs.require_tokenizer(model._loaded.tokenizer, "it cannot read text")
+    search = _options.resolve(model._loaded.profile, options)
     if search.copies == search.fields["beams"] == 1:
         _show(model.stream(inputs, **options))
     else:

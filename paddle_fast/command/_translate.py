@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from . import _inputs, _options
-from .ops import _core
-
-if TYPE_CHECKING:
-    from ._model import Model
+from ..generation import _inputs, _options, _refill
+from ..generation._loaded import Loaded
+from ..ops import _core
 
 
 @dataclass(frozen=True)
@@ -22,9 +20,9 @@ class Translation:
     cut_off: bool  # The best one reached the length limit.
 
 
-def task_prefix(model: Model, language: str | None) -> str:
+def task_prefix(model: Loaded, language: str | None) -> str:
     """What goes before each line. A model that has prefixes translates to German unless told."""
-    prefixes = model._profile.task_prefixes
+    prefixes = model.profile.task_prefixes
     if language == "none" or (language is None and not prefixes):
         return ""
     if language is None:
@@ -37,15 +35,13 @@ def task_prefix(model: Model, language: str | None) -> str:
 
 
 def translate(
-    model: Model, lines: Mapping[int, str], prefix: str, options: Mapping[str, Any]
+    model: Loaded, lines: Mapping[int, str], prefix: str, options: Mapping[str, Any]
 ) -> Iterator[dict[int, Translation]]:
     """Yields the lines, by their numbers, as they finish. Blank lines stay blank."""
-    from . import _refill  # It imports Paddle, which the command's help does without.
-
-    profile = model._profile
-    tokenizer = _inputs.require_tokenizer(model._tokenizer, "it cannot read text")
+    profile = model.profile
+    tokenizer = _inputs.require_tokenizer(model.tokenizer, "it cannot read text")
     options = {"num_return_sequences": 1, **options}
-    fields = _options.resolve(profile, _options.without_inputs(options)).fields
+    fields = _options.resolve(profile, options).fields
     sources = {n: tokenizer.encode(prefix + line) for n, line in lines.items() if line.strip()}
     _core.check_lengths("SOURCE", {f"line {n}": len(ids) for n, ids in sources.items()})
     for number, ids in sources.items():

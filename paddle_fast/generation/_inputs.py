@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from . import _checks, _options
-from .models._checkpoint import Profile
-from .models._packing import DTYPES
-from .models._tokenizers import Tokenizer
-from .ops import _core
+from .. import _checks
+from ..models._checkpoint import Profile
+from ..models._packing import DTYPES
+from ..models._tokenizers import Tokenizer
+from ..ops import _core
+from . import _options
 
 _FORMS = "strings, lists of ids, or an integer tensor [batch, length]"
 

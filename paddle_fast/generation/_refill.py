@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from . import _decoding, _inputs, _options, _results
-
-if TYPE_CHECKING:
-    from ._model import Model
+from ._loaded import Loaded
 
 # Rows per step. Beyond about this many a CPU is bound by arithmetic, and only memory grows.
 _BATCH_ROWS = 128
@@ -43,7 +41,7 @@ def sittings(
 
 
 def _sit(
-    model: Model,
+    model: Loaded,
     sources: Mapping[int, Sequence[int]],
     keys: list[int],
     seats: int,
@@ -57,11 +55,11 @@ def _sit(
         return np.pad(array, [(0, 0), (0, width - array.shape[1])])
 
     def request() -> _decoding.Request:
-        ids, mask = _inputs.ragged([sources[key] for key in seated], model._profile)
+        ids, mask = _inputs.ragged([sources[key] for key in seated], model.profile)
         seed = options.get("seed")
         seeds = None if seed is None else [(seed + key) % 2**64 for key in seated]
         arrays = {"source": widened(ids), "source_mask": widened(mask)}
-        return _decoding.prepare(model._profile, arrays, {**options, "seed": seeds})
+        return _decoding.prepare(model.profile, arrays, {**options, "seed": seeds})
 
     first = request()
     copies, returned = first.search.copies, first.search.fields["returned"]
@@ -87,17 +85,17 @@ def _sit(
 
 
 def decode(
-    model: Model, sources: Mapping[int, Sequence[int]], options: Mapping[str, Any]
+    model: Loaded, sources: Mapping[int, Sequence[int]], options: Mapping[str, Any]
 ) -> Iterator[Finished]:
     """Yields sources as they finish. `options` are generate's, the same for every source.
 
     A source samples with the seed plus its key, so the others make no difference to it.
     """
-    search = _options.resolve(model._profile, _options.without_inputs(options))
+    search = _options.resolve(model.profile, options)
     if search.sample and options.get("seed") is None:
-        options = {**options, "seed": _decoding.draw_seed(model._profile)}
+        options = {**options, "seed": _decoding.draw_seed(model.profile)}
     rows = max(1, _BATCH_ROWS // (search.fields["beams"] * search.copies))
     lengths = {key: len(ids) for key, ids in sources.items()}
     # The core refills the rows of an encoder, not prompts.
-    for keys, seats in sittings(lengths, rows, refill=not model._profile.decoder_only):
+    for keys, seats in sittings(lengths, rows, refill=not model.profile.decoder_only):
         yield from _sit(model, sources, keys, seats, options)

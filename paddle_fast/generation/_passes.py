@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .models._checkpoint import Profile
-from .ops._records import read_records
+from ..models._checkpoint import Profile
+from ..ops._records import read_records
 
 
 class Pass(NamedTuple):

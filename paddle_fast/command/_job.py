@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from . import _files, _ranks
+from .. import _ranks
+from ..generation._loaded import Loaded
+from ..ops import _collectives
+from . import _files
 from ._journal import Journal
-from ._model import Model
 from ._translate import Translation, translate
-from .ops import _collectives
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,10 @@ class Report:
     cut_off: list[int]  # numbers of the lines that reached the length limit
 
 
-def _identity(model: Model) -> str:
+def _identity(model: Loaded) -> str:
     """Tells a model from another, and from its own next checkpoint."""
-    digest = hashlib.sha256(f"{model._description}{model._profile}".encode())
-    for weight in model._weights:
+    digest = hashlib.sha256(f"{model.description}{model.profile}".encode())
+    for weight in model.weights:
         digest.update(weight._slice(0, 1).numpy().tobytes())
     return digest.hexdigest()
 
@@ -44,7 +45,11 @@ def _of_all_ranks(own: dict[str, Any], world: int) -> dict[str, Any]:
 
 
 def run(
-    model: Model, lines: Sequence[str], prefix: str, options: Mapping[str, Any], output: Path | None
+    model: Loaded,
+    lines: Sequence[str],
+    prefix: str,
+    options: Mapping[str, Any],
+    output: Path | None,
 ) -> Report:
     """Every rank has all the lines, and the first writes all the output."""
     rank, world = _ranks.join()

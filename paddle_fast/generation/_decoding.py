@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import paddle
 
+from ..models._checkpoint import Profile
+from ..ops._calls import Decoded, fusion_decoding, fusion_score
+from ..ops._collectives import agree
 from . import _inputs, _options
-from ._tensors import place_of, to_tensor
-from .models._checkpoint import Profile
-from .ops._calls import Decoded, fusion_decoding, fusion_score
-from .ops._collectives import agree
-
-if TYPE_CHECKING:
-    from ._caches import Caches
-    from ._model import Model
+from ._caches import Caches
+from ._loaded import Loaded
 
 # A generation returns to Python about this often, so that Ctrl-C is noticed.
 SLICE_MS = 250
@@ -35,11 +33,11 @@ class Request:
         return len(self.arrays["source"]) // self.search.copies
 
 
-def read_sources(model: Model, inputs: Any, mask: Any, embeds: Any) -> Arrays:
+def read_sources(model: Loaded, inputs: Any, mask: Any, embeds: Any) -> Arrays:
     if embeds is None:
-        source, keep = _inputs.read_sources(inputs, mask, model._profile, model._tokenizer)
+        source, keep = _inputs.read_sources(inputs, mask, model.profile, model.tokenizer)
     elif inputs is None:
-        source, keep = _inputs.read_embeddings(embeds, mask, model._profile)
+        source, keep = _inputs.read_embeddings(embeds, mask, model.profile)
     else:
         raise ValueError("inputs and inputs_embeds are both given; give one of them")
     return {"source": source, "source_mask": keep}
@@ -67,7 +65,7 @@ def _require_room(profile: Profile, mask: np.ndarray, fields: Mapping[str, Any],
 def prepare(profile: Profile, sources: Arrays, options: Mapping[str, Any]) -> Request:
     """`options` are generate's, with `prefix_ids` and `seed`."""
     batch, prefix_ids, seed = len(sources["source"]), options.get("prefix_ids"), options.get("seed")
-    search = _options.resolve(profile, _options.without_inputs(options), batch)
+    search = _options.resolve(profile, options, batch)
     arrays, fields = dict(sources), dict(search.fields)
     if prefix_ids is not None:
         arrays["prefix"] = _inputs.read_prefixes(prefix_ids, batch, profile.vocabulary)
@@ -86,31 +84,26 @@ def prepare(profile: Profile, sources: Arrays, options: Mapping[str, Any]) -> Re
     return Request(arrays, replace(search, fields=fields))
 
 
-def _tensors(model: Model, arrays: Arrays) -> dict[str, Any]:
-    place = place_of(model._weights[0])
-    return {name: to_tensor(array, place) for name, array in arrays.items()}
-
-
 class Run:
     """A generation in progress. Nothing is computed between its slices."""
 
     def __init__(
-        self, model: Model, request: Request, caches: Caches | None = None, **fields: Any
+        self, model: Loaded, request: Request, caches: Caches | None = None, **fields: Any
     ) -> None:
         self._model = model
         self._caches = (caches.tensors, caches.planes) if caches else ()
-        self._fields = {**request.search.fields, "threads": model._threads, **fields}
-        self._tensors = _tensors(model, request.arrays)
+        self._fields = {**request.search.fields, "threads": model.threads, **fields}
+        self._tensors = model.tensors(request.arrays)
         if request.search.reads_text:
-            self._tensors |= model._token_table
+            self._tensors |= model.token_table
 
     def bring(self, arrays: Arrays) -> None:
-        self._tensors |= _tensors(self._model, arrays)
+        self._tensors |= self._model.tensors(arrays)
 
     def advance(self, slice_ms: int, **fields: Any) -> Decoded:
         model, fields = self._model, {**self._fields, "slice_ms": slice_ms, **fields}
         decoded = fusion_decoding(
-            model._description, model._weights, self._tensors, fields, *self._caches
+            model.description, model.weights, self._tensors, fields, *self._caches
         )
         self._tensors.setdefault("state", decoded.state)
         return decoded
@@ -122,19 +115,17 @@ class Run:
                 return
 
     def finish(self) -> Decoded:
-        while (decoded := self.advance(SLICE_MS)).running.numpy().any():
-            pass
-        return decoded
+        return deque(self.slices(SLICE_MS), maxlen=1).pop()
 
 
 def score(
-    model: Model, arrays: Arrays, targets: np.ndarray, attentions: bool = False
+    model: Loaded, arrays: Arrays, targets: np.ndarray, attentions: bool = False
 ) -> tuple[Any, Any]:
     """The log-probabilities of `targets` [B, K, T] and, on request, their cross attentions."""
     given = {"source": arrays["source"], "source_mask": arrays["source_mask"], "target": targets}
     fields = {
-        "start_id": model._profile.start_id,
+        "start_id": model.profile.start_id,
         "attentions": attentions,
-        "threads": model._threads,
+        "threads": model.threads,
     }
-    return fusion_score(model._description, model._weights, _tensors(model, given), fields)
+    return fusion_score(model.description, model.weights, model.tensors(given), fields)

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from ..ops._calls import Decoded
 from . import _decoding
-from .ops._calls import Decoded
-
-if TYPE_CHECKING:
-    from ._model import Model
+from ._loaded import Loaded
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ def trimmed(values: np.ndarray, lengths: np.ndarray) -> list[list[Any]]:
     return [line[:n].tolist() for line, n in zip(lines, lengths.ravel().tolist(), strict=True)]
 
 
-def _cross_attentions(model: Model, request: _decoding.Request, decoded: Decoded) -> list[Any]:
+def _cross_attentions(model: Loaded, request: _decoding.Request, decoded: Decoded) -> list[Any]:
     """A pass over the returned ids gives each hypothesis its own, whichever beams it came by."""
     ids, lengths = decoded.ids.numpy(), decoded.lengths.numpy()
     targets = np.where(np.arange(ids.shape[2]) < lengths[..., None], ids, -1)
@@ -59,14 +57,14 @@ def _cross_attentions(model: Model, request: _decoding.Request, decoded: Decoded
 
 
 def collect(
-    model: Model, request: _decoding.Request, decoded: Decoded, attentions: bool = False
+    model: Loaded, request: _decoding.Request, decoded: Decoded, attentions: bool = False
 ) -> Generation:
     per_input = request.search.copies * request.search.fields["returned"]
 
     def by_input(flat: list[Any]) -> list[list[Any]]:
         return [flat[first : first + per_input] for first in range(0, len(flat), per_input)]
 
-    lengths, tokenizer = decoded.lengths.numpy(), model._tokenizer
+    lengths, tokenizer = decoded.lengths.numpy(), model.tokenizer
     sequences = trimmed(decoded.ids.numpy(), lengths)
     return Generation(
         by_input(sequences),

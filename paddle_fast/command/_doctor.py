@@ -10,12 +10,12 @@ from collections.abc import Callable
 
 import paddle_fast
 
-from .ops import _core
+from ..ops import _core
 
 
 def _paddle() -> str:
     paddle_fast._require_paddle()
-    from .ops import _library
+    from ..ops import _library
 
     return _library.paddle_build()
 
@@ -53,7 +53,7 @@ def _instruction_set() -> str:
 
 def _cache() -> str:
     paddle_fast._require_paddle()
-    from .ops import _library
+    from ..ops import _library
 
     folder = _library.cache_folder()
     nearest = next(path for path in [folder, *folder.parents] if path.exists())
@@ -66,7 +66,7 @@ def _cache() -> str:
 
 def _op_library() -> str:
     paddle_fast._require_paddle()
-    from .ops import _library
+    from ..ops import _library
 
     library = _library.build()
     _library.register(library)

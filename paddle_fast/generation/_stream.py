@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
-from .models._tokenizers import Tokenizer
-from .ops._calls import Decoded
+from ..models._tokenizers import Tokenizer
+from ..ops._calls import Decoded
 
 # About two frames of a screen. Resuming costs up to half a millisecond, which a small model's
 # steps would feel if each were a slice.

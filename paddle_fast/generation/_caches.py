@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
+from .._tensors import to_array, to_tensor
+from ..models._packing import DTYPES, Slab
+from ..ops._calls import Plane
+from ._loaded import Loaded
 from ._passes import cache_shapes
-from ._tensors import to_array, to_tensor
-from .models._packing import DTYPES, Slab
-from .ops._calls import Plane
 
 
 class Caches:
     """Zeroed room for `capacity` tokens of each row. On the CPU, memory is taken as it is used."""
 
-    def __init__(
-        self, description: str, batch: int, capacity: int, place: Any, dtype: str = "float32"
-    ) -> None:
-        self._description, self._place = description, place
+    def __init__(self, model: Loaded, batch: int, capacity: int, dtype: str = "float32") -> None:
+        self._description, self._place = model.description, model.place
         self.batch, self.capacity, self.dtype = batch, capacity, dtype
-        self.tensors = [to_tensor(array, place) for array in self._zeros(capacity)]
+        self.tensors = [to_tensor(array, self._place) for array in self._zeros(capacity)]
         self.planes = [
             (Plane(index, "bhtd", 0), Plane(index, "bhtd", 1)) for index in range(len(self.tensors))
         ]

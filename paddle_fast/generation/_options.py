@@ -1,4 +1,4 @@
-"""generate's options: their defaults, their rules, and the request that they become."""
+"""generate's options: their rules, and the request that they become."""
 
 from __future__ import annotations
 
@@ -8,31 +8,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from . import _checks
-from .models._checkpoint import Profile
+from .. import _checks
+from ..models._checkpoint import OPTIONS, Profile
 
-# With the value that each has when neither the caller nor the checkpoint gives one.
-OPTIONS: dict[str, Any] = {
-    "max_new_tokens": 256,
-    "min_new_tokens": 0,
-    "eos_token_id": [],
-    "num_return_sequences": 1,
-    "num_beams": 1,
-    "length_penalty": 1.0,
-    "early_stopping": False,
-    "diversity_rate": 0.0,
-    "do_sample": False,
-    "temperature": 1.0,
-    "top_k": 50,
-    "top_p": 1.0,
-    "repetition_penalty": 1.0,
-    "presence_penalty": 0.0,
-    "no_repeat_ngram_size": 0,
-    "bad_words_ids": [],
-    "stop_words_ids": [],
-    "stop_strings": [],
-}
-
+# These options become tensors of the call, not fields of its request.
+_INPUTS = ("seed", "prefix_ids")
 
 Words = Sequence[Sequence[int]]
 
@@ -68,13 +48,16 @@ class _Values:
     """The caller's options over the checkpoint's, over the defaults."""
 
     def __init__(self, profile: Profile, options: Mapping[str, Any], rows: int | None) -> None:
+        names = [*OPTIONS, *_INPUTS]
         for name in options:
-            if name not in OPTIONS:
-                close = difflib.get_close_matches(name, OPTIONS, 1, 0.4)
-                known = f"the options are {', '.join(OPTIONS)}"
+            if name not in names:
+                close = difflib.get_close_matches(name, names, 1, 0.4)
+                known = f"the options are {', '.join(names)}"
                 hint = f"did you mean {close[0]}?" if close else known
                 raise TypeError(f"there is no generation option {name!r}; {hint}")
-        self.given = {name: _plain(value) for name, value in options.items() if value is not None}
+        self.given = {
+            name: _plain(options[name]) for name in OPTIONS if options.get(name) is not None
+        }
         self._values = {**OPTIONS, **profile.defaults, **self.given}
         self._rows, self.copies = rows, 1
         self.varying: list[str] = []
@@ -254,11 +237,6 @@ def resolve(profile: Profile, options: Mapping[str, Any], rows: int | None = Non
             o.refuse(name, "it needs num_beams above 1")
     fields |= {"beams": beams, "returned": min(returned, beams)}
     return Search(fields, o.copies, o.varying)
-
-
-def without_inputs(options: Mapping[str, Any]) -> dict[str, Any]:
-    """`seed` and `prefix_ids` become tensors of the call, not fields."""
-    return {name: value for name, value in options.items() if name not in ("seed", "prefix_ids")}
 
 
 def with_one_hypothesis(profile: Profile, options: Mapping[str, Any], user: str) -> Profile:

@@ -5,23 +5,21 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from . import _checks, _decoding, _inputs, _options, _results, _stream
+from .. import _checks
+from ..ops._calls import Decoded
+from . import _decoding, _inputs, _options, _results, _stream
 from ._caches import Caches
-from ._tensors import place_of
-from .ops._calls import Decoded
-
-if TYPE_CHECKING:
-    from ._model import Model
+from ._loaded import Loaded
 
 
 class Conversation:
     """Made by `Model.conversation`. A turn computes only the tokens that the cache lacks."""
 
-    def __init__(self, model: Model, messages: Any) -> None:
-        reader = _inputs.require_tokenizer(model._tokenizer, "it cannot hold a conversation")
-        if reader.chat is None or not model._profile.decoder_only:
+    def __init__(self, model: Loaded, messages: Any) -> None:
+        reader = _inputs.require_tokenizer(model.tokenizer, "it cannot hold a conversation")
+        if reader.chat is None or not model.profile.decoder_only:
             raise ValueError("a conversation needs a decoder-only model with a chat template")
         self.messages = _inputs.read_messages("messages", messages)
         """The turns so far. They may be edited: the cache is kept as far as it still fits."""
@@ -60,7 +58,7 @@ class Conversation:
         self, text: str, options: Mapping[str, Any]
     ) -> tuple[dict[str, str], _decoding.Request]:
         asked = {"role": "user", "content": _checks.text("text", text)}
-        profile = _options.with_one_hypothesis(self._model._profile, options, "a conversation")
+        profile = _options.with_one_hypothesis(self._model.profile, options, "a conversation")
         sources = _decoding.read_sources(self._model, [[*self.messages, asked]], None, None)
         self._turn = request = _decoding.prepare(profile, sources, options)
         return asked, request
@@ -79,8 +77,7 @@ class Conversation:
         # Doubling keeps the cost of the copies in proportion to the conversation's length.
         capacity = max(needed, min(2 * needed, fields["max_positions"] or 2 * needed))
         if self._caches is None:
-            model = self._model
-            self._caches = Caches(model._description, 1, capacity, place_of(model._weights[0]))
+            self._caches = Caches(self._model, 1, capacity)
         elif self._caches.capacity < needed:
             self._caches.grow(capacity)
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import paddle
 
-from . import _checks, _passes
+from .. import _checks
+from ..models._packing import DTYPES
+from ..ops._calls import Tensor, fusion_forward
+from . import _passes
 from ._caches import Caches
-from ._tensors import place_of, to_tensor
-from .models._checkpoint import Profile
-from .models._packing import DTYPES
-from .ops._calls import Tensor, fusion_forward
+from ._loaded import Loaded
 
 
 def _dtype_name(dtype: Any) -> str:
@@ -25,17 +25,13 @@ def _dtype_name(dtype: Any) -> str:
 
 
 class OwnLoop:
-    def __init__(
-        self, description: str, weights: list[Tensor], profile: Profile, threads: int | None
-    ) -> None:
-        if not profile.decoder_only:
+    def __init__(self, model: Loaded) -> None:
+        if not model.profile.decoder_only:
             raise TypeError(
                 "this model has an encoder, and only a decoder-only model can be called or keep "
                 "caches; use generate"
             )
-        self._description, self._weights = description, weights
-        self._profile, self._threads = profile, threads
-        self._place = place_of(weights[0])
+        self._model, self._profile = model, model.profile
         self._caches: Caches | None = None
         self._written = np.zeros((0, 0), bool)
 
@@ -44,7 +40,7 @@ class OwnLoop:
         length = limit if max_seq_len is None else max_seq_len
         capacity = _checks.integer("max_seq_len", length, 1, limit)
         name = "float32" if dtype is None else _dtype_name(dtype)
-        caches = Caches(self._description, batch, capacity, self._place, name)
+        caches = Caches(self._model, batch, capacity, name)
         self._caches, self._written = caches, np.zeros((batch, capacity), bool)
 
     def reset_caches(self) -> None:
@@ -65,6 +61,6 @@ class OwnLoop:
         return logits
 
     def _run(self, request: _passes.Pass, *caches: Any) -> Tensor:
-        inputs = {name: to_tensor(array, self._place) for name, array in request.inputs.items()}
-        fields = {**request.fields, "threads": self._threads}
-        return fusion_forward(self._description, self._weights, inputs, fields, *caches)[0]
+        model = self._model
+        inputs, fields = model.tensors(request.inputs), {**request.fields, "threads": model.threads}
+        return fusion_forward(model.description, model.weights, inputs, fields, *caches)[0]

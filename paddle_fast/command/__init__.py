@@ -1,0 +1,1 @@
+"""Private: the work behind each `paddle-fast` command."""

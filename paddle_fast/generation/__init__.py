@@ -1,0 +1,1 @@
+"""Private: what a loaded model does, from its arguments to its results."""

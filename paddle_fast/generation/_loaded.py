@@ -1,0 +1,44 @@
+"""What `load` makes of a checkpoint, and every kind of call reads."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .._tensors import place_of, to_tensor
+from ..models._checkpoint import Profile
+from ..models._tokenizers import Tokenizer
+from ..ops._calls import Tensor
+from ._inputs import require_tokenizer
+
+
+@dataclass(frozen=True, eq=False)
+class Loaded:
+    description: str = field(repr=False)
+    weights: list[Tensor] = field(repr=False)
+    profile: Profile
+    tokenizer: Tokenizer | None
+    precision: str
+    threads: int | None
+
+    @property
+    def place(self) -> Any:
+        return place_of(self.weights[0])
+
+    def tensors(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+        """On the model's device."""
+        place = self.place
+        return {name: to_tensor(array, place) for name, array in arrays.items()}
+
+    @functools.cached_property
+    def token_table(self) -> dict[str, Tensor]:
+        """Each token's bytes, end to end, in which the core looks for stop strings."""
+        reader = require_tokenizer(self.tokenizer, "it cannot look for stop_strings")
+        spellings = reader.spell(self.profile.vocabulary)
+        starts = np.cumsum([0, *map(len, spellings)]).astype(np.int32)
+        data = np.frombuffer(bytearray().join(spellings), np.uint8)
+        return self.tensors({"token_bytes": data, "token_starts": starts})
