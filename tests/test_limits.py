@@ -1,5 +1,6 @@
 """Input past a stated limit is refused before any work, and each limit can be moved."""
 
+import contextlib
 import tracemalloc
 
 import numpy as np
@@ -20,17 +21,23 @@ def t5(tmp_path_factory):
     return pf.load(folder)
 
 
+@contextlib.contextmanager
+def within_10_megabytes():
+    tracemalloc.start()
+    try:
+        yield
+        assert tracemalloc.get_traced_memory()[1] < 10e6
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize("name", ["inputs", "prefix_ids"])
 def test_row_of_100_000_tokens_among_short_ones(t5, name):
     rows = {"inputs": [[5, 1]] * 3000, "prefix_ids": [[]] * 3000}
     rows[name][7] = [5] * 100_000
-    tracemalloc.start()
-    try:
-        with pytest.raises(ValueError, match=rf"{name}\[7\] has 100000 tokens; the limit is 32768"):
-            t5.generate(**rows)
-        assert tracemalloc.get_traced_memory()[1] < 10e6  # Padded, the rows would be 2.4 GB.
-    finally:
-        tracemalloc.stop()
+    message = rf"{name}\[7\] has 100000 tokens; the limit is 32768"
+    with within_10_megabytes(), pytest.raises(ValueError, match=message):
+        t5.generate(**rows)  # Padded, the rows would be 2.4 GB.
     assert len(t5.generate([[5, 1]], min_new_tokens=3, max_new_tokens=3).sequences[0][0]) == 3
 
 
@@ -43,6 +50,21 @@ def test_memory_of_one_call(tiny_folder, monkeypatch):
     assert model.generate(tiny.ROWS[1]).sequences == [[[6, 1]]]
     monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "50")
     assert model.generate([[7, 1]] * 16, num_beams=32, max_new_tokens=60).texts == [["w6"]] * 16
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options", "message"),
+    [
+        ([[5, 1]], {"num_return_sequences": 10**6, "top_k": [5]}, "logits of 1000000 draws"),
+        ([[5] * 3000], {"num_return_sequences": 3000}, "3000 copies of the inputs"),
+        ([[5, 1]] * 3000 + [[5] * 3000], {}, "3001 rows, padded to 3000 tokens"),
+    ],
+    ids=["draws", "copies", "padding"],
+)
+def test_inputs_are_not_multiplied_past_the_memory(t5, monkeypatch, inputs, options, message):
+    monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "50")
+    with within_10_megabytes(), pytest.raises(MemoryError, match=f"{message}.* the limit is 50"):
+        t5.generate(inputs, do_sample=True, **options)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import numpy as np
 import paddle
 
 from ..models._checkpoint import Profile
+from ..ops import _core
 from ..ops._calls import Decoded, fusion_decoding, fusion_score
 from ..ops._collectives import agree
 from . import _inputs, _options
@@ -71,6 +72,8 @@ def prepare(profile: Profile, sources: Arrays, options: Mapping[str, Any]) -> Re
         arrays["prefix"] = _inputs.read_prefixes(prefix_ids, batch, profile.vocabulary)
         fields["prefix_pad_id"] = -1
     if search.copies > 1:
+        size = 2 * search.copies * sum(array.nbytes for array in arrays.values())  # With tensors.
+        _core.check_memory(f"{search.copies} copies of the inputs, for num_return_sequences,", size)
         arrays = {name: array.repeat(search.copies, axis=0) for name, array in arrays.items()}
     if profile.decoder_only:
         own_limit = options.get("max_new_tokens") is not None

@@ -18,7 +18,10 @@ _FORMS = "strings, lists of ids, or an integer tensor [batch, length]"
 
 
 def padded(rows: Sequence[Sequence[int]], pad_id: int) -> np.ndarray:
-    grid = np.full((len(rows), max(map(len, rows), default=0)), pad_id, np.int64)
+    width = max(map(len, rows), default=0)
+    # The ids, their mask, and a tensor of each.
+    _core.check_memory(f"{len(rows)} rows, padded to {width} tokens,", 24 * len(rows) * width)
+    grid = np.full((len(rows), width), pad_id, np.int64)
     for row, ids in zip(grid, rows, strict=True):
         row[: len(ids)] = ids
     return grid

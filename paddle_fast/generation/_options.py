@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import _checks
 from ..models._checkpoint import OPTIONS, Profile
+from ..ops import _core
 
 # These options become tensors of the call, not fields of its request.
 _INPUTS = ("seed", "prefix_ids")
@@ -217,6 +218,10 @@ def resolve(profile: Profile, options: Mapping[str, Any], rows: int | None = Non
     sample, beams = _method(o)
     returned = _checks.integer("num_return_sequences", o["num_return_sequences"], 1)
     o.copies = returned if sample else 1
+    if o.copies > 1:
+        draws = o.copies * (rows or 1)
+        what = f"the logits of {draws} draws, with num_return_sequences={returned},"
+        _core.check_memory(what, 4 * profile.vocabulary * draws)
     fields = {"rule": "v1", **_lengths(profile, o), **_constraints(profile, o)}
     if sample:
         fields |= {"sample": True, "top_k": o.number("top_k", _checks.integer)}

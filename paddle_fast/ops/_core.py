@@ -92,6 +92,16 @@ def describe() -> dict[str, str]:
     return dict(field.split("=") for field in call.message.decode().split())
 
 
+def check_memory(what: str, size: int) -> None:
+    """The core's limit on a call's memory, for `size` bytes that are not yet allocated."""
+    variable, megabytes = "PADDLE_FAST_MAX_MEGABYTES", -(-size // 10**6)
+    limit = int(describe()[variable])
+    if megabytes > limit:
+        raise MemoryError(
+            f"{what} need at least {megabytes} MB; the limit is {limit}, which {variable} raises"
+        )
+
+
 def check_lengths(kind: str, lengths: Mapping[str, int]) -> None:
     """The core's limit on a SOURCE or an OUTPUT, for rows that are not yet padded into a tensor."""
     variable = f"PADDLE_FAST_MAX_{kind}"
