@@ -39,6 +39,17 @@ def test_rows_of_1_1_and_4_tokens_in_every_order(t5, beams):
 
 
 @pytest.mark.parametrize("beams", [1, 3])
+def test_rows_of_2_and_600_tokens_with_random_ids_under_the_mask(t5, beams):
+    ids = np.random.default_rng(0).integers(-5, 900, (3, 600))
+    mask = np.ones_like(ids)
+    mask[0, 2:] = mask[2, :-2] = 0
+    ids[mask == 1] %= 37
+    rows = [row[kept == 1].tolist() for row, kept in zip(ids, mask, strict=True)]
+    options = {"num_beams": beams, "max_new_tokens": 8}
+    assert t5[0].generate(ids, mask, **options) == assert_same_generation(*t5, rows, **options)
+
+
+@pytest.mark.parametrize("beams", [1, 3])
 def test_row_that_ends_at_step_2_beside_one_of_60_steps(t5, beams):
     # There is no end token, and only the short row is led to the stop word.
     rows, prefixes = [[5, 1], [9, 3, 1]], [[4, 36], []]

@@ -143,6 +143,14 @@ def test_rows_of_2_and_600_tokens_equal_their_solo_runs(tmp_path, family):
             assert alone.log_probabilities[0] == together.log_probabilities[row]
 
 
+def test_a_long_prompt_gets_no_logits_but_its_last(tmp_path, monkeypatch):
+    """Those of all its tokens would take 120 MB, and its feed-forward in one pass 48 MB."""
+    sizes = {"vocab_size": 10_000, "intermediate_size": 4000, "num_hidden_layers": 1}
+    theirs, prompt = decoders.save("llama", tmp_path, **sizes), decoders.tokens(1, 3000).tolist()
+    monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "30")
+    assert_same_generation(pf.load(tmp_path), theirs, prompt, max_new_tokens=2)
+
+
 def test_limits_count_the_prompt(tmp_path):
     theirs = decoders.save("llama", tmp_path, max_position_embeddings=12, eos_token_id=None)
     model = pf.load(tmp_path)

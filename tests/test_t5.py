@@ -13,7 +13,7 @@ from transformers.models.t5.modeling_t5 import T5Attention
 import paddle_fast as pf
 from paddle_fast.models._t5 import buckets_by_distance
 
-from .hugging_face import assert_same_generation
+from .hugging_face import assert_same_generation, teacher_forced
 
 SOURCES = [[5, 9, 3, 1], [1], [7] * 3 + [0] + list(range(2, 30)) * 5]
 SENTENCES = (Path(__file__).parents[1] / "samples" / "sentences.en").read_text().splitlines()
@@ -69,7 +69,15 @@ def pair(tmp_path_factory):
 def test_model_switches_past_the_last_bucket(tmp_path, settings):
     theirs = saved_model(tmp_path, **settings)
     lengths = {"min_new_tokens": 200, "max_new_tokens": 200}
-    assert_same_generation(pf.load(tmp_path), theirs, SOURCES[2:], **lengths)
+    ours = pf.load(tmp_path)
+    assert_same_generation(ours, theirs, SOURCES[2:], **lengths)
+    # Sampled, since a random model's greedy output soon repeats one token.
+    drawn = ours.generate(SOURCES[2], do_sample=True, seed=0, eos_token_id=[], **lengths)
+    ((made,),) = drawn.sequences
+    expected = teacher_forced(theirs, SOURCES[2], made)[range(200), made]
+    errors = np.abs(drawn.log_probabilities[0][0] - expected)
+    assert errors.max() < 3e-3
+    assert np.median(errors) < 3e-5  # This tells the exact GELU from its tanh form.
 
 
 @pytest.mark.parametrize(
