@@ -16,6 +16,7 @@ from ._tensors import dtype_name
 from .generation import _options
 from .generation._loaded import Loaded
 from .models._exported import GRAPH, MANIFEST, write_manifest
+from .models._tokenizers import SAVED_FILES
 from .ops import _library
 from .ops._calls import Tensor, fusion_decoding
 from .ops._tracing import untranslated
@@ -57,11 +58,14 @@ class _Graph(paddle.nn.Layer):
 
 
 def _checked(model: Model, options: dict[str, Any]) -> _options.Search:
-    for name in {"seed", "prefix_ids", "inputs_embeds", "output_attentions"} & set(options):
-        raise TypeError(f"{name} belongs to one call of generate, so it cannot be exported")
+    for name in ("seed", "prefix_ids", "inputs_embeds", "output_attentions"):
+        if name in options:
+            raise TypeError(f"{name} belongs to one call of generate, so it cannot be exported")
     search = _options.resolve(model._loaded.profile, options)
-    for name in search.varying:
-        raise ValueError(f"{name} differs by row, but an exported graph takes any batch")
+    if search.varying:
+        raise ValueError(
+            f"{search.varying[0]} differs by row, but an exported graph takes any batch"
+        )
     # The core has rules of its own, which would otherwise speak only once the graph is deployed.
     model.generate(np.zeros((0, 1), np.int64), seed=0 if search.sample else None, **options)
     return search
@@ -85,6 +89,16 @@ def _write(model: Loaded, search: _options.Search, options: dict[str, Any], fold
     )
 
 
+def _move_in(staging: Path, folder: Path) -> None:
+    """Leaves nothing of an earlier export, such as another Paddle's graph or a chat template."""
+    graphs = [f"{GRAPH}.{suffix}" for suffix in ("json", "pdmodel", "pdiparams.info")]
+    for name in [*graphs, *SAVED_FILES]:
+        if not (staging / name).exists():
+            (folder / name).unlink(missing_ok=True)
+    for path in sorted(staging.iterdir(), key=lambda path: path.name == MANIFEST):
+        path.replace(folder / path.name)
+
+
 def export(model: Model, folder: str | os.PathLike[str], **options: Any) -> None:
     """Writes the graph, the weights, the tokenizer, the op library and a manifest.
 
@@ -103,15 +117,9 @@ def export(model: Model, folder: str | os.PathLike[str], **options: Any) -> None
     search = _checked(model, options)
     folder = Path(folder).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
-    if (
-        any(not p.name.startswith(".") for p in folder.iterdir())
-        and not (folder / MANIFEST).exists()
-    ):
+    occupied = any(not path.name.startswith(".") for path in folder.iterdir())
+    if occupied and not (folder / MANIFEST).exists():
         raise FileExistsError(f"{folder} holds other files; export to a new or empty folder")
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
         _write(model._loaded, search, options, Path(staging))
-        # Another Paddle's graph has other suffixes, and would be left beside the new weights.
-        for suffix in ("json", "pdmodel", "pdiparams.info"):
-            (folder / f"{GRAPH}.{suffix}").unlink(missing_ok=True)
-        for path in sorted(Path(staging).iterdir(), key=lambda path: path.name == MANIFEST):
-            path.replace(folder / path.name)
+        _move_in(Path(staging), folder)

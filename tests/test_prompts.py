@@ -228,6 +228,13 @@ def test_export(model, tmp_path):
     assert min(lengths.tolist()) < [30]
 
 
+def test_export_keeps_nothing_of_an_earlier_tokenizer(model, tiny_folder, tmp_path):
+    pf.export(model, tmp_path / "out")
+    assert len(list(tmp_path.glob("out/tokenizer*.json"))) == 2
+    pf.export(pf.load(tiny_folder), tmp_path / "out")
+    assert not list(tmp_path.glob("out/tokenizer*.json"))
+
+
 @pytest.mark.parametrize("slice_ms", [0, 1000])
 def test_a_stream_adds_up_to_the_generation(model, tiny_folder, monkeypatch, slice_ms):
     monkeypatch.setattr(_stream, "SLICE_MS", slice_ms)

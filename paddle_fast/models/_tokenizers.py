@@ -21,6 +21,18 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(0x100)) - set(_VISIBLE)))
 }
 
+# All that any tokenizer's `save` may write.
+SAVED_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "source.spm",
+    "target.spm",
+    "vocab.json",
+    "target_vocab.json",
+    "src_vocab.txt",
+    "trg_vocab.txt",
+)
+
 
 class Tokenizer(Protocol):
     chat: ChatTemplate | None
@@ -45,9 +57,9 @@ class JsonTokenizer:
     """A Hugging Face tokenizer.json."""
 
     def __init__(self, path: Path) -> None:
-        self.definition = read_text(path)
+        self._definition = read_text(path)
         try:
-            tokenizer = tokenizers.Tokenizer.from_str(self.definition)
+            tokenizer = tokenizers.Tokenizer.from_str(self._definition)
         except Exception as error:  # The library raises nothing narrower.
             raise ValueError(f"{path} is not a valid tokenizer: {error}") from None
         # A saved tokenizer may carry the truncation and padding of its last use in training.
@@ -89,7 +101,7 @@ class JsonTokenizer:
         return self._tokenizer.decode(list(ids), skip_special_tokens=True)
 
     def save(self, folder: Path) -> dict[str, Any]:
-        (folder / "tokenizer.json").write_text(self.definition, "utf-8")
+        (folder / "tokenizer.json").write_text(self._definition, "utf-8")
         if self.chat:
             self.chat.save(folder)
         return {"kind": "json"}
@@ -153,17 +165,17 @@ class WordTokenizer:
     def __init__(
         self, source: Sequence[str], target: Sequence[str], bos_id: int, eos_id: int, unk_id: int
     ) -> None:
-        self.source, self.target = source, target
-        self.bos_id, self.eos_id, self.unk_id = bos_id, eos_id, unk_id
+        self._source, self._target = source, target
+        self._bos_id, self._eos_id, self._unk_id = bos_id, eos_id, unk_id
         self._ids = {word: index for index, word in enumerate(source)}
         self._target_ids = {word: index for index, word in enumerate(target)}
 
     def encode(self, text: str) -> list[int]:
-        return [*(self._ids.get(word, self.unk_id) for word in text.split()), self.eos_id]
+        return [*(self._ids.get(word, self._unk_id) for word in text.split()), self._eos_id]
 
     def encode_output(self, text: str, continues: bool) -> list[int]:
-        ids = [self._target_ids.get(word, self.unk_id) for word in text.split()]
-        return ids if continues else [*ids, self.eos_id]
+        ids = [self._target_ids.get(word, self._unk_id) for word in text.split()]
+        return ids if continues else [*ids, self._eos_id]
 
     def spell(self, vocabulary: int) -> list[bytes]:
         words = (self.decode([i]) for i in range(vocabulary))
@@ -171,17 +183,17 @@ class WordTokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         # A checkpoint's vocabulary may be padded beyond the file's.
-        known = (i if i < len(self.target) else self.unk_id for i in ids)
-        return " ".join(self.target[i] for i in known if i not in (self.bos_id, self.eos_id))
+        known = (i if i < len(self._target) else self._unk_id for i in ids)
+        return " ".join(self._target[i] for i in known if i not in (self._bos_id, self._eos_id))
 
     def save(self, folder: Path) -> dict[str, Any]:
-        for side, words in [("src", self.source), ("trg", self.target)]:
+        for side, words in [("src", self._source), ("trg", self._target)]:
             (folder / f"{side}_vocab.txt").write_text("".join(f"{w}\n" for w in words), "utf-8")
         return {
             "kind": "words",
-            "bos_id": self.bos_id,
-            "eos_id": self.eos_id,
-            "unk_id": self.unk_id,
+            "bos_id": self._bos_id,
+            "eos_id": self._eos_id,
+            "unk_id": self._unk_id,
         }
 
 
