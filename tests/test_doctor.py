@@ -5,6 +5,7 @@ import paddle
 import pytest
 
 from paddle_fast import _cli
+from paddle_fast.ops._compiler import find_compiler
 
 
 def report(text):
@@ -32,6 +33,11 @@ def test_each_problem_comes_with_its_cure(capsys, monkeypatch, tmp_path):
     found = report(capsys.readouterr().out)
     assert "no-such-g++ was not found; install g++" in found["Compiler"]
     assert "set PADDLE_FAST_CACHE" in found["Cache folder"]
+
+
+def test_empty_compiler_variable_means_the_default(monkeypatch):
+    monkeypatch.setenv("CXX", "")
+    assert find_compiler() == ["g++"]
 
 
 def test_without_paddle():

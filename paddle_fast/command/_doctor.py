@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import os
-import shlex
-import shutil
 import subprocess
 from collections.abc import Callable
+from types import ModuleType
 
 import paddle_fast
 
 from ..ops import _core
+from ..ops._compiler import find_compiler
 
 
-def _paddle() -> str:
+def _library() -> ModuleType:
+    """Imported late, so that the other checks can be made without Paddle."""
     paddle_fast._require_paddle()
     from ..ops import _library
 
-    return _library.paddle_build()
+    return _library
 
 
 def _compiler() -> str:
-    command = shlex.split(os.environ.get("CXX") or "g++")
-    if shutil.which(command[0]) is None:
-        raise RuntimeError(f"{command[0]} was not found; install g++, or name a compiler in CXX")
-    done = subprocess.run([*command, "--version"], capture_output=True, text=True, check=True)
+    command = [*find_compiler(), "--version"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
     return done.stdout.partition("\n")[0]
 
 
@@ -52,10 +51,7 @@ def _instruction_set() -> str:
 
 
 def _cache() -> str:
-    paddle_fast._require_paddle()
-    from ..ops import _library
-
-    folder = _library.cache_folder()
+    folder = _library().cache_folder()
     nearest = next(path for path in [folder, *folder.parents] if path.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise RuntimeError(
@@ -65,16 +61,13 @@ def _cache() -> str:
 
 
 def _op_library() -> str:
-    paddle_fast._require_paddle()
-    from ..ops import _library
-
-    library = _library.build()
-    _library.register(library)
+    library = _library().build()
+    _library().register(library)
     return str(library)
 
 
 _CHECKS: dict[str, Callable[[], str]] = {
-    "Paddle": _paddle,
+    "Paddle": lambda: _library().paddle_build(),
     "Compiler": _compiler,
     "CUDA": _cuda,
     "Instruction set": _instruction_set,

@@ -17,6 +17,7 @@ import paddle
 from filelock import FileLock
 
 from . import _core
+from ._compiler import find_compiler
 
 OP_LIBRARY = "paddle_fast_ops.so"
 
@@ -52,19 +53,14 @@ def _cuda_flags() -> list[str]:
 
 
 def _compile(folder: Path) -> None:
-    compiler = shlex.split(os.environ.get("CXX", "g++"))[0]
-    if shutil.which(compiler) is None:
-        raise RuntimeError(
-            f"paddle_fast compiles its ops on first use, but {compiler} was not found; install "
-            "g++, or name a compiler in CXX"
-        )
+    compiler = shlex.join(find_compiler())
     for source in [*_SOURCES, _core.library_path(), _SETUP]:
         shutil.copyfile(source, folder / source.name)
     done = subprocess.run(
         [sys.executable, _SETUP.name, *_cuda_flags()],
         cwd=folder,
         # Paddle keeps build records under the home folder unless it is told otherwise.
-        env={**os.environ, "PADDLE_EXTENSION_DIR": str(folder)},
+        env={**os.environ, "CXX": compiler, "PADDLE_EXTENSION_DIR": str(folder)},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     )
