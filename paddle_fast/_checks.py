@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Sized
 from typing import Any, TypeVar
 
+import ml_dtypes
 import numpy as np
 
 _T = TypeVar("_T")
@@ -27,6 +28,18 @@ def real(name: str, value: Any) -> float:
     if not math.isfinite(value):
         raise ValueError(f"{name} is {value}; it must be finite")
     return float(value)
+
+
+def positive(name: str, value: Any) -> float:
+    if real(name, value) <= 0:
+        raise ValueError(f"{name} is {value}; it must be above 0")
+    return float(value)
+
+
+def divisor(name: str, value: int, whole_name: str, whole: int) -> int:
+    if whole % value:
+        raise ValueError(f"{name} is {value}; it must divide {whole_name}, {whole}")
+    return value
 
 
 def flag(name: str, value: Any) -> bool:
@@ -62,6 +75,25 @@ def sequence(name: str, value: Any) -> list[Any]:
     if not isinstance(listed, list | tuple):
         raise TypeError(f"{name} is {value!r}; it must be a list")
     return list(listed)
+
+
+def one_for_each(name: str, values: Sized, count: int, things: str = "inputs") -> None:
+    if len(values) != count:
+        raise ValueError(
+            f"{name} has {len(values)} entries; it needs one for each of {count} {things}"
+        )
+
+
+def array(name: str, value: Any) -> np.ndarray:
+    """A tensor, an array or nested lists, as an array."""
+    if hasattr(value, "numpy"):
+        found = value.numpy()
+        # Paddle has no uint16 of its own: it stands in for bfloat16.
+        return found.view(ml_dtypes.bfloat16) if found.dtype == np.uint16 else found
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise ValueError(f"the rows of {name} differ in length; pad them") from None
 
 
 def token_ids(name: str, value: Any, vocabulary: int) -> list[int]:

@@ -46,6 +46,16 @@ def to_array(tensor: Tensor) -> np.ndarray:
     return array.view(DTYPES["bfloat16"]) if tensor.dtype == paddle.bfloat16 else array
 
 
+def cast(name: str, tensor: Tensor, dtype: str) -> Tensor:
+    """A copy on the same device. Paddle's own cast would turn a large value into infinity."""
+    values = to_array(tensor)
+    with np.errstate(over="ignore"):
+        made = values.astype(DTYPES[dtype])
+    if (lost := values[np.isinf(made) & ~np.isinf(values)]).size:
+        raise ValueError(f"{name} holds {np.abs(lost).max()}, which is too large for {dtype}")
+    return to_tensor(made, place_of(tensor))
+
+
 def dtype_name(tensor: Tensor) -> str:
     return next(name for name in STORED_DTYPES if tensor.dtype == getattr(paddle, name))
 

@@ -140,6 +140,13 @@ def test_batch_of_no_rows():
     assert (ids.shape[:2], scores.shape) == ([0, 2], [0, 2])
 
 
+def test_bits_of_bfloat16_are_not_loaded_as_numbers():
+    model = loaded()
+    bits = {name: value.astype("bfloat16").numpy() for name, value in model.state_dict().items()}
+    with pytest.raises(ValueError, match="is uint16; it must be a float type"):
+        model.load(state_dict=bits)
+
+
 def test_checkpoint_that_does_not_fit_changes_nothing():
     model = pf.FasterDecoder(**{**tiny.ARGUMENTS, "d_inner_hid": 100})
     before = model.trg_word_embedding.word_embedding.weight.numpy()

@@ -318,7 +318,7 @@ def test_bad_calls_are_named_and_harmless(pair):
         ({"repetition_penalty": 1.0, "presence_penalty": 0.0}, "both given"),
         ({"top_k": 2, "random_seed": -1}, "random_seed is -1"),
         ({"bad_words_list": words[:, :1]}, r"bad_words_list has the shape \[3, 1, 4\]"),
-        ({"stop_words_list": words[:2]}, "stop_words_list has 2 rows"),
+        ({"stop_words_list": words[:2]}, "stop_words_list has 2 entries"),
         ({"bad_words_list": changed((0, 1, 1), 2)}, r"bad_words_list\[0\]\[1\] .* must rise"),
         ({"bad_words_list": changed((1, 1, 2), 1)}, r"bad_words_list\[1\]\[1\] .* must rise"),
         ({"stop_words_list": changed((0, 1, 1), 5)}, r"stop_words_list\[0\]\[1\]\[1\] is 5"),

@@ -47,6 +47,13 @@ def test_yaml_of_the_fused_samples_names_the_strategy(tiny_folder):
         generate(decoding_strategy="topp_sampling", topp=0.9)
 
 
+def test_bfloat16_tensor_is_read_by_its_values(model):
+    mask = paddle.to_tensor((tiny.SOURCES != 0).astype("float32")).astype("bfloat16")
+    assert model.generate(tiny.SOURCES, mask, num_beams=1).sequences == GREEDY
+    with pytest.raises(ValueError, match="inputs is bfloat16"):
+        model.generate(paddle.zeros([1, 3]).astype("bfloat16"))
+
+
 def test_every_form_of_input(model):
     left = np.array([[9] * (11 - len(row)) + row for row in tiny.ROWS])
     mask = np.arange(11) >= 11 - np.array(tiny.CASES["src_lengths"])[:, None]

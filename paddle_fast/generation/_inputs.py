@@ -27,12 +27,8 @@ def padded(rows: Sequence[Sequence[int]], pad_id: int) -> np.ndarray:
     return grid
 
 
-def _array(value: Any) -> np.ndarray:
-    return value.numpy() if hasattr(value, "numpy") else np.asarray(value)
-
-
 def _mask(mask: Any, shape: Sequence[int]) -> np.ndarray:
-    keep = _array(mask)
+    keep = _checks.array("attention_mask", mask)
     if list(keep.shape) != list(shape):
         raise ValueError(
             f"attention_mask has the shape {list(keep.shape)}; it must have that of the inputs, "
@@ -44,12 +40,11 @@ def _mask(mask: Any, shape: Sequence[int]) -> np.ndarray:
 
 
 def _grid(inputs: Any, mask: Any, pad_id: int | None) -> tuple[np.ndarray, np.ndarray]:
-    ids = _array(inputs)
+    ids = _checks.array("inputs", inputs)
     if ids.ndim != 2 or ids.dtype.kind not in "iu":
         raise ValueError(f"inputs is {ids.dtype} {list(ids.shape)}; it must be {_FORMS}")
-    return ids.astype(np.int64, order="C"), _mask(
-        ids != pad_id if mask is None else mask, ids.shape
-    )
+    keep = _mask(ids != pad_id if mask is None else mask, ids.shape)
+    return ids.astype(np.int64, order="C"), keep
 
 
 def _padding(profile: Profile) -> int | None:
@@ -103,7 +98,7 @@ def read_sources(
     inputs: Any, mask: Any, profile: Profile, tokenizer: Tokenizer | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """ids and mask, both [batch, length]."""
-    if hasattr(inputs, "shape") and _array(inputs).dtype.kind not in "OU":
+    if hasattr(inputs, "shape") and _checks.array("inputs", inputs).dtype.kind not in "OU":
         return _grid(inputs, mask, _padding(profile))
     rows = _rows("inputs", inputs)
     if mask is not None:
@@ -123,9 +118,7 @@ def read_embeddings(embeds: Any, mask: Any, profile: Profile) -> tuple[np.ndarra
         raise ValueError(
             "inputs_embeds feeds an encoder, and this model has none; give ids or text"
         )
-    array = _array(embeds)
-    if hasattr(embeds, "numpy") and array.dtype == np.uint16:  # Paddle's stand-in for bfloat16.
-        array = array.view(DTYPES["bfloat16"])
+    array = _checks.array("inputs_embeds", embeds)
     if array.ndim != 3 or array.dtype not in (*DTYPES.values(), np.float64):
         raise ValueError(
             f"inputs_embeds is {array.dtype} {list(array.shape)}; it must be a float tensor "
@@ -136,11 +129,10 @@ def read_embeddings(embeds: Any, mask: Any, profile: Profile) -> tuple[np.ndarra
     return array.astype(np.float32, order="C"), keep
 
 
-def _one_for_each(
+def _outputs(
     name: str, rows: Sequence[Any], batch: int, read: Callable[[str, Any], list[int]]
 ) -> np.ndarray:
-    if len(rows) != batch:
-        raise ValueError(f"{name} has {len(rows)} rows; it needs one for each of {batch} inputs")
+    _checks.one_for_each(name, rows, batch)
     ids = [read(f"{name}[{i}]", row) for i, row in enumerate(rows)]
     _core.check_lengths("OUTPUT", {f"{name}[{i}]": len(row) for i, row in enumerate(ids)})
     return padded(ids, -1)
@@ -151,7 +143,7 @@ def read_prefixes(prefix_ids: Any, batch: int, vocabulary: int) -> np.ndarray:
     rows = _checks.sequence("prefix_ids", prefix_ids)
     if not rows or isinstance(rows[0], int | np.integer):
         rows = [rows] * batch
-    return _one_for_each(
+    return _outputs(
         "prefix_ids", rows, batch, lambda name, row: _checks.token_ids(name, row, vocabulary)
     )
 
@@ -167,7 +159,7 @@ def read_targets(
         reader = require_tokenizer(tokenizer, "targets must be ids, not text")
         return reader.encode_output(_checks.text(name, row), continues=profile.decoder_only)
 
-    return _one_for_each("targets", _rows("targets", targets), batch, read)
+    return _outputs("targets", _rows("targets", targets), batch, read)
 
 
 def read_seeds(seed: Any, batch: int, copies: int) -> np.ndarray:
@@ -176,8 +168,7 @@ def read_seeds(seed: Any, batch: int, copies: int) -> np.ndarray:
         return np.array([_checks.integer("seed", seed, 0, 2**64 - 1)], np.uint64).view(np.int64)
     listed = enumerate(_checks.sequence("seed", seed))
     seeds = [_checks.integer(f"seed[{i}]", one, 0, 2**64 - 1) for i, one in listed]
-    if len(seeds) != batch:
-        raise ValueError(f"seed has {len(seeds)} entries; it needs one for each of {batch} inputs")
+    _checks.one_for_each("seed", seeds, batch)
     # An input's copies get seeds far from any that a person would give the next input.
     spread = [(one + copy * 0xD1342543DE82EF95) % 2**64 for one in seeds for copy in range(copies)]
     return np.array(spread, np.uint64).view(np.int64)

@@ -70,10 +70,8 @@ class _Values:
         """A checked value for each row of the request."""
         values = self[name]
         self.varying.append(name)
-        if self._rows not in (None, len(values)):
-            raise ValueError(
-                f"{name} has {len(values)} entries; it needs one for each of {self._rows} inputs"
-            )
+        if self._rows is not None:
+            _checks.one_for_each(name, values, self._rows)
         checked = [check(f"{name}[{row}]", value) for row, value in enumerate(values)]
         return [value for value in checked for _ in range(self.copies)]
 

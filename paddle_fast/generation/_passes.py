@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import _checks
 from ..models._checkpoint import Profile
 from ..ops._records import read_records
 
@@ -24,13 +25,6 @@ def cache_shapes(description: str, batch: int, capacity: int) -> list[tuple[int,
     ]
 
 
-def _array(name: str, value: Any) -> np.ndarray:
-    try:
-        return value.numpy() if hasattr(value, "numpy") else np.asarray(value)
-    except ValueError:
-        raise ValueError(f"the rows of {name} differ in length; pad them") from None
-
-
 def _indices(name: str, array: np.ndarray, count: int, owner: str) -> np.ndarray:
     if array.dtype.kind not in "iu":
         raise ValueError(f"{name} is {array.dtype}; it must hold integers")
@@ -40,7 +34,7 @@ def _indices(name: str, array: np.ndarray, count: int, owner: str) -> np.ndarray
 
 
 def _read_tokens(tokens: Any, profile: Profile) -> np.ndarray:
-    ids = _array("tokens", tokens)
+    ids = _checks.array("tokens", tokens)
     if ids.ndim != 2 or not ids.size:
         raise ValueError(
             f"tokens has the shape {list(ids.shape)}; it must be [batch, length], and not empty"
@@ -53,7 +47,7 @@ def _read_tokens(tokens: Any, profile: Profile) -> np.ndarray:
 
 
 def _read_positions(input_pos: Any, shape: tuple[int, ...], count: int, owner: str) -> np.ndarray:
-    positions = _array("input_pos", input_pos)
+    positions = _checks.array("input_pos", input_pos)
     if positions.shape not in (shape, shape[1:]):
         raise ValueError(
             f"input_pos has the shape {list(positions.shape)}; for these tokens it must be "
@@ -63,7 +57,7 @@ def _read_positions(input_pos: Any, shape: tuple[int, ...], count: int, owner: s
 
 
 def _read_mask(mask: Any, shape: tuple[int, ...], keys: str) -> np.ndarray:
-    seen = _array("mask", mask)
+    seen = _checks.array("mask", mask)
     if seen.shape != shape:
         raise ValueError(
             f"mask has the shape {list(seen.shape)}; it must be [batch, length, {keys}], which is "

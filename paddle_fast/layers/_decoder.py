@@ -5,12 +5,17 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle import nn
 
 from .. import _checks
-from .._tensors import is_tensor, place_of, require_tensor, shape_of, to_array, to_tensor, zeros
+from .._tensors import (
+    cast,
+    is_tensor,
+    require_tensor,
+    shape_of,
+    zeros,
+)
 from ..models._description import Record
 from ..models._packing import DTYPES
 from ..ops import _library
@@ -108,15 +113,9 @@ def transfer_param(
     p: Tensor, is_bias: bool = False, dtype: str = "float16", restore_data: bool = False
 ) -> Tensor:
     """`p` if it has that dtype, else a new parameter that does. The values are always kept."""
-    target = DTYPES[_checks.choice("dtype", dtype, DTYPES)]
-    values = to_array(require_tensor("p", p))
-    if values.dtype == target:
+    if require_tensor("p", p).dtype == getattr(paddle, _checks.choice("dtype", dtype, DTYPES)):
         return p
-    with np.errstate(over="ignore"):
-        cast = values.astype(target)
-    if np.any(np.isinf(cast) & ~np.isinf(values)):
-        raise ValueError(f"p holds {np.abs(values).max()}, which is too large for {dtype}")
-    tensor = to_tensor(cast, place_of(p)).clone()
+    tensor = cast("p", p, dtype).clone()
     return paddle.base.framework.EagerParamBase.from_tensor(tensor, trainable=not p.stop_gradient)
 
 

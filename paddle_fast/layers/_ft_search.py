@@ -55,8 +55,8 @@ def _words(name: str, given: Any, vocabulary: int, batch: int) -> list[list[list
         raise ValueError(
             f"{name} has the shape {list(grid.shape)}; it must be [batch, 2, n] or [2, n]"
         )
-    if grid.ndim == 3 and batch not in (-1, len(grid)):
-        raise ValueError(f"{name} has {len(grid)} rows; it needs one for each of {batch} inputs")
+    if grid.ndim == 3 and batch != -1:
+        _checks.one_for_each(name, grid, batch)
     found = []
     for row, (ids, offsets) in enumerate(grid if grid.ndim == 3 else [grid]):
         at = f"{name}[{row}]" if grid.ndim == 3 else name

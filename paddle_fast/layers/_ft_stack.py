@@ -65,8 +65,6 @@ def read_stack(
     if expert_layers and gated:
         raise ValueError(f"activation_type is {activation_type!r}, but experts cannot be gated")
     least = 1 if expert_layers else 0
-    if _checks.real("q_scaling", q_scaling) <= 0:
-        raise ValueError(f"q_scaling is {q_scaling}; it must be above 0")
     stack = Stack(
         side=side,
         layers=layers,
@@ -85,7 +83,7 @@ def read_stack(
         adapter_inner=_checks.integer("adapter_inter_size", adapter_inter_size),
         activation=activation,
         max_distance=_checks.integer("max_distance", max_distance),
-        q_scaling=float(q_scaling),
+        q_scaling=_checks.positive("q_scaling", q_scaling),
         chosen_experts=_checks.integer("moe_k", moe_k, least, num_expert if least else None),
         adapter_position=_checks.choice(
             "adapter_norm_position", adapter_norm_position, ["pre", "post"]

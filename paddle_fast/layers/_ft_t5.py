@@ -24,7 +24,7 @@ from ._ft_stack import StackLayer, read_entries, read_stack
 def _tensor(name: str, value: Any, rank: int, like: Tensor) -> Tensor:
     """Arrays and lists, as tokenizers give them, go to the device of `like`."""
     if not is_tensor(value):
-        array = np.asarray(value).copy()
+        array = _checks.array(name, value).copy()
         if array.dtype.kind not in "iufb":
             raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor or an array")
         value = constant(array, like)

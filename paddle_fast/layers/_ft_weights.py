@@ -14,7 +14,7 @@ import numpy as np
 from paddle import nn
 
 from .. import _checks, _ranks
-from .._tensors import find_place, is_tensor, place_of, to_array, to_tensor
+from .._tensors import cast, find_place, is_tensor, to_array, to_tensor
 from ..models._ft_files import Files, stored_dtype
 from ..models._ft_layout import SLOTS, Part, Stack, list_parts, own_parts, own_values
 from ..models._packing import DTYPES, check_names
@@ -164,17 +164,7 @@ class _WeightList(nn.Layer):
 
     def _cast(self, dtype: str) -> None:
         """Layers that were built from the old entries keep those."""
-        made = []
-        for number, tensor in enumerate(self.w):
-            array = to_array(tensor)
-            try:
-                with np.errstate(over="raise"):
-                    made.append(to_tensor(array.astype(DTYPES[dtype]), place_of(tensor)))
-            except FloatingPointError:
-                raise ValueError(
-                    f"w[{number}] holds {np.abs(array).max()}, which is too large for {dtype}"
-                ) from None
-        self.w[:] = made
+        self.w[:] = [cast(f"w[{number}]", tensor, dtype) for number, tensor in enumerate(self.w)]
 
     def to_float(self) -> None:
         self._cast("float32")

@@ -11,6 +11,7 @@ import paddle
 from paddle import nn
 
 from .. import _checks
+from ..models._paddlenlp import BEAM_RULES
 from ..ops._calls import Tensor
 from ..ops._tracing import untranslated
 from ._faster_transformer import FasterTransformer
@@ -18,7 +19,7 @@ from ._search import SearchSettings, beam_search
 from ._translation_model import TranslationModel
 from ._weights import LayerWeights
 
-_STRATEGIES = {"v1": "beam_search", "v2": "beam_search_v2"}
+_STRATEGIES = {rule: strategy for strategy, rule in BEAM_RULES.items()}
 
 _DEFAULTS: dict[str, Any] = {
     "output_time_major": True,

@@ -77,10 +77,8 @@ def require_plain(name: str, layer: nn.Layer, kind: Any, hooks_run: bool = False
         # to_static puts a translation of `forward` on the instance, and keeps the source aside.
         own = layer._original_funcs.get(method, vars(layer).get(method))
         own = getattr(own, "__func__", own)
-        if getattr(found, method) is not original or own not in (
-            None,
-            getattr(type(layer), method),
-        ):
+        on_instance = own not in (None, getattr(type(layer), method))
+        if on_instance or getattr(found, method) is not original:
             raise TypeError(
                 f"{name} is a {found.__name__} with its own {method}; paddle_fast reproduces only "
                 f"the arithmetic of paddle.nn.{kind.__name__}"

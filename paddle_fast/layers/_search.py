@@ -10,10 +10,8 @@ import paddle
 
 from .. import _checks
 from .._tensors import constant, require_tensor
+from ..models._paddlenlp import BEAM_RULES, STRATEGIES, sampling_cuts
 from ..ops._calls import Decoded, Tensor, fusion_decoding
-
-_BEAM_RULES = {"beam_search": "v1", "beam_search_v2": "v2"}
-_SAMPLING = ["topk_sampling", "topp_sampling", "sampling"]
 
 
 def draw_seeds(rows: Tensor, weight: Tensor) -> Tensor:
@@ -76,7 +74,7 @@ def beam_search(
     prefix_pad_id: int | None = None,
 ) -> SearchSettings:
     fields = {
-        "rule": _checks.choice("beam_search_version", version, _BEAM_RULES.values()),
+        "rule": _checks.choice("beam_search_version", version, BEAM_RULES.values()),
         "beams": _checks.integer("beam_size", beam_size, 1),
         "returned": beam_size,
         "length_penalty": _checks.real("alpha", alpha),
@@ -99,25 +97,18 @@ def by_strategy(
     alpha: float,
 ) -> SearchSettings:
     """The fused classes' arguments. Those of the other strategies lie idle, as in one YAML."""
-    _checks.choice("decoding_strategy", decoding_strategy, [*_BEAM_RULES, *_SAMPLING])
-    if rule := _BEAM_RULES.get(decoding_strategy):
+    _checks.choice("decoding_strategy", decoding_strategy, STRATEGIES)
+    if rule := BEAM_RULES.get(decoding_strategy):
         return beam_search(
             rule, bos_id, eos_id, beam_size, max_out_len, rel_len, alpha, diversity_rate
         )
-    top_k, top_p = _checks.integer("topk", topk), _checks.real("topp", topp)
-    if not 0 <= top_p <= 1:
-        raise ValueError(f"topp is {topp}; it must be from 0 to 1")
-    if bool(top_k) == bool(top_p):
-        raise ValueError(
-            f"topk is {topk} and topp is {topp}; exactly one must be 0, so top-p sampling needs "
-            "topk=0"
-        )
+    top_k, top_p = sampling_cuts(topk, topp)
     fields = {
         "rule": "v1",
         "returned": 1,
         "sample": True,
         "seed_per_row": True,
         "top_k": top_k,
-        "top_p": top_p or 1,
+        "top_p": top_p,
     }
     return SearchSettings({**fields, **_common(bos_id, eos_id, max_out_len, rel_len)}, bos_id)

@@ -11,10 +11,10 @@ import paddle
 from paddle import nn
 
 from .. import _checks
-from .._tensors import require_tensor, to_array
+from .._tensors import require_tensor
 from ..models import _transformer
 from ..models._description import Record
-from ..models._packing import check_names
+from ..models._packing import DTYPES, check_names
 from ..models._paddlenlp import fit_position_tables
 from ..models._pdparams import NAME_MAP, read_pdparams
 from ..ops._calls import Decoded, Tensor
@@ -80,8 +80,7 @@ class TranslationModel(FusedLayer):
             ("d_inner_hid", d_inner_hid),
         ]:
             _checks.integer(name, size, 1)
-        if d_model % n_head:
-            raise ValueError(f"n_head is {n_head}; it must divide d_model, {d_model}")
+        _checks.divisor("n_head", n_head, "d_model", d_model)
         if weight_sharing and src_vocab_size != trg_vocab_size:
             raise ValueError(
                 f"the vocabulary sizes are {src_vocab_size} and {trg_vocab_size}; with "
@@ -154,7 +153,7 @@ class TranslationModel(FusedLayer):
             arrays = _read(init_from_params)
         else:
             arrays = {
-                name: to_array(value) if paddle.is_tensor(value) else np.asarray(value)
+                name: _checks.array(name, value)
                 for name, value in state_dict.items()
                 if name != NAME_MAP
             }
@@ -186,10 +185,10 @@ class TranslationModel(FusedLayer):
                     f"the checkpoint's {name} has the shape {list(arrays[name].shape)}; the "
                     f"model's has {list(parameter.shape)}"
                 )
-        source, target = (
-            arrays[_transformer.SOURCE_EMBEDDING],
-            arrays[_transformer.TARGET_EMBEDDING],
-        )
+            if (dtype := arrays[name].dtype) not in (*DTYPES.values(), np.float64):
+                raise ValueError(f"the checkpoint's {name} is {dtype}; it must be a float type")
+        source = arrays[_transformer.SOURCE_EMBEDDING]
+        target = arrays[_transformer.TARGET_EMBEDDING]
         if self.weight_sharing and not np.array_equal(source, target, equal_nan=True):
             raise ValueError("weight_sharing is True, but the checkpoint's two embeddings differ")
 

@@ -13,6 +13,7 @@ import paddle
 
 from .._tensors import place_of, to_array, to_tensor
 from ..models._description import Record, Weight, serialise
+from ..models._lazy import LazyArrays
 from ..models._packing import pack
 from ..ops._calls import Tensor, fingerprint
 from ._inspect import drops_out, outline
@@ -34,22 +35,6 @@ def _find(root: paddle.nn.Layer, name: str) -> Tensor:
     for key in path:
         root = root._sub_layers[key]
     return root._parameters[last]
-
-
-class _Arrays(Mapping[str, np.ndarray]):
-    """Copies a parameter only when it is asked for."""
-
-    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
-        self._parameters = parameters
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return to_array(self._parameters[name])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._parameters)
-
-    def __len__(self) -> int:
-        return len(self._parameters)
 
 
 class LayerWeights:
@@ -95,7 +80,7 @@ class LayerWeights:
         return _find(root, name)
 
     def _arrays(self) -> Mapping[str, np.ndarray]:
-        return _Arrays(self._parameters)
+        return LazyArrays(self._parameters, lambda name: to_array(self._parameters[name]))
 
     def _fixed_dtype(self, weight: Weight) -> str:
         return "float32"

@@ -20,10 +20,7 @@ _POSITION_OFFSET = 2
 
 def _layer(config: Config, at: str, side: str) -> list[d.Record]:
     width, inner = config.size("d_model"), config.size(f"{side}_ffn_dim")
-    heads = config.size(f"{side}_attention_heads")
-    if width % heads:
-        name = config.name(f"{side}_attention_heads")
-        raise ValueError(f"{name} is {heads}; it must divide d_model, {width}")
+    heads = config.divisor(f"{side}_attention_heads", "d_model", width)
 
     def linear(name: str, inputs: int = width, outputs: int = width) -> d.Linear:
         weight = d.matrix(f"{at}.{name}.weight", inputs, outputs, transposed=True)

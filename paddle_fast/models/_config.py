@@ -15,9 +15,9 @@ from .. import _checks
 _REQUIRED: Any = object()
 
 
-def read_text(path: Path, encoding: str = "utf-8-sig") -> str:
+def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding)
+        return path.read_text("utf-8-sig")
     except UnicodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from None
 
@@ -66,9 +66,10 @@ class Config:
         return _checks.real(self.name(key), self.get(key, default))
 
     def positive(self, key: str, default: Any = _REQUIRED) -> float:
-        if (value := self.real(key, default)) <= 0:
-            raise ValueError(f"{self.name(key)} is {value}; it must be above 0")
-        return value
+        return _checks.positive(self.name(key), self.get(key, default))
+
+    def divisor(self, key: str, whole_key: str, whole: int, default: Any = _REQUIRED) -> int:
+        return _checks.divisor(self.name(key), self.size(key, default), whole_key, whole)
 
     def flag(self, key: str, default: Any = _REQUIRED) -> bool:
         return _checks.flag(self.name(key), self.get(key, default))

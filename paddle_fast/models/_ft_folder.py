@@ -64,11 +64,7 @@ def _activation(config: Config, structure: Config) -> tuple[str, bool]:
 
 
 def _stack(side: str, config: Config, structure: Config, memory_width: int) -> Stack:
-    layers, head_size, buckets = (
-        config.size("num_layers"),
-        config.size("d_kv"),
-        config.size(_BUCKETS),
-    )
+    layers, head_size, buckets = map(config.size, ("num_layers", "d_kv", _BUCKETS))
     with_bias = structure.flag("t5_with_bias")
     # Megatron's converter writes 0 for relative.
     absolute = structure.get("position_embedding_type", "relative") not in ("relative", 0)

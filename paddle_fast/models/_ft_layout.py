@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from . import _description as d
+from ._lazy import LazyArrays
 from ._split import WHOLE, Split, complete_share
 from ._t5 import buckets_by_distance
 
@@ -267,23 +268,13 @@ def describe(s: Stack, parts: Iterable[Part], split: Split = WHOLE) -> list[d.Re
     return complete_share(records, split)
 
 
-class PartArrays(Mapping[str, np.ndarray]):
+class PartArrays(LazyArrays):
     """The parts by name, and an expert's by "name/number". `read` gets the part and that number."""
 
     def __init__(self, parts: Iterable[Part], read: Callable[[Part, int], np.ndarray]) -> None:
-        self._read = read
-        self.places = {
+        self.places = places = {
             f"{part.name}/{expert}" if part.experts else part.name: (part, expert)
             for part in parts
             for expert in range(max(part.experts, 1))
         }
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        part, expert = self.places[name]
-        return self._read(part, expert).reshape(part.shape)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.places)
-
-    def __len__(self) -> int:
-        return len(self.places)
+        super().__init__(places, lambda name: read(*places[name]).reshape(places[name][0].shape))

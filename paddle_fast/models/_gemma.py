@@ -43,10 +43,7 @@ def _later(config: Config, period: int, fields: dict[str, d.Fields]) -> Variant:
     name = config.name("layer_types")
     listed = _checks.sequence(name, config.get("layer_types", usual))
     types = [_checks.choice(f"an entry of {name}", entry, fields) for entry in listed]
-    if len(types) != layers:
-        raise ValueError(
-            f"{name} has {len(types)} entries; it needs one for each of {layers} layers"
-        )
+    _checks.one_for_each(name, types, layers, "layers")
     windows = {_SLIDING: config.size("sliding_window", 4096), _FULL: None}
     activation = config.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh")
     return replace(

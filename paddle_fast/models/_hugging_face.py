@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from .. import _checks
 from ._checkpoint import OPTIONS, Checkpoint, Profile
 from ._config import Config
 from ._description import Record
+from ._lazy import LazyArrays
 from ._tokenizers import JsonTokenizer
 from ._torch_file import read_torch_file
 
@@ -50,43 +51,30 @@ _UNSUPPORTED: dict[str, Any] = {
 }
 
 
-class SafeTensors(Mapping[str, np.ndarray]):
-    """The weights in some files, read when they are asked for."""
+def _open(file: Path) -> Any:
+    try:
+        return safetensors.safe_open(file, "numpy")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{file} is damaged: {error}") from None
 
+
+class _SafeTensors(LazyArrays):
     def __init__(self, files: Collection[Path]) -> None:
-        self._files = {name: file for file in files for name in self._open(file).keys()}  # noqa: SIM118
-
-    @staticmethod
-    def _open(file: Path) -> Any:
-        try:
-            return safetensors.safe_open(file, "numpy")
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{file} is damaged: {error}") from None
-
-    def __getitem__(self, name: str) -> np.ndarray:
+        self._files = homes = {name: file for file in files for name in _open(file).keys()}  # noqa: SIM118
         # Opened anew each time: pages of a mapping that stays open count as the process's memory.
-        return self._open(self._files[name]).get_tensor(name)
+        super().__init__(homes, lambda name: _open(homes[name]).get_tensor(name))
 
     def sliceable(self, name: str) -> Any:
         """Has `get_shape`, and reads only what it is indexed with."""
-        return self._open(self._files[name]).get_slice(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._files
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
-
-    def __len__(self) -> int:
-        return len(self._files)
+        return _open(self._files[name]).get_slice(name)
 
 
 def read_weights(folder: Path) -> Mapping[str, np.ndarray]:
     index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
     if single.exists():
-        return SafeTensors([single])
+        return _SafeTensors([single])
     if index.exists():
-        return SafeTensors({folder / name for name in Config(index).get("weight_map").values()})
+        return _SafeTensors({folder / name for name in Config(index).get("weight_map").values()})
     if (folder / TORCH_FILE).exists():
         return read_torch_file(folder / TORCH_FILE)
     if len(saved := list(folder.glob("*.pt"))) == 1:  # as torchtune leaves it
@@ -130,6 +118,7 @@ def checkpoint(
         settings.values[key] = settings.get(key, config.get(key, None))
     sizes = [fields["vocabulary"] for _, fields in records if "vocabulary" in fields]
     prompts = sum(kind == "stack" for kind, _ in records) == 1
+    limits_prompts = prompts and settings.get("max_length", 0)
 
     def token(key: str) -> int | None:
         return None if settings.get(key, None) is None else settings.token(key, sizes[-1])
@@ -146,9 +135,7 @@ def checkpoint(
         last_id=token("forced_eos_token_id"),
         renormalize=settings.flag("renormalize_logits", False),
         task_prefixes=dict(task_prefixes or {}),
-        max_length=settings.size("max_length")
-        if prompts and settings.get("max_length", 0)
-        else None,
+        max_length=settings.size("max_length") if limits_prompts else None,
     )
     definition = config.path.with_name("tokenizer.json")
     tokenizer = JsonTokenizer(definition) if definition.exists() else None

@@ -43,10 +43,7 @@ def _norm(config: Config, variant: Variant, name: str, size: int) -> d.Norm:
 def _layer(config: Config, variant: Variant, at: str, index: int) -> list[d.Record]:
     width, inner = config.size("hidden_size"), config.size("intermediate_size")
     heads, size = config.size("num_attention_heads"), config.size("head_dim")
-    groups = config.size("num_key_value_heads", heads)
-    if heads % groups:
-        name = config.name("num_key_value_heads")
-        raise ValueError(f"{name} is {groups}; it must divide num_attention_heads, {heads}")
+    groups = config.divisor("num_key_value_heads", "num_attention_heads", heads, heads)
 
     def linear(name: str, inputs: int, outputs: int) -> d.Linear:
         biased = config.flag("mlp_bias" if name.startswith("mlp") else "attention_bias", False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,25 @@ from ._description import Record
 from ._pdparams import read_pdparams
 from ._tokenizers import WordTokenizer, read_words
 
+# The values of decoding_strategy, in a YAML and in the layers.
+BEAM_RULES = {"beam_search": "v1", "beam_search_v2": "v2"}
+STRATEGIES = (*BEAM_RULES, "topk_sampling", "topp_sampling", "sampling")
 
-def only_file(folder: Path, usual: str, *patterns: str) -> Path:
+
+def sampling_cuts(topk: Any, topp: Any, named: Callable[[str], str] = str) -> tuple[int, float]:
+    """generate's top_k and top_p, from PaddleNLP's pair, in which 0 turns one of them off."""
+    top_k, top_p = _checks.integer(named("topk"), topk), _checks.real(named("topp"), topp)
+    if not 0 <= top_p <= 1:
+        raise ValueError(f"{named('topp')} is {topp}; it must be from 0 to 1")
+    if bool(top_k) == bool(top_p):
+        raise ValueError(
+            f"{named('topk')} is {topk} and topp is {topp}; exactly one must be 0, so top-p "
+            "sampling needs topk=0"
+        )
+    return top_k, top_p or 1.0
+
+
+def _only_file(folder: Path, usual: str, *patterns: str) -> Path:
     found = sorted(path for pattern in patterns for path in folder.glob(pattern))
     if folder / usual in found:
         return folder / usual
@@ -29,7 +47,7 @@ def only_file(folder: Path, usual: str, *patterns: str) -> Path:
     return found[0]
 
 
-def read_vocabulary(path: Path, size: int) -> list[str]:
+def _read_vocabulary(path: Path, size: int) -> list[str]:
     words = read_words(path)
     while len(words) > size and not words[-1]:
         words.pop()
@@ -48,9 +66,8 @@ def fit_position_tables(tensors: dict[str, np.ndarray], length: int, width: int)
 
 
 def _stacks(config: Config) -> tuple[list[Record], list[Record]]:
-    width, heads = config.size("d_model", 512), config.size("n_head", 8)
-    if width % heads:
-        raise ValueError(f"{config.name('n_head')} is {heads}; it must divide d_model, {width}")
+    width = config.size("d_model", 512)
+    heads = config.divisor("n_head", "d_model", width, 8)
     layer = t.LayerSettings(
         width,
         heads,
@@ -75,30 +92,26 @@ def _tokenizer(config: Config, profile: Profile, bos_id: int) -> WordTokenizer |
         paths = [folder / "vocab.txt"] * 2
         if not paths[0].exists():
             return None
-    source = read_vocabulary(paths[0], profile.source_vocabulary)
-    target = read_vocabulary(paths[1], profile.vocabulary)
+    source = _read_vocabulary(paths[0], profile.source_vocabulary)
+    target = _read_vocabulary(paths[1], profile.vocabulary)
     unk_id = config.token("unk_idx", min(len(source), len(target)), 2)
     return WordTokenizer(source, target, bos_id, profile.defaults["eos_token_id"], unk_id)
 
 
 def _strategy(config: Config) -> tuple[str, dict[str, Any]]:
     """The beam rule and any sampling defaults. The fused samples' key outranks the scripts'."""
-    beam_rules = {"beam_search": "v1", "beam_search_v2": "v2"}
     if config.get("decoding_strategy", None) is None:
-        return config.choice("beam_search_version", ["v1", "v2"], "v1"), {}
-    strategy = config.choice("decoding_strategy", [*beam_rules, "topk_sampling", "topp_sampling"])
-    if strategy in beam_rules:
-        return beam_rules[strategy], {}
-    top_k = _checks.integer(config.name("topk"), config.get("topk", 1))
-    top_p = config.real("topp", 0.0)
-    if bool(top_k) == bool(top_p):
-        raise ValueError(f"{config.path} has topk {top_k} and topp {top_p}; exactly one must be 0")
-    return "v1", {"do_sample": True, "num_beams": 1, "top_k": top_k, "top_p": top_p or 1.0}
+        return config.choice("beam_search_version", BEAM_RULES.values(), "v1"), {}
+    strategy = config.choice("decoding_strategy", STRATEGIES)
+    if strategy in BEAM_RULES:
+        return BEAM_RULES[strategy], {}
+    top_k, top_p = sampling_cuts(config.get("topk", 1), config.get("topp", 0.0), config.name)
+    return "v1", {"do_sample": True, "num_beams": 1, "top_k": top_k, "top_p": top_p}
 
 
 def load(folder: Path) -> Checkpoint:
-    config = Config(only_file(folder, "transformer.yaml", "*.yaml", "*.yml"))
-    path = only_file(folder, "transformer.pdparams", "*.pdparams")
+    config = Config(_only_file(folder, "transformer.yaml", "*.yaml", "*.yml"))
+    path = _only_file(folder, "transformer.pdparams", "*.pdparams")
     tensors = read_pdparams(path)
     for name in (t.SOURCE_EMBEDDING, t.TARGET_EMBEDDING):
         if name not in tensors or tensors[name].ndim != 2:
@@ -112,6 +125,7 @@ def load(folder: Path) -> Checkpoint:
     shared = config.flag("weight_sharing", True)
 
     rule, sampling = _strategy(config)
+    fused = config.get("decoding_strategy", None) is not None
     bos_id = config.token("bos_idx", target, 0)
     pad_id = config.token("pad_idx", min(source, target), bos_id)
     profile = Profile(
@@ -130,8 +144,7 @@ def load(folder: Path) -> Checkpoint:
             "diversity_rate": config.real("diversity_rate", 0.0),
             **sampling,
         },
-        relative_length=(rule == "v2" or "decoding_strategy" in config.values)
-        and config.flag("use_rel_len", False),
+        relative_length=(fused or rule == "v2") and config.flag("use_rel_len", False),
     )
     records = t.translation_model(*_stacks(config), (source, target), positions, shared, pad_id)
     return Checkpoint(

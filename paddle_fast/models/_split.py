@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from . import _description as d
+from ._lazy import LazyArrays
 
 
 @dataclass(frozen=True)
@@ -78,29 +80,24 @@ def _piece(name: str, shape: tuple[int, ...], axis: int, span: range) -> Piece:
     return piece
 
 
-class Pieces(Mapping[str, np.ndarray]):
+def _read_piece(tensors: Mapping[str, np.ndarray], name: str) -> np.ndarray:
+    if not isinstance(name, Piece):
+        return tensors[name]
+    stored = getattr(tensors, "sliceable", tensors.__getitem__)(name.whole)
+    shape = list(stored.shape if isinstance(stored, np.ndarray) else stored.get_shape())
+    if shape != list(name.whole_shape):
+        raise ValueError(
+            f"the weight {name.whole} has the shape {shape}; the model's settings need "
+            f"{list(name.whole_shape)}"
+        )
+    return stored[name.block]
+
+
+class Pieces(LazyArrays):
     """Stored tensors, and pieces of them. One with a `sliceable` method is read only in part."""
 
     def __init__(self, tensors: Mapping[str, np.ndarray]) -> None:
-        self._tensors = tensors
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        if not isinstance(name, Piece):
-            return self._tensors[name]
-        stored = getattr(self._tensors, "sliceable", self._tensors.__getitem__)(name.whole)
-        shape = list(stored.shape if isinstance(stored, np.ndarray) else stored.get_shape())
-        if shape != list(name.whole_shape):
-            raise ValueError(
-                f"the weight {name.whole} has the shape {shape}; the model's settings need "
-                f"{list(name.whole_shape)}"
-            )
-        return stored[name.block]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __len__(self) -> int:
-        return len(self._tensors)
+        super().__init__(tensors, partial(_read_piece, tensors))
 
 
 @dataclass(frozen=True)

@@ -149,7 +149,7 @@ def describe(config: Config, stored: Collection[str]) -> list[d.Record]:
 
 def load(config: Config) -> Checkpoint:
     tensors = read_weights(config.path.parent)
-    config.values.setdefault("decoder_start_token_id", config.get("pad_token_id", 0))
+    config.assume(decoder_start_token_id=config.get("pad_token_id", 0))
     prefixes = task_prefixes(config)
     records = describe(config, tensors)
     return checkpoint(config, records, tensors, [*_EMBEDDINGS, _UNUSED], task_prefixes=prefixes)

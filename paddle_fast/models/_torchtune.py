@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
+
+from ._lazy import LazyArrays
 
 _EMBEDDING = "tok_embeddings.weight"
 _RENAMED = {
@@ -27,33 +29,19 @@ def _renamed(name: str) -> str:
     return name
 
 
-class _Renamed(Mapping[str, np.ndarray]):
-    def __init__(self, tensors: Mapping[str, np.ndarray], head_size: int) -> None:
-        self._tensors, self._head_size = tensors, head_size
-        self._names = {_renamed(name): name for name in tensors}
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        stored, size = self._tensors[self._names[name]], self._head_size
-        if not name.endswith(("q_proj.weight", "k_proj.weight")) or len(stored) % size:
-            return stored
-        # torchtune turns a head's neighbouring elements together, and we turn its two halves.
-        return (
-            stored.reshape(len(stored) // size, size // 2, 2, -1)
-            .swapaxes(1, 2)
-            .reshape(stored.shape)
-        )
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-
 def with_hugging_face_names(
     tensors: Mapping[str, np.ndarray], head_size: int
 ) -> Mapping[str, np.ndarray]:
-    return _Renamed(tensors, head_size) if _EMBEDDING in tensors else tensors
+    if _EMBEDDING not in tensors:
+        return tensors
+    originals = {_renamed(name): name for name in tensors}
+
+    def read(name: str) -> np.ndarray:
+        stored = tensors[originals[name]]
+        if not name.endswith(("q_proj.weight", "k_proj.weight")) or len(stored) % head_size:
+            return stored
+        # torchtune turns a head's neighbouring elements together, and we turn its two halves.
+        pairs = stored.reshape(len(stored) // head_size, head_size // 2, 2, -1)
+        return pairs.swapaxes(1, 2).reshape(stored.shape)
+
+    return LazyArrays(originals, read)
