@@ -12,6 +12,7 @@ import numpy as np
 import paddle
 
 import paddle_fast as pf
+from benchmarks.common import megabytes
 from tests.ft_reference import T5, tokens
 
 RANK = int(os.environ.get("PADDLE_TRAINER_ID", 0))
@@ -78,6 +79,24 @@ def results(root, tensor=1, stages=1):
         "FTT5": sum(p.size for p in whole.parameters()),
     }
     return {"cases": found, "unseeded": unseeded, "sizes": {k: int(n) for k, n in sizes.items()}}
+
+
+def families(root, tensor=1, stages=1):
+    split = {"tensor_parallel": tensor, "pipeline_parallel": stages}
+    found = {}
+    for folder in sorted((root / "families").iterdir()):
+        result = pf.load(folder, **split).generate(IDS[:4], num_beams=2, max_new_tokens=4)
+        found[folder.name] = result.sequences, result.scores
+    return {"cases": found}
+
+
+def peak(root):
+    """The megabytes that a rank adds, at most, while it loads its half."""
+    pf.load(root / "gemma", tensor_parallel=2)  # Imports are not the model's memory.
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
+    before = megabytes("VmRSS")
+    pf.load(root / "wide", tensor_parallel=2)
+    return megabytes("VmHWM") - before
 
 
 def errors(root):

@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import paddle
 import pytest
 
 import paddle_fast as pf
+from benchmarks import large_model
 from benchmarks.common import megabytes
 
 from .ft_reference import T5, tokens
@@ -97,6 +99,23 @@ def many_models(folder, count):
 def test_deleted_models_give_their_memory_back(wide_folder, count):
     settled, last = in_a_new_process(many_models, str(wide_folder), count)
     assert last - settled < 10
+
+
+def loading_peak(folder):
+    """The whole process's peak, and the tokens that the model then makes."""
+    model = pf.load(folder, device="cpu")
+    return megabytes("VmHWM"), model.generate(
+        [[2, 651]], min_new_tokens=2, max_new_tokens=2
+    ).lengths
+
+
+@pytest.mark.stress
+def test_model_of_gemma_2bs_size_loads_in_little_more_than_its_weights():
+    with tempfile.TemporaryDirectory() as folder:  # pytest would keep the 5 GB.
+        weights = large_model.write_folder(Path(folder)) / 2**20
+        peak, lengths = in_a_new_process(loading_peak, folder)
+    assert weights < peak < 1.3 * weights
+    assert lengths == [[2]]
 
 
 @pytest.mark.parametrize("rounds", [2, pytest.param(40, marks=pytest.mark.stress)])

@@ -10,7 +10,7 @@ import pytest
 
 import paddle_fast as pf
 
-from . import decoders, rank_job, tiny
+from . import decoders, rank_job, test_bart_and_marian, test_t5, test_t5_kin, tiny
 from .launcher import launch
 
 pytestmark = pytest.mark.skipif(
@@ -33,6 +33,17 @@ def root(tmp_path_factory):
     sizes = {"num_attention_heads": 3, "num_key_value_heads": 3, "num_hidden_layers": 1}
     decoders.save("llama", root / "three heads", **sizes)
     tiny.write_folder(root / "tiny")
+    sizes = {"hidden_size": 384, "intermediate_size": 2048, "num_hidden_layers": 8}
+    decoders.save("llama", root / "wide", vocab_size=4001, head_dim=64, **sizes)
+
+    families = root / "families"
+    for family in ("gemma", "gemma3_text", "llama"):
+        decoders.save(family, families / family, attention_bias=True)
+    sizes = {"encoder_layers": 2, "encoder_attention_heads": 2, "decoder_attention_heads": 6}
+    for family in ("bart", "marian"):
+        test_bart_and_marian.saved_model(families / family, family, **sizes)
+    sizes = {"num_heads": 4, "num_decoder_layers": 2, "num_sparse_decoder_layers": 1}
+    test_t5.saved_model(families / "switch", **test_t5_kin.SWITCH, **sizes)
     return root
 
 
@@ -43,22 +54,23 @@ def alone(root):
 
 @pytest.fixture(scope="module")
 def two_ranks(root):
-    found = run(root, 2, "results 2 1", "results 1 2", "errors")
-    return dict(zip(["tensor", "pipeline", "errors"], found, strict=True))
+    tasks = ["peak", "results 2 1", "results 1 2", "families 2 1", "families 1 2", "errors"]
+    return dict(zip(tasks, run(root, 2, *tasks), strict=True))
 
 
 def assert_like_one_process(ranks, alone):
     for rank in ranks[1:]:
-        for key in ("cases", "unseeded"):
+        for key in rank.keys() - {"sizes"}:
             np.testing.assert_equal(rank[key], ranks[0][key])
     for name, (equal, close) in alone["cases"].items():
         assert ranks[0]["cases"][name][0] == equal, name
         np.testing.assert_allclose(ranks[0]["cases"][name][1], close, 0, 1e-4, err_msg=name)
 
 
-@pytest.mark.parametrize("kind", ["tensor", "pipeline"])
-def test_two_ranks(two_ranks, alone, kind):
-    assert_like_one_process(two_ranks[kind], alone)
+@pytest.mark.parametrize("split", ["2 1", "1 2"], ids=["tensor", "pipeline"])
+def test_two_ranks(two_ranks, alone, root, split):
+    assert_like_one_process(two_ranks[f"results {split}"], alone)
+    assert_like_one_process(two_ranks[f"families {split}"], rank_job.families(root))
 
 
 @pytest.mark.stress
@@ -66,8 +78,10 @@ def test_two_by_two(root, alone):
     assert_like_one_process(*run(root, 4, "results 2 2"), alone)
 
 
-def test_a_tensor_rank_keeps_little_more_than_half(two_ranks, alone):
-    for rank in two_ranks["tensor"]:
+def test_a_tensor_rank_keeps_little_more_than_half(two_ranks, alone, root):
+    whole = (root / "wide" / "model.safetensors").stat().st_size / 2**20
+    assert 0.4 * whole < min(two_ranks["peak"]) <= max(two_ranks["peak"]) < 0.6 * whole
+    for rank in two_ranks["results 2 1"]:
         assert rank["sizes"]["t5"] < 0.51 * alone["sizes"]["t5"]
         assert rank["sizes"]["FTT5"] < 0.6 * alone["sizes"]["FTT5"]
 
