@@ -63,16 +63,16 @@ def main() -> None:
     paddle.seed(0)
     rng = np.random.default_rng(0)
     decoder = pf.FasterDecoder(
-        VOCABULARY,
-        VOCABULARY,
-        POSITIONS,
-        1,
-        1,
-        HEADS,
-        WIDTH,
-        INNER,
-        0.0,
-        True,
+        src_vocab_size=VOCABULARY,
+        trg_vocab_size=VOCABULARY,
+        max_length=POSITIONS,
+        num_encoder_layers=1,
+        num_decoder_layers=1,
+        n_head=HEADS,
+        d_model=WIDTH,
+        d_inner_hid=INNER,
+        dropout=0.0,
+        weight_sharing=True,
         max_out_len=LONGEST + 1,
     )
     with tempfile.TemporaryDirectory() as folder:

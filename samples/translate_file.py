@@ -9,7 +9,6 @@ The text is split into BPE pieces already, and stays so. Each line gives `n_best
 import argparse
 import itertools
 from pathlib import Path
-from typing import Any
 
 import paddle
 import yaml
@@ -50,10 +49,9 @@ def read_settings() -> argparse.Namespace:
     flags = parser.parse_args()
     stored = yaml.safe_load(flags.config.read_text("utf-8-sig"))
     stored.pop("device", None)  # It names the machine that trained the model.
-    given = (
-        (k, v) for part in (DEFAULTS, stored, vars(flags)) for k, v in part.items() if v is not None
-    )
-    s = argparse.Namespace(**{**vars(flags), **dict(given)})
+    s = argparse.Namespace(**vars(flags))
+    for source in (DEFAULTS, stored, vars(flags)):
+        vars(s).update({key: value for key, value in source.items() if value is not None})
     if not (s.vocab_file or (s.src_vocab and s.trg_vocab)):
         parser.error("give --vocab_file, or --src_vocab and --trg_vocab")
     v2 = s.beam_search_version == "v2"
@@ -69,7 +67,7 @@ def read_lines(path: str) -> list[str]:
         return [line.removesuffix("\n") for line in file]
 
 
-def make_model(s: argparse.Namespace, vocabularies: list[list[str]]) -> Any:
+def make_model(s: argparse.Namespace, vocabularies: list[list[str]]) -> pf.FasterTransformer:
     source_size, target_size = (-(-len(v) // s.pad_factor) * s.pad_factor for v in vocabularies)
     layers = [getattr(s, f"num_{side}_layers", s.n_layer) for side in ("encoder", "decoder")]
     model = pf.FasterTransformer(

@@ -65,7 +65,13 @@ class InferTransformerDecoding(FusedLayer):
             decoding_strategy,
             _checks.integer("bos_id", bos_id, 0, head["vocabulary"] - 1),
             _checks.integer("eos_id", eos_id, 0, head["vocabulary"] - 1),
-            *(beam_size, topk, topp, max_out_len, diversity_rate, rel_len, alpha),
+            beam_size,
+            topk,
+            topp,
+            max_out_len,
+            diversity_rate,
+            rel_len,
+            alpha,
         )
         self._start(LayerWeights("float16" if use_fp16_decoding else "auto"), decoding_lib)
 

@@ -64,8 +64,16 @@ class FasterTransformer(TranslationModel):
             act_dropout=act_dropout,
         )
         self._search = by_strategy(
-            *(decoding_strategy, bos_id, eos_id, beam_size, topk, topp, max_out_len),
-            *(diversity_rate, rel_len, alpha),
+            decoding_strategy,
+            bos_id,
+            eos_id,
+            beam_size,
+            topk,
+            topp,
+            max_out_len,
+            diversity_rate,
+            rel_len,
+            alpha,
         )
         halved = ("transformer.encoder.",) if enable_fast_encoder and use_fp16_encoder else ()
         self._start(LayerWeights("float16" if use_fp16_decoding else "auto", halved), decoding_lib)

@@ -229,10 +229,22 @@ class FTT5Decoding(StackLayer):
             "memory_lengths": _tensor("mem_seq_len", mem_seq_len, 1, weights[0]),
         }
         return Arguments(
-            *(beam_width, max_seq_len, top_k, top_p, beam_search_diversity_rate, temperature),
-            *(len_penalty, repetition_penalty, presence_penalty, min_length, random_seed),
-            *(is_return_output_log_probs, is_return_cum_log_probs, is_return_cross_attentions),
-            *(bad_words_list, stop_words_list),
+            beam_width,
+            max_seq_len,
+            top_k,
+            top_p,
+            beam_search_diversity_rate,
+            temperature,
+            len_penalty,
+            repetition_penalty,
+            presence_penalty,
+            min_length,
+            random_seed,
+            is_return_output_log_probs,
+            is_return_cum_log_probs,
+            is_return_cross_attentions,
+            bad_words_list,
+            stop_words_list,
         ).run(description, weights, self._profile, sources)
 
 
@@ -316,9 +328,21 @@ class FTT5(nn.Layer):
             raise ValueError("input_token has neither attention_mask nor seq_len; it needs one")
         sources = {"source": source, "source_mask": mask.astype("int32")}
         outputs = Arguments(
-            *(beam_size, max_seq_len, top_k, top_p, beam_search_diversity_rate, temperature),
-            *(len_penalty, repetition_penalty, presence_penalty, min_length, random_seed),
-            *(is_return_output_log_probs, is_return_cum_log_probs, is_return_cross_attentions),
-            *(bad_words_list, stop_words_list),
+            beam_size,
+            max_seq_len,
+            top_k,
+            top_p,
+            beam_search_diversity_rate,
+            temperature,
+            len_penalty,
+            repetition_penalty,
+            presence_penalty,
+            min_length,
+            random_seed,
+            is_return_output_log_probs,
+            is_return_cum_log_probs,
+            is_return_cross_attentions,
+            bad_words_list,
+            stop_words_list,
         ).run(description, weights, self.decoding._profile, sources)
         return tuple(output.numpy() if paddle.in_dynamic_mode() else output for output in outputs)

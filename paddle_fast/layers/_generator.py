@@ -99,11 +99,23 @@ class TransformerGenerator(nn.Layer):
         else:
             rel_len = version == "v2" and o["rel_len"]
             search = beam_search(
-                *(version, bos_id, eos_id, beam_size, max_out_len, rel_len),
-                *(o["alpha"], o["diversity_rate"], pad_id),
+                version,
+                bos_id,
+                eos_id,
+                beam_size,
+                max_out_len,
+                rel_len,
+                o["alpha"],
+                o["diversity_rate"],
+                pad_id,
             )
             self.transformer = _InferTransformerModel(
-                *(search, o["use_fp16_decoding"], *core, bos_id, eos_id, pad_id),
+                search,
+                o["use_fp16_decoding"],
+                *core,
+                bos_id,
+                eos_id,
+                pad_id,
                 activation=activation,
                 normalize_before=normalize_before,
             )
