@@ -90,6 +90,11 @@ def families(root, tensor=1, stages=1):
     return {"cases": found}
 
 
+def gemma(root, tensor=1, stages=1):
+    model = pf.load(root / "gemma", tensor_parallel=tensor, pipeline_parallel=stages)
+    return {"cases": dict(searches(model, IDS))}
+
+
 def peak(root):
     """The megabytes that a rank adds, at most, while it loads its half."""
     pf.load(root / "gemma", tensor_parallel=2)  # Imports are not the model's memory.

@@ -74,6 +74,11 @@ def test_two_ranks(two_ranks, alone, root, split):
 
 
 @pytest.mark.stress
+def test_three_stages(root):
+    assert_like_one_process(*run(root, 3, "gemma 1 3"), rank_job.gemma(root))
+
+
+@pytest.mark.stress
 def test_two_by_two(root, alone):
     assert_like_one_process(*run(root, 4, "results 2 2"), alone)
 
@@ -121,7 +126,7 @@ def test_without_the_launcher(root):
     ("how", "message"),
     [
         ("raises", "the second rank's own message"),
-        pytest.param("dies", "Exit code -14", marks=pytest.mark.stress),
+        pytest.param("dies", "code -14 log", marks=pytest.mark.stress),
         pytest.param("leaves", "rank 0 cannot reach the others", marks=pytest.mark.stress),
     ],
 )

@@ -27,11 +27,12 @@ class Split:
         return self.tensor * self.stages
 
     def groups(self) -> list[range]:
-        """The ranks that exchange with each other: all, each stage's, and each pipeline's."""
+        """The ranks that exchange with each other: all, stages, pipelines and their neighbours."""
         world, tensor = range(self.world), self.tensor
         stages = [world[first : first + tensor] for first in world[::tensor]]
         pipelines = [world[first::tensor] for first in range(tensor)]
-        return [group for group in [world, *stages, *pipelines] if len(group) > 1]
+        pairs = [line[first : first + 2] for line in pipelines for first in range(self.stages - 1)]
+        return [group for group in [world, *stages, *pipelines, *pairs] if len(group) > 1]
 
     def layers(self, count: int) -> range:
         return _portion(count, self.rank // self.tensor, self.stages, "layers", "pipeline stages")

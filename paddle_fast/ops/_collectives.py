@@ -8,6 +8,7 @@ import ctypes
 import functools
 import hashlib
 import json
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -25,15 +26,36 @@ from ._records import read_records
 _GRACE = 5
 
 _groups: dict[tuple[range, str], Any] = {}  # by members and back end
+_stores: list[Any] = []  # The first rank serves them, also to groups that it is not in.
 
 # Two threads' collectives would interleave.
 _turn = threading.RLock()
 
 
+@contextlib.contextmanager
+def _in_a_store_of_its_own() -> Iterator[None]:
+    """Paddle's gloo groups all post their addresses under the same keys, and read each other's."""
+    shared, key = dist.collective._default_store, f"paddle_fast/store/{len(_stores)}"
+    host = dist.ParallelEnv().trainer_endpoints[0].rpartition(":")[0]
+    if dist.get_rank() == 0:
+        with socket.create_server((host, 0)) as free:
+            port = free.getsockname()[1]
+        _stores.append(paddle.base.core.TCPStore(host, port, True, 1))
+        shared.set(key, str(port))
+    else:
+        _stores.append(paddle.base.core.TCPStore(host, int(shared.get(key)), False, 1))
+    dist.collective._set_default_store(_stores[-1])
+    try:
+        yield
+    finally:
+        dist.collective._set_default_store(shared)
+
+
 def _group(members: range, backend: str) -> Any:
     """Every rank must make every group, in the same order."""
     if (members, backend) not in _groups:
-        _groups[members, backend] = dist.new_group(list(members), backend)
+        with _in_a_store_of_its_own() if backend == "gloo" else contextlib.nullcontext():
+            _groups[members, backend] = dist.new_group(list(members), backend)
     return _groups[members, backend]
 
 
@@ -176,10 +198,13 @@ class _Exchange:
         return self._run(dist.stream.broadcast, members, self._buffer, members[-1])
 
     def send(self, members: range) -> Any:
-        return self._run(dist.stream.send, members, self._buffer, dist.get_rank() + members.step)
+        """Gloo matches a send by each side's count of its group's calls, so a pair has its own."""
+        pair = members[members.index(dist.get_rank()) :][:2]
+        return self._run(dist.stream.send, pair, self._buffer, pair[1])
 
     def receive(self, members: range) -> Any:
-        return self._run(dist.stream.recv, members, self._buffer, dist.get_rank() - members.step)
+        pair = members[members.index(dist.get_rank()) - 1 :][:2]
+        return self._run(dist.stream.recv, pair, self._buffer, pair[0])
 
 
 _current: _Exchange  # of the thread whose turn it is
