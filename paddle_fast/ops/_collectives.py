@@ -38,7 +38,8 @@ def _in_a_store_of_its_own() -> Iterator[None]:
     shared, key = dist.collective._default_store, f"paddle_fast/store/{len(_stores)}"
     host = dist.ParallelEnv().trainer_endpoints[0].rpartition(":")[0]
     if dist.get_rank() == 0:
-        with socket.create_server((host, 0)) as free:
+        with socket.socket() as free:
+            free.bind(("", 0))
             port = free.getsockname()[1]
         _stores.append(paddle.base.core.TCPStore(host, port, True, 1))
         shared.set(key, str(port))
