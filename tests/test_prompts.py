@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -203,6 +204,12 @@ def test_a_template_is_confined(folder, tmp_path, template, message):
     with pytest.raises(ValueError, match=message):
         model.generate([user("Hi")])
     assert model.generate("Hi", max_new_tokens=1).lengths == [[1]]
+
+
+def test_a_template_with_a_byte_order_mark_and_crlf(model, folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text(TEMPLATE + "\n", "utf-8-sig", newline="\r\n")
+    assert pf.load(tmp_path).score([user("Hi")], ["a"]) == model.score([user("Hi")], ["a"])
 
 
 def test_stop_strings_end_a_row_at_the_byte_that_completes_them(model, tokenizer):
