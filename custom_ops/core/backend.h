@@ -83,6 +83,10 @@ class Backend {
   // How many tokens to give a stack that multiplies each by so many weights.
   virtual int rows_per_pass(int64_t weights) const = 0;
 
+  // How many more rows a step of one row can take at little cost. Above zero, back-end memory is
+  // the host's, and steps may differ.
+  virtual int spare_rows() const { return 0; }
+
   virtual void clear(void* memory, int64_t bytes) = 0;
 
   // The host buffer is free to change, or complete, when these return.

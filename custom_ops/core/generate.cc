@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/guess.h"
 #include "core/prefill.h"
 #include "core/search_rules.h"
 #include "core/search_state.h"
@@ -98,32 +99,76 @@ void select_tokens(Backend& backend, const Search& s, Edits edits, Rows logits, 
   }
 }
 
-void decode(const Job& job, const GenerationRequest& r, const Stack& stack, const State& state,
-            Deadline deadline) {
+// A lone sequence checks guessed tokens in the rows that its step has to spare. Not with experts,
+// of which each row reads its own, nor on several ranks, where rows cost communication.
+int most_guesses(const Backend& backend, const Search& s, const Stack& stack) {
+  const bool routes = std::any_of(stack.sublayers.begin(), stack.sublayers.end(), [](auto& each) {
+    return std::holds_alternative<Experts>(each.body);
+  });
+  return s.slots() == 1 && !routes && stack.split.world() == 1 ? backend.spare_rows() : 0;
+}
+
+// Lists the scheduled row, and after it the guesses.
+void add_guesses(PassTable& table, const Search& s, Sources::Tokens source, int most) {
+  const Sentence& sentence = s.sentence[0];
+  const int left = s.sentence_options[0].max_new_tokens - sentence.step - 1;
+  const int first = s.rows.position[0];
+  const auto [ids, count] = guess({s.history, first + 1}, source, std::min(most, left));
+  for (int row = 0; row <= count; ++row) {
+    table.add({row == 0 ? s.rows.token[0] : ids[row - 1], first + row, first + row, 0,
+               first + row + 1, sentence.memory_start, sentence.memory_length});
+  }
+}
+
+// A source's ids mean the same to the decoder only if the two stacks share their table.
+Sources::Tokens source_to_copy(const Sources& sources, const std::vector<Stack>& stacks) {
+  const bool shared = sources.kind == Sources::Kind::kToEncode && !sources.floats &&
+                      stacks[0].embedding->table.data == stacks[1].embedding->table.data &&
+                      stacks[0].embedding->vocabulary == stacks[1].embedding->vocabulary;
+  return shared ? sources.of(0) : Sources::Tokens{nullptr, 0};
+}
+
+void decode(const Job& job, const GenerationRequest& r, const std::vector<Stack>& stacks,
+            const State& state, Deadline deadline) {
   Backend& backend = job.backend;
+  const Stack& stack = stacks.back();
   Search s = state.search;
   give_options(backend, r, s);
-  StackRunner decoder(backend, stack, s.slots());
+  const int guesses = most_guesses(backend, s, stack), max_rows = s.slots() + guesses;
+  StackRunner decoder(backend, stack, max_rows);
   const int64_t logit_stride = round_up(s.options.vocabulary, kPanel);
-  const Rows logits{backend.temporary<float>(product({s.slots(), logit_stride})), logit_stride};
+  const Rows logits{backend.temporary<float>(product({max_rows, logit_stride})), logit_stride};
   const Edits edits(r);
+  const Sources::Tokens source = source_to_copy(r.sources, stacks);
+  PassTable table(max_rows);
 
   Pass pass;
   pass.place = pass.position = s.rows.position;
   const int32_t* ancestry = s.options.beams > 1 ? s.ancestry : nullptr;
   pass.self = {s.rows.slot, s.rows.visible, s.options.max_tokens, ancestry, {}};
-  pass.self.alone = true;
+  pass.self.alone = guesses == 0;
   const int longest_source = std::max(r.sources.width, r.sources.seats);
   pass.memory = {s.rows.memory_start, s.rows.memory_length, longest_source, nullptr, {}};
   pass.caches = state.caches;
 
   const auto step = [&] {
-    pass.rows = backend.schedule(s);
-    decoder.embed(s.rows.token, pass);
+    const int scheduled = pass.rows = backend.schedule(s);
+    const int32_t* tokens = s.rows.token;
+    if (guesses > 0) {
+      add_guesses(table, s, source, guesses);
+      tokens = table.upload(backend, pass);
+    }
+    decoder.embed(tokens, pass);
     decoder.run(pass);
     decoder.project(0, pass.rows, logits);
-    select_tokens(backend, s, edits, logits, pass.rows);
-    backend.advance(s);
+    // A right guess's row is the very row that the next step would compute, bit for bit.
+    for (int row = 0;;) {
+      select_tokens(backend, s, edits, {logits[row], logit_stride}, scheduled);
+      backend.advance(s);
+      row += scheduled;
+      if (row == pass.rows || s.sentence[0].done || s.live[0].token != tokens[row]) break;
+      backend.schedule(s);
+    }
   };
   const size_t signature = std::hash<std::string_view>()(job.call.model) + s.slots();
   repeat(backend, stack.split,
@@ -165,7 +210,7 @@ void generate(const Job& job) {
   const bool ready = prefill(backend, stacks, r, state, progress.filled, deadline);
   copy.upload();
   if (ready && progress.running > 0) {
-    decode(job, r, stacks.back(), state, deadline);
+    decode(job, r, stacks, state, deadline);
     copy.download();
   }
 

@@ -153,6 +153,9 @@ class CpuBackend final : public Backend {
     return std::clamp<int64_t>(30'000'000'000 / (weights + 1), 48, 384);
   }
 
+  // Four rows of float32 arithmetic take about as long as the memory takes to bring the weights.
+  int spare_rows() const override { return 3; }
+
   void clear(void* memory, int64_t bytes) override { std::memset(memory, 0, bytes); }
 
   void copy_to_device(void* to, const void* from, int64_t bytes) override {
