@@ -30,6 +30,7 @@ INSTRUCTION_SETS: dict[str, dict[str, list[str]]] = {
     "x86_64": {
         "avx2": ["-mavx2", "-mfma", "-mf16c"],
         "avx512": ["-mavx512f", "-mavx512bw", "-mfma", "-mf16c"],
+        "avx512_vnni": ["-mavx512f", "-mavx512bw", "-mavx512vnni", "-mfma", "-mf16c"],
     },
     "aarch64": {"neon": []},
 }
@@ -40,7 +41,7 @@ class BuildError(RuntimeError):
 
 
 def compiler() -> list[str]:
-    return shlex.split(os.environ.get("CXX", "g++"))
+    return shlex.split(os.environ.get("CXX") or "g++")
 
 
 def run(command: list[str]) -> str:
@@ -107,7 +108,8 @@ def instruction_sets() -> dict[str, list[str]]:
 
 
 def isa_flags(name: str) -> list[str]:
-    return [*instruction_sets()[name], f"-DPF_ISA={name}", f'-DPF_ISA_HEADER="cpu/isa_{name}.h"']
+    header = f"cpu/isa_{name.removesuffix('_vnni')}.h"
+    return [*instruction_sets()[name], f"-DPF_ISA={name}", f'-DPF_ISA_HEADER="{header}"']
 
 
 def cpu_units(with_cuda: bool) -> list[Unit]:

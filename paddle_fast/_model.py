@@ -138,15 +138,16 @@ def load(
             )
         return Model(_load_exported(folder, precision, place, threads))
     checkpoint = read_checkpoint(folder)
-    description, weights = serialise(checkpoint.records)
+    dynamic = precision == "int8_dynamic"
+    description, weights = serialise(checkpoint.records, byte_inputs=dynamic)
     needed = [name for weight in weights for name in weight.names]
     check_names(checkpoint.tensors, needed, checkpoint.spare)
     _library.register()
     if split.world > 1:
         split = _ranks.connect(split, place, precision=precision, model=description)
-        description, weights = serialise(share(checkpoint.records, split))
+        description, weights = serialise(share(checkpoint.records, split), byte_inputs=dynamic)
     on_gpu = not isinstance(place, paddle.CPUPlace)
-    stored = "16-bit" if precision == "auto" and on_gpu else precision
+    stored = "16-bit" if precision == "auto" and on_gpu else precision.removesuffix("_dynamic")
     arrays = pack(weights, Pieces(checkpoint.tensors), stored)
     tensors = [to_tensor(array, place) for array in arrays]
     profile = replace(checkpoint.profile, split=split.world > 1)

@@ -63,6 +63,7 @@ def python(code, *arguments, text=""):
             {"do_sample": True, "num_return_sequences": 2, "top_p": 0.9, "stop_strings": "4 w"},
         ),
         ("int8", {"num_beams": 2}),
+        ("int8_dynamic", {"num_beams": 3}),
     ],
 )
 def test_moved_folder_runs_without_the_package(tiny_folder, tmp_path, precision, options):

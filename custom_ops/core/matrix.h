@@ -23,6 +23,7 @@ struct Matrix {
   int dtype = PF_FLOAT32;
   int in = 0, out = 0;
   bool packed = false;
+  bool byte_inputs = false;  // An 8-bit matrix's inputs may be rounded to 8 bits too.
 
   // Of a float matrix, in elements.
   PF_SHARED int64_t row_stride() const { return packed ? kPanel : out; }

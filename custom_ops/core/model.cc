@@ -132,11 +132,12 @@ std::vector<Stack> read_model(const pf_call& call, Backend& backend) {
   const int version = records[0].size("version");
   require(version == kFormatVersion, "the model has format version ", version,
           ", but this paddle_fast reads version ", kFormatVersion, "; upgrade paddle-fast");
+  const bool byte_inputs = records[0].flag("byte_inputs");
   records[0].require_all_read();
 
   std::vector<Stack> stacks;
   for (auto record = records.begin() + 1; record != records.end(); ++record) {
-    WeightReader weights(*record, tensors, backend);
+    WeightReader weights(*record, tensors, backend, byte_inputs);
     if (record->kind() == "stack") {
       Stack& stack = stacks.emplace_back();
       stack.width = record->size("width");
@@ -160,7 +161,9 @@ std::string WeightReader::name(const std::string& key) const {
 }
 
 Matrix WeightReader::matrix(const std::string& key, int in, int out) {
-  return view_matrix(name(key), record_.tensor(key, tensors_), in, out);
+  Matrix matrix = view_matrix(name(key), record_.tensor(key, tensors_), in, out);
+  matrix.byte_inputs = byte_inputs_;
+  return matrix;
 }
 
 const float* WeightReader::optional_vector(const std::string& key, int size) {

@@ -101,8 +101,8 @@ std::vector<Stack> read_model(const pf_call& call, Backend& backend);
 // Reads the fields of a record that name tensors.
 class WeightReader {
  public:
-  WeightReader(Record& record, TensorList& tensors, Backend& backend)
-      : record_(record), tensors_(tensors), backend_(backend) {}
+  WeightReader(Record& record, TensorList& tensors, Backend& backend, bool byte_inputs)
+      : record_(record), tensors_(tensors), backend_(backend), byte_inputs_(byte_inputs) {}
 
   Matrix matrix(const std::string& key, int in, int out);
   const float* optional_vector(const std::string& key, int size);
@@ -121,6 +121,7 @@ class WeightReader {
   Record& record_;
   TensorList& tensors_;
   Backend& backend_;
+  const bool byte_inputs_;
 };
 
 }  // namespace pf

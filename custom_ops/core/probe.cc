@@ -10,7 +10,9 @@ namespace {
 class Probe {
  public:
   explicit Probe(const Job& job)
-      : job_(job), request_(job.request()), weights_(request_, job.inputs, job.backend) {}
+      : job_(job),
+        request_(job.request()),
+        weights_(request_, job.inputs, job.backend, request_.flag("byte_inputs")) {}
 
   void run() {
     const std::string_view kernel = request_.kind();

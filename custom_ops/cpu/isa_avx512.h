@@ -1,11 +1,11 @@
-// AVX-512 F and BW: the intrinsics that vec.h builds on.
+// AVX-512 F and BW, with or without VNNI: the intrinsics that vec.h builds on.
 #pragma once
 
 #include <immintrin.h>
 
 #include "cpu/half.h"
 
-namespace pf::cpu::avx512 {
+namespace pf::cpu::PF_ISA {
 
 constexpr int kLanes = 16;
 constexpr int kRegisters = 32;
@@ -24,10 +24,23 @@ inline Ints load_pairs(const int8_t* from) {
   return Ints(_mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))));
 }
 
+#ifdef __AVX512VNNI__
+#define PF_QUAD_PRODUCTS
+
+inline Ints add_pair_products(Ints a, Ints b, Ints c) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(c), __m512i(a), __m512i(b)));
+}
+
+// In each lane, c plus the dot product of the four int8 of a and the four uint8 of b.
+inline Ints add_quad_products(Ints a, Ints b, Ints c) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(c), __m512i(b), __m512i(a)));
+}
+#else
 inline Ints add_pair_products(Ints a, Ints b, Ints c) {
   c += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
   asm("" : "+v"(c));  // g++ would regroup a chain of these sums, and run out of registers.
   return c;
 }
+#endif
 
-}  // namespace pf::cpu::avx512
+}  // namespace pf::cpu::PF_ISA

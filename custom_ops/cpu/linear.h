@@ -18,6 +18,16 @@ constexpr int tile_vectors(int rows) {
   return vectors;
 }
 
+// Tiles of nearly equal height: a last tile of one row would cost almost as much as a full one.
+struct Tiling {
+  int tiles, height, taller;
+
+  Tiling(int rows, int tallest)
+      : tiles(ceil_div(rows, tallest)), height(rows / tiles), taller(rows % tiles) {}
+  int rows(int tile) const { return height + (tile < taller); }
+  int passes() const { return tiles * kPanel / (tile_vectors(rows(0)) * kLanes); }
+};
+
 inline void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }
 
 // Prefetches the next block evenly while the tiles work through this one.
@@ -27,28 +37,14 @@ struct Ahead {
 
   template <int kLines>
   void fetch() {
-    PF_UNROLL
-    for (int line = 0; line < kLines; ++line) prefetch(next + line * kLine);
+    prefetch(next);
+    if (step > kLine) {
+      PF_UNROLL
+      for (int line = 1; line < kLines; ++line) prefetch(next + line * kLine);
+    }
     next += step;
   }
 };
-
-// Writes one row's outputs for one panel. sum(column) gives the vector of sums from there on.
-template <class Sum>
-inline void finish_row(const Linear& a, int panel, float* y, Sum sum) {
-  const int first = panel * kPanel, columns = std::min(kPanel, a.weight.out - first);
-  for (int c = 0; c < columns; c += kLanes) {
-    const int left = columns - c;
-    Vec v = sum(c) * a.scale;
-    if (a.bias) v += load_first(a.bias + first + c, left);
-    v = activate(a.activation, v);
-    if (a.cap > 0) v = soft_cap(v, a.cap);
-    float* to = y + first + c;
-    if (a.combine == Combine::kAdd) v += load_first(to, left);
-    if (a.combine == Combine::kMultiply) v *= load_first(to, left);
-    store_first(to, v, left);
-  }
-}
 
 // Some rows times some neighbouring panels.
 template <class Inputs>
@@ -59,6 +55,33 @@ struct Share {
   int first_panel, panels;
   float* sums;  // [panels, rows, kPanel], zeroed; the kernel's spare floats follow.
 };
+
+// Writes a share's outputs. read(sums, column) gives the vector of a row's sums from there on. The
+// arguments are copies, which a store cannot alias.
+template <class Inputs, class Read>
+inline void finish(const Linear a, const Share<Inputs> share, Read read) {
+  const float* sums = share.sums;
+  const auto finish_panel = [&](int first, int columns) __attribute__((always_inline)) {
+    for (int r = 0; r < share.rows; ++r, sums += kPanel) {
+      for (int c = 0; c < columns; c += kLanes) {
+        const int left = columns - c;
+        Vec v = read(sums, c) * a.scale;
+        if (a.bias) v += load_first(a.bias + first + c, left);
+        v = activate(a.activation, v);
+        if (a.cap > 0) v = soft_cap(v, a.cap);
+        float* to = share.y[r] + first + c;
+        if (a.combine == Combine::kAdd) v += load_first(to, left);
+        if (a.combine == Combine::kMultiply) v *= load_first(to, left);
+        store_first(to, v, left);
+      }
+    }
+  };
+  for (int panel = share.first_panel; panel < share.first_panel + share.panels; ++panel) {
+    // With a constant width, a whole panel's loads and stores need no checks.
+    const int first = panel * kPanel, left = a.weight.out - first;
+    left >= kPanel ? finish_panel(first, kPanel) : finish_panel(first, left);
+  }
+}
 
 // Normalises the rows and cuts them into Inputs, each the part of one row that meets one block of
 // weights. Then calls compute(share) until all rows have met all panels, about `side_by_side` at a

@@ -23,6 +23,10 @@ constexpr int kDepth = 64;
 // rows, of which more panels make longer runs.
 constexpr int kPackedPanels = 4, kPlainPanels = 8, kPlainDepth = 8;
 
+// Whether a 16-bit block that meets several tiles is widened once, into the L1 cache. On Zen 5 that
+// gains a sixth with AVX-512, and loses up to as much with AVX2.
+constexpr bool kWidensOnce = kLanes == 16;
+
 struct Inputs {
   static constexpr int kSize = kDepth;
   float values[kSize];
@@ -113,16 +117,6 @@ void multiply_rows(int rows, const float* x, Block<T> block, float* sums, Ahead&
   ahead = own;
 }
 
-// Tiles of nearly equal height: a last tile of one row would cost almost as much as a full one.
-struct Tiling {
-  int tiles, height, taller;
-
-  explicit Tiling(int rows)
-      : tiles(ceil_div(rows, kTileRows)), height(rows / tiles), taller(rows % tiles) {}
-  int rows(int tile) const { return height + (tile < taller); }
-  int passes() const { return tiles * kPanel / (tile_vectors(rows(0)) * kLanes); }
-};
-
 // A dense float32 copy of a block's first `columns`, filled out with zeros.
 template <class T>
 Block<float> widen_block(Block<T> block, int columns, float* to) {
@@ -143,19 +137,26 @@ Block<float> widen_block(Block<T> block, int columns, float* to) {
 
 template <class T>
 void multiply_packed(const Matrix& w, const Share<Inputs>& share) {
-  const Tiling tiling(share.rows);
+  const Tiling tiling(share.rows, kTileRows);
   const int step = ceil_div(kPanel * sizeof(T), tiling.passes());
   const T* weights = static_cast<const T*>(w.data) + share.first_panel * w.panel_stride();
   const Inputs* x = share.x;
   for (int k = 0; k < w.in; k += kDepth, weights += kDepth * kPanel) {
+    const auto multiply_tiles = [&](auto block) {
+      Ahead ahead{reinterpret_cast<const char*>(weights + kDepth * kPanel), step};
+      float* sums = share.sums;
+      for (int tile = 0; tile < tiling.tiles; ++tile) {
+        const int rows = tiling.rows(tile);
+        multiply_rows<true>(rows, x->values, block, sums, ahead);
+        x += rows;
+        sums += rows * kPanel;
+      }
+    };
     const Block<T> block{weights, kPanel, std::min(kDepth, w.in - k)};
-    Ahead ahead{reinterpret_cast<const char*>(weights + kDepth * kPanel), step};
-    float* sums = share.sums;
-    for (int tile = 0; tile < tiling.tiles; ++tile) {
-      const int rows = tiling.rows(tile);
-      multiply_rows<true>(rows, x->values, block, sums, ahead);
-      x += rows;
-      sums += rows * kPanel;
+    if (kWidensOnce && sizeof(T) < sizeof(float) && tiling.tiles > 1) {
+      multiply_tiles(widen_block(block, kPanel, share.sums + share.rows * kPanel));
+    } else {
+      multiply_tiles(block);
     }
   }
 }
@@ -192,7 +193,7 @@ void multiply_streams(const Matrix& w, const Share<Inputs>& share) {
 
 template <class T>
 void multiply_plain(const Matrix& w, const Share<Inputs>& share) {
-  const Tiling tiling(share.rows);
+  const Tiling tiling(share.rows, kTileRows);
   const int depth = tiling.tiles == 1 ? kPlainDepth : kDepth;
   const int64_t row_bytes = w.row_stride() * sizeof(T);
   float* spare = share.sums + share.panels * share.rows * kPanel;
@@ -232,12 +233,7 @@ void compute(const Linear& a, const Share<Inputs>& share) {
   } else {
     multiply_packed<T>(a.weight, share);
   }
-  const float* sums = share.sums;
-  for (int panel = share.first_panel; panel < share.first_panel + share.panels; ++panel) {
-    for (int r = 0; r < share.rows; ++r, sums += kPanel) {
-      finish_row(a, panel, share.y[r], [&](int column) { return in_order<T>(sums, column); });
-    }
-  }
+  finish(a, share, [](const float* sums, int column) { return in_order<T>(sums, column); });
 }
 
 }  // namespace

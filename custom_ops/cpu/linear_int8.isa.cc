@@ -1,61 +1,109 @@
-// The linear kernel for 8-bit weights. Each group of a row's inputs becomes 16-bit integers with a
-// scale, which is 256 times finer than the weights and lets one instruction do two multiply-adds
-// per lane. A group's sum is exact, and the groups are added in order, so a row's bits do not
-// depend on its batch.
+// The linear kernel for 8-bit weights. Each group of a row's inputs becomes integers with a scale,
+// so that one instruction does two or four multiply-adds per lane. A group's sum is exact, and the
+// groups are added in order, so a row's bits do not depend on its batch.
 #include "cpu/linear.h"
 
 namespace pf::cpu::PF_ISA {
 namespace {
 
-// A product needs a register on its way to the sum, so tiles are lower than for floats.
+// A product may need a register on its way to the sum, so tiles are lower than for floats.
 constexpr int kTileRows = kRegisters == 16 ? 4 : 6;
 
-// One group of one row's inputs.
+// One group of one row's inputs, from -kTop to kTop.
+template <class T, int kTop>
 struct Inputs {
   static constexpr int kSize = kGroup;
-  int16_t values[kSize];
+  T values[kSize];
   float scale;
+  int32_t start;  // Of the group's sums.
 
-  void set(const float* x, int count);
+  void set(const float* x, int count) {
+    Vec v[kGroup / kLanes];
+    // Compared as integers, so that a NaN is the largest and reaches the scale.
+    const auto larger = [](Vec a, Vec b) { return Ints(a) > Ints(b) ? a : b; };
+    Vec sizes = splat(1e-30f), total{};
+    PF_UNROLL
+    for (int i = 0; i < kGroup; i += kLanes) {
+      v[i / kLanes] = i < count ? load_first(x + i, count - i) : Vec{};
+      sizes = larger(sizes, Vec(Ints(v[i / kLanes]) & 0x7fffffff));
+    }
+    const float largest = fold(sizes, larger);
+    scale = largest / kTop;
+    int32_t rounded[kGroup];
+    PF_UNROLL
+    for (int i = 0; i < kGroup; i += kLanes) {
+      // Adding 1.5 * 2^23 rounds to an integer and leaves that integer in the low bits.
+      const Vec shifted = multiply_add(v[i / kLanes], splat(kTop / largest), splat(0x1.8p23f));
+      std::memcpy(rounded + i, &shifted, sizeof shifted);
+      total += shifted - 0x1.8p23f;
+    }
+    std::copy_n(rounded, kGroup, values);
+    start = sizeof(T) == 1 && largest < kInfinity ? -128 * static_cast<int32_t>(sum_of(total)) : 0;
+  }
 };
 
-void Inputs::set(const float* x, int count) {
-  using Shorts = int16_t __attribute__((vector_size(sizeof(Vec) / 2)));
-  Vec v[kGroup / kLanes];
-  // Compared as integers, so that a NaN is the largest and reaches the scale.
-  const auto larger = [](Vec a, Vec b) { return Ints(a) > Ints(b) ? a : b; };
-  Vec sizes = splat(1e-30f);
-  PF_UNROLL
-  for (int i = 0; i < kGroup; i += kLanes) {
-    v[i / kLanes] = i < count ? load_first(x + i, count - i) : Vec{};
-    sizes = larger(sizes, Vec(Ints(v[i / kLanes]) & 0x7fffffff));
+// 16-bit inputs meet a block as it is stored.
+template <int kTop>
+struct Pairs {
+  using Input = Inputs<int16_t, kTop>;
+  static constexpr int kRows = 2;
+
+  static const int8_t* lay_out(const int8_t* block, int8_t*) { return block; }
+  static Ints load(const int8_t* from) { return load_pairs(from); }
+  static Ints add(Ints x, Ints w, Ints sum) { return add_pair_products(x, w, sum); }
+};
+
+#ifdef PF_QUAD_PRODUCTS
+// 8-bit inputs meet a copy of the block with four rows side by side. The instruction wants one side
+// unsigned, so the copy is 128 too high, which Inputs::start takes out again.
+struct Quads {
+  using Input = Inputs<int8_t, INT8_MAX>;
+  static constexpr int kRows = 4;
+
+  static const int8_t* lay_out(const int8_t* block, int8_t* copy) {
+    using Words = uint16_t __attribute__((vector_size(sizeof(Vec))));
+    Words zip;
+    for (int i = 0; i < 2 * kLanes; ++i) zip[i] = i % 2 * 2 * kLanes + i / 2;
+    for (int k = 0; k < kGroup; k += 4) {
+      for (int c = 0; c < kPanel; c += 2 * kLanes) {
+        const Words upper = Words(load(block + k * kPanel + 2 * c)) ^ 0x8080;
+        const Words lower = Words(load(block + (k + 2) * kPanel + 2 * c)) ^ 0x8080;
+        const Words both[] = {__builtin_shuffle(upper, lower, zip),
+                              __builtin_shuffle(upper, lower, zip + kLanes)};
+        std::memcpy(copy + k * kPanel + 4 * c, both, sizeof both);
+      }
+    }
+    return copy;
   }
-  const float largest = fold(sizes, larger);
-  scale = largest / 32767;
-  PF_UNROLL
-  for (int i = 0; i < kGroup; i += kLanes) {
-    // Adding 1.5 * 2^23 rounds to an integer and leaves that integer in the low bits.
-    const Vec shifted = multiply_add(v[i / kLanes], splat(32767 / largest), splat(0x1.8p23f));
-    const Shorts rounded = __builtin_convertvector(Ints(shifted), Shorts);
-    std::memcpy(values + i, &rounded, sizeof rounded);
+  static Ints load(const int8_t* from) {
+    Ints v;
+    std::memcpy(&v, from, sizeof v);
+    return v;
   }
-}
+  static Ints add(Ints x, Ints w, Ints sum) { return add_quad_products(x, w, sum); }
+};
+#endif
 
 // sums[kRows][kVectors * kLanes] += x[kRows] @ some columns of a block.
-template <int kRows, int kVectors>
-inline void multiply_tile(const Inputs* x, const int8_t* values, const float* scales, float* sums,
-                          Ahead& ahead) {
-  Ints total[kRows][kVectors] = {};
-  for (int k = 0; k < kGroup; k += 2) {
-    ahead.fetch<ceil_div(2 * kVectors * kLanes, kLine)>();
+template <class Lanes, int kRows, int kVectors>
+inline void multiply_tile(const typename Lanes::Input* x, const int8_t* values, const float* scales,
+                          float* sums, Ahead& ahead) {
+  Ints total[kRows][kVectors];
+  PF_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    PF_UNROLL
+    for (Ints& each : total[r]) each = Ints{} + x[r].start;
+  }
+  for (int k = 0; k < kGroup; k += Lanes::kRows) {
+    ahead.fetch<ceil_div(Lanes::kRows * kVectors * kLanes, kLine)>();
     PF_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const Ints weights = load_pairs(values + k * kPanel + 2 * v * kLanes);
+      const Ints weights = Lanes::load(values + k * kPanel + Lanes::kRows * v * kLanes);
       PF_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        int32_t pair;
-        std::memcpy(&pair, x[r].values + k, sizeof pair);
-        total[r][v] = add_pair_products(Ints{} + pair, weights, total[r][v]);
+        int32_t inputs;
+        std::memcpy(&inputs, x[r].values + k, sizeof inputs);
+        total[r][v] = Lanes::add(Ints{} + inputs, weights, total[r][v]);
       }
     }
   }
@@ -71,46 +119,58 @@ inline void multiply_tile(const Inputs* x, const int8_t* values, const float* sc
 }
 
 // Up to kRows rows times the whole width of a block.
-template <int kRows = kTileRows>
-void multiply_rows(int rows, const Inputs* x, const int8_t* block, const float* scales, float* sums,
-                   Ahead& ahead) {
+template <class Lanes, int kRows = kTileRows>
+void multiply_rows(int rows, const typename Lanes::Input* x, const int8_t* values,
+                   const float* scales, float* sums, Ahead& ahead) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return multiply_rows<kRows - 1>(rows, x, block, scales, sums, ahead);
+    if (rows < kRows) return multiply_rows<Lanes, kRows - 1>(rows, x, values, scales, sums, ahead);
   }
   constexpr int kVectors = tile_vectors(kRows);
   Ahead own = ahead;
   for (int c = 0; c < kPanel; c += kVectors * kLanes) {
-    multiply_tile<kRows, kVectors>(x, block + 2 * c, scales + c, sums + c, own);
+    multiply_tile<Lanes, kRows, kVectors>(x, values + Lanes::kRows * c, scales + c, sums + c, own);
   }
   ahead = own;
 }
 
-void compute_panel(const Linear& a, const Share<Inputs>& share) {
+template <class Lanes>
+void compute_panel(const Linear& a, const Share<typename Lanes::Input>& share) {
   const int rows = share.rows, panel = share.first_panel;
-  const Inputs* x = share.x;
+  const typename Lanes::Input* x = share.x;
   float* sums = share.sums;
-  const int tiles = ceil_div(rows, kTileRows);
-  const int passes = tiles * kPanel / (tile_vectors(std::min(rows, kTileRows)) * kLanes);
-  const int step = ceil_div(kBlockBytes, passes * kGroup / 2);
+  const Tiling tiling(rows, kTileRows);
+  const int step = ceil_div(kBlockBytes, tiling.passes() * kGroup / Lanes::kRows);
   for (int group = 0; group < a.weight.groups(); ++group, x += rows) {
     const int8_t* block = a.weight.block(panel, group);
     const auto* stored = reinterpret_cast<const BFloat*>(block + kBlockValues);
     alignas(kLine) float scales[kPanel];
     for (int c = 0; c < kPanel; ++c) scales[c] = widen(stored[c]);
+    alignas(kLine) int8_t copy[kBlockValues];
+    const int8_t* values = Lanes::lay_out(block, copy);
     Ahead ahead{reinterpret_cast<const char*>(block + kBlockBytes), step};
-    for (int row = 0; row < rows; row += kTileRows) {
-      multiply_rows(rows - row, x + row, block, scales, sums + row * kPanel, ahead);
+    for (int tile = 0, row = 0; row < rows; row += tiling.rows(tile++)) {
+      multiply_rows<Lanes>(tiling.rows(tile), x + row, values, scales, sums + row * kPanel, ahead);
     }
   }
-  for (int r = 0; r < rows; ++r) {
-    finish_row(a, panel, share.y[r], [&](int column) { return load(sums + r * kPanel + column); });
-  }
+  finish(a, share, [](const float* row, int column) { return load(row + column); });
+}
+
+template <class Lanes>
+void multiply(const Linear& a, const Workshop& shop) {
+  share_out<typename Lanes::Input>(a, shop, 1, 0,
+                                   [&](const auto& share) { compute_panel<Lanes>(a, share); });
 }
 
 }  // namespace
 
 void linear_int8(const Linear& a, const Workshop& shop) {
-  share_out<Inputs>(a, shop, 1, 0, [&](const Share<Inputs>& share) { compute_panel(a, share); });
+#ifdef PF_QUAD_PRODUCTS
+  // Both give the same sums. One tile would not repay the copy.
+  if (a.weight.byte_inputs) {
+    return a.rows > kTileRows ? multiply<Quads>(a, shop) : multiply<Pairs<INT8_MAX>>(a, shop);
+  }
+#endif
+  multiply<Pairs<INT16_MAX>>(a, shop);
 }
 
 }  // namespace pf::cpu::PF_ISA

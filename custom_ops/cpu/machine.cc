@@ -21,6 +21,7 @@ const std::vector<InstructionSet>& instruction_sets() {
   static const auto* sets = [] {
     auto* found = new std::vector<InstructionSet>;
 #ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512vnni")) found->push_back(PF_INSTRUCTION_SET(avx512_vnni));
     if (__builtin_cpu_supports("avx512bw")) found->push_back(PF_INSTRUCTION_SET(avx512));
     // Every processor with these two also has F16C.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {

@@ -173,10 +173,12 @@ def _with_joined_qkv(fields: Fields) -> Fields:
     return {**rest, "qkv": _side_by_side(parts)}
 
 
-def serialise(records: Iterable[Record], join_qkv: bool = True) -> tuple[str, list[Weight]]:
+def serialise(
+    records: Iterable[Record], join_qkv: bool = True, byte_inputs: bool = False
+) -> tuple[str, list[Weight]]:
     """The description's text, and the weights that it numbers. A shared weight is listed once."""
     numbers: dict[Weight, int] = {}
-    lines = [record("model", {"version": FORMAT_VERSION})]
+    lines = [record("model", {"version": FORMAT_VERSION, "byte_inputs": byte_inputs or None})]
     for kind, given in records:
         fields = _with_joined_qkv(given) if join_qkv and kind == "self_attention" else given
         flat: Fields = {}

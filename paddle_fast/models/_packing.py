@@ -1,4 +1,4 @@
-"""Turns stored tensors into the arrays that the core reads (docs/formats.md, packed weights)."""
+"""Turns stored tensors into the arrays that the core reads (docs/weights.md)."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ DTYPES = {
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
 }
 STORED_DTYPES = {**DTYPES, "uint8": np.dtype(np.uint8)}
-PRECISIONS = ("auto", *DTYPES, "int8")
+PRECISIONS = ("auto", *DTYPES, "int8", "int8_dynamic")
 
 # Matrices are converted in pieces of about this many elements, which stay in the cache.
 _PIECE = 1 << 18

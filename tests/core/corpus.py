@@ -110,7 +110,7 @@ def cases(seed, loss=0.0):
         records = [(name, without_some_parts(own)) for name, own in thinned(records)]
         inputs, fields = (dict(thinned(given.items(), loss / 3)) for given in (inputs, fields))
         precision = str(rng.choice(["float32", "float16", "bfloat16", "int8"]))
-        model, weights = d.serialise(records, join_qkv=rng.random() < 0.5)
+        model, weights = d.serialise(records, *(rng.random(2) < 0.5).tolist())
         stored = {n: floats(*s) for w in weights for n, s in zip(w.names, w.shapes, strict=True)}
         arrays = [array.copy() for array in pack(weights, stored, precision)]
         names, tensors = number_inputs(inputs)

@@ -8,6 +8,8 @@ from paddle_fast.models._packing import DTYPES, pack
 
 from .. import reference
 
+INT8 = ["int8", "int8_dynamic"]
+
 
 def laid_out(matrix, packed):
     if not packed:
@@ -19,14 +21,15 @@ def laid_out(matrix, packed):
 
 def stored(values, dtype, packed):
     """The tensor for a matrix, and the values that it stands for by docs/weights.md."""
-    if dtype != "int8":
+    if dtype not in INT8:
         rounded = values.astype(DTYPES[dtype])
         return laid_out(rounded, packed), rounded.astype(np.float64)
     (tensor,) = pack([_description.matrix("w", *values.shape)], {"w": values}, "int8")
     return tensor, reference.int8_values(tensor, *values.shape)
 
 
-LAYOUTS = [*((dtype, packed) for dtype in DTYPES for packed in (True, False)), ("int8", True)]
+LAYOUTS = [*((dtype, packed) for dtype in DTYPES for packed in (True, False))]
+LAYOUTS += [(dtype, True) for dtype in INT8]
 
 
 def with_margin(values, margin=3):
@@ -69,6 +72,7 @@ def check_linear(core, shape, dtype, packed, x_scale=1.0, margin=3, **options):
         {"x": with_margin(x, margin), "y": with_margin(before, margin), "weight.bias": bias}
         | {"weight": weight, **norm_tensors},
         {"rows": rows, "inputs": inputs, "outputs": outputs, **norm_fields}
+        | {"byte_inputs": dtype == "int8_dynamic"}
         | {key: o[key] for key in ("activation", "combine", "scale")},
     )["y"]
 
@@ -76,13 +80,13 @@ def check_linear(core, shape, dtype, packed, x_scale=1.0, margin=3, **options):
     expected = o["scale"] * normed @ wide + (0 if bias is None else bias)
     expected = reference.ACTIVATIONS[o["activation"]](expected)
     # A GPU's tensor cores round the inputs to the weights' type.
-    rounding = (
-        {"float16": 2**-11, "bfloat16": 2**-8, "int8": 2**-10}.get(dtype, 0) if core.is_cuda else 0
-    )
+    steps = {"float32": 0, "float16": 2**-11, "bfloat16": 2**-8}
+    rounding = steps.get(dtype, 2**-10) if core.is_cuda else 0
     error = (rounding * (rows > 16) * 1.2 + 1e-6) * (np.abs(normed) @ np.abs(wide)) + 2e-6
-    if dtype == "int8" and not core.is_cuda:  # An input is rounded to 16 bits of its group's range.
+    if dtype in INT8 and not core.is_cuda:  # An input is rounded within its group's range.
+        bits = 16 if dtype == "int8" else 8
         largest = np.maximum.reduceat(np.abs(normed), range(0, inputs, 64), axis=1)
-        error += 1.2 * 2**-16 * largest.repeat(64, axis=1)[:, :inputs] @ np.abs(wide)
+        error += 1.2 * 2**-bits * largest.repeat(64, axis=1)[:, :inputs] @ np.abs(wide)
     if o["combine"] == "add":
         expected = expected + before
     if o["combine"] == "multiply":
@@ -145,14 +149,16 @@ def test_linear_of_deep_matrix_in_row_groups(core, dtype):
 
 
 @pytest.mark.parametrize("rows", [5, 20])
-def test_int8_linear_at_the_ends_of_its_range(core, rows):
+@pytest.mark.parametrize("byte_inputs", [False, True])
+def test_int8_linear_at_the_ends_of_its_range(core, rows, byte_inputs):
     x = np.ones((rows, 130), np.float32)
     x[0], x[1], x[2, 70], x[3, 129] = 0, -1, np.nan, np.inf
     weight, wide = stored(np.tile([1.0, -1.0, 0.0], (130, 1)), "int8", True)
     y = core.kernel(
         "linear",
         {"x": x, "y": np.zeros((rows, 3), np.float32), "weight": weight},
-        {"rows": rows, "inputs": 130, "outputs": 3, "activation": "none", "combine": "store"},
+        {"rows": rows, "inputs": 130, "outputs": 3, "activation": "none", "combine": "store"}
+        | {"byte_inputs": byte_inputs},
     )["y"]
     np.testing.assert_allclose(y[[0, 1, 4]], x[[0, 1, 4]] @ wide, rtol=1e-3)
     assert not np.isfinite(y[2:4]).any()
@@ -170,7 +176,7 @@ def test_activations_keep_nan_and_survive_extremes(core, activation):
     np.testing.assert_allclose(y, expected, rtol=1e-6, atol=1e-20)
 
 
-@pytest.mark.parametrize("dtype", [*DTYPES, "int8"])
+@pytest.mark.parametrize("dtype", [*DTYPES, *INT8])
 def test_linear_row_has_the_same_bits_in_any_batch_layout_and_thread_count(cpu_core, dtype):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(61, 300)).astype(np.float32)
@@ -181,6 +187,7 @@ def test_linear_row_has_the_same_bits_in_any_batch_layout_and_thread_count(cpu_c
         tensors = {"x": x[-rows:], "y": np.zeros((rows, 200), np.float32)}
         fields = {"rows": rows, "inputs": 300, "outputs": 200, "threads": threads}
         fields |= {"activation": "gelu", "combine": "store", "norm": "layer", "norm.epsilon": 0}
+        fields |= {"byte_inputs": dtype == "int8_dynamic"}
         y = cpu_core.kernel("linear", {**tensors, "weight": weights[packed]}, fields)["y"]
         return y[-1].tobytes()
 
