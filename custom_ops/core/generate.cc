@@ -16,13 +16,12 @@ struct State {
   std::vector<KeyValues> caches;
 };
 
-// [position, head, slot, element], so memory for positions that are never reached stays untouched.
+// [position, slot, head, element], so the pages of what a sentence never reaches stay untouched.
 KeyValues lay_out_self_cache(const Attention& a, const Search& s, Arena& arena) {
-  const int64_t d = a.head_size, head = d * s.slots();
-  const int64_t all_heads = product({a.cache_heads, head}) + kStridePadding;
-  float* keys = arena.take<float>({s.options.max_tokens - 1, all_heads});
-  float* values = arena.take<float>({s.options.max_tokens - 1, all_heads});
-  return float32_cache(a, keys, values, d, head, all_heads);
+  const int64_t all_slots = product({s.slots(), a.cache_width()}) + kStridePadding;
+  float* keys = arena.take<float>({s.options.max_tokens - 1, all_slots});
+  float* values = arena.take<float>({s.options.max_tokens - 1, all_slots});
+  return float32_cache(a, keys, values, a.cache_width(), a.head_size, all_slots);
 }
 
 State lay_out_state(const GenerationRequest& r, const Stack& decoder, Arena& arena) {

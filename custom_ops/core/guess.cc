@@ -9,15 +9,13 @@ namespace pf {
 Sources::Tokens guess(Sources::Tokens history, Sources::Tokens source, int most) {
   const int32_t* end = history.data + history.size;
   Sources::Tokens best{end, 0};
-  int longest = 2;
   for (const auto& [text, size] : {source, history}) {
-    for (int next = longest; next < size; ++next) {
+    for (int next = 2; next < size; ++next) {
       const int reach = std::min({most + 1, next, history.size});
       int matched = 0;
       while (matched < reach && text[next - 1 - matched] == end[-1 - matched]) ++matched;
-      if (matched < longest) continue;
-      longest = matched;
-      best = {text + next, std::min(matched - 1, size - next)};
+      const int count = std::min(matched - 1, size - next);
+      if (count > 0 && count >= best.size) best = {text + next, count};
     }
   }
   return best;

@@ -5,8 +5,8 @@
 
 namespace pf {
 
-// What followed the longest earlier match of the history's end, in the history or in `source`. It
-// has at most `most` tokens, and lies in one of the two.
+// What followed the latest of the longest earlier matches of the history's end, in the history or
+// in `source`. It has at most `most` tokens, and lies in one of the two.
 Sources::Tokens guess(Sources::Tokens history, Sources::Tokens source, int most);
 
 }  // namespace pf
