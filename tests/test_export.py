@@ -14,6 +14,8 @@ from paddle_fast import _cli
 from paddle_fast.ops import _library
 
 from . import tiny
+from .ft_reference import T5
+from .test_static_graphs import predictor_of
 
 BEAM = tiny.CASES["beam"]["v1_beam4"]["hypotheses"]
 
@@ -157,3 +159,16 @@ def test_damaged_or_newer_folder_is_named(tiny_folder, tmp_path):
             pf.load(out)
         (out / name).write_bytes(good)
     assert pf.load(out).generate(tiny.ROWS).sequences == [row[:1] for row in BEAM]
+
+
+def test_predictor_keeps_subnormal_float16_weights(tmp_path, monkeypatch):
+    """Paddle Inference tells the processor to take subnormal numbers for zero."""
+    monkeypatch.setenv("PADDLE_FAST_THREADS", "1")
+    reference = T5(dtype=np.float16, tied=False)
+    for side in reference.weights.values():
+        side["words"][:] = side["words"].clip(-5e-5, 5e-5)
+    model = pf.load(reference.write_folder(tmp_path / "model"), "float16")
+    pf.export(model, tmp_path / "out", max_new_tokens=4)
+    ids = paddle.to_tensor([[5, 9, 3, 1]])
+    *_, scores = predictor_of(tmp_path / "out" / "model", False)(ids, paddle.ones_like(ids))
+    assert scores.tolist() == model.generate(ids, max_new_tokens=4).scores

@@ -1,4 +1,5 @@
 // The C interface: picks the back end, and keeps exceptions from crossing.
+#include <cfenv>
 #include <cstdio>
 #include <new>
 
@@ -45,7 +46,22 @@ pf_status guarded(pf_call* call, Work work) {
   }
 }
 
+// Paddle Inference flushes subnormals on the calling thread, which would zero small float16
+// weights there and not on the workers.
+class DefaultArithmetic {
+ public:
+  DefaultArithmetic() {
+    std::fegetenv(&callers_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultArithmetic() { std::fesetenv(&callers_); }
+
+ private:
+  std::fenv_t callers_;
+};
+
 pf_status run(pf_call* call, void (*entry)(const Job&)) {
+  const DefaultArithmetic arithmetic;
   return guarded(call, [&] {
     std::vector<Record> records = parse_records(call->request);
     TensorList inputs("input", call->inputs, call->input_count);
