@@ -12,7 +12,7 @@ from paddle_fast.models._locate import read_checkpoint
 from paddle_fast.ops import _core
 
 # The benchmarks' models fit bfloat16.
-BYTES_PER_WEIGHT = {"float32": 4, "auto": 2, "int8": 66 / 64}
+BYTES_PER_WEIGHT = {"float32": 4, "auto": 2, "int8": 66 / 64, "int8_dynamic": 66 / 64}
 
 
 def count_weights(folder: Path) -> tuple[int, int]:
@@ -33,26 +33,31 @@ class Ceilings:
     def __init__(self, folder: Path, threads: int) -> None:
         self._source, self._step = count_weights(folder)
         self._bytes = {name: int(self._step * size) for name, size in BYTES_PER_WEIGHT.items()}
-        command = build.cpp_command(build.isa_flags(_core.describe()["isa"]))
+        sizes = sorted(set(self._bytes.values()), reverse=True)
+        isa = _core.describe()["isa"]
+        command = build.cpp_command(build.isa_flags(isa))
         with tempfile.TemporaryDirectory() as temporary:
             program = f"{temporary}/ceilings"
             build.run([*command, str(Path(__file__).with_suffix(".cc")), "-pthread", "-o", program])
-            figures = build.run([program, str(threads), *map(str, self._bytes.values())])
+            figures = build.run([program, str(threads), *map(str, sizes)])
         self._floats, self._integers, *seconds = map(float, figures.split())
-        self._read = dict(zip(self._bytes, seconds, strict=True))
+        self._read = dict(zip(sizes, seconds, strict=True))
+        # VNNI takes four 8-bit inputs in the time of two 16-bit ones.
+        dynamic = self._integers * (2 if isa.endswith("vnni") else 1)
+        self._rates = {"int8": self._integers, "int8_dynamic": dynamic}
 
     def seconds(
         self, precision: str, sources: int, tokens: int, batch: int = 1, beams: int = 1
     ) -> float:
         """For so many source and output tokens, if every step reads and multiplies every weight."""
-        rate = self._integers if precision == "int8" else self._floats
-        per_token = max(self._read[precision] / batch, beams * self._step / rate)
+        rate = self._rates.get(precision, self._floats)
+        per_token = max(self._read[self._bytes[precision]] / batch, beams * self._step / rate)
         return sources * self._source / rate + tokens * per_token
 
     def __str__(self) -> str:
         reads = ", ".join(
-            f"{self._bytes[name] / 1e6:.0f} MB at {self._bytes[name] / seconds / 1e9:.0f} GB/s"
-            for name, seconds in self._read.items()
+            f"{size / 1e6:.0f} MB at {size / seconds / 1e9:.0f} GB/s"
+            for size, seconds in self._read.items()
         )
         return (
             f"Ceilings: {self._floats / 5e8:.0f} GFLOP/s, {self._integers / 5e8:.0f} in 16-bit "

@@ -17,7 +17,7 @@ from paddle_fast.ops import _core, _library
 from .common import processor
 
 # For each of our precisions, the one of CTranslate2 that it competes with.
-RIVALS = {"float32": "float32", "auto": "float32", "int8": "int8"}
+RIVALS = {"float32": "float32", "auto": "float32", "int8": "int8", "int8_dynamic": "int8"}
 
 
 @dataclass

@@ -41,8 +41,8 @@ def main() -> None:
     lines = sample_lines(arguments.text, arguments.sentences)
     order = sorted(range(len(lines)), key=lambda i: len(lines[i]))
 
-    contest, precisions = Contest(TRANSLATOR, arguments), ["float32", "int8"]
-    engines = [start(p) for start in (contest.ours, contest.peer) for p in precisions]
+    contest, precisions = Contest(TRANSLATOR, arguments), ["float32", "int8", "int8_dynamic"]
+    engines = [*map(contest.ours, precisions), *map(contest.peer, precisions[:2])]
     tallies = take_turns(engines, [T5_PREFIX + lines[i] for i in order], 32, 1, 256)
     rows = [[name, t.same_as(tallies["paddle_fast float32"])] for name, t in tallies.items()]
     if arguments.reference:

@@ -9,6 +9,7 @@ import json
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -62,7 +63,13 @@ def main() -> None:
         model = pf.load(folder)
         loading, peak = time.perf_counter() - started, megabytes("VmHWM")
     started = time.perf_counter()
-    made = model.generate([[2, 651]], min_new_tokens=STEPS, max_new_tokens=STEPS).sequences[0][0]
+    # A random model repeats itself, which would let steps guess their tokens.
+    options: dict[str, Any] = {
+        "min_new_tokens": STEPS,
+        "max_new_tokens": STEPS,
+        "no_repeat_ngram_size": 2,
+    }
+    made = model.generate([[2, 651]], **options).sequences[0][0]
     speed = len(made) / (time.perf_counter() - started)
     print(f"Gemma 2B's size, bfloat16, random weights, on {processor()}")
     ratio = f"{peak / weights:.2f}x (target: at most {TARGET}x)"

@@ -65,10 +65,11 @@ def vocabulary_cases(lines: list[str], threads: int) -> Iterator[Case]:
         model = pf.load(folder, device="cpu", threads=threads)
     top_p = {**constraints(large_model.VOCABULARY), **SAMPLING, "top_k": 0}
     short: dict[str, Any] = {"max_new_tokens": 8, "min_new_tokens": 8}
+    prompts = [[2, 651]] * 2  # A lone row of a random model would guess its own repeats.
     yield (
-        "All options: top-p over 256,000 tokens, one layer of Gemma 2B",
-        partial(model.generate, [2, 651], **PLAIN | short),
-        partial(model.generate, [2, 651], **top_p | short),
+        "All options: top-p over 256,000 tokens, one layer of Gemma 2B, batch 2",
+        partial(model.generate, prompts, **PLAIN | short),
+        partial(model.generate, prompts, **top_p | short),
     )
 
 

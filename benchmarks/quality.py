@@ -79,9 +79,8 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     if folder := arguments.paddlenlp:
-        rows = [
-            compare_paddlenlp(folder, p, k) for p in ("auto", "float16", "int8") for k in (1, 4)
-        ]
+        precisions = ["auto", "float16", "int8", "int8_dynamic"]
+        rows = [compare_paddlenlp(folder, p, k) for p in precisions for k in (1, 4)]
         print_table(["Precision", "Beam", "Same as PaddleNLP", "BLEU", "PaddleNLP's BLEU"], rows)
     torch.set_num_threads(2)  # Importing Paddle has set it to one.
     lines = sample_lines(arguments.text, arguments.sentences)
