@@ -107,7 +107,6 @@ bench: .venv/.extra-bench core .venv-peer/.installed $(if $(PADDLENLP),.venv-pad
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.options $(TEXT)
 	$(BIN)/python -m benchmarks.fixed_costs
-	$(BIN)/python -m benchmarks.threads
 	$(BIN)/python -m benchmarks.faster_decoder
 	$(BIN)/python -m benchmarks.swap
 	$(BIN)/python -m benchmarks.experts

@@ -18,7 +18,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a model folder that also holds test.bpe.en")
     parser.add_argument("--peer-python", required=True, help="a Python that has paddlenlp")
-    parser.add_argument("--sentences", type=int, default=16)
+    parser.add_argument("--sentences", type=int, default=64)
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
     folder, threads = arguments.folder, arguments.threads
@@ -29,7 +29,7 @@ def main() -> None:
     ]
     engines += [
         Engine(f"paddle_fast {p}", sys.executable, "paddle_fast", folder, p, threads)
-        for p in ("auto", "int8")
+        for p in ("auto", "int8", "int8_dynamic")
     ]
     lines = sample_lines(folder / "test.bpe.en", arguments.sentences)
     tallies = take_turns(engines, lines, 1, BEAMS, LIMIT)

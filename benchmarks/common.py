@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 TRANSLATOR, LANGUAGE_MODEL = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 T5_PREFIX = "translate English to German: "
+CHAT = "<|im_start|>user\nExplain this: {}<|im_end|>\n<|im_start|>assistant\n"
 
 
 def sample_lines(path: Path, count: int) -> list[str]:
@@ -15,6 +17,11 @@ def sample_lines(path: Path, count: int) -> list[str]:
     lines = [line for line in path.read_text("utf-8-sig").split("\n")[:1000] if line.strip()]
     count = min(count, len(lines))
     return [lines[i * len(lines) // count] for i in range(count)]
+
+
+def guess_tokens(on: bool) -> None:
+    """Off where weights are random or lengths forced: such text repeats, and is easy to guess."""
+    os.environ["PADDLE_FAST_TOKENS_PER_STEP"] = "" if on else "1"
 
 
 def processor() -> str:

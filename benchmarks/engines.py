@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
+import signal
 import subprocess
 import sys
-import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -38,7 +39,14 @@ class Tally:
 class Engine:
     """A running worker. Engines of one name are one product under different settings."""
 
-    def __init__(self, name: str, python: str, kind: str, *arguments: object) -> None:
+    def __init__(
+        self,
+        name: str,
+        python: str,
+        kind: str,
+        *arguments: object,
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
         self.name = name
         command = [python, "-W", "ignore", "-m", "benchmarks.worker", kind]
         self._process = subprocess.Popen(
@@ -46,6 +54,7 @@ class Engine:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
+            env={**os.environ, **(variables or {})},
         )
         assert self._process.stdout
         self.load_seconds = float(self._process.stdout.readline())
@@ -53,14 +62,16 @@ class Engine:
 
     def run(self, batches: list[list[str]], beams: int, limit: int, tally: Tally) -> None:
         assert self._process.stdin and self._process.stdout
+        self._process.send_signal(signal.SIGCONT)
         print(json.dumps([batches, beams, limit]), file=self._process.stdin, flush=True)
         outputs, seconds, tally.peak = json.loads(self._process.stdout.readline())
         tally.texts += [text for text, _ in outputs]
         tally.tokens += sum(count for _, count in outputs)
         tally.seconds += seconds
-        time.sleep(0.1)  # Lets its idle threads stop spinning.
+        self._process.send_signal(signal.SIGSTOP)  # Its idle threads may spin.
 
     def __del__(self) -> None:
+        self._process.send_signal(signal.SIGCONT)
         self._process.communicate()
 
 
@@ -107,12 +118,18 @@ class Contest:
         arguments = self.folder, precision, self._threads
         return Engine(f"paddle_fast {precision}", sys.executable, "paddle_fast", *arguments)
 
-    def peer(self, precision: str, workers: int = 1) -> Engine:
+    def peer(self, precision: str, workers: int = 1, spinning: bool = False) -> Engine:
+        """With several workers, each thread takes its own part of a batch."""
         arguments = self._converted, precision, self._threads, workers
-        return Engine(f"CTranslate2 {precision}", self._python, "ctranslate2", *arguments)
+        variables = {"OMP_WAIT_POLICY": "active", "OMP_PROC_BIND": "true"} if spinning else {}
+        name = f"CTranslate2 {precision}"
+        return Engine(name, self._python, "ctranslate2", *arguments, variables=variables)
 
     def everyone(self) -> list[Engine]:
-        return [*map(self.ours, RIVALS), *map(self.peer, ["float32", "int8"])]
+        """No one setting of CTranslate2 is its fastest for every workload."""
+        settings = [(1, False), (1, True), (self._threads, False)]
+        peers = [self.peer(p, *each) for p in ("float32", "int8") for each in settings]
+        return [*map(self.ours, RIVALS), *peers]
 
     def __str__(self) -> str:
         code = "import importlib.metadata as m; print(m.version('ctranslate2'))"

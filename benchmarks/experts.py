@@ -13,7 +13,7 @@ import paddle
 
 import paddle_fast as pf
 
-from .common import print_table, processor
+from .common import guess_tokens, print_table, processor
 
 # t5-small's decoder.
 WIDTH, INNER, HEADS, LAYERS, VOCABULARY = 512, 2048, 8, 6, 32128
@@ -46,6 +46,7 @@ def decoder(chosen: int) -> Any:
 
 
 def main() -> None:
+    guess_tokens(False)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()

@@ -12,7 +12,7 @@ import paddle
 
 import paddle_fast as pf
 
-from .common import print_table, processor
+from .common import guess_tokens, print_table, processor
 
 VOCABULARY, SOURCE_LENGTH, STEPS, SENTENCES = 30000, 32, 32, 6
 
@@ -37,6 +37,7 @@ def plain_greedy(model: Any, source: Any) -> list[int]:
 
 
 def main() -> None:
+    guess_tokens(False)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=2)
     threads = parser.parse_args().threads

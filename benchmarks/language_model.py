@@ -8,11 +8,10 @@ import tokenizers
 
 from . import llama_cpp
 from .ceilings import Ceilings
-from .common import LANGUAGE_MODEL, print_table, sample_lines
+from .common import CHAT, LANGUAGE_MODEL, print_table, sample_lines
 from .engines import COLUMNS, RIVALS, Contest, contest_parser, result_rows, take_turns
 
 STEPS, PROMPT = 64, 512
-CHAT = "<|im_start|>user\nExplain this: {}<|im_end|>\n<|im_start|>assistant\n"
 
 
 def main() -> None:

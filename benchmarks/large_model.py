@@ -9,7 +9,6 @@ import json
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -17,7 +16,7 @@ import safetensors.numpy
 
 import paddle_fast as pf
 
-from .common import megabytes, print_table, processor
+from .common import guess_tokens, megabytes, print_table, processor
 
 LAYERS, WIDTH, HEADS, HEAD, INNER, VOCABULARY = 18, 2048, 8, 256, 16384, 256000
 LAYER = {
@@ -56,6 +55,7 @@ def write_folder(folder: Path, layers: int = LAYERS) -> int:
 
 
 def main() -> None:
+    guess_tokens(False)
     with tempfile.TemporaryDirectory() as folder:
         weights = write_folder(Path(folder)) / 2**20
         Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
@@ -63,13 +63,7 @@ def main() -> None:
         model = pf.load(folder)
         loading, peak = time.perf_counter() - started, megabytes("VmHWM")
     started = time.perf_counter()
-    # A random model repeats itself, which would let steps guess their tokens.
-    options: dict[str, Any] = {
-        "min_new_tokens": STEPS,
-        "max_new_tokens": STEPS,
-        "no_repeat_ngram_size": 2,
-    }
-    made = model.generate([[2, 651]], **options).sequences[0][0]
+    made = model.generate([[2, 651]], min_new_tokens=STEPS, max_new_tokens=STEPS).sequences[0][0]
     speed = len(made) / (time.perf_counter() - started)
     print(f"Gemma 2B's size, bfloat16, random weights, on {processor()}")
     ratio = f"{peak / weights:.2f}x (target: at most {TARGET}x)"

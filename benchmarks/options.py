@@ -1,4 +1,4 @@
-"""What options, streaming and refilled batches cost or save, beside plain `generate`."""
+"""What options, streaming, guesses and refilled batches cost or save, beside plain `generate`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,16 @@ import paddle_fast as pf
 from paddle_fast.generation import _refill
 
 from . import large_model
-from .common import LANGUAGE_MODEL, T5_PREFIX, TRANSLATOR, print_table, processor, sample_lines
+from .common import (
+    CHAT,
+    LANGUAGE_MODEL,
+    T5_PREFIX,
+    TRANSLATOR,
+    guess_tokens,
+    print_table,
+    processor,
+    sample_lines,
+)
 
 STEPS = 32
 # No end token, so that both sides of a comparison make the same number of tokens.
@@ -65,11 +74,10 @@ def vocabulary_cases(lines: list[str], threads: int) -> Iterator[Case]:
         model = pf.load(folder, device="cpu", threads=threads)
     top_p = {**constraints(large_model.VOCABULARY), **SAMPLING, "top_k": 0}
     short: dict[str, Any] = {"max_new_tokens": 8, "min_new_tokens": 8}
-    prompts = [[2, 651]] * 2  # A lone row of a random model would guess its own repeats.
     yield (
-        "All options: top-p over 256,000 tokens, one layer of Gemma 2B, batch 2",
-        partial(model.generate, prompts, **PLAIN | short),
-        partial(model.generate, prompts, **top_p | short),
+        "All options: top-p over 256,000 tokens, one layer of Gemma 2B",
+        partial(model.generate, [2, 651], **PLAIN | short),
+        partial(model.generate, [2, 651], **top_p | short),
     )
 
 
@@ -81,6 +89,20 @@ def stream_cases(lines: list[str], threads: int) -> Iterator[Case]:
         model = pf.load(name, device="cpu", threads=threads)
         plain = partial(model.generate, text, **PLAIN)
         yield f"Streaming: {name.partition('/')[2]}", plain, partial(read, model, text)
+
+
+def guess_cases(lines: list[str], threads: int) -> Iterator[Case]:
+    def run(model: pf.Model, inputs: list[Any], on: bool) -> None:
+        guess_tokens(on)
+        for each in inputs:
+            model.generate(each, max_new_tokens=64)
+        guess_tokens(False)
+
+    sentences = [T5_PREFIX + line for line in lines[::12]]
+    questions = [CHAT.format(line) for line in lines[::24]]
+    for name, inputs in [(TRANSLATOR, sentences), (LANGUAGE_MODEL, questions)]:
+        job = partial(run, pf.load(name, device="cpu", threads=threads), inputs)
+        yield f"Guessing: {name.partition('/')[2]}", partial(job, False), partial(job, True)
 
 
 def refill_cases(lines: list[str], threads: int) -> Iterator[Case]:
@@ -106,6 +128,7 @@ GROUPS = {
     "options": (option_cases, 1.10),
     "vocabulary": (vocabulary_cases, 1.10),
     "stream": (stream_cases, 1.05),
+    "guess": (guess_cases, 1.0),
     "refill": (refill_cases, 1.0),
 }
 
@@ -133,6 +156,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
     lines = sample_lines(arguments.text, arguments.lines)
+    guess_tokens(False)
 
     def rows() -> Iterator[list[str]]:
         for cases, target in map(GROUPS.__getitem__, arguments.only):

@@ -50,6 +50,8 @@ def main() -> None:
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         cases = {"base": BASE, **{f"10x {name}": sizes for name, sizes in LARGER.items()}}
         measured = {name: pool.apply(measure, (threads, *sizes)) for name, sizes in cases.items()}
+        pool.close()
+        pool.join()  # Paddle prints a trace if the pool terminates it.
     for name, sizes in cases.items():
         (seconds, memory), (products, cache) = measured[name], work(weights, *sizes)
         growth = seconds / measured["base"][0], products / work(weights, *BASE)[0]

@@ -19,7 +19,7 @@ from paddle_fast import _ranks
 from paddle_fast.ops import _library
 from tests.launcher import launch
 
-from .common import megabytes, print_table, processor
+from .common import guess_tokens, megabytes, print_table, processor
 
 MODEL, WIDTH, STEPS = "google-t5/t5-small", 512, 24
 SPLITS = {"One rank": (1, 1), "Tensor 2": (2, 1), "Pipeline 2": (1, 2)}
@@ -80,6 +80,7 @@ def run(tensor: int, stages: int) -> dict[str, Any]:
 
 
 def main() -> None:
+    guess_tokens(False)
     found = {name: run(*split) for name, split in SPLITS.items()}
 
     def beside_one_rank(figures: dict[str, Any], key: str) -> list[str]:

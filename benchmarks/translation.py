@@ -23,7 +23,9 @@ def draw(results: dict[str, dict[str, Tally]], title: str, path: Path) -> None:
     figure.suptitle(f"Output tokens per second\n{title}", fontsize=9)
     charts = figure.subplots(1, len(results), sharey=True)
     for chart, (workload, tallies) in zip(charts, results.items(), strict=True):
-        names = sorted(tallies, key=lambda name: ("paddle" in name, "int8" in name, "auto" in name))
+        names = sorted(
+            tallies, key=lambda name: ("paddle" in name, "int8" in name, "auto" in name, name)
+        )
         colours = ["#2932e1" if name.startswith("paddle") else "#999999" for name in names]
         bars = chart.barh(names, [tallies[name].speed for name in names], color=colours)
         chart.bar_label(bars, fmt="%.0f", padding=2)
@@ -48,8 +50,6 @@ def main() -> None:
     for batch, beams in WORKLOADS:
         count = arguments.sentences * (1 if batch == 1 else 4)
         lines = sorted((T5_PREFIX + line for line in sample_lines(arguments.text, count)), key=len)
-        if batch > 1:  # CTranslate2 can also give each thread its own part of a batch.
-            engines += [contest.peer(p, arguments.threads) for p in ("float32", "int8")]
         label = f"batch {batch}, " + ("greedy" if beams == 1 else f"beam {beams}")
         tallies = results[label] = take_turns(engines, lines, batch, beams, MAX_NEW_TOKENS)
         sources = sum(len(tokenizer.encode(line).ids) for line in lines)

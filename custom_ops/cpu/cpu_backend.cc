@@ -154,7 +154,9 @@ class CpuBackend final : public Backend {
   }
 
   // Four rows of float32 arithmetic take about as long as the memory takes to bring the weights.
-  int spare_rows() const override { return 3; }
+  int spare_rows() const override {
+    return std::min(size_from_environment("PADDLE_FAST_TOKENS_PER_STEP", 4), 64) - 1;
+  }
 
   void clear(void* memory, int64_t bytes) override { std::memset(memory, 0, bytes); }
 

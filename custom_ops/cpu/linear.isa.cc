@@ -19,9 +19,9 @@ constexpr int kTileRows = 6;
 constexpr int kDepth = 64;
 
 // Weights that meet only one tile are bound by memory, and a core reads several streams faster than
-// one: four packed panels side by side gain a third on Zen 3. A plain matrix's streams are its
-// rows, of which more panels make longer runs.
-constexpr int kPackedPanels = 4, kPlainPanels = 8, kPlainDepth = 8;
+// one: on Zen 5, two packed panels side by side are best. A plain matrix's streams are its rows, of
+// which more panels make longer runs.
+constexpr int kPackedPanels = 2, kPlainPanels = 8, kPlainDepth = 8;
 
 // Whether a 16-bit block that meets several tiles is widened once, into the L1 cache. On Zen 5 that
 // gains a sixth with AVX-512, and loses up to as much with AVX2.
@@ -162,30 +162,31 @@ void multiply_packed(const Matrix& w, const Share<Inputs>& share) {
 }
 
 // One tile of rows times several packed panels, a few weight rows of each in turn. The next turn is
-// prefetched a line of each panel at a time.
+// prefetched meanwhile, from the panels in rotation.
 template <class T, int kRows = kTileRows>
 void multiply_streams(const Matrix& w, const Share<Inputs>& share) {
   if constexpr (kRows > 1) {
     if (share.rows < kRows) return multiply_streams<T, kRows - 1>(w, share);
   }
-  constexpr int kVectors = tile_vectors(kRows), kTurn = kRows == 1 ? 4 : 8;
-  constexpr int kLinesPerTile = kTurn * kVectors * kLanes * sizeof(T) / kLine;
+  constexpr int kVectors = tile_vectors(kRows), kTurn = kDepth / 2;
+  constexpr int kStrip = kVectors * kLanes * sizeof(T);
   const T* first = static_cast<const T*>(w.data) + share.first_panel * w.panel_stride();
   const int64_t gap = w.panel_stride() * sizeof(T), end = share.panels * gap;
   int64_t ahead = kTurn * kPanel * sizeof(T);
+  const auto fetch = [&] {
+    for (int at = 0; at < kStrip; at += kLine) {
+      prefetch(reinterpret_cast<const char*>(first) + ahead + at);
+    }
+    ahead += ahead + gap < end ? gap : gap - end + kStrip;
+  };
   for (int k = 0; k < w.in; k += kTurn) {
     const float* x = share.x[int64_t{k / kDepth} * kRows].values + k % kDepth;
     const int depth = std::min(kTurn, w.in - k);
     for (int p = 0; p < share.panels; ++p) {
       const T* weights = first + p * w.panel_stride() + int64_t{k} * kPanel;
       for (int c = 0; c < kPanel; c += kVectors * kLanes) {
-        PF_UNROLL
-        for (int line = 0; line < kLinesPerTile; ++line) {
-          prefetch(reinterpret_cast<const char*>(first) + ahead);
-          ahead += ahead + gap < end ? gap : gap - end + kLine;
-        }
         float* sums = share.sums + p * kRows * kPanel + c;
-        multiply_tile<kRows, kVectors>(x, weights + c, kPanel, depth, sums, [] {});
+        multiply_tile<kRows, kVectors>(x, weights + c, kPanel, depth, sums, fetch);
       }
     }
   }

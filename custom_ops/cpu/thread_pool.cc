@@ -21,7 +21,7 @@ constexpr int kMaxThreads = 256;
 
 // Outlasts the serial gaps inside a step and between the calls of a Python loop. Waking a sleeper
 // costs tens of microseconds, which is several kernels.
-constexpr std::chrono::microseconds kSpinTime{500};
+constexpr std::chrono::microseconds kSpinTime{2000};
 
 // Waits while `busy()`, and gives up at the deadline.
 template <class Busy>

@@ -44,13 +44,15 @@ def test_guesses_change_nothing(cpu_core, options):
     assert first_row(1) == first_row(2)
 
 
-def test_right_guesses_save_steps(cpu_core):
+@pytest.mark.parametrize(("setting", "most"), [("", 4), ("1", 1), ("7", 7)])
+def test_right_guesses_save_steps(cpu_core, monkeypatch, setting, most):
+    monkeypatch.setenv("PADDLE_FAST_TOKENS_PER_STEP", setting)
     model, inputs, lengths = without_experts(cpu_core), {"source": np.array([PROMPT])}, [0]
     while lengths[-1] < 40:
         outputs = cpu_core.generate(model, inputs, FIELDS | {"slice_ms": 0, **only(2)})
         inputs.setdefault("state", outputs[4])
         lengths.append(outputs[1].read().item())
-    assert np.diff(lengths).max() == 4 and len(lengths) < 20
+    assert np.diff(lengths).max() == most
     assert lengths[-1] == 40
 
 
