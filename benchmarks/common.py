@@ -25,8 +25,9 @@ def guess_tokens(on: bool) -> None:
 
 
 def processor() -> str:
-    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return found[1] if found else "unknown processor"
+    """With its family, since a virtual machine may name only the brand."""
+    found = dict(re.findall(r"(model name|cpu family)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
+    return f"{found.get('model name', 'unknown processor')} (family {found.get('cpu family', '?')})"
 
 
 def megabytes(field: str) -> float:

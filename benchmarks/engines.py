@@ -115,7 +115,8 @@ class Contest:
         _library.register()  # Its first build is no part of any figure.
 
     def ours(self, precision: str) -> Engine:
-        arguments = self.folder, precision, self._threads
+        """With early stopping, which is the search that CTranslate2 makes."""
+        arguments = self.folder, precision, self._threads, True
         return Engine(f"paddle_fast {precision}", sys.executable, "paddle_fast", *arguments)
 
     def peer(self, precision: str, workers: int = 1, spinning: bool = False) -> Engine:

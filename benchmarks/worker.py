@@ -19,13 +19,14 @@ from .common import megabytes
 Generate = Callable[[list[str], int, int], list[tuple[str, int]]]
 
 
-def start_ours(folder: str, precision: str, threads: int) -> Generate:
+def start_ours(folder: str, precision: str, threads: int, early_stopping: bool = False) -> Generate:
     from paddle_fast import load
 
     model = load(folder, precision, "cpu", threads)
 
     def generate(lines: list[str], beams: int, limit: int) -> list[tuple[str, int]]:
-        result = model.generate(lines, num_beams=beams, max_new_tokens=limit)
+        options: dict[str, Any] = {"early_stopping": True} if early_stopping and beams > 1 else {}
+        result = model.generate(lines, num_beams=beams, max_new_tokens=limit, **options)
         assert result.texts is not None
         return [(t[0], len(s[0])) for t, s in zip(result.texts, result.sequences, strict=True)]
 
