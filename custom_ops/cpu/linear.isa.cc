@@ -9,6 +9,8 @@
 #include <algorithm>
 #include <type_traits>
 
+#include "cpu/machine.h"
+
 namespace pf::cpu::PF_ISA {
 namespace {
 
@@ -24,8 +26,8 @@ constexpr int kDepth = 64;
 constexpr int kPackedPanels = 2, kPlainPanels = 8, kPlainDepth = 8;
 
 // Whether a 16-bit block that meets several tiles is widened once, into the L1 cache. On Zen 5 that
-// gains a sixth with AVX-512, and loses up to as much with AVX2.
-constexpr bool kWidensOnce = kLanes == 16;
+// gains a sixth with AVX-512, and loses up to as much with AVX2. Zen 4 has idle pipes to widen in.
+bool widens_once() { return kLanes == 16 && !is_zen_4(); }
 
 struct Inputs {
   static constexpr int kSize = kDepth;
@@ -60,9 +62,12 @@ inline Vec in_order(const float* sums, int column) {
 }
 
 // sums[kRows][kVectors * kLanes] += x[kRows][depth] @ weights[depth][kVectors * kLanes].
+// Inlined, and with no path for a depth of 0: otherwise g++ passes the sums through the stack.
 template <int kRows, int kVectors, class T, class Fetch>
-inline void multiply_tile(const float* x, const T* weights, int64_t stride, int depth, float* sums,
-                          Fetch fetch) {
+__attribute__((always_inline)) inline void multiply_tile(const float* x, const T* weights,
+                                                         int64_t stride, int depth, float* sums,
+                                                         Fetch fetch) {
+  if (depth < 1) __builtin_unreachable();
   Vec total[kRows][kVectors];
   PF_UNROLL
   for (int r = 0; r < kRows; ++r) {
@@ -70,7 +75,7 @@ inline void multiply_tile(const float* x, const T* weights, int64_t stride, int 
     for (int v = 0; v < kVectors; ++v) total[r][v] = load(sums + r * kPanel + v * kLanes);
   }
 #pragma GCC unroll 2
-  for (const float* end = x + depth; x != end; ++x, weights += stride) {
+  for (int k = 0; k < depth; ++k, ++x, weights += stride) {
     fetch();
     PF_UNROLL
     for (int v = 0; v < kVectors; v += 2) {
@@ -140,6 +145,7 @@ void multiply_packed(const Matrix& w, const Share<Inputs>& share) {
   const Tiling tiling(share.rows, kTileRows);
   const int step = ceil_div(kPanel * sizeof(T), tiling.passes());
   const T* weights = static_cast<const T*>(w.data) + share.first_panel * w.panel_stride();
+  const bool widens = sizeof(T) < sizeof(float) && tiling.tiles > 1 && widens_once();
   const Inputs* x = share.x;
   for (int k = 0; k < w.in; k += kDepth, weights += kDepth * kPanel) {
     const auto multiply_tiles = [&](auto block) {
@@ -153,7 +159,7 @@ void multiply_packed(const Matrix& w, const Share<Inputs>& share) {
       }
     };
     const Block<T> block{weights, kPanel, std::min(kDepth, w.in - k)};
-    if (kWidensOnce && sizeof(T) < sizeof(float) && tiling.tiles > 1) {
+    if (widens) {
       multiply_tiles(widen_block(block, kPanel, share.sums + share.rows * kPanel));
     } else {
       multiply_tiles(block);

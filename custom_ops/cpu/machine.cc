@@ -1,5 +1,9 @@
 #include "cpu/machine.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include <algorithm>
 #include <cstdlib>
 
@@ -56,6 +60,19 @@ const InstructionSet& chosen_instruction_set() {
   }
   fail(PF_INVALID, "PADDLE_FAST_ISA is '", forced, "'; on this processor it must be one of ",
        instruction_set_names());
+}
+
+bool is_zen_4() {
+#ifdef __x86_64__
+  static const bool found = [] {  // In a virtual machine, each cpuid is a trap.
+    unsigned version = 0, unused;
+    __get_cpuid(1, &version, &unused, &unused, &unused);
+    return __builtin_cpu_is("amd") && (version >> 8 & 0xf) + (version >> 20 & 0xff) == 0x19;
+  }();
+  return found;
+#else
+  return false;
+#endif
 }
 
 // More threads than cores would only wait for each other.

@@ -19,6 +19,9 @@ struct InstructionSet {
 
 const InstructionSet& chosen_instruction_set();
 
+// Meaningful only on a processor with AVX-512.
+bool is_zen_4();
+
 // `requested` of zero asks for the default.
 int chosen_threads(int requested);
 
