@@ -67,7 +67,7 @@ class Backend {
   virtual void convert(const Convert&) = 0;
   virtual void fingerprint(const Fingerprint&) = 0;
 
-  // The two have one cache, and the same sequences and positions. A back end may fuse them.
+  // The two have one cache, and each row writes its own last key. A back end may fuse them.
   virtual void append_and_attend(const Append& fresh, const Attend& attention) {
     append(fresh);
     attend(attention);

@@ -4,6 +4,7 @@
 
 #include "core/guess.h"
 #include "core/prefill.h"
+#include "core/recycle.h"
 #include "core/search_rules.h"
 #include "core/search_state.h"
 
@@ -16,21 +17,32 @@ struct State {
   std::vector<KeyValues> caches;
 };
 
-// [position, slot, head, element], so the pages of what a sentence never reaches stay untouched.
-KeyValues lay_out_self_cache(const Attention& a, const Search& s, Arena& arena) {
-  const int64_t all_slots = product({s.slots(), a.cache_width()}) + kStridePadding;
-  float* keys = arena.take<float>({s.options.max_tokens - 1, all_slots});
-  float* values = arena.take<float>({s.options.max_tokens - 1, all_slots});
-  return float32_cache(a, keys, values, a.cache_width(), a.head_size, all_slots);
+// On a GPU untouched memory is spent all the same, and a caller's caches have their own layout.
+bool recycles(const Job& job, const GenerationRequest& r) {
+  const SearchOptions& o = r.options;
+  return job.call.device == PF_CPU && o.beams > 1 && r.caches.list.empty() &&
+         product({r.sources.sentences(), o.beams, o.max_tokens}) <= INT32_MAX;
 }
 
-State lay_out_state(const GenerationRequest& r, const Stack& decoder, Arena& arena) {
+// [position, slot, head, element], so the pages of what a sentence never reaches stay untouched.
+// Entries that are recycled lie evenly apart, so the padding is a cache line after each.
+KeyValues lay_out_self_cache(const Attention& a, const Search& s, bool recycled, Arena& arena) {
+  const int64_t entry = a.cache_width() + int64_t{recycled ? 16 : 0};
+  const int64_t all_slots = product({s.slots(), entry}) + (recycled ? 0 : kStridePadding);
+  float* keys = arena.take<float>({s.options.max_tokens - 1, all_slots});
+  float* values = arena.take<float>({s.options.max_tokens - 1, all_slots});
+  return float32_cache(a, keys, values, entry, a.head_size, all_slots);
+}
+
+State lay_out_state(const Job& job, const GenerationRequest& r, const Stack& decoder,
+                    Arena& arena) {
   State state{lay_out_search(r, arena), r.caches.list};
   if (!state.caches.empty()) return state;
   const int memory_rows = r.sources.memory_start(r.sources.sentences());
   for (const Attention* a : decoder.attentions()) {
-    state.caches.push_back(a->cross ? lay_out_packed_cache(*a, memory_rows, arena)
-                                    : lay_out_self_cache(*a, state.search, arena));
+    state.caches.push_back(a->cross
+                               ? lay_out_packed_cache(*a, memory_rows, arena)
+                               : lay_out_self_cache(*a, state.search, recycles(job, r), arena));
   }
   return state;
 }
@@ -140,6 +152,7 @@ void decode(const Job& job, const GenerationRequest& r, const std::vector<Stack>
   const Edits edits(r);
   const Sources::Tokens source = source_to_copy(r.sources, stacks);
   PassTable table(max_rows);
+  Recycler recycler;
 
   Pass pass;
   pass.place = pass.position = s.rows.position;
@@ -153,6 +166,7 @@ void decode(const Job& job, const GenerationRequest& r, const std::vector<Stack>
   const auto step = [&] {
     const int scheduled = pass.rows = backend.schedule(s);
     const int32_t* tokens = s.rows.token;
+    if (recycles(job, r)) recycler.assign(s, pass);
     if (guesses > 0) {
       add_guesses(table, s, source, guesses);
       tokens = table.upload(backend, pass);
@@ -184,7 +198,7 @@ void generate(const Job& job) {
   const Deadline deadline = end_of_slice(stacks.back().split, r.slice_ms);
 
   Arena measure;
-  lay_out_state(r, stacks.back(), measure);
+  lay_out_state(job, r, stacks.back(), measure);
   const Tensor like = tensor_like(PF_UINT8, {measure.used()});
   if (r.state) {
     require(r.state->dtype == PF_UINT8 && has_shape(*r.state, {measure.used()}), "the state is ",
@@ -193,7 +207,7 @@ void generate(const Job& job) {
   const bool returns_state = r.may_pause() && !r.state;
   Arena arena(r.state ? r.state->data
                       : backend.allocate(returns_state ? int{PF_STATE} : PF_SCRATCH, like));
-  const State state = lay_out_state(r, stacks.back(), arena);
+  const State state = lay_out_state(job, r, stacks.back(), arena);
 
   SearchCopy copy(backend, r, state.search);
   Progress& progress = copy.progress();

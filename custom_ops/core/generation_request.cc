@@ -155,8 +155,8 @@ class Reader {
       for (int at = 0; at < size; at += 1 + list[at]) {
         require(list[at] > 0 && at + list[at] < size, key, " has an empty or cut-off word");
         for (int i = 1; i <= list[at]; ++i) {
-          require(list[at + i] < values, key, " holds the id ", list[at + i],
-                  "; ids go from 0 to ", values - 1);
+          require(list[at + i] < values, key, " holds the id ", list[at + i], "; ids go from 0 to ",
+                  values - 1);
         }
       }
       lists.push_back(keep(list, size));
@@ -216,7 +216,8 @@ class Reader {
   void read_caches() {
     r_.cached.assign(batch_, 0);
     if (r_.sources.kind != Sources::Kind::kPrompts) {
-      require(job_.records.size() == 1, "only a model without an encoder takes the caller's caches");
+      require(job_.records.size() == 1,
+              "only a model without an encoder takes the caller's caches");
       return;
     }
     r_.caches = view_caches(job_, decoder_.attentions(), batch_ * o_.beams);

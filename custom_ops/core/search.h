@@ -83,7 +83,7 @@ struct Hypothesis {
 struct Link {
   int32_t token;
   float gain;
-  int32_t holder;  // The slot that computed it, whose cache holds the token before.
+  int32_t holder;  // The ancestry of the token before.
 };
 
 struct Progress {
@@ -116,7 +116,7 @@ struct Search {
   Hypothesis* live;    // [B * K]
   Hypothesis* pool;    // [B * K], unordered
   int32_t* history;    // [B * K, L]: the prompt, then the new tokens
-  int32_t* ancestry;   // [B * K, L]: the slot whose cache holds each position
+  int32_t* ancestry;   // [B * K, L]: the slot whose cache holds each position, or see recycle.h
   float* gains;        // [B * K, N]
   Link* pooled;        // [B * K, N]
 

@@ -267,7 +267,8 @@ PF_SHARED void inherit(const Search& s, int b, const Sentence& before, Team team
   // A thread owns whole columns, so it can permute them without waiting for the others.
   for (int t = from + team.rank; t <= step; t += team.size) {
     const auto link_of = [&](const Hypothesis& h) {
-      return t == step ? Link{h.token, h.gain, h.parent} : s.link(h.parent, prompt, t);
+      if (t < step) return s.link(h.parent, prompt, t);
+      return Link{h.token, h.gain, s.ancestry_of(h.parent)[prompt + t - 1]};
     };
     for (int slot = first; slot < last; ++slot) {
       if (s.pool[slot].parent >= 0) s.pooled[s.made_at(slot, t)] = link_of(s.pool[slot]);

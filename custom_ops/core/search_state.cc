@@ -77,8 +77,13 @@ void SearchCopy::start(int b) {
   const Sources& sources = request_.sources;
   const auto [prompt, length] = sources.prompt(b);
   progress().running += host_.sentence[b].done;
-  host_.sentence[b] = {request_.seeds.empty() ? 0 : request_.seeds[b], sources.memory_start(b),
-                       sources.memory_length(b), length, 0, 0, 0};
+  host_.sentence[b] = {request_.seeds.empty() ? 0 : request_.seeds[b],
+                       sources.memory_start(b),
+                       sources.memory_length(b),
+                       length,
+                       0,
+                       0,
+                       0};
   // Only the first beam is alive, and its cache holds the prompt for them all.
   const int first = b * host_.options.beams;
   for (int slot = first; slot < first + host_.options.beams; ++slot) {

@@ -30,8 +30,9 @@ std::vector<int> micro_batches(const Pass& pass, const Split& split) {
 
 Pass part_of(Pass pass, int first, int end) {
   pass.rows = end - first;
-  for (const int32_t** column : {&pass.place, &pass.position, &pass.self.sequence,
-                                 &pass.self.visible, &pass.memory.sequence, &pass.memory.visible}) {
+  for (const int32_t** column :
+       {&pass.place, &pass.position, &pass.self.sequence, &pass.self.visible, &pass.memory.sequence,
+        &pass.memory.visible, &pass.stored_sequence, &pass.stored_place}) {
     if (*column) *column += first;
   }
   for (Mask* mask : {&pass.self.mask, &pass.memory.mask}) {
@@ -188,8 +189,13 @@ void StackRunner::attend(const Attention& a, const Norm& norm, const Pass& pass,
   const Attend attention{wide_, attended_,  pass.rows, a.heads,  a.scale, source,
                          span,  pass.place, a.bias,    a.window, a.cap};
   if (cache && !a.cross) {
-    backend_.append_and_attend({keys, values, pass.rows, span.sequence, pass.place, source},
-                               attention);
+    const Append fresh{keys,
+                       values,
+                       pass.rows,
+                       pass.stored_place ? pass.stored_sequence : span.sequence,
+                       pass.stored_place ? pass.stored_place : pass.place,
+                       source};
+    backend_.append_and_attend(fresh, attention);
   } else {
     backend_.attend(attention);
   }

@@ -12,6 +12,8 @@ struct Pass {
   const int32_t* place = nullptr;     // [rows]: among the keys of its sequence
   const int32_t* position = nullptr;  // [rows]: for position tables and rotation
   Span self, memory;
+  // [rows]: where new keys go, if not to self.sequence and `place`. Only on the CPU.
+  const int32_t *stored_sequence = nullptr, *stored_place = nullptr;
   // One for each attention of the stack, or none at all: then self-attention reads the keys of this
   // pass, and self.sequence holds the first row of each row's sequence.
   std::vector<KeyValues> caches;

@@ -10,6 +10,7 @@ from paddle_fast.models._pdparams import read_pdparams
 
 from .. import reference, tiny
 from . import models
+from .driver import POISON
 
 STATE = read_pdparams(tiny.CHECKPOINT)
 REFERENCE = reference.Transformer(STATE, 4)
@@ -176,6 +177,17 @@ def test_slices_resume_to_the_same_result(core):
             break
     assert slices > 3
     assert models.hypotheses(outputs)[0] == tiny.CASES["beam"]["v1_beam4"]["hypotheses"][:3]
+
+
+def test_beams_write_over_the_cache_entries_that_they_abandon(cpu_core):
+    beams, steps, layers, width = 8, 24, 2, 64
+    fields = {"rule": "v1", "beams": beams, "max_new_tokens": steps, "min_new_tokens": steps}
+    fields |= {"pad_id": 0, "slice_ms": 10**6, **models.IDS}
+    model = models.translator(cpu_core, STATE, 4)
+    state = cpu_core.generate(model, {"source": tiny.SOURCES[:1]}, fields)[4].read()
+    all_entries = 2 * layers * (1 + beams * (steps - 1)) * width * 4
+    assert state.size > all_entries
+    assert np.count_nonzero(state != POISON) < all_entries * 3 / 4
 
 
 def test_decoder_alone_takes_the_callers_encoder_output(core):
