@@ -57,9 +57,10 @@ class JsonTokenizer:
     """A Hugging Face tokenizer.json."""
 
     def __init__(self, path: Path) -> None:
-        self._definition = read_text(path)
+        definition = read_text(path)
+        self._definition = definition.encode()  # As a string it takes up to five times the memory.
         try:
-            tokenizer = tokenizers.Tokenizer.from_str(self._definition)
+            tokenizer = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # The library raises nothing narrower.
             raise ValueError(f"{path} is not a valid tokenizer: {error}") from None
         # A saved tokenizer may carry the truncation and padding of its last use in training.
@@ -101,7 +102,7 @@ class JsonTokenizer:
         return self._tokenizer.decode(list(ids), skip_special_tokens=True)
 
     def save(self, folder: Path) -> dict[str, Any]:
-        (folder / "tokenizer.json").write_text(self._definition, "utf-8")
+        (folder / "tokenizer.json").write_bytes(self._definition)
         if self.chat:
             self.chat.save(folder)
         return {"kind": "json"}
