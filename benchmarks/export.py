@@ -20,7 +20,7 @@ import paddle_fast as pf
 from .common import print_table, processor
 
 OPTIONS: dict[str, Any] = {"num_beams": 4, "min_new_tokens": 24, "max_new_tokens": 24}
-SHAPES, TURNS = [(1, 3), (7, 19), (2, 1)], 7
+SHAPES, TURNS = [(1, 3), (7, 19), (2, 1)], 21
 
 Engine = Callable[[np.ndarray], list[Any]]
 

@@ -15,7 +15,7 @@ from paddle_fast.models._locate import find_folder
 from .ceilings import count_weights
 from .common import TRANSLATOR, megabytes, print_table, processor
 
-LAYERS, WIDTH, BEAMS = 6, 512, 4
+LAYERS, WIDTH, BEAMS, TURNS = 6, 512, 4, 5
 
 # Batch, source length and output length.
 BASE = (4, 32, 24)
@@ -49,9 +49,13 @@ def main() -> None:
     # A new process for each, so that none inherits freed memory.
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         cases = {"base": BASE, **{f"10x {name}": sizes for name, sizes in LARGER.items()}}
-        measured = {name: pool.apply(measure, (threads, *sizes)) for name, sizes in cases.items()}
+        turns = [
+            {name: pool.apply(measure, (threads, *sizes)) for name, sizes in cases.items()}
+            for _ in range(TURNS)
+        ]
         pool.close()
         pool.join()  # Paddle prints a trace if the pool terminates it.
+    measured = {name: sorted(turn[name] for turn in turns)[TURNS // 2] for name in cases}
     for name, sizes in cases.items():
         (seconds, memory), (products, cache) = measured[name], work(weights, *sizes)
         growth = seconds / measured["base"][0], products / work(weights, *BASE)[0]
