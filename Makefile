@@ -29,7 +29,7 @@ demo: core
 	$(BIN)/paddle-fast translate google-t5/t5-small --input samples/sentences.en --beam-size 4 --speed
 
 test: .venv/.extra-test core
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 test-stress: .venv/.extra-test core
 	$(BIN)/pytest -q -m stress $(ARGS)

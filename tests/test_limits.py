@@ -44,8 +44,8 @@ def test_row_of_100_000_tokens_among_short_ones(t5, name):
 def test_memory_of_one_call(tiny_folder, monkeypatch):
     model = pf.load(tiny_folder)
     monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "2")
-    # 2 layers x (keys, values) x 64 floats, for 16 rows x 32 beams x 60 steps, are 31.5 MB.
-    with pytest.raises(MemoryError, match=r"least 3\d MB; the limit is 2, .*_MAX_MEGABYTES raises"):
+    # 2 layers x (keys, values) x 80 floats with padding, 16 rows x 32 beams x 60 steps: 39.3 MB.
+    with pytest.raises(MemoryError, match=r"least 4\d MB; the limit is 2, .*_MAX_MEGABYTES raises"):
         model.generate([[7, 1]] * 16, num_beams=32, max_new_tokens=60)
     assert model.generate(tiny.ROWS[1]).sequences == [[[6, 1]]]
     monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "50")

@@ -369,7 +369,9 @@ def test_translate_takes_each_line_as_a_prompt(model, folder, tmp_path, monkeypa
 def test_ctrl_c_stops_the_command():
     line = [sys.executable, "-m", "paddle_fast", "generate", SMOL, "Once upon a time"]
     flags = ["--min-new-tokens", "8000", "--max-new-tokens", "8000"]
-    with subprocess.Popen([*line, *flags], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+    # A background job ignores the signal, and its children would too.
+    heeding = ["env", "--default-signal=INT", *line, *flags]
+    with subprocess.Popen(heeding, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
         try:
             assert os.read(child.stdout.fileno(), 1)
             child.send_signal(signal.SIGINT)
