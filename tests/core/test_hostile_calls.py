@@ -22,8 +22,10 @@ def test_fuzz(cpu_core, seed, calls, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("rounds", [1, pytest.param(8, marks=pytest.mark.stress)])
-def test_eight_callers_share_the_workers(cpu_core, rounds):
+def test_eight_callers_share_the_workers(cpu_core, rounds, pytestconfig):
     """The model is wide enough for its kernels to be split among threads."""
+    if pytestconfig.getoption("backend") == "neon":
+        pytest.skip("the server under qemu takes one call at a time")
     model = models.translator(cpu_core, reference.random_state(0, 700, 128, 256), heads=4)
     sources = np.random.default_rng(0).integers(3, 700, (8, 3, 12))
 
