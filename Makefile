@@ -5,7 +5,7 @@ NATIVE := paddle_fast/ops/native
 CXX_SOURCES = $(shell find benchmarks custom_ops tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: core demo test test-arm test-stress test-cuda-emulated test-gpu sanitize-gpu check-cuda lint format \
-	bench bench-gpu quality
+	test-sanitizers bench bench-gpu quality
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -29,7 +29,11 @@ demo: core
 	$(BIN)/paddle-fast translate google-t5/t5-small --input samples/sentences.en --beam-size 4 --speed
 
 test: .venv/.extra-test core
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --ignore tests/test_sanitizers.py
+
+# Apart, because it builds the core twice more.
+test-sanitizers: .venv/.extra-test core
+	$(BIN)/pytest -q --numprocesses 2 tests/test_sanitizers.py
 
 test-stress: .venv/.extra-test core
 	$(BIN)/pytest -q -m stress $(ARGS)
