@@ -53,6 +53,7 @@ def test_right_guesses_save_steps(cpu_core, monkeypatch, setting, most):
         inputs.setdefault("state", outputs[4])
         lengths.append(outputs[1].read().item())
     assert np.diff(lengths).max() == most
+    assert most == 1 or len(lengths) < 20
     assert lengths[-1] == 40
 
 
