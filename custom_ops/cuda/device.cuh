@@ -25,8 +25,8 @@ PF_DEVICE T* shared_memory() {
 // From compute capability 9.0 a kernel starts while its predecessor still runs. Until it has
 // called wait_for_predecessor it may read weights and nothing else, and every kernel must call it.
 #if __CUDA_ARCH__ >= 900
-PF_DEVICE void let_successor_start() { asm volatile("griddepcontrol.launch_dependents;"); }
-PF_DEVICE void wait_for_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+PF_DEVICE void let_successor_start() { cudaTriggerProgrammaticLaunchCompletion(); }
+PF_DEVICE void wait_for_predecessor() { cudaGridDependencySynchronize(); }
 #else
 PF_DEVICE void let_successor_start() {}
 PF_DEVICE void wait_for_predecessor() {}

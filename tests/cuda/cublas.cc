@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cpu/half.h"
+#include "emulator.h"
 
 struct cublasContext {
   cudaStream_t stream = nullptr;
@@ -40,13 +41,24 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
                                           cudaDataType c_type, int ldc, long long c_stride,
                                           int batch, cublasComputeType_t, cublasGemmAlgo_t) {
   if (a_type != b_type || c_type != CUDA_R_32F || lda < m || ldb < k || ldc < m ||
-      !handle->workspace) {
+      !handle->workspace || (a_type == CUDA_R_16BF && emulation::capability() < 8)) {
     return CUBLAS_STATUS_INVALID_VALUE;
   }
   const float scale = *static_cast<const float*>(alpha), keep = *static_cast<const float*>(beta);
   const int dtype = a_type == CUDA_R_16F    ? PF_FLOAT16
                     : a_type == CUDA_R_16BF ? PF_BFLOAT16
                                             : PF_FLOAT32;
+  const int64_t size = a_type == CUDA_R_32F ? 4 : 2;
+  const auto memory = [&](const void* first, int64_t stride, int64_t last, int64_t element_bytes) {
+    return emulation::allocation_of(first, ((batch - 1) * stride + last) * element_bytes);
+  };
+  emulation::Allocation* output = memory(c, c_stride, (n - 1) * int64_t{ldc} + m, sizeof(float));
+  if (!output || !memory(a, a_stride, (k - 1) * int64_t{lda} + m, size) ||
+      !memory(b, b_stride, (n - 1) * int64_t{ldb} + k, size) ||
+      !emulation::allocation_of(handle->workspace, handle->workspace_bytes)) {
+    emulation::fault("out-of-bounds operand of cuBLAS");
+  }
+  output->computed = true;
   char* last_of_workspace = static_cast<char*>(handle->workspace) + handle->workspace_bytes - 1;
   emulation::enqueue(handle->stream, [=] {
     *last_of_workspace = -1;

@@ -22,8 +22,14 @@ def emulated_library(output, replacement=None):
         replacement if replacement and replacement.name == source.name else source
         for source in [*build.cuda_sources(), *sorted(HERE.glob("*.cc"))]
     ]
-    units = [build.Unit(source, build.cpp_command(flags)) for source in sources]
-    build.link([*build.cpu_units(with_cuda=True), *units], output, ["-fsanitize=alignment", "-ldl"])
+    # accesses.cc checks each load and store of a kernel.
+    checked = [*flags, "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"]
+    units = [
+        build.Unit(source, build.cpp_command(checked if source.suffix == ".cu" else flags))
+        for source in sources
+    ]
+    # First, so that of a function that the CPU has too, the linker keeps the checked copy.
+    build.link([*units, *build.cpu_units(with_cuda=True)], output, ["-fsanitize=alignment", "-ldl"])
     build.refuse_warnings(units)
     return output
 

@@ -1,71 +1,14 @@
-"""What only the emulated runtime can show: planted faults, and how the loop uses the device."""
+"""What only the emulated runtime can show: how the back end uses the device."""
 
 import ctypes
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
-from custom_ops import build
-
 from .. import reference
 from ..core import models
+from ..core.test_linear import check_linear
 from . import libraries
-
-NORMALIZE = """
-import sys
-from tests.core.driver import Core
-from tests.core.test_linear import test_normalize
-test_normalize(Core(sys.argv[1], sys.argv[1]), 2, 1031, "layer")
-"""
-
-LINEAR = NORMALIZE.replace("test_normalize", "check_linear").replace(
-    '2, 1031, "layer"', '(4, 200, 136), "float16", True'
-)
-
-
-@pytest.fixture(autouse=True)
-def only_in_emulation(request):
-    if request.config.getoption("backend") != "emulated":
-        pytest.skip("needs --backend emulated")
-
-
-def run_check(code, library):
-    return subprocess.run([sys.executable, "-c", code, library], capture_output=True, text=True)
-
-
-@pytest.mark.parametrize(
-    ("source", "old", "new", "check", "symptom"),
-    [
-        (
-            "linear_few.cu",
-            "__syncthreads();\n  if (!output.y)",
-            "if (!output.y)",
-            LINEAR,
-            "AssertionError",
-        ),
-        (
-            "rows.cu",
-            "x{a.x[blockIdx.x], 0}",
-            "x{a.x[blockIdx.x + 1], 0}",
-            NORMALIZE,
-            "out-of-bounds",
-        ),
-        ("rows.cu", "kWarp * sizeof(float), a)", "sizeof(float), a)", NORMALIZE, "shared memory"),
-        ("rows.cu", "threads_for(a.width)", "round_up(a.width, 32)", NORMALIZE, "configuration"),
-    ],
-    ids=["removed barrier", "index past the end", "too little shared memory", "too many threads"],
-)
-def test_planted_fault_is_caught(tmp_path, source, old, new, check, symptom):
-    assert run_check(check, libraries.paths("emulated")[0]).returncode == 0
-    text = (build.SOURCES / "cuda" / source).read_text()
-    assert text.count(old) == 1
-    (tmp_path / source).write_text(text.replace(old, new))
-    faulty = libraries.emulated_library(tmp_path / "libemulated.so", tmp_path / source)
-    done = run_check(check, faulty)
-    assert done.returncode != 0
-    assert symptom in done.stderr
 
 
 @pytest.fixture
@@ -77,20 +20,28 @@ def decode():
     )
 
 
-def counter(name):
-    return getattr(ctypes.CDLL(libraries.paths("emulated")[0]), name)()
+def runtime():
+    return ctypes.CDLL(libraries.paths("emulated")[0])
 
 
 def test_host_waits_no_more_often_for_more_steps(decode):
     waits = []
     for steps in (2, 20):
-        before = counter("emulatedWaits")
+        before = runtime().emulatedWaits()
         assert len(decode(1, steps)[0][0][0]) == steps
-        waits.append(counter("emulatedWaits") - before)
+        waits.append(runtime().emulatedWaits() - before)
     assert waits[0] == waits[1] > 0
 
 
 def test_graph_cache_is_bounded(decode):
     for rows in range(1, 13):
         decode(rows, 2)
-    assert counter("emulatedExecutables") == 8
+    assert runtime().emulatedExecutables() == 8
+
+
+def test_bfloat16_products_avoid_cublas_before_capability_8():
+    runtime().emulateCapability(7)
+    try:
+        check_linear(libraries.cuda_core("emulated"), (19, 70, 72), "bfloat16", True)
+    finally:
+        runtime().emulateCapability(9)

@@ -1,4 +1,4 @@
-// The part of CUDA that the back end uses, for g++. runtime.cc and threads.cc implement it.
+// The part of CUDA that the back end uses, for g++. The files one folder up implement it.
 #pragma once
 
 #include <math.h>
@@ -9,6 +9,7 @@
 #include <functional>
 
 #define CUDART_VERSION 13000
+#define __CUDA_ARCH__ 900
 #define __global__
 #define __device__
 #define __shared__
@@ -35,15 +36,12 @@ namespace emulation {
 // Gives this thread's bits to its warp and returns those of `lane`.
 uint64_t exchange(unsigned mask, uint64_t bits, int lane);
 
-void run_grid(dim3 blocks, dim3 threads, size_t shared_bytes, const std::function<void()>& kernel);
-
-// Prints the message and ends the test process.
-[[noreturn]] void fault(const char* message);
-
 }  // namespace emulation
 
 void __syncthreads();
-inline void __syncwarp() { emulation::exchange(0xffffffffu, 0, 0); }
+void __syncwarp();
+void cudaGridDependencySynchronize();
+inline void cudaTriggerProgrammaticLaunchCompletion() {}
 
 template <class T>
 T __shfl_sync(unsigned mask, T value, int lane) {
@@ -60,9 +58,7 @@ T __shfl_xor_sync(unsigned mask, T value, int lane_mask) {
 }
 
 unsigned __ballot_sync(unsigned mask, int predicate);
-
-// Threads switch only at barriers and exchanges, so a plain update is atomic.
-inline int atomicAdd(int* address, int value) { return (*address += value) - value; }
+int atomicAdd(int* address, int value);
 
 using std::max;
 using std::min;
@@ -138,15 +134,27 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t target, cudaStream_t stream);
 // For tests: how many graphs are executable now, and how often the host has waited for the device.
 int emulatedExecutables();
 int emulatedWaits();
+void emulateCapability(int major);
 }
 #pragma GCC visibility pop
 
 namespace emulation {
 
-// Runs `work` in stream order, when the host next waits; or records it, during a capture.
-void enqueue(cudaStream_t stream, std::function<void()> work);
+// A kernel with its arguments. Those lie on the host, so their copying goes unchecked.
+struct Kernel {
+  virtual ~Kernel() = default;
+  virtual void run() const = 0;
+};
 
-cudaError_t launch(const cudaLaunchConfig_t& config, std::function<void()> kernel);
+template <class Call>
+struct BoundKernel final : Kernel {
+  const Call call;
+  explicit BoundKernel(const Call& call) : call(call) {}
+  [[gnu::no_sanitize_thread]] void run() const override { call(); }
+};
+
+// Takes ownership of `kernel`.
+cudaError_t launch(const cudaLaunchConfig_t& config, const Kernel* kernel);
 
 }  // namespace emulation
 
@@ -169,5 +177,6 @@ template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                Arguments... arguments) {
   static_assert((sizeof(Parameters) + ... + 0) <= 4096, "a kernel's parameters hold 4 KB");
-  return emulation::launch(*config, [=] { kernel(arguments...); });
+  const auto call = [=]() __attribute__((no_sanitize_thread)) { kernel(arguments...); };
+  return emulation::launch(*config, new emulation::BoundKernel(call));
 }

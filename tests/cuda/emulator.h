@@ -1,0 +1,59 @@
+// What the parts of the emulator ask of each other. The back end sees none of it.
+#pragma once
+
+#include <cuda_runtime.h>
+
+namespace emulation {
+
+constexpr int kWarp = 32, kMaxThreads = 1024;
+constexpr size_t kSharedBytes = 48 << 10;
+
+// Prints the message and ends the test process.
+[[noreturn]] void fault(const char* message);
+
+// ---- runtime.cc
+
+// Runs `work` in stream order, when the host next waits; or records it, during a capture.
+void enqueue(cudaStream_t stream, std::function<void()> work);
+void run_all();
+bool is_recording(cudaStream_t stream);
+int capability();
+
+// ---- memory.cc
+
+// Who last touched two bytes. A stamp is a moment of accesses.cc's clock, and a thread.
+struct Shadow {
+  uint64_t writer, readers[2];
+};
+
+struct Allocation {
+  unsigned char* first;
+  size_t bytes;
+  Shadow* shadow;
+  bool computed = false;  // A kernel or cuBLAS has written to it.
+
+  bool holds(const void* pointer, size_t count) const {
+    const size_t offset = reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(first);
+    return offset <= bytes && count <= bytes - offset;
+  }
+};
+
+// Null unless the bytes lie within one allocation of device or mapped memory.
+Allocation* allocation_of(const void* pointer, size_t bytes);
+
+// Device memory can be touched only while `work` runs.
+void as_device(const std::function<void()>& work);
+
+// ---- accesses.cc, which threads.cc tells what orders the threads
+
+void start_kernel();
+void start_block(size_t shared_bytes);
+void pass_barrier();
+void pass_warp_barrier(int warp);
+void enter_thread(unsigned char* stack, size_t stack_bytes);
+void leave_thread(bool done);
+
+}  // namespace emulation
+
+// With room on which an access beyond the largest size still lands.
+extern uint4 pf_shared_memory[2 * emulation::kSharedBytes / sizeof(uint4)];

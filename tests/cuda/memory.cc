@@ -1,0 +1,155 @@
+// Device memory: poisoned, fenced by unmapped space, and out of the host's reach.
+#include <signal.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <array>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "emulator.h"
+
+using namespace emulation;
+
+namespace {
+
+// Unmapped space on both sides of every allocation.
+constexpr size_t kMoat = 1 << 20;
+constexpr unsigned char kPoison = 0xff;
+
+struct Mapping : Allocation {
+  unsigned char* pages;
+  size_t page_bytes;
+  bool fresh = true;  // Not yet poisoned.
+};
+
+std::map<const void*, Mapping> mappings;  // By their pages.
+std::array<Mapping*, 64> recent;          // By megabyte: every load of a kernel is looked up.
+std::vector<Mapping*> opened;
+bool device_runs = false;
+struct sigaction earlier_handler;
+
+size_t shadow_bytes(const Mapping& m) { return m.page_bytes / 2 * sizeof(Shadow); }
+
+Mapping* mapping_of(const void* pointer) {
+  auto after = mappings.upper_bound(pointer);
+  if (after == mappings.begin()) return nullptr;
+  Mapping& m = (--after)->second;
+  return pointer < m.pages + m.page_bytes ? &m : nullptr;
+}
+
+void open_pages(Mapping& m) {
+  mprotect(m.pages, m.page_bytes, PROT_READ | PROT_WRITE);
+  if (std::exchange(m.fresh, false)) memset(m.pages, kPoison, m.page_bytes);
+}
+
+// Pages are opened when they are first touched, since a kernel uses few of the allocations.
+void on_segmentation_fault(int, siginfo_t* info, void*) {
+  Mapping* m = mapping_of(info->si_addr);
+  if (m && device_runs) {
+    open_pages(*m);
+    return opened.push_back(m);
+  }
+  if (m) fault("the host touched device memory");
+  if (device_runs) fault("out-of-bounds access to device memory");
+  sigaction(SIGSEGV, &earlier_handler, nullptr);
+}
+
+void catch_segmentation_faults() {
+  struct sigaction handler{};
+  handler.sa_sigaction = on_segmentation_fault;
+  handler.sa_flags = SA_SIGINFO;
+  sigaction(SIGSEGV, &handler, &earlier_handler);
+}
+
+void* reserve(size_t bytes, int protection) {
+  return mmap(nullptr, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+}
+
+}  // namespace
+
+Allocation* emulation::allocation_of(const void* pointer, size_t bytes) {
+  Mapping*& m = recent[reinterpret_cast<uintptr_t>(pointer) / kMoat % recent.size()];
+  if (m && m->holds(pointer, bytes)) return m;
+  m = mapping_of(pointer);
+  return m && m->holds(pointer, bytes) ? m : nullptr;
+}
+
+void emulation::as_device(const std::function<void()>& work) {
+  device_runs = true;
+  work();
+  device_runs = false;
+  for (Mapping* m : opened) mprotect(m->pages, m->page_bytes, PROT_NONE);
+  opened.clear();
+}
+
+// The block is aligned to no more than 16 bytes, like a view into a tensor.
+cudaError_t cudaMalloc(void** pointer, size_t bytes) {
+  [[maybe_unused]] static const bool once = (catch_segmentation_faults(), true);
+  const size_t page = getpagesize(), rounded = (bytes + 15) / 16 * 16;
+  Mapping m;
+  m.bytes = bytes;
+  m.page_bytes = (rounded / page + 1) * page;
+  void* whole = reserve(m.page_bytes + 2 * kMoat, PROT_NONE);
+  if (whole == MAP_FAILED) return cudaErrorMemoryAllocation;
+  m.shadow = static_cast<Shadow*>(reserve(shadow_bytes(m), PROT_READ | PROT_WRITE));
+  if (m.shadow == MAP_FAILED) return cudaErrorMemoryAllocation;
+  m.pages = static_cast<unsigned char*>(whole) + kMoat;
+  *pointer = m.first = m.pages + m.page_bytes - rounded;
+  mappings[m.pages] = m;
+  opened.reserve(2 * mappings.size());  // The signal handler must not allocate.
+  return cudaSuccess;
+}
+
+cudaError_t cudaFree(void* pointer) {
+  run_all();
+  Mapping* m = mapping_of(static_cast<char*>(pointer) - 1);  // An empty block lies on its moat.
+  if (!m || m->first != pointer) return cudaErrorInvalidValue;
+  munmap(m->pages - kMoat, m->page_bytes + 2 * kMoat);
+  munmap(m->shadow, shadow_bytes(*m));
+  mappings.erase(m->pages);
+  recent = {};
+  return cudaSuccess;
+}
+
+// Its pages stay open.
+cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned) {
+  const cudaError_t status = cudaMalloc(pointer, bytes);
+  if (status == cudaSuccess) open_pages(*mapping_of(*pointer));
+  return status;
+}
+
+cudaError_t cudaMemsetAsync(void* pointer, int value, size_t bytes, cudaStream_t stream) {
+  if (bytes > 0 && !allocation_of(pointer, bytes)) return cudaErrorInvalidValue;
+  enqueue(stream, [=] { memset(pointer, value, bytes); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemset(void* pointer, int value, size_t bytes) {
+  return cudaMemsetAsync(pointer, value, bytes, nullptr);
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+  const bool upload = kind == cudaMemcpyHostToDevice;
+  if (bytes > 0 && (!allocation_of(upload ? to : from, bytes) || mapping_of(upload ? from : to))) {
+    return cudaErrorInvalidValue;
+  }
+  if (is_recording(stream)) return cudaErrorStreamCaptureUnsupported;  // The memory is pageable.
+  const auto* first = static_cast<const char*>(from);
+  if (upload) {
+    enqueue(stream, [to, staged = std::vector<char>(first, first + bytes)] {
+      std::copy(staged.begin(), staged.end(), static_cast<char*>(to));
+    });
+  } else {
+    enqueue(stream, [=] { std::copy_n(first, bytes, static_cast<char*>(to)); });
+  }
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) {
+  const cudaError_t status = cudaMemcpyAsync(to, from, bytes, kind, nullptr);
+  run_all();
+  return status;
+}
