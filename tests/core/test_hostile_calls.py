@@ -13,10 +13,10 @@ from . import fuzz, models
     ("seed", "calls"),
     [(0, 3000), *(pytest.param(seed, 30_000, marks=pytest.mark.stress) for seed in (1, 2, 3))],
 )
-def test_fuzz(cpu_core, seed, calls, tmp_path, monkeypatch):
+def test_fuzz(core, seed, calls, tmp_path, monkeypatch):
     for name, limit in [("OUTPUT", 70), ("BEAMS", 70), ("MEGABYTES", 50)]:
         monkeypatch.setenv(f"PADDLE_FAST_MAX_{name}", str(limit))
-    outcomes = fuzz.fuzz(cpu_core, seed, calls, tmp_path / "last call.txt")
+    outcomes = fuzz.fuzz(core, seed, calls, tmp_path / "last call.txt")
     assert min(outcomes["answered"], outcomes["ValueError"]) > calls / 10, outcomes
     assert outcomes["FloatingPointError"]
 
