@@ -90,6 +90,16 @@ def test_other_options_or_weights_start_again(run, tiny_folder):
     assert len(run()) == len(TEXT)
 
 
+def test_another_vocabulary_starts_again(run, tiny_folder, tmp_path):
+    run(stop_after=20)
+    vocabulary = tiny_folder / "vocab.txt"
+    vocabulary.write_text(vocabulary.read_text("utf-8").replace("\nw6\n", "\nsix\n"), "utf-8")
+    assert len(run()) == len(TEXT)
+    words = " ".join(output(tmp_path)).split()
+    assert "six" in words
+    assert "w6" not in words
+
+
 # The second rank is killed when it has finished its first lines.
 KILLED = """
 import os, pathlib, signal

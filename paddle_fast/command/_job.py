@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
@@ -14,6 +15,7 @@ import numpy as np
 from tqdm import tqdm
 
 from .. import _ranks
+from ..generation._inputs import require_tokenizer
 from ..generation._loaded import Loaded
 from ..ops import _collectives
 from . import _files
@@ -37,6 +39,15 @@ def _identity(model: Loaded) -> str:
     return digest.hexdigest()
 
 
+def _tokenizer_identity(model: Loaded) -> str:
+    tokenizer = require_tokenizer(model.tokenizer, "it cannot read text")
+    with tempfile.TemporaryDirectory() as folder:
+        digest = hashlib.sha256(repr(tokenizer.save(Path(folder))).encode())
+        for path in sorted(Path(folder).iterdir()):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
 def _of_all_ranks(own: dict[str, Any], world: int) -> dict[str, Any]:
     if world == 1:
         return own
@@ -53,7 +64,12 @@ def run(
 ) -> Report:
     """Every rank has all the lines, and the first writes all the output."""
     rank, world = _ranks.join()
-    settings = {"the model": _identity(model), "the task prefix": prefix, **options}
+    settings = {
+        "the model": _identity(model),
+        "the tokenizer": _tokenizer_identity(model),
+        "the task prefix": prefix,
+        **options,
+    }
     if world > 1:
         _collectives.agree({"the input": lines, **settings})
     # An entry serves only the line that it was made from, under the same settings.
