@@ -303,7 +303,7 @@ def test_bad_calls_are_named_and_harmless(pair):
         return grid
 
     for options, message in [
-        ({"beams": 0}, "beam_width is 0"),
+        ({"beams": 0}, "beam_size is 0"),
         ({"beams": 5000}, "5000 beams"),
         ({"limit": 0}, "max_seq_len is 0"),
         ({"limit": None}, "max_seq_len is None"),
@@ -330,9 +330,11 @@ def test_bad_calls_are_named_and_harmless(pair):
         with pytest.raises((ValueError, TypeError), match=message):
             run(model, **options)
     ids = np.ones((2, 3), np.int32)
+    memory = model.encoder(ids, [3, 3])
     for call, message in [
         (lambda: model({"input_ids": ids}, None, 1, 4, 0, 0), "neither attention_mask nor seq_len"),
         (lambda: model.encoder(None, [3, 3]), "both None"),
+        (lambda: model.decoding(0, 4, *[None] * 9, memory, [3, 3], 0, 0), "beam_width is 0"),
         (lambda: model.encoder(ids, [3, 4]), r"seq_len\[1\] is 4"),
         (lambda: model.encoder(ids, [3]), "seq_len has 1 entries"),
         (lambda: model.encoder(ids[0], [3]), "must have 2 axes"),

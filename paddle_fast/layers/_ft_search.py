@@ -106,17 +106,19 @@ class Arguments:
     is_return_cross_attentions: Any
     bad_words_list: Any
     stop_words_list: Any
+    beam_name: str = "beam_width"  # What the caller's signature calls it.
 
     def _get(self, option: str, default: Any = None) -> Any:
         name = _NAMES.get(option, option)
-        return default if (value := _option(name, getattr(self, name))) is None else value
+        shown = self.beam_name if option == "num_beams" else name
+        return default if (value := _option(shown, getattr(self, name))) is None else value
 
     def _wants(self, name: str) -> bool:
         return _checks.switch(name, self._get(name, False))
 
     def _method(self) -> dict[str, Any]:
         """In generate's terms. The arguments of the method that is not chosen lie idle."""
-        beams = _checks.integer("beam_width", self._get("num_beams", 1), 1)
+        beams = _checks.integer(self.beam_name, self._get("num_beams", 1), 1)
         if beams > 1:
             scoring = {name: self._get(name, 0) for name in ("length_penalty", "diversity_rate")}
             return {

@@ -344,5 +344,6 @@ class FTT5(nn.Layer):
             is_return_cross_attentions,
             bad_words_list,
             stop_words_list,
+            beam_name="beam_size",
         ).run(description, weights, self.decoding._profile, sources)
         return tuple(output.numpy() if paddle.in_dynamic_mode() else output for output in outputs)
