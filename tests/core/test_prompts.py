@@ -61,11 +61,12 @@ def test_penalties_see_the_prompt(core):
     assert sorted(made) == [0, 20, 21, 22]
 
 
-def test_long_prompt_pauses_between_its_passes(cpu_core):
-    prompts = [np.random.default_rng(0).integers(1, 23, 900).tolist(), [5, 6]]
+def test_long_prompt_pauses_between_its_passes(core):
+    shape = (14, 300) if core.is_cuda else (1, 900)  # Three passes, which cut through a prompt.
+    prompts = [*np.random.default_rng(0).integers(1, 23, shape).tolist(), [5, 6]]
     inputs, lengths = {}, []
     while not lengths or lengths[-1] < 2:
-        outputs = generate(cpu_core, prompts, inputs, slice_ms=0, max_new_tokens=2)
+        outputs = generate(core, prompts, inputs, slice_ms=0, max_new_tokens=2)
         inputs.setdefault("state", outputs[4])
         lengths.append(outputs[1].read().max())
     assert lengths == [0, 0, 1, 2]
@@ -101,10 +102,10 @@ def test_score(core):
         np.testing.assert_allclose(found[b, k], np.pad(expected, (0, 3 - len(expected))), atol=1e-4)
 
 
-def test_score_of_targets_longer_than_a_pass(cpu_core):
-    target = np.random.default_rng(0).integers(0, 23, (3, 1, 500))
+def test_score_of_targets_longer_than_a_pass(core):
+    target = np.random.default_rng(0).integers(0, 23, (3, 1, 750))
     inputs = {"source": padded(PROMPTS), "target": target}
-    found, _ = cpu_core.score(varied.model(cpu_core), inputs, {"pad_id": 0})
+    found, _ = core.score(varied.model(core), inputs, {"pad_id": 0})
     expected = [gains(prompt, made) for prompt, (made,) in zip(PROMPTS, target, strict=True)]
     np.testing.assert_allclose(found[:, 0], expected, atol=1e-3)
 
