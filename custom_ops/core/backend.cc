@@ -35,14 +35,13 @@ float* Backend::as_float32(std::string_view name, const Tensor& tensor) {
   return wide;
 }
 
-char* Backend::scratch(int64_t bytes) {
-  if (bytes > scratch_bytes_) {
-    constexpr int kAlignment = 256;  // cuBLAS asks this of its workspace.
-    scratch_bytes_ = std::max(bytes, scratch_bytes_ * 3 / 2);
-    char* memory = temporary<char>(scratch_bytes_ + kAlignment);
-    scratch_ = memory + -reinterpret_cast<uintptr_t>(memory) % kAlignment;
+char* Scratch::operator()(int64_t bytes) {
+  if (bytes > bytes_) {
+    bytes_ = std::max(bytes, bytes_ * 3 / 2);
+    char* block = backend_.temporary<char>(bytes_ + kAlignment);
+    memory_ = block + -reinterpret_cast<uintptr_t>(block) % kAlignment;
   }
-  return scratch_;
+  return memory_;
 }
 
 }  // namespace pf

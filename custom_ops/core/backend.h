@@ -131,16 +131,24 @@ class Backend {
   // The tensor's own data if it is float32, else a widened copy.
   float* as_float32(std::string_view name, const Tensor& tensor);
 
- protected:
-  // Working memory of one kernel. It only grows, so a loop soon stops allocating.
-  char* scratch(int64_t bytes);
-
  private:
   const pf_call& call_;
   const Limit memory_limit_ = Limit::megabytes(call_.device == PF_CPU);
   int64_t allocated_ = 0;
-  char* scratch_ = nullptr;
-  int64_t scratch_bytes_ = 0;
+};
+
+// Working memory of one kernel at a time. It only grows, so a loop soon stops allocating.
+class Scratch {
+ public:
+  static constexpr int kAlignment = 256;  // cuBLAS asks this of its workspace.
+
+  explicit Scratch(Backend& backend) : backend_(backend) {}
+  char* operator()(int64_t bytes);
+
+ private:
+  Backend& backend_;
+  char* memory_ = nullptr;
+  int64_t bytes_ = 0;
 };
 
 // `threads` of zero asks for the default.

@@ -152,6 +152,7 @@ void decode(const Job& job, const GenerationRequest& r, const std::vector<Stack>
   const Edits edits(r);
   const Sources::Tokens source = source_to_copy(r.sources, stacks);
   PassTable table(max_rows);
+  const bool recycled = recycles(job, r);
   Recycler recycler;
 
   Pass pass;
@@ -166,7 +167,7 @@ void decode(const Job& job, const GenerationRequest& r, const std::vector<Stack>
   const auto step = [&] {
     const int scheduled = pass.rows = backend.schedule(s);
     const int32_t* tokens = s.rows.token;
-    if (recycles(job, r)) recycler.assign(s, pass);
+    if (recycled) recycler.assign(s, pass);
     if (guesses > 0) {
       add_guesses(table, s, source, guesses);
       tokens = table.upload(backend, pass);

@@ -87,7 +87,8 @@ struct Linear {
   float scale = 1;
   Activation activation = Activation::kNone;
   Combine combine = Combine::kStore;
-  float cap = 0;  // Above 0, the activation is followed by cap * tanh(. / cap).
+  float cap = 0;                    // Above 0, the activation is followed by cap * tanh(. / cap).
+  bool y_has_whole_panels = false;  // Then the columns from `out` to the panel's end may be spoilt.
 };
 
 // A Linear without a norm, in which each row has an expert of its own, and no other is read. Expert

@@ -71,7 +71,10 @@ void Ranks::copy_from_last_stage(Rows x, int rows) const {
 
 void Ranks::project(Linear head, int vocabulary) const {
   const int world = split_.world(), rows = head.rows;
-  if (world == 1) return backend_.linear(head);
+  if (world == 1) {
+    head.y_has_whole_panels = head.y.stride % kPanel == 0;
+    return backend_.linear(head);
+  }
   const Rows logits = head.y;
   const int widest = static_cast<int>(ceil_div(vocabulary, world));
   head.y = buffer(rows, widest);

@@ -37,7 +37,8 @@ class Ranks {
   void send_to_next_stage(Rows x, int rows) const;
   void copy_from_last_stage(Rows x, int rows) const;
 
-  // `head` computes this rank's share of the vocabulary. Fills its `y` with every rank's.
+  // `head` computes this rank's share of the vocabulary. Fills its `y` with every rank's, and may
+  // spoil the padding after each row.
   void project(Linear head, int vocabulary) const;
 
  private:

@@ -24,7 +24,7 @@ class CpuBackend final : public Backend {
   CpuBackend(const pf_call& call, int threads)
       : Backend(call),
         set_(chosen_instruction_set()),
-        shop_{chosen_threads(threads), [this](int64_t bytes) { return scratch(bytes); }} {}
+        shop_{chosen_threads(threads), Scratch(*this)} {}
 
   void normalize(const Normalize& a) override { set_.normalize(a, shop_); }
   void rotate(const Rotate& a) override { set_.rotate(a, shop_); }

@@ -55,10 +55,13 @@ void Blas::start() {
   if (!handle_) check_blas(cublas().create(&handle_), "starting");
 }
 
-void Blas::multiply(const Product& p, cudaStream_t stream, void* workspace) {
+void Blas::multiply(const Product& p, Launcher& launcher) {
   start();
   const Library& library = cublas();
-  check_blas(library.set_stream(handle_, stream), "taking the stream");
+  check_blas(library.set_stream(handle_, launcher.stream), "taking the stream");
+  // Given with every product, so that cuBLAS allocates nothing while a graph is being recorded.
+  constexpr int64_t kWorkspaceBytes = 4 << 20;
+  char* workspace = launcher.blas_workspace(kWorkspaceBytes);
   check_blas(library.set_workspace(handle_, workspace, kWorkspaceBytes), "taking its workspace");
 
   const Matrix& w = p.weight;

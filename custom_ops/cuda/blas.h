@@ -21,12 +21,8 @@ struct Product {
 // For one device, and one thread at a time.
 class Blas {
  public:
-  // Given with every product, so that cuBLAS allocates nothing while a graph is being recorded.
-  static constexpr int64_t kWorkspaceBytes = 4 << 20;
-  static constexpr int kWorkspaceAlignment = 256;
-
   void start();
-  void multiply(const Product& product, cudaStream_t stream, void* workspace);
+  void multiply(const Product& product, Launcher& launcher);
 
  private:
   cublasContext* handle_ = nullptr;

@@ -55,7 +55,8 @@ class CudaBackend final : public Backend {
     handles_ = HandlePool::instance().borrow(device_);
     launcher_.stream = static_cast<cudaStream_t>(call.stream);
     launcher_.blas = &handles_->blas;
-    launcher_.scratch = [this](int64_t bytes) { return scratch(bytes); };
+    launcher_.scratch = Scratch(*this);
+    launcher_.blas_workspace = Scratch(*this);
   }
 
   ~CudaBackend() override {

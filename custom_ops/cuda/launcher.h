@@ -28,6 +28,8 @@ struct Launcher {
   bool starts_early;  // See kernels_may_start_early.
   Blas* blas;
   std::function<char*(int64_t bytes)> scratch;  // One request per kernel contract.
+  // Apart from `scratch`, whose outgrown blocks stay until the call ends.
+  std::function<char*(int64_t bytes)> blas_workspace;
 
   // Until our first kernel, the stream's last one may be the caller's, still writing weights.
   bool follows_own_kernel = false;

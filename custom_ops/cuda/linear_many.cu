@@ -1,6 +1,6 @@
 // The linear kernel for many rows: cuBLAS, between a kernel that normalises and narrows its input
 // and one that applies the epilogue. 8-bit weights are widened to float16, some panels at a time.
-#include "core/tensor.h"
+#include "core/backend.h"
 #include "cuda/blas.h"
 #include "cuda/row_math.cuh"
 #include "cuda/weights.cuh"
@@ -61,7 +61,7 @@ int panels_at_a_time(const Matrix& w) {
   return std::clamp<int64_t>(kBytes / (w.panel_stride() * 2), 1, ceil_div(w.out, kPanel));
 }
 
-void multiply_widened(const Product& whole, __half* widened, void* workspace, Launcher& launcher) {
+void multiply_widened(const Product& whole, __half* widened, Launcher& launcher) {
   const Matrix& w = whole.weight;
   const int most = panels_at_a_time(w) * kPanel;
   for (int first = 0; first < w.out; first += most) {
@@ -71,10 +71,11 @@ void multiply_widened(const Product& whole, __half* widened, void* workspace, La
     Product part = whole;
     part.weight = {widened, PF_FLOAT16, w.in, panels.out, true};
     part.y = whole.y.from_column(first);
-    launcher.blas->multiply(part, launcher.stream, workspace);
+    launcher.blas->multiply(part, launcher);
   }
 }
 
+// `sums` may be a.y.
 __global__ void finish(const Linear a, const Rows sums, const float* unscale) {
   take_turn();
   const int row = blockIdx.x;
@@ -94,21 +95,23 @@ void linear_of_many_rows(const Linear& a, Launcher& launcher) {
   const int dtype = w.is_int8() ? PF_FLOAT16 : w.dtype;
   // A normalised row is within sqrt(width) times its gains, far inside float16's range.
   const bool scaled = dtype == PF_FLOAT16 && a.norm.kind == NormKind::kNone;
-  const bool direct = !scaled && !a.bias && a.cap == 0 && a.activation == Activation::kNone &&
-                      a.combine != Combine::kMultiply && (!w.packed || w.out % kPanel == 0);
+  const bool fits = !w.packed || w.out % kPanel == 0 || a.y_has_whole_panels;
+  const bool direct = fits && !scaled && !a.bias && a.cap == 0 &&
+                      a.activation == Activation::kNone && a.combine != Combine::kMultiply;
+  const bool in_place = direct || (fits && a.combine == Combine::kStore);
 
-  constexpr int kAlign = Blas::kWorkspaceAlignment;
+  constexpr int kAlign = Scratch::kAlignment;
   const int64_t stride = round_up(w.in, 8), sum_stride = round_up(w.out, kPanel);
   const int64_t staged_bytes = round_up(a.rows * stride * element_size(dtype), kAlign);
-  const int64_t sum_bytes = direct ? 0 : a.rows * sum_stride * sizeof(float);
+  const int64_t sum_bytes = in_place ? 0 : a.rows * sum_stride * sizeof(float);
   const int64_t widened_bytes =
       w.is_int8() ? round_up(panels_at_a_time(w) * w.panel_stride() * 2, kAlign) : 0;
-  char* workspace = launcher.scratch(Blas::kWorkspaceBytes + widened_bytes + staged_bytes +
-                                     sum_bytes + a.rows * sizeof(float));
-  char* widened = workspace + Blas::kWorkspaceBytes;
+  char* widened =
+      launcher.scratch(widened_bytes + staged_bytes + sum_bytes + a.rows * sizeof(float));
   char* staged = widened + widened_bytes;
-  const Rows sums{reinterpret_cast<float*>(staged + staged_bytes), sum_stride};
-  float* unscale = scaled ? sums[a.rows] : nullptr;
+  char* summed = staged + staged_bytes;
+  const Rows sums = in_place ? a.y : Rows{reinterpret_cast<float*>(summed), sum_stride};
+  float* unscale = scaled ? reinterpret_cast<float*>(summed + sum_bytes) : nullptr;
 
   with_type(dtype, [&](auto type) {
     using T = decltype(type);
@@ -116,11 +119,11 @@ void linear_of_many_rows(const Linear& a, Launcher& launcher) {
                     kWarp * sizeof(float), a, reinterpret_cast<T*>(staged), stride, unscale);
   });
   const float keep = direct && a.combine == Combine::kAdd;
-  const Product product{staged, stride, direct ? a.y : sums, a.rows, w, direct ? a.scale : 1, keep};
+  const Product product{staged, stride, sums, a.rows, w, direct ? a.scale : 1, keep};
   if (w.is_int8()) {
-    multiply_widened(product, reinterpret_cast<__half*>(widened), workspace, launcher);
+    multiply_widened(product, reinterpret_cast<__half*>(widened), launcher);
   } else {
-    launcher.blas->multiply(product, launcher.stream, workspace);
+    launcher.blas->multiply(product, launcher);
   }
   if (direct) return;
   const int threads = threads_for(w.out);

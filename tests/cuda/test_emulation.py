@@ -39,6 +39,21 @@ def test_graph_cache_is_bounded(decode):
     assert runtime().emulatedExecutables() == 8
 
 
+def test_logits_of_many_rows_are_held_once(monkeypatch):
+    core, rows, vocabulary = libraries.cuda_core("emulated"), 20, 2001
+    model = models.translator(core, reference.random_state(0, vocabulary, 8, 8), 1, "float16")
+    sizes, empty = [], core.empty
+
+    def watched(shape, dtype):
+        sizes.append((buffer := empty(shape, dtype)).size)
+        return buffer
+
+    monkeypatch.setattr(core, "empty", watched)
+    models.search(core, model, np.full((rows, 2), 3), max_new_tokens=2)
+    logits, workspace = rows * vocabulary * 4, 4 << 20
+    assert logits < sum(sizes) - workspace < 2 * logits
+
+
 def test_bfloat16_products_avoid_cublas_before_capability_8():
     runtime().emulateCapability(7)
     try:
