@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import functools
 import json
 import re
 import statistics
@@ -22,32 +23,37 @@ import torch
 from paddle_fast.models import _t5, _transformer
 from paddle_fast.models._config import Config
 from paddle_fast.models._description import Matrix, Record, serialise
-from paddle_fast.models._packing import pack
 from tests.core.driver import Core
+from tests.core.models import packed
 from tests.cuda.libraries import paths
 
 from .common import print_table
 from .torch_baseline import TorchModel
 
-BEAMS, LENGTH = 4, 32
+BEAMS, LENGTH, HEAD_SIZE = 4, 32, 64
 
 
-def t5_base() -> list[Record]:
-    sizes = {"d_model": 768, "d_kv": 64, "d_ff": 3072, "num_heads": 12, "num_layers": 12}
+def t5(heads: int, layers: int, vocabulary: int) -> list[Record]:
+    width = HEAD_SIZE * heads
+    sizes = {"d_model": width, "d_kv": HEAD_SIZE, "d_ff": 4 * width, "vocab_size": vocabulary}
+    sizes |= {"num_heads": heads, "num_layers": layers}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "config.json")
-        path.write_text(json.dumps({**sizes, "vocab_size": 32128}))
+        path.write_text(json.dumps({"model_type": "t5", **sizes}))
         return _t5.describe(Config(path), [])
 
 
-def transformer_base() -> list[Record]:
-    def stack(side: str, cross_heads: int | None) -> list[Record]:
-        layers = [_transformer.LayerSettings(512, 8, 2048, cross_heads=cross_heads)] * 6
-        return _transformer.stack(f"{side}.", layers, _transformer.layer_norm(side, 512, 1e-5))
+def transformer(heads: int, layers: int, vocabulary: int) -> list[Record]:
+    width = HEAD_SIZE * heads
 
-    stacks = stack("encoder", None), stack("decoder", 8)
+    def stack(side: str, cross_heads: int | None) -> list[Record]:
+        layer = _transformer.LayerSettings(width, heads, 4 * width, cross_heads=cross_heads)
+        norm = _transformer.layer_norm(side, width, 1e-5)
+        return _transformer.stack(f"{side}.", [layer] * layers, norm)
+
+    stacks = stack("encoder", None), stack("decoder", heads)
     # The last id is the padding, which no input holds.
-    return _transformer.translation_model(*stacks, (30000, 30000), 256, True, 29999)
+    return _transformer.translation_model(*stacks, (vocabulary,) * 2, 256, True, vocabulary - 1)
 
 
 def random_tensors(records: list[Record]) -> dict[str, np.ndarray]:
@@ -66,8 +72,8 @@ def random_tensors(records: list[Record]) -> dict[str, np.ndarray]:
 class CachingCore(Core):
     """Reuses a call's memory in the next, as Paddle's allocator does."""
 
-    def __init__(self) -> None:
-        super().__init__(*paths("gpu"))
+    def __init__(self, backend: str) -> None:
+        super().__init__(*paths(backend))
         self.buffers: dict[Any, Any] = {}
         self.requests = 0
 
@@ -77,6 +83,15 @@ class CachingCore(Core):
         if key not in self.buffers:
             self.buffers[key] = super().empty(shape, dtype)
         return self.buffers[key]
+
+    def search(self, model: Any, source: np.ndarray, steps: int) -> np.ndarray:
+        """The summed log-probability of each row's best hypothesis."""
+        self.requests = 0
+        fields = {"rule": "hugging_face", "beams": BEAMS, "returned": 1, "max_new_tokens": steps}
+        fields |= {"start_id": 0, "fill_id": 0}
+        ids, _, scores, *_ = self.generate(model, {"source": source}, fields)
+        assert ids.read().shape == (len(source), 1, steps)
+        return scores.read()[:, 0]
 
 
 def median_seconds(work: Callable[[], Any], repeats: int) -> float:
@@ -122,23 +137,16 @@ def torch_speeds(model: TorchModel, source: np.ndarray) -> tuple[float, float, n
 
 
 def measure(records: list[Record], precision: str, profile: bool) -> list[list[object]]:
-    tensors, core = random_tensors(records), CachingCore()
+    tensors, core = random_tensors(records), CachingCore("gpu")
     rows: list[list[object]] = []
-    description, weights = serialise(records)
-    model = description, [core.put(array) for array in pack(weights, tensors, precision)]
-    baseline = TorchModel(records, tensors)
-    fields = {"rule": "hugging_face", "beams": BEAMS, "returned": 1, "max_new_tokens": LENGTH}
-    fields |= {"start_id": 0, "fill_id": 0}
+    model, baseline = (
+        packed(core, records, tensors, precision),
+        TorchModel(records, tensors, "cuda"),
+    )
     for batch in (1, 32):
         source = np.random.default_rng(batch).integers(2, 29999, (batch, LENGTH))
         core.buffers.clear()
-
-        def generate(source: np.ndarray = source) -> np.ndarray:
-            core.requests = 0
-            ids, _, scores, *_ = core.generate(model, {"source": source}, fields)
-            assert ids.read().shape == (len(source), 1, LENGTH)
-            return scores.read()[:, 0]
-
+        generate = functools.partial(core.search, model, source, LENGTH)
         ours = median_seconds(generate, 20)
         if profile:
             print_profile(generate)
@@ -165,7 +173,7 @@ def main() -> None:
         "--precision", default="float16", help="of our weights; torch's are float16"
     )
     arguments = parser.parse_args()
-    models = {"T5-base": t5_base(), "Transformer-base": transformer_base()}
+    models = {"T5-base": t5(12, 12, 32128), "Transformer-base": transformer(8, 6, 30000)}
     rows = [
         [name, *row]
         for name, records in models.items()

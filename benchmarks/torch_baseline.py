@@ -15,8 +15,10 @@ from paddle_fast.models._description import Array, Fields, Linear, Matrix, Norm,
 class TorchModel:
     """Pre-norm and ReLU only, and every sentence runs for all the steps."""
 
-    def __init__(self, records: list[Record], tensors: Mapping[str, np.ndarray]) -> None:
-        self._stored = tensors
+    def __init__(
+        self, records: list[Record], tensors: Mapping[str, np.ndarray], device: str
+    ) -> None:
+        self._stored, self._device = tensors, device
         self._made: dict[Any, Any] = {}
         second = [i for i, (kind, _) in enumerate(records) if kind == "stack"][1]
         self._encoder, self._decoder = records[:second], records[second:]
@@ -32,7 +34,7 @@ class TorchModel:
 
         if weights not in self._made:
             joined = np.ascontiguousarray(np.concatenate([values(w) for w in weights]))
-            self._made[weights] = torch.tensor(joined, device="cuda").half()
+            self._made[weights] = torch.tensor(joined, device=self._device).half()
         return self._made[weights]
 
     def _linear(self, x: Any, *parts: Linear) -> Any:
@@ -54,7 +56,7 @@ class TorchModel:
     def _distance_bias(self, table: Array | None, first: int, last: int) -> Any:
         """For the queries [first, last) and the keys before `last`."""
         if table is not None and (table, first, last) not in self._made:
-            values, keys = self._tensor(table), torch.arange(last, device="cuda")
+            values, keys = self._tensor(table), torch.arange(last, device=self._device)
             reach = values.shape[1] // 2
             distance = (keys - keys[first:, None]).clamp(-reach, reach)
             self._made[table, first, last] = values[None, :, distance + reach].contiguous()
@@ -98,9 +100,9 @@ class TorchModel:
         _, _, heads, _, size = memory[0].shape
         cache = encoded.new_empty(len(memory), 2, batch * beams, heads, steps, size)
         ids = source.new_zeros(batch * beams, steps + 1)
-        sums = torch.zeros(batch, beams, device="cuda")
+        sums = torch.zeros(batch, beams, device=self._device)
         sums[:, 1:] = -1e9
-        first_slot = torch.arange(batch, device="cuda")[:, None] * beams
+        first_slot = torch.arange(batch, device=self._device)[:, None] * beams
         for step in range(steps):
             hidden = self._stack(self._decoder, ids[:, step : step + 1], step, cache, memory)
             logits = self._linear(hidden * head["scale"], head["weight"]).view(batch, beams, -1)

@@ -1,0 +1,36 @@
+"""The GPU benchmark's two contestants, at a small size, and a machine that has no Paddle."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks import gpu
+from benchmarks.torch_baseline import TorchModel
+
+from ..core.models import packed
+
+
+@pytest.mark.parametrize("family", [gpu.t5, gpu.transformer])
+def test_both_contestants_find_the_same_scores(family):
+    records, core = family(heads=2, layers=2, vocabulary=100), gpu.CachingCore("emulated")
+    tensors, source = gpu.random_tensors(records), np.random.default_rng(0).integers(2, 99, (2, 9))
+    model = packed(core, records, tensors, "float16")
+    _, expected = TorchModel(records, tensors, "cpu").search(torch.tensor(source), gpu.BEAMS, 4)
+    for _ in range(2):  # The second call reuses the first one's memory.
+        np.testing.assert_allclose(core.search(model, source, 4), expected, rtol=0.01, atol=0.01)
+
+
+def test_benchmark_and_conformance_suite_need_no_paddle(pytestconfig):
+    code = """
+import sys
+sys.modules["paddle"] = None
+import benchmarks.gpu, pytest
+sys.exit(pytest.main(["tests/core", "--backend", "gpu", "--collect-only"]))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=pytestconfig.rootpath, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
