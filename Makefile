@@ -3,9 +3,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := paddle_fast/ops/native
 CXX_SOURCES = $(shell find benchmarks custom_ops tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+LAYER_TESTS = $(addprefix tests/test_, decoder_layers.py faster_decoder.py swap.py \
+	faster_transformer.py ft_folder.py ft_layers.py ft_graphs.py static_graphs.py export.py)
 
 .PHONY: core demo test test-arm test-stress test-cuda-emulated test-gpu sanitize-gpu check-cuda lint format \
-	test-sanitizers bench bench-gpu quality
+	test-layers-emulated test-sanitizers bench bench-gpu quality
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -38,8 +40,12 @@ test-sanitizers: .venv/.extra-test core
 test-stress: .venv/.extra-test core
 	$(BIN)/pytest -q -m stress $(ARGS)
 
-test-cuda-emulated: .venv/.extra-test
-	$(BIN)/pytest -q tests/core tests/cuda --backend emulated
+test-cuda-emulated: .venv/.extra-test core
+	$(BIN)/pytest -q tests/core tests/cuda tests/test_models_on_cuda.py tests/test_swap.py \
+		--backend emulated
+
+test-layers-emulated: .venv/.extra-test core
+	$(BIN)/pytest -q --numprocesses 2 $(LAYER_TESTS) --backend emulated $(ARGS)
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm: .venv/.extra-test core
@@ -54,7 +60,7 @@ test-gpu:
 	$(GPU_PYTHON) -m pytest -q tests/core --backend gpu
 	@if $(GPU_PYTHON) -c '$(PADDLE_HAS_GPU)' 2>/dev/null; then \
 		PADDLE_FAST_CUDA=1 $(GPU_PYTHON) -m custom_ops.build $(NATIVE) && \
-		$(GPU_PYTHON) -m pytest -q tests --ignore tests/core --ignore tests/cuda; \
+		$(GPU_PYTHON) -m pytest -q $(LAYER_TESTS) tests/test_models_on_cuda.py; \
 	else echo 'Paddle with CUDA is not installed, so the layer and export tests were not run.'; fi
 
 sanitize-gpu:

@@ -1,9 +1,8 @@
 # The layer and export tests on Paddle 2.6.2, with PaddleNLP's plain-Paddle classes as a reference.
 # The GPU build of Paddle runs them on the CPU where there is no GPU. It needs Python 3.10 to 3.12.
 # Where there is nvcc, the core and the ops are built with CUDA.
-PADDLE2_TESTS = $(addprefix tests/test_, decoder_layers.py faster_decoder.py swap.py \
-	faster_transformer.py ft_folder.py ft_layers.py ft_graphs.py load.py \
-	static_graphs.py export.py samples.py against_paddlenlp.py gpu_build.py)
+PADDLE2_TESTS = $(LAYER_TESTS) $(addprefix tests/test_, load.py samples.py against_paddlenlp.py \
+	gpu_build.py)
 
 .PHONY: test-paddle2
 

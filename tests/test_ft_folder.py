@@ -50,7 +50,7 @@ def test_any_tensor_split(name, ranks, tmp_path):
             weights.load_from_bin(str(tmp_path), "Megatron-DeepSpeed" if deepspeed else "Megatron")
         for found, expected in zip(weights.w, reference.weight_list(side), strict=True):
             np.testing.assert_array_equal(found.numpy().ravel(), expected.ravel(), strict=True)
-    assert_greedy(pf.load(tmp_path), reference)
+    assert_greedy(pf.load(tmp_path, "float32"), reference)
 
 
 def edit_settings(folder, old, new):
@@ -69,7 +69,7 @@ def test_what_the_converters_really_write(tmp_path):
     edit_settings(folder, "= relative", "= 0")
     text = (folder / "config.ini").read_text()
     (folder / "config.ini").write_text(text, "utf-8-sig", newline="\r\n")
-    model = pf.load(folder)
+    model = pf.load(folder, "float32")
     assert_greedy(model, reference)
     assert len(model.generate([[5]], min_new_tokens=256).sequences[0][0]) == 256
     # transformers 5 keeps the real switch in a key of its own.
@@ -79,18 +79,18 @@ def test_what_the_converters_really_write(tmp_path):
     with pytest.raises(ValueError, match=r"lacks the weights lm_head\.weight\.bin"):
         pf.load(folder)
     reference.weights["decoder"]["head"].tofile(folder / "lm_head.weight.bin")
-    assert_greedy(pf.load(folder), reference)
+    assert_greedy(pf.load(folder, "float32"), reference)
 
     reference = T5(**MEGATRON)
     folder = reference.write_folder(tmp_path / "DeepSpeed", deepspeed=True)
     edit_settings(folder, "fp32", "fp16")  # Its files are float32 all the same.
-    assert_greedy(pf.load(folder), reference)
+    assert_greedy(pf.load(folder, "float32"), reference)
 
 
 def test_settings_that_the_format_lacks(tmp_path):
     reference = T5(q_scaling=0.7)
     edit_settings(reference.write_folder(tmp_path), "[structure]", "[structure]\nq_scaling = 0.7")
-    assert_greedy(pf.load(tmp_path), reference)
+    assert_greedy(pf.load(tmp_path, "float32"), reference)
 
 
 WI = "decoder.block.0.layer.2.DenseReluDense.wi.weight"

@@ -4,6 +4,7 @@ import copy
 import itertools
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import paddle
 import pytest
@@ -82,18 +83,21 @@ def test_reference_buckets():
     ],
     ids=str,
 )
-def test_every_switch_at_each_of_200_steps(settings):
+def test_every_switch_at_each_of_200_steps(settings, on_cuda):
     """Sampled, since a random model's greedy output soon repeats one token."""
     reference = T5(**settings)
     model, sources = reference.whole(), [LONG, SOURCES[0]]
     result = run(model, sources, 1, 200, 0, 1.0, min_length=200)
     encoded = to_array(model.encoder(tokens(sources).input_ids, list(map(len, sources))))
     assert encoded.dtype == reference.dtype
+    # cuBLAS rounds the inputs of the encoder's products to 16-bit weights' type.
+    narrow = on_cuda and reference.dtype != np.float32
+    slack = 8 * float(ml_dtypes.finfo(reference.dtype).eps) if narrow else 0
     for row, source in enumerate(sources):
         memory, (made,) = reference.encode(source), result.made[row]
         rounding = 1e-5 if reference.dtype == np.float32 else 2**-7
         np.testing.assert_allclose(
-            encoded[row, : len(source)].astype(float), memory, rounding, 5e-5
+            encoded[row, : len(source)].astype(float), memory, rounding, 5e-5 + slack
         )
         assert not encoded[row, len(source) :].any()
         logits, attentions = reference.decode(memory, made)
@@ -101,9 +105,9 @@ def test_every_switch_at_each_of_200_steps(settings):
         assert len(made) == 200
         assert len(set(made)) > 10
         expected = log_softmax(logits)[range(200), made]
-        np.testing.assert_allclose(result.steps[row, 0], expected, atol=1e-4)
+        np.testing.assert_allclose(result.steps[row, 0], expected, atol=1e-4 + slack)
         found = result.attentions[:, row, 0]
-        np.testing.assert_allclose(found[..., : len(source)], attentions, atol=5e-5)
+        np.testing.assert_allclose(found[..., : len(source)], attentions, atol=5e-5 + slack)
         assert not found[..., len(source) :].any()
 
 

@@ -1,6 +1,8 @@
 """Builds the core with its CUDA back end: for the emulated runtime, or for this machine's GPU."""
 
+import ctypes
 import functools
+import os
 from pathlib import Path
 
 from custom_ops import build, toolkit
@@ -9,6 +11,7 @@ from ..core.driver import Core
 
 HERE = Path(__file__).parent
 OUTPUT = build.OBJECTS.parent
+BRIDGE = HERE / "bridge.cc"
 
 
 def emulated_library(output, replacement=None):
@@ -20,7 +23,7 @@ def emulated_library(output, replacement=None):
     flags.append(f'-DPF_CUBLAS_PATH="/{output.name}"')
     sources = [
         replacement if replacement and replacement.name == source.name else source
-        for source in [*build.cuda_sources(), *sorted(HERE.glob("*.cc"))]
+        for source in [*build.cuda_sources(), *sorted({*HERE.glob("*.cc")} - {BRIDGE})]
     ]
     # accesses.cc checks each load and store of a kernel.
     checked = [*flags, "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"]
@@ -42,6 +45,25 @@ def paths(backend):
     found = toolkit.find_toolkit()
     build.build_with_cuda(OUTPUT / "gpu" / build.LIBRARY, found)
     return OUTPUT / "gpu" / build.LIBRARY, found.runtime
+
+
+def bridge_paddle():
+    """From now on Paddle's ops compute on the emulated GPU, here and in child processes."""
+    emulated = paths("emulated")[0]
+    flags = [f"-I{HERE / 'include'}", f'-DPF_EMULATED_PATH="{emulated}"']
+    units, bridge = [build.Unit(BRIDGE, build.cpp_command(flags))], emulated.with_name("bridge.so")
+    build.link(units, bridge, ["-ldl"])
+    build.refuse_warnings(units)
+    ctypes.CDLL(str(bridge), ctypes.RTLD_GLOBAL)
+    os.environ["LD_PRELOAD"] = str(bridge)
+
+    # Paddle still sees CPU tensors, so `load` must be told what "auto" means on a GPU.
+    from paddle_fast import _model
+
+    pack = _model.pack
+    _model.pack = lambda weights, tensors, precision: pack(
+        weights, tensors, "16-bit" if precision == "auto" else precision
+    )
 
 
 def cuda_core(backend):

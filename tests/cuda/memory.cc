@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cfenv>
 #include <map>
 #include <utility>
 #include <vector>
@@ -77,9 +78,14 @@ Allocation* emulation::allocation_of(const void* pointer, size_t bytes) {
 }
 
 void emulation::as_device(const std::function<void()>& work) {
+  // Paddle Inference makes its thread flush subnormals, which a GPU does not notice.
+  std::fenv_t hosts;
+  std::fegetenv(&hosts);
+  std::fesetenv(FE_DFL_ENV);
   device_runs = true;
   work();
   device_runs = false;
+  std::fesetenv(&hosts);
   for (Mapping* m : opened) mprotect(m->pages, m->page_bytes, PROT_NONE);
   opened.clear();
 }
