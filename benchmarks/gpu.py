@@ -139,10 +139,8 @@ def torch_speeds(model: TorchModel, source: np.ndarray) -> tuple[float, float, n
 def measure(records: list[Record], precision: str, profile: bool) -> list[list[object]]:
     tensors, core = random_tensors(records), CachingCore("gpu")
     rows: list[list[object]] = []
-    model, baseline = (
-        packed(core, records, tensors, precision),
-        TorchModel(records, tensors, "cuda"),
-    )
+    model = packed(core, records, tensors, precision)
+    baseline = TorchModel(records, tensors, "cuda")
     for batch in (1, 32):
         source = np.random.default_rng(batch).integers(2, 29999, (batch, LENGTH))
         core.buffers.clear()

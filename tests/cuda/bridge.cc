@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/paddle_fast.h"
+#include "core/tensor.h"
 #include "cuda_runtime.h"
 
 namespace {
@@ -28,8 +29,7 @@ Function* emulated(const char* name) {
 #define EMULATED(function) emulated<decltype(function)>(#function)
 
 size_t bytes_of(const pf_tensor& tensor) {
-  constexpr size_t kSizes[] = {4, 2, 2, 4, 8, 1};  // By pf_dtype.
-  size_t bytes = kSizes[tensor.dtype];
+  size_t bytes = pf::element_size(tensor.dtype);
   for (int axis = 0; axis < tensor.rank; ++axis) bytes *= tensor.shape[axis];
   return bytes;
 }
