@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
     folder, threads = arguments.folder, arguments.threads
-    _library.register()
+    _library.load_ops()
     engines = [
         Engine("PaddleNLP", arguments.peer_python, "paddlenlp", folder, count, BEAMS, LIMIT)
         for count in {1, threads}

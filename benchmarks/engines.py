@@ -112,7 +112,7 @@ class Contest:
             options = ["--model", model, "--output_dir", str(self._converted), "--force"]
             converter = [self._python, "-m", "ctranslate2.converters.transformers"]
             subprocess.run([*converter, *options, "--copy_files", "tokenizer.json"], check=True)
-        _library.register()  # Its first build is no part of any figure.
+        _library.load_ops()  # Its first build is no part of any figure.
 
     def ours(self, precision: str) -> Engine:
         """With early stopping, which is the search that CTranslate2 makes."""

@@ -51,7 +51,7 @@ def collective_microseconds(tensor: int) -> float:
 
 def measure(tensor: int, stages: int) -> None:
     rank, world = _ranks.join()
-    _library.register()
+    _library.load_ops()
     pf.load(MODEL)  # Imports and downloads are not the model's memory.
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
     before = megabytes("VmRSS")

@@ -10,6 +10,8 @@ import importlib.util
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from .ops._saved_graphs import watch_loaders as _watch_loaders
+
 if TYPE_CHECKING:
     from ._export import export
     from ._model import Model, load
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from .layers._ft_weights import FTT5DecodingWeight, FTT5EncoderWeight
     from .layers._generator import TransformerGenerator
     from .layers._swap import accelerate, disable_fast_encoder, enable_fast_encoder
+    from .ops._library import load_ops
 
 __all__ = [
     "FTT5",
@@ -52,11 +55,13 @@ __all__ = [
     "get_op_cache_config",
     "infer_transformer_decoder",
     "load",
+    "load_ops",
     "transfer_param",
 ]
 
 # Imported on first use: the core, and the command's help and diagnosis, work without Paddle.
 _HOMES = [
+    ".ops._library",
     "._model",
     ".generation._stream",
     "._export",
@@ -77,6 +82,7 @@ _NO_PADDLE = (
 
 if importlib.util.find_spec("paddle") is None:
     warnings.warn(_NO_PADDLE, stacklevel=2)
+_watch_loaders()
 
 
 def _require_paddle() -> None:

@@ -142,7 +142,7 @@ def load(
     description, weights = serialise(checkpoint.records, byte_inputs=dynamic)
     needed = [name for weight in weights for name in weight.names]
     check_names(checkpoint.tensors, needed, checkpoint.spare)
-    _library.register()
+    _library.load_ops()
     if split.world > 1:
         split = _ranks.connect(split, place, precision=precision, model=description)
         description, weights = serialise(share(checkpoint.records, split), byte_inputs=dynamic)
@@ -164,7 +164,7 @@ def _load_exported(folder: Path, precision: str, place: Any, threads: int | None
     # Another release's core might not understand this one's requests.
     core = folder / _core.LIBRARY.name
     same_release = core.is_file() and filecmp.cmp(core, _core.library_path(), shallow=False)
-    _library.register(folder / _library.OP_LIBRARY if same_release else None)
+    _library.load_ops_preferring(folder / _library.OP_LIBRARY if same_release else None)
     tensors = [to_tensor(array, place) for array in exported.weights()]
     return Loaded(
         exported.description,

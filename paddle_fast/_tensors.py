@@ -11,6 +11,8 @@ import paddle
 from .models._packing import DTYPES, STORED_DTYPES
 from .ops._calls import Tensor
 
+_TENSORS = (paddle.Tensor, paddle.static.Variable)
+
 
 def find_place(device: str | None) -> Any:
     """Paddle's current device unless one is named."""
@@ -67,7 +69,7 @@ def place_of(tensor: Tensor) -> Any:
 
 def is_tensor(value: Any) -> bool:
     """Eager, or in either kind of static graph."""
-    return paddle.is_tensor(value) or isinstance(value, paddle.Tensor | paddle.static.Variable)
+    return isinstance(value, _TENSORS) or paddle.is_tensor(value)
 
 
 def shape_of(tensor: Tensor) -> list[Any]:

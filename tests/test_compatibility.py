@@ -13,7 +13,6 @@ import pytest
 import paddle_fast as pf
 from paddle_fast import _cli
 from paddle_fast.generation import _options
-from paddle_fast.ops import _library
 
 from . import tiny
 
@@ -76,7 +75,6 @@ def test_folder_of_format_1_opens():
 
 @pytest.mark.skipif(paddle.__version__ < "3", reason="the graph is Paddle 3's")
 def test_graph_of_format_1_runs_on_these_ops():
-    _library.register()
     sources = paddle.to_tensor(tiny.SOURCES)
     ids, *_ = paddle.jit.load(str(FORMAT_1 / "model"))(sources, (sources != 0).astype("int64"))
     found = [tiny.until_eos(row[0]) for row in ids.numpy()]

@@ -1,5 +1,3 @@
-import copy
-
 import numpy as np
 import paddle
 import pytest
@@ -102,20 +100,6 @@ def test_weights_from_a_parents_set_state_dict_and_from_an_optimiser():
     (weight**2).sum().backward()
     paddle.optimizer.SGD(0.3, parameters=[weight]).step()
     assert_equals_plain_paddle(model)
-
-
-def test_refresh_and_deepcopy_see_a_single_edited_element():
-    model = loaded()
-    decode(model)
-    clone = copy.deepcopy(model)
-    for edited in (model, clone):
-        weight = edited.transformer.decoder.layers[1].cross_attn.out_proj.weight
-        values = weight.numpy()
-        values[0, 1] = 50
-        weight.set_value(values)
-    model.refresh()
-    assert_equals_plain_paddle(model)
-    assert_equals_plain_paddle(clone)
 
 
 def test_other_max_length_keeps_its_own_position_table():

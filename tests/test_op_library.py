@@ -1,17 +1,20 @@
 """Building and loading the op library. Each case needs a process of its own."""
 
 import os
+import re
 import subprocess
 import sys
 import time
 
+import numpy as np
 import paddle
 import pytest
 
+import paddle_fast as pf
 from custom_ops import build
 from paddle_fast.ops import _core, _library
 
-from . import tiny
+from . import stacks, tiny
 
 DECODE = f"""
 import sys, paddle, paddle_fast as pf
@@ -105,6 +108,68 @@ def test_library_for_another_paddle_is_not_loaded(tmp_path):
     assert printed.endswith("[[[6, 1]]]\n")
 
 
+@pytest.mark.parametrize(
+    ("stamp", "message"),
+    [("1.0.0", "was built for Paddle 1.0.0"), (_library.paddle_build(), "from another release")],
+)
+def test_load_ops_refuses_a_library_that_does_not_fit(tmp_path, stamp, message):
+    _library.copy_library(tmp_path).with_name(_library.STAMP).write_text(stamp)
+    with pytest.raises(RuntimeError, match=message):
+        pf.load_ops(tmp_path)
+
+
+def test_library_for_another_paddle_raises_when_paddle_itself_loads_it(tmp_path):
+    library = _library.copy_library(tmp_path)
+    commit = re.search(r"commit: (\w+)", paddle.inference.get_version())[1].encode()
+    library.write_bytes(library.read_bytes().replace(commit, b"x" * len(commit)))
+    code = "import sys; from paddle.utils.cpp_extension import load_op_meta_info_and_register_op\n"
+    printed = output(f"{code}load_op_meta_info_and_register_op(sys.argv[1])", library)
+    assert "RuntimeError: this paddle_fast op library was built for another Paddle" in printed
+
+
+def test_frozen_app_is_told_to_ship_a_library(tmp_path, monkeypatch):
+    monkeypatch.setenv("PADDLE_FAST_CACHE", str(tmp_path))
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "app"))
+    with pytest.raises(RuntimeError, match=r"paddle-fast build --output.*load_ops"):
+        _library.build()
+
+
+OPEN_A_GRAPH = {
+    "jit.load": """
+import paddle_fast, paddle
+found = paddle.jit.load(prefix)(paddle.to_tensor(x)).numpy()
+""",
+    "predictor": """
+import paddle, paddle_fast
+(graph,) = filter(os.path.exists, [prefix + ".json", prefix + ".pdmodel"])
+predictor = paddle.inference.create_predictor(paddle.inference.Config(graph, prefix + ".pdiparams"))
+predictor.get_input_handle(predictor.get_input_names()[0]).copy_from_cpu(x)
+predictor.run()
+found = predictor.get_output_handle(predictor.get_output_names()[0]).copy_to_cpu()
+""",
+    "executor": """
+import paddle, paddle_fast
+paddle.enable_static()
+executor = paddle.static.Executor()
+program, (name,), outputs = paddle.static.load_inference_model(prefix, executor)
+(found,) = executor.run(program, {name: x}, outputs)
+""",
+}
+
+
+@pytest.mark.parametrize("way", OPEN_A_GRAPH)
+def test_saved_graph_opens_in_a_process_that_only_imports_us(way, tmp_path):
+    plain, prefix = stacks.encoder(), str(tmp_path / "model")
+    paddle.jit.save(pf.accelerate(plain), prefix, [paddle.static.InputSpec([None, None, 24])])
+    x = np.random.default_rng(0).normal(size=(2, 3, 24)).astype("float32")
+    np.save(f"{prefix}.npy", x)
+    first = "import os, sys, numpy as np; prefix = sys.argv[1]; x = np.load(prefix + '.npy')"
+    printed = output(f"{first}{OPEN_A_GRAPH[way]}np.save(prefix + '.out', found)", prefix)
+    assert (tmp_path / "model.out.npy").exists(), printed
+    stacks.assert_close(np.load(f"{prefix}.out.npy"), plain(paddle.to_tensor(x)).numpy())
+
+
 def test_copies_loaded_by_hand_before_ours(tmp_path):
     copies = [str(_library.copy_library(tmp_path / name)) for name in ("first", "second")]
     code = "from paddle.utils.cpp_extension import load_op_meta_info_and_register_op as load\n"
@@ -113,7 +178,7 @@ def test_copies_loaded_by_hand_before_ours(tmp_path):
 
 def test_missing_library_warns(tmp_path):
     with pytest.warns(UserWarning, match="does not exist; building one instead"):
-        _library.register(tmp_path / "absent.so")
+        _library.load_ops_preferring(tmp_path / "absent.so")
 
 
 def test_unwritable_cache_names_the_cure(tmp_path, monkeypatch):

@@ -193,6 +193,23 @@ def test_swapped_model_without_caches(tmp_path):
     assert_every_form_equals(pf.accelerate(fast), [HIDDEN, HIDDEN, *masks], inputs, tmp_path, plain)
 
 
+def test_swapped_encoder_after_a_convolution(tmp_path):
+    class Listener(nn.Layer):
+        def __init__(self, encoder):
+            super().__init__()
+            self.front, self.encoder = stacks.randomise(nn.Conv1D(3, D, 3, padding=1), 1), encoder
+
+        def forward(self, frames):
+            return self.encoder(self.front(frames).transpose([0, 2, 1]))
+
+    def inputs(rng, batch, length):
+        return [normal(rng, batch, 3, length)]
+
+    plain, specs = stacks.encoder(), [([None, 3, None], "float32")]
+    fast = Listener(pf.accelerate(plain))
+    assert_every_form_equals(fast, specs, inputs, tmp_path, Listener(plain))
+
+
 def test_fast_encoder_in_float16(tmp_path):
     encoder = pf.enable_fast_encoder(stacks.encoder(), use_fp16=True)
     assert_every_form_equals(encoder, [HIDDEN], lambda rng, *s: [normal(rng, *s, D)], tmp_path)

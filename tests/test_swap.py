@@ -1,8 +1,8 @@
 """`accelerate` and the fast encoder against the layers that they stand in for."""
 
 import copy
-import gc
 import itertools
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from paddle import nn
 
 import paddle_fast as pf
-from paddle_fast.layers import _growing_cache
 
 from . import stacks
 from .stacks import assert_close, normal
@@ -88,8 +87,7 @@ def test_encoder_agrees_at_every_step(options, batch, lengths):
         assert_close(fast(x, mask), plain(x, mask))
         mask = random_mask(rng, batch, heads, length, total)
         found, expected = fast(x, mask, ours), plain(x, mask, theirs)
-        # Once PaddleNLP has been imported, Paddle's encoder returns its caches as a tuple.
-        assert_close(found, (expected[0], list(expected[1])))
+        assert_close(found, expected)
         ours, theirs = found[1], expected[1]
 
 
@@ -112,18 +110,6 @@ def test_eval_mode_runs_none_of_paddles_layers(rng, monkeypatch):
     clone = copy.deepcopy(model)
     monkeypatch.delattr(nn.functional, "linear")
     assert_close([model(x, x[:, :3]), clone(x, x[:, :3])], [expected] * 2)
-
-
-def test_an_ordinary_step_does_not_move_the_cache(rng):
-    plain, memory, x = stacks.decoder(), normal(rng, 2, 5, D), normal(rng, 2, 150, D)
-    fast = pf.accelerate(plain)
-    cache, outputs, addresses = fast.gen_cache(memory), [], []
-    for t in range(150):
-        output, cache = fast(x[:, t : t + 1], memory, cache=cache)
-        outputs.append(output)
-        addresses.append(cache[1][0].v.data_ptr())
-    assert sum(a != b for a, b in itertools.pairwise(addresses)) <= 2
-    assert_close(paddle.concat(outputs, 1), plain(x, memory, stacks.causal(150)))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -162,26 +148,18 @@ def test_caches_that_are_gathered_tiled_cut_and_reused(seed):
         lambda t: t.set_value(t.numpy()[::-1].copy()),
     ],
 )
-def test_cache_edited_in_place(rng, edit):
+def test_editing_a_cache_in_place_changes_no_other(rng, edit):
     plain, memory, x = stacks.decoder(), normal(rng, 2, 5, D), normal(rng, 2, 3, D)
     results = []
     with paddle.no_grad():
         for decoder in (pf.accelerate(plain), plain):
-            _, cache = decoder(x, memory, cache=decoder.gen_cache(memory))
-            for own, _ in cache:
+            caches = [decoder.gen_cache(memory)]
+            for _ in range(3):
+                caches.append(decoder(x, memory, cache=caches[-1])[1])
+            for own, _ in caches[2]:
                 edit(own.v)
-            results.append(decoder(x, memory, cache=cache))
+            results.append([decoder(x, memory, cache=cache) for cache in caches])
     assert_close(*results)
-
-
-def test_buffers_go_with_their_caches(rng):
-    fast, x = pf.accelerate(stacks.decoder()), normal(rng, 2, 3, D)
-    gc.collect()
-    before = len(_growing_cache._buffers)
-    _, cache = fast(x, x, cache=fast(x, x, cache=fast.gen_cache(x))[1])
-    assert len(_growing_cache._buffers) == before + 4
-    del cache
-    assert len(_growing_cache._buffers) == before
 
 
 def test_threads_continue_one_cache(rng):
@@ -225,6 +203,22 @@ def test_one_memory_for_the_batch_and_strided_inputs(rng):
     assert_close(fast(x, memory, cache=cache), plain(x, memory, cache=cache))
 
 
+def test_one_target_for_the_batch(rng, monkeypatch):
+    plain, queries, memory = stacks.decoder(), normal(rng, 1, 4, D), normal(rng, 3, 5, D)
+    fast, masks = pf.accelerate(plain), (stacks.causal(4), normal(rng, 3, 1, 1, 5))
+    expected = plain(queries, memory, *masks)
+    monkeypatch.delattr(nn.functional, "linear")
+    assert_close(fast(queries, memory, *masks), expected)
+
+
+def test_layers_in_a_named_sequential(rng, monkeypatch):
+    plain, x = stacks.encoder(), normal(rng, 2, 3, D)
+    expected = plain(x)
+    plain.layers = nn.Sequential(*zip(["lower", "upper"], plain.layers, strict=True))
+    monkeypatch.delattr(nn.functional, "linear")
+    assert_close(pf.accelerate(plain)(x), expected)
+
+
 def test_training_then_decoding_with_the_new_weights(rng):
     plain, x = stacks.decoder(dropout=0.0), normal(rng, 2, 3, D)
     fast = pf.accelerate(plain)
@@ -238,13 +232,6 @@ def test_training_then_decoding_with_the_new_weights(rng):
     assert_close(fast(x, x), plain(x, x))
     nn.Sequential(fast).set_state_dict(nn.Sequential(stacks.decoder(seed=5)).state_dict())
     assert_close(fast(x, x), stacks.decoder(seed=5)(x, x))
-
-
-def test_backward_in_eval_mode_says_why_it_cannot(rng):
-    x = normal(rng, 2, 3, D)
-    output = pf.accelerate(stacks.decoder())(nn.Linear(D, D)(x), x)
-    with pytest.raises(Exception, match="no gradient in eval mode"):
-        output.sum().backward()
 
 
 def test_dropout_left_on_in_eval_mode_acts(rng):
@@ -277,50 +264,26 @@ def test_parts_replaced_after_the_swap(rng, change):
     assert_close(fast(x, x, cache=cache), plain(x, x, cache=cache))
 
 
-def test_subclass_keeps_its_methods_and_hooks(rng):
-    class Mine(nn.TransformerDecoder):
-        def depth(self):
-            return len(self.layers)
+class Mine(nn.TransformerDecoder):
+    def depth(self):
+        return len(self.layers)
 
-    plain, x = (
-        stacks.randomise(Mine(nn.TransformerDecoderLayer(D, 3, 9), 2), 0),
-        normal(rng, 1, 3, D),
-    )
-    plain.register_forward_post_hook(lambda layer, inputs, output: 2 * output)
+
+def test_subclass_keeps_its_methods_and_hooks(rng):
+    plain = stacks.randomise(Mine(nn.TransformerDecoderLayer(D, 3, 9), 2), 0)
+    x = normal(rng, 1, 3, D)
+    hook = plain.register_forward_post_hook(lambda layer, inputs, output: 2 * output)
     fast = pf.accelerate(pf.accelerate(plain))
     assert fast.depth() == 2
     assert_close(fast(x, x), plain(x, x))
+    hook.remove()
+    assert_close(fast(x, x), plain(x, x))
 
 
-class Doubled(nn.TransformerDecoderLayer):
-    def forward(self, *arguments, **keywords):
-        return 2 * super().forward(*arguments, **keywords)
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda d: d.layers.append(Doubled(D, 3, 9)), "layers.2 is a Doubled with its own forward"),
-        (lambda d: setattr(d.layers[0], "activation", paddle.tanh), "has the activation _?tanh"),
-        (lambda d: setattr(d.layers[0].self_attn, "need_weights", True), "need_weights=True"),
-        (lambda d: setattr(d.layers[1], "dropout2", nn.Tanh()), "dropout2 is a Tanh"),
-        (lambda d: setattr(d, "norm", nn.LayerNorm([3, D])), "must take the last axis"),
-        (lambda d: setattr(d.layers[0].linear1, "forward", abs), "with its own forward"),
-        (lambda d: d.layers[0].norm1.register_forward_pre_hook(print), "has a forward hook"),
-        (lambda d: setattr(d.layers[0].dropout, "mode", "downscale_in_infer"), "has the mode"),
-    ],
-)
-def test_other_arithmetic_is_refused_before_and_after_the_swap(rng, change, message):
-    model = stacks.randomise(nn.Transformer(D, 3, 1, 2, 37, normalize_before=True), 0)
-    fast, x = pf.accelerate(copy.deepcopy(model.decoder)), normal(rng, 1, 3, D)
-    change(model.decoder)
-    with pytest.raises((TypeError, ValueError), match=message):
-        pf.accelerate(model)
-    assert type(model.encoder) is nn.TransformerEncoder
-    change(fast)
-    fast.eval()
-    with pytest.raises((TypeError, ValueError), match=message):
-        fast(x, x)
+def test_subclass_is_pickled_as_before():
+    fast = pf.accelerate(Mine(nn.TransformerDecoderLayer(D, 3, 9), 2))
+    fast._sub_layers.clear()  # Paddle 2 cannot pickle a parameter.
+    assert type(pickle.loads(pickle.dumps(fast))) is type(fast)
 
 
 def test_bad_input_is_named_and_the_next_call_works(rng):
@@ -333,11 +296,9 @@ def test_bad_input_is_named_and_the_next_call_works(rng):
         ({"tgt": x[:1]}, "the cache has 2 rows and the input 1"),
         ({"tgt": x.numpy()}, "tgt is a ndarray"),
         ({"tgt_mask": stacks.causal(3)}, r"must broadcast to \[2, 3, 3, 6\]"),
-        ({"return_dict": True}, "return_dict is True"),
         ({"mask": None}, "no argument 'mask'"),
         ({"cache": cache[:1]}, "cache has 1 entries"),
-        ({"cache": fast.gen_cache(x, do_zip=True)}, "holds a StaticCache where"),
-        ({"cache": [cache[0], fast.gen_cache(x)[1]]}, r"it must be \[2, 3, 3, 8\]"),
+        ({"cache": stacks.decoder(heads=2).gen_cache(x)}, r"it must be \[2, 3, 0, 8\]"),
         ({"cache": None, "memory": x[:, :, :7]}, r"must be \[2, 3, 24\]"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

@@ -7,11 +7,17 @@
 #include <iomanip>
 #include <locale>
 #include <sstream>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "paddle/extension.h"
 #include "paddle_fast.h"
+
+// Paddle's libraries have it, but its wheels lack the header.
+namespace paddle {
+std::string get_version();
+}
 
 namespace {
 
@@ -338,66 +344,131 @@ Shapes fingerprint_shapes(const Shapes& weights) {
 
 Dtypes fingerprint_dtypes(const Dtypes&) { return {Dtype::INT32}; }
 
-}  // namespace
+// ---- fusion_link: zeros that Paddle's autograd takes to depend on the sources
+//
+// A hook replaces the zeros' gradient with those of the sources, end to end, and the backward op
+// hands each its own. No graph stores this op.
+
+Tensors link_forward(const Tensors& sources, int64_t size) {
+  return {paddle::experimental::full({size}, 0, Dtype::FLOAT32, first(sources).place())};
+}
+
+Tensors link_backward(const Tensors& sources, const paddle::Tensor& joined) {
+  Tensors gradients;
+  for (size_t i = 0; i < sources.size(); ++i) {
+    const paddle::Tensor own = cache(joined, sources, static_cast<int>(i))[0];
+    gradients.push_back(paddle::experimental::cast(own, sources[i].dtype()));
+  }
+  return gradients;
+}
+
+Shapes link_shapes(const Shapes&, int64_t size) { return {{size}}; }
+
+Dtypes link_dtypes(const Dtypes&) { return {Dtype::FLOAT32}; }
+
+// ---- Registration
 
 // Paddle aborts when a name is registered twice, as it would be in a process that opens two
 // exported folders. So a later copy of this library takes spare names, and the first serves all.
-static std::string unclaimed(std::string name) {
+std::string unclaimed(std::string name) {
   while (paddle::OpMetaInfoMap::Instance().GetMap().count(name)) name += "_again";
   return name;
 }
 
-#undef PD_BUILD_OP
-#define PD_BUILD_OP(name) static auto name##_op = paddle::OpMetaInfoBuilder(unclaimed(#name), 0)
+paddle::OpMetaInfoBuilder define(const char* name) {
+  return paddle::OpMetaInfoBuilder(unclaimed(name), 0);
+}
 
-PD_BUILD_OP(fusion_decoding)
-    .Inputs({paddle::Vec("Weights"), paddle::Vec("Inputs")})
-    .Outputs({"Ids", "Lengths", "Scores", "Running", "State", "LogProbabilities"})
-    .Attrs({"model: std::string", "request: std::string"})
-    .SetKernelFn(PD_KERNEL(decoding))
-    .SetInferShapeFn(PD_INFER_SHAPE(decoding_shapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(decoding_dtypes));
+void define_ops() {
+  define("fusion_decoding")
+      .Inputs({paddle::Vec("Weights"), paddle::Vec("Inputs")})
+      .Outputs({"Ids", "Lengths", "Scores", "Running", "State", "LogProbabilities"})
+      .Attrs({"model: std::string", "request: std::string"})
+      .SetKernelFn(PD_KERNEL(decoding))
+      .SetInferShapeFn(PD_INFER_SHAPE(decoding_shapes))
+      .SetInferDtypeFn(PD_INFER_DTYPE(decoding_dtypes));
 
-PD_BUILD_OP(fusion_score)
-    .Inputs({paddle::Vec("Weights"), paddle::Vec("Inputs")})
-    .Outputs({"LogProbabilities", "Attentions"})
-    .Attrs({"model: std::string", "request: std::string"})
-    .SetKernelFn(PD_KERNEL(score))
-    .SetInferShapeFn(PD_INFER_SHAPE(score_shapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(score_dtypes));
+  define("fusion_score")
+      .Inputs({paddle::Vec("Weights"), paddle::Vec("Inputs")})
+      .Outputs({"LogProbabilities", "Attentions"})
+      .Attrs({"model: std::string", "request: std::string"})
+      .SetKernelFn(PD_KERNEL(score))
+      .SetInferShapeFn(PD_INFER_SHAPE(score_shapes))
+      .SetInferDtypeFn(PD_INFER_DTYPE(score_dtypes));
 
-PD_BUILD_OP(fusion_forward)
-    .Inputs({paddle::Vec("Weights"), paddle::Vec("Inputs")})
-    .Outputs({"Out", "Caches"})
-    .Attrs({"model: std::string", "request: std::string", "copied: int"})
-    .SetKernelFn(PD_KERNEL(forward))
-    .SetInferShapeFn(PD_INFER_SHAPE(forward_shapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(forward_dtypes));
+  define("fusion_forward")
+      .Inputs({paddle::Vec("Weights"), paddle::Vec("Inputs")})
+      .Outputs({"Out", "Caches"})
+      .Attrs({"model: std::string", "request: std::string", "copied: int"})
+      .SetKernelFn(PD_KERNEL(forward))
+      .SetInferShapeFn(PD_INFER_SHAPE(forward_shapes))
+      .SetInferDtypeFn(PD_INFER_DTYPE(forward_dtypes));
 
-PD_BUILD_OP(fusion_cache)
-    .Inputs({"Written", paddle::Vec("Originals")})
-    .Outputs({"Out"})
-    .Attrs({"index: int"})
-    .SetKernelFn(PD_KERNEL(cache))
-    .SetInferShapeFn(PD_INFER_SHAPE(cache_shapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(cache_dtypes));
+  define("fusion_cache")
+      .Inputs({"Written", paddle::Vec("Originals")})
+      .Outputs({"Out"})
+      .Attrs({"index: int"})
+      .SetKernelFn(PD_KERNEL(cache))
+      .SetInferShapeFn(PD_INFER_SHAPE(cache_shapes))
+      .SetInferDtypeFn(PD_INFER_DTYPE(cache_dtypes));
 
-PD_BUILD_OP(fusion_decoder)
-    .Inputs({"Input", "Memory", "MemSeqLen", paddle::Vec("Weights"), "OldSelfCacheKey",
-             "OldSelfCacheValue", "OldMemCache"})
-    .Outputs({"DecoderOutput", "NewSelfCacheKey", "NewSelfCacheValue", "NewMemCache"})
-    .Attrs({"step: int", "n_head: int", "size_per_head: int", "memory_hidden_dim: int",
-            "is_fuse_qkv: bool"})
-    .SetInplaceMap({{"OldSelfCacheKey", "NewSelfCacheKey"},
-                    {"OldSelfCacheValue", "NewSelfCacheValue"},
-                    {"OldMemCache", "NewMemCache"}})
-    .SetKernelFn(PD_KERNEL(decoder))
-    .SetInferShapeFn(PD_INFER_SHAPE(decoder_shapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(decoder_dtypes));
+  define("fusion_decoder")
+      .Inputs({"Input", "Memory", "MemSeqLen", paddle::Vec("Weights"), "OldSelfCacheKey",
+               "OldSelfCacheValue", "OldMemCache"})
+      .Outputs({"DecoderOutput", "NewSelfCacheKey", "NewSelfCacheValue", "NewMemCache"})
+      .Attrs({"step: int", "n_head: int", "size_per_head: int", "memory_hidden_dim: int",
+              "is_fuse_qkv: bool"})
+      .SetInplaceMap({{"OldSelfCacheKey", "NewSelfCacheKey"},
+                      {"OldSelfCacheValue", "NewSelfCacheValue"},
+                      {"OldMemCache", "NewMemCache"}})
+      .SetKernelFn(PD_KERNEL(decoder))
+      .SetInferShapeFn(PD_INFER_SHAPE(decoder_shapes))
+      .SetInferDtypeFn(PD_INFER_DTYPE(decoder_dtypes));
 
-PD_BUILD_OP(fusion_fingerprint)
-    .Inputs({paddle::Vec("Weights")})
-    .Outputs({"Out"})
-    .SetKernelFn(PD_KERNEL(fingerprint))
-    .SetInferShapeFn(PD_INFER_SHAPE(fingerprint_shapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(fingerprint_dtypes));
+  define("fusion_fingerprint")
+      .Inputs({paddle::Vec("Weights")})
+      .Outputs({"Out"})
+      .SetKernelFn(PD_KERNEL(fingerprint))
+      .SetInferShapeFn(PD_INFER_SHAPE(fingerprint_shapes))
+      .SetInferDtypeFn(PD_INFER_DTYPE(fingerprint_dtypes));
+
+  const std::string link = unclaimed("fusion_link");
+  paddle::OpMetaInfoBuilder(std::string(link), 0)
+      .Inputs({paddle::Vec("Sources")})
+      .Outputs({"Out"})
+      .Attrs({"size: int64_t"})
+      .SetKernelFn(PD_KERNEL(link_forward))
+      .SetInferShapeFn(PD_INFER_SHAPE(link_shapes))
+      .SetInferDtypeFn(PD_INFER_DTYPE(link_dtypes));
+  paddle::OpMetaInfoBuilder(std::string(link), 1)
+      .Inputs({paddle::Vec("Sources"), paddle::Grad("Out")})
+      .Outputs({paddle::Grad(paddle::Vec("Sources"))})
+      .SetKernelFn(PD_KERNEL(link_backward));
+}
+
+// Paddle keeps no binary interface between builds, so under another one none of it may be called.
+// PF_PADDLE_COMMIT is left undefined by a program that compiles this file into itself.
+bool built_for_this_paddle() {
+#ifdef PF_PADDLE_COMMIT
+#define PF_QUOTE(word) #word
+#define PF_TEXT_OF(macro) PF_QUOTE(macro)
+  return paddle::get_version().find(PF_TEXT_OF(PF_PADDLE_COMMIT)) != std::string::npos;
+#else
+  return true;
+#endif
+}
+
+const bool kDefined = built_for_this_paddle() && (define_ops(), true);
+
+}  // namespace
+
+// Paddle asks a library for this once it has opened it, which is the first moment at which an
+// exception reaches the caller.
+extern "C" PF_API paddle::OpMetaInfoMap& PD_GetOpMetaInfoMap() {
+  if (!kDefined) {
+    throw std::runtime_error(
+        "this paddle_fast op library was built for another Paddle; call paddle_fast.load_ops() "
+        "instead, or make one under this Paddle with `paddle-fast build --output FOLDER`");
+  }
+  return paddle::OpMetaInfoMap::Instance();
+}

@@ -62,7 +62,7 @@ def _cache() -> str:
 
 def _op_library() -> str:
     library = _library().build()
-    _library().register(library)
+    _library().load_ops(library)
     return str(library)
 
 

@@ -18,7 +18,6 @@ from .._tensors import (
 )
 from ..models._description import Record
 from ..models._packing import DTYPES
-from ..ops import _library
 from ..ops._calls import Plane, Tensor, fusion_decoder, fusion_forward
 from ..ops._tracing import untranslated
 from ._fused import FusedLayer
@@ -96,7 +95,6 @@ def infer_transformer_decoder(
         "memory_hidden_dim": _checks.integer("memory_hidden_dim", memory_hidden_dim, 1),
         "is_fuse_qkv": bool(is_fuse_qkv),
     }
-    _library.register()
     return fusion_decoder(tensors[:3], tensors[3:], caches, attributes)
 
 

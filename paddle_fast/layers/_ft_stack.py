@@ -31,7 +31,7 @@ from ..ops._calls import Tensor
 from ._fused import FusedLayer
 from ._weights import LayerWeights
 
-# A fingerprint samples 64 elements of a tensor. An entry is watched in stretches of at most this
+# A fingerprint samples 64 elements of a tensor. An entry is sampled in stretches of at most this
 # many matrices, so that none of them goes unsampled.
 _STRETCH = 32
 
@@ -148,17 +148,17 @@ class _Entries(LayerWeights):
     def _fixed_dtype(self, weight: Weight) -> str:
         return dtype_name(self._parameters[weight.names[0]])
 
-    def _watched(self) -> list[Tensor]:
-        watched = []
+    def _sampled(self) -> list[Tensor]:
+        sampled = []
         for role in self._by_role:
             total = self.sizes[role]
             step = total // self._counts[role] * _STRETCH
             if step >= total:
-                watched.append(self._by_role[role])
+                sampled.append(self._by_role[role])
             else:
                 starts = range(0, total, step)
-                watched += [self._stretch(role, at, min(step, total - at)) for at in starts]
-        return watched
+                sampled += [self._stretch(role, at, min(step, total - at)) for at in starts]
+        return sampled
 
 
 class StackLayer(FusedLayer):

@@ -282,11 +282,6 @@ class FTT5(nn.Layer):
         self.encoder.refresh()
         self.decoding.refresh()
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        self.encoder._catch_up()
-        self.decoding._catch_up()
-        return super().__call__(*arguments, **keywords)
-
     @untranslated
     def forward(
         self,

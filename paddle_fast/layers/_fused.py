@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import sys
+import warnings
+import weakref
 from typing import Any
 
 import paddle
@@ -12,7 +16,28 @@ from ..models._description import Record
 from ..ops import _library
 from ..ops._calls import Tensor
 from ..ops._tracing import untranslated
+from ..ops._wrapping import before
 from ._weights import LayerWeights
+
+# The layers whose packed copies a graph holds.
+_traced: set[weakref.ref[FusedLayer]] = set()
+
+
+@untranslated
+def _update_copies(graph: Any, *_: Any, **__: Any) -> None:
+    """Comes before a graph of `to_static` runs, since that runs no Python of ours."""
+    held = set(map(id, graph._params))
+    for reference in list(_traced):
+        layer = reference()
+        if layer is not None and "_weights" in vars(layer) and layer._weights.packed_among(held):
+            layer._model()
+
+
+@functools.cache
+def _observe_graphs() -> None:
+    for name in ("partial_program", "pir_partial_program"):
+        if module := sys.modules.get(f"paddle.jit.dy2static.{name}"):
+            before(module.PartialProgramLayer, "__call__", _update_copies)
 
 
 class FusedLayer(nn.Layer):
@@ -27,23 +52,39 @@ class FusedLayer(nn.Layer):
 
     def _start(self, weights: LayerWeights, library: str | os.PathLike[str] | None) -> None:
         weights.follow(self._root(), self._records)
-        _library.register(library)
+        _library.load_ops_preferring(library)
         self._weights = weights
 
     def _model(self) -> tuple[str, list[Tensor]]:
         """An op's description and weights, as they are now."""
         self._weights.follow(self._root(), self._records)
+        if self._weights.watched:
+            # An error would keep those functions from ever removing their hooks.
+            warnings.warn(
+                f"the parts of {type(self).__name__} run as one op, so paddle.summary and "
+                "paddle.flops do not see them",
+                stacklevel=2,
+            )
+        return self._model_as_described()
+
+    def _model_as_described(self) -> tuple[str, list[Tensor]]:
+        if not (self._weights.in_place or paddle.in_dynamic_mode()):
+            _observe_graphs()
+            _traced.add(weakref.ref(self, _traced.discard))
         return self._weights.description, self._weights.tensors()
 
     def refresh(self) -> None:
         """Makes the op's copies of the weights again, if it has any.
 
-        Needed after editing single elements in place, and after changing weights beneath a parent
-        that runs as a full static graph. Every other change is noticed.
+        Needed only after a write that Paddle takes no part in, as through a NumPy array that shares
+        a parameter's memory.
         """
         self._weights.forget()
         if self._weights.in_graph:
             self._model()
+
+    def _graph_weights(self) -> list[Tensor]:
+        return self._model()[1]
 
     def _state_dict_impl(
         self,
@@ -58,23 +99,8 @@ class FusedLayer(nn.Layer):
         arguments = include_sublayers, structured_name_prefix, include_non_persistable_buffer
         state = super()._state_dict_impl(destination, *arguments, *rest, **keywords)
         if include_non_persistable_buffer and self._weights.in_graph:
-            for number, tensor in enumerate(self._model()[1]):
+            for number, tensor in enumerate(self._graph_weights()):
                 state[f"{structured_name_prefix}op_weight_{number}"] = tensor
         if destination is not None:
             destination.update(state)
         return state
-
-    def _catch_up(self) -> None:
-        """Comes before `forward`, which may be a graph and then runs no Python of ours."""
-        if self._weights.in_graph and paddle.in_dynamic_mode():
-            _update(self)
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        self._catch_up()
-        return super().__call__(*arguments, **keywords)
-
-
-@untranslated
-def _update(layer: FusedLayer) -> None:
-    if not layer._weights.in_place:
-        layer._model()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -29,25 +30,40 @@ _STACKS = {
     nn.TransformerDecoder: nn.TransformerDecoderLayer,
 }
 
+# The methods of Paddle's classes that a call goes through.
+_ARITHMETIC = ("__call__", "forward", "_prepare_qkv", "compute_kv")
 
-# What a description is read from, besides the classes and the parameters.
-_SETTINGS = (
-    *("activation", "normalize_before", "_epsilon", "num_heads", "need_weights", "_padding_idx"),
-    *("training", "p", "mode", "dropout", "forward"),
-)
+# The widest head that the kernels take.
+_HEAD_SIZE = 512
 
 
-def outline(root: nn.Layer) -> list[Any]:
-    """Differs once a part of `root` has been replaced or set anew. Cheap enough for every step."""
-    found: list[Any] = []
-    layers = [root]
-    for layer in layers:
-        own = layer.__dict__
-        layers += [part for part in own["_sub_layers"].values() if part is not None]
-        found += map(own.get, _SETTINGS)
-        found += map(id, own["_parameters"].values())
-        found += type(layer), len(own["_forward_pre_hooks"]), len(own["_forward_post_hooks"])
-    return found
+class HookError(ValueError):
+    """A part has a hook, which the op would not run."""
+
+
+def _hooks(layer: nn.Layer) -> Iterator[tuple[Any, bool]]:
+    """Each hook, and whether it is one with which paddle.summary or paddle.flops only counts."""
+    for hook in [*layer._forward_pre_hooks.values(), *layer._forward_post_hooks.values()]:
+        yield hook, str(getattr(hook, "__module__", "")).startswith("paddle.hapi.")
+
+
+def is_watched(root: nn.Layer) -> bool:
+    return any(counts for part in root.sublayers() for _, counts in _hooks(part))
+
+
+def refuse_hooks(name: str, layer: nn.Layer) -> None:
+    if not all(counts for _, counts in _hooks(layer)):
+        raise HookError(f"{name} has a forward hook, which the fused op would not run")
+
+
+def _home(function: Any) -> str:
+    """The module of the code itself, which `functools.wraps` does not disguise."""
+    return str(getattr(function, "__globals__", {}).get("__name__"))
+
+
+def is_paddlenlps(method: Any) -> bool:
+    """Importing PaddleNLP replaces methods of Paddle's stacks with ones of the same arithmetic."""
+    return _home(method).startswith("paddlenlp.transformers.")
 
 
 def drops_out(root: nn.Layer) -> bool:
@@ -64,15 +80,20 @@ def plain_class(layer: nn.Layer) -> type:
     return getattr(layer, "_plain_class", type(layer))
 
 
+def _public_name(kind: type) -> str:
+    return f"paddle.nn.{kind.__name__}" if hasattr(nn, kind.__name__) else kind.__name__
+
+
 def require_plain(name: str, layer: nn.Layer, kind: Any, hooks_run: bool = False) -> None:
     """A subclass passes if it overrides none of the base's methods but the constructor."""
     if not isinstance(layer, kind):
-        raise TypeError(
-            f"{name} is a {type(layer).__name__}; it must be a paddle.nn.{kind.__name__}"
-        )
+        raise TypeError(f"{name} is a {type(layer).__name__}; it must be a {_public_name(kind)}")
     found = plain_class(layer)
     for method, original in [*vars(kind).items(), ("__call__", kind.__call__)]:
-        if not inspect.isfunction(original) or method in ("__init__", "extra_repr"):
+        known = _home(original).startswith(("paddle.", "paddle_fast.")) or is_paddlenlps(original)
+        if method in _ARITHMETIC and not known:
+            raise TypeError(f"{name} is a {kind.__name__}, whose {method} has been replaced")
+        if not inspect.isfunction(original) or method in ("__init__", "__setattr__", "extra_repr"):
             continue
         # to_static puts a translation of `forward` on the instance, and keeps the source aside.
         own = layer._original_funcs.get(method, vars(layer).get(method))
@@ -81,10 +102,13 @@ def require_plain(name: str, layer: nn.Layer, kind: Any, hooks_run: bool = False
         if on_instance or getattr(found, method) is not original:
             raise TypeError(
                 f"{name} is a {found.__name__} with its own {method}; paddle_fast reproduces only "
-                f"the arithmetic of paddle.nn.{kind.__name__}"
+                f"the arithmetic of {_public_name(kind)}"
             )
-    if not hooks_run and (layer._forward_pre_hooks or layer._forward_post_hooks):
-        raise ValueError(f"{name} has a forward hook, which the fused op would not run")
+    if not hooks_run:
+        refuse_hooks(name, layer)
+    for key in ("weight", "bias"):
+        if getattr(layer, key, None) is not None and layer._parameters.get(key) is None:
+            raise TypeError(f"{name}.{key} is not a parameter, so the fused op cannot follow it")
     for key, parameter in layer._parameters.items():
         if parameter is not None and parameter.dtype == paddle.float64:
             raise ValueError(f"{name}.{key} is float64; it must be float32, float16 or bfloat16")
@@ -97,6 +121,8 @@ def _norm_epsilon(name: str, norm: nn.LayerNorm) -> float:
 
 
 def _activation(name: str, activation: Any) -> str:
+    if type(activation) in _ACTIVATIONS:
+        require_plain(f"{name}.activation", activation, type(activation))
     if type(activation) is nn.GELU and activation._approximate in (True, "tanh"):
         return "gelu_tanh"
     key = type(activation) if isinstance(activation, nn.Layer) else activation
@@ -106,6 +132,23 @@ def _activation(name: str, activation: Any) -> str:
     return _ACTIVATIONS[key]
 
 
+def _part(name: str, layer: nn.Layer, key: str) -> Any:
+    try:
+        return attrgetter(key)(layer)
+    except AttributeError:
+        raise TypeError(f"{name} has no {key}") from None
+
+
+def _check_heads(name: str, attention: nn.MultiHeadAttention) -> None:
+    heads, size, width = attention.num_heads, attention.head_dim, attention.out_proj.weight.shape
+    if [heads * size] * 2 != list(width):
+        raise ValueError(
+            f"{name} has {heads} heads of {size}; they must fill its width, {width[1]}"
+        )
+    if size > _HEAD_SIZE:
+        raise ValueError(f"{name} has heads of {size}; they must be at most {_HEAD_SIZE} wide")
+
+
 def _layer_settings(name: str, layer: Any, decoder: bool) -> LayerSettings:
     attentions = ["self_attn", "cross_attn"] if decoder else ["self_attn"]
     norms = [f"norm{number}" for number in range(1, len(attentions) + 2)]
@@ -113,18 +156,23 @@ def _layer_settings(name: str, layer: Any, decoder: bool) -> LayerSettings:
     linears += ["linear1", "linear2"]
     dropouts = ["dropout", *(f"dropout{number}" for number in range(1, len(norms) + 1))]
     # By name, since `named_sublayers` lists a shared part only once.
-    parts = {key: attrgetter(key)(layer) for key in [*attentions, *norms, *linears, *dropouts]}
+    parts = {}
     for keys, kind in [
         (attentions, nn.MultiHeadAttention),
         (norms, nn.LayerNorm),
         (linears, nn.Linear),
     ]:
         for key in keys:
+            parts[key] = _part(name, layer, key)
             require_plain(f"{name}.{key}", parts[key], kind)
-    if any(parts[key].need_weights for key in attentions):
+    for key in attentions:
+        _check_heads(f"{name}.{key}", parts[key])
+    # PaddleNLP's forward sets need_weights anew in each call.
+    needs_weights = any(parts[key].need_weights for key in attentions)
+    if needs_weights and not is_paddlenlps(nn.TransformerEncoderLayer.forward):
         raise ValueError(f"{name} has need_weights=True, but attention weights are not computed")
     for key in dropouts:
-        part = parts[key]
+        part = _part(name, layer, key)
         require_plain(
             f"{name}.{key}", part, nn.Identity if isinstance(part, nn.Identity) else nn.Dropout
         )
@@ -166,17 +214,20 @@ def describe_stack(
     decoder = kind is nn.TransformerDecoder
     name = "decoder" if decoder else "encoder"
     require_plain(name, stack, kind, hooks_run=hooks_run)
+    held = stack._sub_layers.get("layers")
+    if not isinstance(held, nn.LayerList | nn.Sequential) or not len(held):
+        raise TypeError(f"{name}.layers must be a paddle.nn.LayerList with at least one layer")
     layers = []
-    for i, layer in enumerate(stack.layers):
-        require_plain(f"{name}.layers.{i}", layer, _STACKS[kind])
-        layers.append(_layer_settings(f"{name}.layers.{i}", layer, decoder))
+    for key, layer in held._sub_layers.items():
+        require_plain(f"{name}.layers.{key}", layer, _STACKS[kind])
+        layers.append(_layer_settings(f"{name}.layers.{key}", layer, decoder))
     norm = None
     if final_norm and stack.norm is not None:
         require_plain(f"{name}.norm", stack.norm, nn.LayerNorm)
         gain, bias = stack.norm.weight is not None, stack.norm.bias is not None
         width, epsilon = layers[0].width, _norm_epsilon(f"{name}.norm", stack.norm)
         norm = _transformer.layer_norm(f"{prefix}norm", width, epsilon, gain, bias)
-    return _transformer.stack(prefix, layers, norm)
+    return _transformer.stack(prefix, layers, norm, list(held._sub_layers))
 
 
 def describe_encoder_layer(layer: nn.TransformerEncoderLayer) -> list[Record]:

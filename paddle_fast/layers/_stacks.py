@@ -1,166 +1,111 @@
-"""Paddle's TransformerDecoder, TransformerEncoder and its layer, each as one op call."""
+"""Paddle's TransformerDecoder, TransformerEncoder and its layer: one op where it can be."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import paddle
 from paddle import nn
 
-from .._tensors import require_tensor, shape_of, zeros
 from ..models._description import Record
-from ..ops._calls import Plane, Tensor, fusion_forward
+from ..ops._calls import Tensor
 from ..ops._tracing import untranslated
 from ._fused import FusedLayer
-from ._growing_cache import filled_part, with_room
-from ._inspect import describe_encoder_layer, describe_stack
+from ._gradients import differentiable_pass, graph_has_gradients, replica, sources_of
+from ._inspect import describe_encoder_layer, describe_stack, is_paddlenlps
+from ._stack_pass import Cache, Pass, decoder_pass, encoder_pass, lengthened, pairs, run_pass
 
-Cache = nn.MultiHeadAttention.Cache
-StaticCache = nn.MultiHeadAttention.StaticCache
-
-
-def _additive(name: str, mask: Tensor | None) -> Tensor | None:
-    """As Paddle reads a mask: a boolean or integer one keeps the positions that hold 1."""
-    if mask is None:
-        return None
-    added = require_tensor(name, mask).astype("float32")
-    return added if paddle.is_floating_point(mask) else (added - 1.0) * 1e9
+# Importing PaddleNLP gives Paddle's `forward` these arguments, after its own.
+_EXTRAS = ("output_attentions", "output_hidden_states", "return_dict")
 
 
-def _refuse(extras: dict[str, Any]) -> None:
-    """Importing PaddleNLP gives Paddle's `forward` more keywords, which its models always pass."""
+def _wants_dict(
+    kind: Any, values: Sequence[Any], keywords: Mapping[str, Any], names: Sequence[str] = _EXTRAS
+) -> bool:
+    """Reads the arguments that Paddle's own `forward` lacks."""
+    names = names if is_paddlenlps(kind.forward) else ()
+    if len(values) > len(names):
+        raise TypeError(f"forward got {len(values) - len(names)} arguments too many")
+    extras = {**dict(zip(names, values, strict=False)), **keywords}
     for name, value in extras.items():
-        if name not in ("output_attentions", "output_hidden_states", "return_dict"):
+        if name not in names:
             raise TypeError(f"forward takes no argument {name!r}")
-        if value:
+        if value and name != "return_dict":
             raise ValueError(f"{name} is {value!r}, but the op returns only the output and caches")
+    return bool(extras.get("return_dict"))
 
 
-def _sequences(name: str, value: Tensor) -> Tensor:
-    if len(require_tensor(name, value).shape) != 3:
-        raise ValueError(f"{name} has the shape {value.shape}; it must be [batch, length, width]")
-    return value
+def _result(output: Tensor, caches: Sequence[Any] | None, as_dict: bool) -> Any:
+    if not as_dict:
+        return output if caches is None else (output, caches)
+    from paddlenlp.transformers.model_outputs import BaseModelOutputWithPastAndCrossAttentions
 
-
-def _for_each_row(shared: Tensor, hidden: Tensor) -> Tensor:
-    """Paddle lets a whole batch attend to one memory."""
-    if shared.shape[0] != 1 or hidden.shape[0] == 1:
-        return shared
-    return paddle.tile(shared, [shape_of(hidden)[0], *[1] * (len(shared.shape) - 1)])
-
-
-def _tensors_of(caches: Sequence[Any], kind: type, attentions: Sequence[nn.Layer]) -> list[Tensor]:
-    """Keys, then values, of each layer."""
-    if len(caches) != len(attentions):
-        raise ValueError(
-            f"cache has {len(caches)} entries; it needs one for each of {len(attentions)} layers, "
-            "as gen_cache makes it without do_zip"
-        )
-    tensors: list[Tensor] = []
-    for i, (cache, attention) in enumerate(zip(caches, attentions, strict=True)):
-        if not isinstance(cache, kind):
-            raise TypeError(
-                f"cache[{i}] holds a {type(cache).__name__} where gen_cache puts a "
-                f"MultiHeadAttention.{kind.__name__}"
-            )
-        for tensor in cache:  # type: ignore[attr-defined]
-            tensors.append(require_tensor(f"an entry of cache[{i}]", tensor))
-            shape, first = tensor.shape, tensors[0].shape
-            batch, length = (first[0], first[2]) if len(first) == 4 else ("batch", "length")
-            wanted = [batch, attention.num_heads, length, attention.head_dim]
-            if len(shape) != 4 or any(
-                a != b and -1 not in (a, b) for a, b in zip(shape, wanted, strict=True)
-            ):
-                raise ValueError(
-                    f"cache[{i}] holds a tensor of the shape {list(shape)}; it must be {wanted}"
-                )
-    return tensors
-
-
-def _without_copy(cache: Tensor) -> tuple[Tensor, str]:
-    """A memory's keys or values [B, H, S, d], and their layout.
-
-    `gen_cache` gives transposed views, which Paddle would copy for the op at every step, at several
-    times the cost of the step itself.
-    """
-    if paddle.in_dynamic_mode() and not cache.is_contiguous():
-        return cache.transpose([0, 2, 1, 3]).flatten(2), "btw"
-    return cache, "bhtd"
-
-
-def _pairs(tensors: Sequence[Tensor]) -> list[Any]:
-    return [Cache(*tensors[i : i + 2]) for i in range(0, len(tensors), 2)]
-
-
-class _NoGradient(paddle.autograd.PyLayer):
-    """Without it, `backward` would silently leave out all that comes before the op."""
-
-    @staticmethod
-    def forward(context: Any, output: Tensor, *sources: Tensor) -> Tensor:
-        return output.clone()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:
-        raise RuntimeError("an accelerated layer has no gradient in eval mode; call train() on it")
+    kept = None if caches is None else list(caches)
+    return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=output, past_key_values=kept)
 
 
 class FusedStack(FusedLayer):
-    """Mixed into a Paddle class, whose own `forward` runs in training mode."""
+    """Mixed into a Paddle class, whose own `forward` runs whenever the op's answer might differ."""
 
     _plain_class: type
+    _warned = False
 
-    def _trains(self) -> bool:
-        """Also when only a dropout does, as in Monte Carlo dropout."""
+    def _either(self, fused: Callable[[], Any], plain: Callable[[], Any]) -> Any:
         if self.training:
-            return True
-        self._weights.follow(self, self._records)
-        return self._weights.drops_out
+            return plain()
+        obstacle = self._obstacle()
+        if obstacle is not None:
+            self._warn(obstacle)
+        # A dropout that is left on, as in Monte Carlo dropout, is training too.
+        if obstacle is not None or self._weights.drops_out:
+            return plain()
+        try:
+            return fused()
+        except (TypeError, ValueError) as error:
+            if "the limit is" in str(error):  # Paddle would run out of time or memory over it.
+                raise
+            refusal = error
+        try:
+            result = plain()
+        except Exception:
+            raise refusal from None  # The input is bad, and our message says why.
+        self._warn(str(refusal))
+        return result
 
-    def _pass(
-        self,
-        inputs: dict[str, Tensor | None],
-        written: Sequence[Tensor] = (),
-        planes: Sequence[tuple[Plane, Plane]] = (),
-        read: Sequence[Tensor] = (),
-        step: int | None = None,
-    ) -> tuple[Tensor, list[Tensor]]:
-        """Comes after `_trains`, which has brought the description up to date."""
-        weights = self._weights.tensors()
-        output, caches = fusion_forward(
-            self._weights.description, weights, inputs, {"step": step}, written, planes, read
-        )
-        if paddle.in_dynamic_mode() and paddle.is_grad_enabled():
-            given = [tensor for tensor in [*inputs.values(), *read, *weights] if tensor is not None]
-            source = next((tensor for tensor in given if not tensor.stop_gradient), None)
-            if source is not None:
-                output = _NoGradient.apply(output, source)
-        return output, caches
+    def _graph_weights(self) -> list[Tensor]:
+        return [] if self._obstacle() else super()._graph_weights()
 
-    def _step(
-        self,
-        inputs: dict[str, Tensor | None],
-        past: list[Tensor],
-        memory: Sequence[Tensor] = (),
-    ) -> tuple[Tensor, list[Any]]:
-        """A pass after the cached positions. `past` and `memory` come from `_tensors_of`."""
-        hidden: Tensor = inputs["hidden"]
-        if past[0].shape[0] != hidden.shape[0] and -1 not in (past[0].shape[0], hidden.shape[0]):
-            raise ValueError(
-                f"the cache has {past[0].shape[0]} rows and the input {hidden.shape[0]}; they must "
-                "be equal"
-            )
-        read, layouts = zip(*map(_without_copy, memory), strict=True) if memory else ((), ())
-        each = [Plane(i, layout) for i, layout in enumerate([*["bhtd"] * len(past), *layouts])]
-        planes = []
-        for i in range(0, len(past), 2):
-            for first in (i, len(past) + i) if memory else (i,):
-                planes.append((each[first], each[first + 1]))
-        step = past[0].shape[2] if paddle.in_dynamic_mode() else None
-        output, buffers = self._pass(inputs, with_room(past, hidden), planes, read, step)
-        if step is not None:
-            buffers = [filled_part(buffer, step + hidden.shape[1]) for buffer in buffers]
-        return output, _pairs(buffers)
+    def _obstacle(self) -> str | None:
+        try:
+            self._weights.follow(self, self._records)
+        except (TypeError, ValueError) as error:
+            return str(error)
+        return "paddle.summary or paddle.flops watches its parts" if self._weights.watched else None
+
+    def _warn(self, reason: str) -> None:
+        if not self._warned:
+            self._warned = True
+            name = self._plain_class.__name__
+            warnings.warn(f"the {name} runs Paddle's own layers, since {reason}", stacklevel=5)
+
+    def _run(self, call: Pass, layers: int) -> tuple[Tensor, list[Any]]:
+        """Comes after `_obstacle`, which has brought the description up to date."""
+        weights, eager = self._weights, paddle.in_dynamic_mode()
+        if paddle.is_grad_enabled() if eager else graph_has_gradients():
+            unread = ("cross_attn.k_proj", "cross_attn.v_proj") if call.static else ()
+            parameters = weights.parameters(unread)
+            if sources_of(call, parameters) and 0 not in call.hidden.shape:
+                if not eager:
+                    raise ValueError("it is in a graph that is being trained")
+                stack = weights.remembered("replica", lambda: replica(self))
+                model = self._model_as_described()
+                output, caches = differentiable_pass(model, layers, call, stack, parameters)
+                return output, pairs(caches)
+        output, caches = run_pass(self._model_as_described(), layers, call, lengthened(call))
+        return output, pairs(caches)
 
 
 class FusedDecoder(FusedStack, nn.TransformerDecoder):
@@ -173,41 +118,27 @@ class FusedDecoder(FusedStack, nn.TransformerDecoder):
     def forward(
         self,
         tgt: Tensor,
-        memory: Tensor,
+        memory: Tensor | None = None,
         tgt_mask: Tensor | None = None,
         memory_mask: Tensor | None = None,
         cache: Sequence[Any] | None = None,
-        **extras: Any,
+        *values: Any,
+        **keywords: Any,
     ) -> Any:
-        if self._trains():
-            return super().forward(tgt, memory, tgt_mask, memory_mask, cache, **extras)
-        _refuse(extras)
-        inputs = {
-            "hidden": _sequences("tgt", tgt),
-            "self_mask": _additive("tgt_mask", tgt_mask),
-            "memory_mask": _additive("memory_mask", memory_mask),
-        }
-        if cache is None:
-            memory = _for_each_row(_sequences("memory", memory), tgt)
-            return self._whole({**inputs, "memory": memory}, tgt, memory)
-        layers = [layer._sub_layers for layer in self.layers]
-        past = _tensors_of([own[0] for own in cache], Cache, [p["self_attn"] for p in layers])
-        statics = [own[1] for own in cache]
-        seen = _tensors_of(statics, StaticCache, [parts["cross_attn"] for parts in layers])
-        output, grown = self._step(inputs, past, [_for_each_row(one, tgt) for one in seen])
-        return output, list(zip(grown, statics, strict=True))
+        arguments = tgt, memory, tgt_mask, memory_mask, cache
 
-    def _whole(self, inputs: dict[str, Tensor | None], tgt: Tensor, memory: Tensor) -> Tensor:
-        """The op needs caches for a memory, so it gets some to throw away."""
-        count = 2 * len(self.layers)
-        batch, length, width = shape_of(tgt)
-        scratch = [zeros([count, batch, n, width], tgt) for n in (length, shape_of(memory)[1])]
-        planes = [
-            (Plane(which, "btw", i), Plane(which, "btw", i + 1))
-            for i in range(0, count, 2)
-            for which in (0, 1)
-        ]
-        return self._pass(inputs, scratch, planes)[0]
+        def fused() -> Any:
+            as_dict = _wants_dict(nn.TransformerDecoder, values, keywords)
+            if memory is None and is_paddlenlps(nn.TransformerDecoder.forward):
+                raise ValueError("memory is None, which leaves out the attention to it")
+            layers = list(self.layers)
+            output, grown = self._run(decoder_pass(layers, *arguments), len(layers))
+            if cache is None:
+                return _result(output, None, as_dict)
+            return _result(output, [(a, b[1]) for a, b in zip(grown, cache, strict=True)], as_dict)
+
+        plain = functools.partial(super().forward, *arguments, *values, **keywords)
+        return self._either(fused, plain)
 
 
 class FusedEncoder(FusedStack, nn.TransformerEncoder):
@@ -222,16 +153,33 @@ class FusedEncoder(FusedStack, nn.TransformerEncoder):
         src: Tensor,
         src_mask: Tensor | None = None,
         cache: Sequence[Any] | None = None,
-        **extras: Any,
+        *values: Any,
+        **keywords: Any,
     ) -> Any:
-        if self._trains():
-            return super().forward(src, src_mask, cache, **extras)
-        _refuse(extras)
-        inputs = {"hidden": _sequences("src", src), "self_mask": _additive("src_mask", src_mask)}
-        if cache is None:
-            return self._pass(inputs)[0]
-        attentions = [layer.self_attn for layer in self.layers]
-        return self._step(inputs, _tensors_of(cache, Cache, attentions))
+        def fused() -> Any:
+            as_dict = _wants_dict(nn.TransformerEncoder, values, keywords)
+            if is_paddlenlps(nn.TransformerEncoder.forward):
+                return _result(*self._as_paddlenlp(src, src_mask, cache), as_dict)
+            layers = list(self.layers)
+            output, grown = self._run(encoder_pass(layers, src, src_mask, cache), len(layers))
+            return _result(output, grown or None, as_dict)
+
+        plain = functools.partial(super().forward, src, src_mask, cache, *values, **keywords)
+        return self._either(fused, plain)
+
+    def _as_paddlenlp(
+        self, src: Tensor, src_mask: Tensor | None, cache: Sequence[Any] | None
+    ) -> tuple[Tensor, tuple[Any, ...] | None]:
+        """Its models set `_use_cache`, and pass caches as plain tuples."""
+        layers = list(self.layers)
+        if cache is None and getattr(self, "_use_cache", False):
+            cache = [tuple(layers[0].gen_cache(src))] * len(layers)
+        named = None if cache is None else [Cache(*own) for own in cache]
+        output, grown = self._run(encoder_pass(layers, src, src_mask, named), len(layers))
+        if cache is None or not getattr(self, "_use_cache", True):
+            return output, None
+        both = zip(grown, cache, strict=True)
+        return output, tuple(new if isinstance(old, Cache) else tuple(new) for new, old in both)
 
 
 class FusedEncoderLayer(FusedStack, nn.TransformerEncoderLayer):
@@ -242,13 +190,18 @@ class FusedEncoderLayer(FusedStack, nn.TransformerEncoderLayer):
 
     @untranslated
     def forward(
-        self, src: Tensor, src_mask: Tensor | None = None, cache: Any = None, **extras: Any
+        self,
+        src: Tensor,
+        src_mask: Tensor | None = None,
+        cache: Any = None,
+        *values: Any,
+        **keywords: Any,
     ) -> Any:
-        if self._trains():
-            return super().forward(src, src_mask, cache, **extras)
-        _refuse(extras)
-        inputs = {"hidden": _sequences("src", src), "self_mask": _additive("src_mask", src_mask)}
-        if cache is None:
-            return self._pass(inputs)[0]
-        output, (grown,) = self._step(inputs, _tensors_of([cache], Cache, [self.self_attn]))
-        return output, grown
+        def fused() -> Any:
+            _wants_dict(nn.TransformerEncoderLayer, values, keywords, _EXTRAS[:1])
+            caches = None if cache is None else [cache]
+            output, grown = self._run(encoder_pass([self], src, src_mask, caches), 1)
+            return (output, grown[0]) if grown else output
+
+        plain = functools.partial(super().forward, src, src_mask, cache, *values, **keywords)
+        return self._either(fused, plain)

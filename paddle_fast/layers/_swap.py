@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 from collections.abc import Iterator
@@ -9,7 +10,8 @@ from typing import Any
 
 from paddle import nn
 
-from ._inspect import plain_class
+from ..ops._library import load_ops_preferring
+from ._inspect import HookError, plain_class
 from ._stacks import FusedDecoder, FusedEncoder, FusedEncoderLayer, FusedStack
 from ._weights import LayerWeights
 
@@ -28,7 +30,17 @@ def _fused_class(plain: type) -> type:
     if plain in _FUSED:
         return _FUSED[plain]
     (fused,) = (fused for kind, fused in _FUSED.items() if issubclass(plain, kind))
-    return type(f"Fused{plain.__name__}", (fused, plain), {"_plain_class": plain})
+    members = {"_plain_class": plain, "__reduce_ex__": _reduce}
+    return type(f"Fused{plain.__name__}", (fused, plain), members)
+
+
+def _blank(plain: type) -> Any:
+    return object.__new__(_fused_class(plain))
+
+
+def _reduce(layer: FusedStack, protocol: int) -> tuple[Any, ...]:
+    """Pickle finds a class by its name, which one made above does not have."""
+    return _blank, (layer._plain_class,), layer.__getstate__()
 
 
 def _outermost(layer: nn.Layer, kinds: tuple[type, ...]) -> Iterator[nn.Layer]:
@@ -51,10 +63,16 @@ def _become(layer: nn.Layer, kind: type) -> None:
 def _fused_twin(layer: nn.Layer, precision: str | None, library: str | None) -> FusedStack:
     """Shares the sublayers and parameters of `layer`, which stays as it is."""
     twin: Any = object.__new__(type(layer))
+    hooked = layer._forward_pre_hooks or layer._forward_post_hooks
     for key, value in vars(layer).items():
-        vars(twin)[key] = copy.copy(value) if isinstance(value, dict | set) else value
+        # A hook's handle removes it from the table that it was put in.
+        own = isinstance(value, dict | set) and not (hooked and key.startswith("_forward_"))
+        vars(twin)[key] = copy.copy(value) if own else value
     _become(twin, _fused_class(plain_class(layer)))
-    twin._start(LayerWeights(precision), library)
+    twin._weights = LayerWeights(precision)
+    with contextlib.suppress(HookError):  # Hooks come and go.
+        twin._weights.follow(twin, twin._records)
+    load_ops_preferring(library)
     return twin
 
 

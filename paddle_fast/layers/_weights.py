@@ -6,7 +6,7 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import paddle
@@ -15,8 +15,12 @@ from .._tensors import place_of, to_array, to_tensor
 from ..models._description import Record, Weight, serialise
 from ..models._lazy import LazyArrays
 from ..models._packing import pack
-from ..ops._calls import Tensor, fingerprint
-from ._inspect import drops_out, outline
+from ..ops._calls import Tensor
+from ._inspect import drops_out, is_watched
+from ._outline import Outline
+from ._writes import Watch
+
+_T = TypeVar("_T")
 
 # Packing is rare, and a lock for each layer would keep layers from being copied.
 _packing = threading.Lock()
@@ -41,8 +45,7 @@ class LayerWeights:
     """The description of a layer's arithmetic, and the tensors that it numbers.
 
     Without a `precision`, the ops read the parameters in place. With one, they read packed copies,
-    which are made again when a sample of the parameters changes. Paddle offers no better signal: a
-    parent's `set_state_dict` and an optimiser's step both leave `inplace_version` alone.
+    which are made again when the parameters have been written.
 
     Matrices whose names start with one of `halved` are float16 whatever the precision.
     """
@@ -52,11 +55,13 @@ class LayerWeights:
         self.description = ""
         self._weights: list[Weight] = []
         self._parameters: dict[str, Tensor] = {}
-        self._outline: list[Any] = []
-        self._sample: Any = None
+        self._outline: Outline | None = None
+        self._remembered: dict[Any, Any] = {}
+        self._watch = Watch()
         self._packed: list[Tensor] = []
         self.in_place = precision is None
         self.drops_out = False
+        self.watched = False  # by paddle.summary
         self.in_graph = False  # A static graph holds the tensors.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -64,16 +69,27 @@ class LayerWeights:
 
     def follow(self, root: paddle.nn.Layer, describe: Callable[[], list[Record]]) -> None:
         """Describes `root`, where the records' names start, again if a part of it has changed."""
-        current = outline(root)
-        if current == self._outline:
+        if self._outline is not None and self._outline.fits(root):
             return
         description, weights = serialise(describe(), join_qkv=not self.in_place)
         self._parameters = {name: self._holder(root, name) for w in weights for name in w.names}
         if (description, weights) != (self.description, self._weights):
             self.description, self._weights = description, weights
-            self._sample, self._packed = None, []
-        self.drops_out = drops_out(root)
-        self._outline = current
+            self._packed = []
+            self.forget()
+        self.drops_out, self.watched = drops_out(root), is_watched(root)
+        self._outline, self._remembered = Outline(root), {}
+
+    def remembered(self, key: Any, make: Callable[[], _T]) -> _T:
+        """What `make` returns, kept until a part of the layer changes."""
+        if key not in self._remembered:
+            self._remembered[key] = make()
+        return self._remembered[key]
+
+    def parameters(self, but: tuple[str, ...]) -> list[Tensor]:
+        """Those whose names hold none of `but`."""
+        named = self._parameters.items()
+        return self.remembered(but, lambda: [p for n, p in named if not any(b in n for b in but)])
 
     def _holder(self, root: paddle.nn.Layer, name: str) -> Tensor:
         """The parameter in which the values of that name lie."""
@@ -85,15 +101,19 @@ class LayerWeights:
     def _fixed_dtype(self, weight: Weight) -> str:
         return "float32"
 
-    def _watched(self) -> list[Tensor]:
+    def _sampled(self) -> list[Tensor]:
         return list(self._parameters.values())
 
     def forget(self) -> None:
-        self._sample = None
+        self._watch.forget()
+
+    def packed_among(self, ids: set[int]) -> bool:
+        return any(id(tensor) in ids for tensor in self._packed[:1])
 
     def tensors(self) -> list[Tensor]:
         if not paddle.in_dynamic_mode() and not self.in_graph:
-            self.in_graph, self._sample, self._packed = True, None, []
+            self.in_graph, self._packed = True, []
+            self.forget()
         if self.in_place:
             return [self._parameters[weight.names[0]] for weight in self._weights]
         if paddle.in_dynamic_mode():
@@ -114,10 +134,9 @@ class LayerWeights:
         return pack(self._weights, arrays, precision)
 
     def _fresh_copies(self) -> list[Tensor]:
-        live = self._watched()
-        sample = (str(live[0].place), fingerprint(live))
+        live = self.parameters(())
         with _packing:
-            if sample != self._sample:
+            if state := self._watch.look(live, self._sampled()):
                 place = place_of(live[0])
                 made = [to_tensor(array, place) for array in self._pack(self._arrays())]
                 if self.in_graph and self._packed:
@@ -127,7 +146,7 @@ class LayerWeights:
                     for tensor in made:
                         tensor.name = f"op_weight_{next(_numbers)}"
                     self._packed = made
-                self._sample = sample
+                self._watch.accept(state, live)
             return self._packed
 
     def _declare(self) -> list[Tensor]:

@@ -73,12 +73,18 @@ def layer(at: str, s: LayerSettings) -> list[d.Record]:
 
 
 def stack(
-    prefix: str, layers: Sequence[LayerSettings], final_norm: d.Norm | None
+    prefix: str,
+    layers: Sequence[LayerSettings],
+    final_norm: d.Norm | None,
+    names: Sequence[str] | None = None,
 ) -> list[d.Record]:
-    """A TransformerEncoder or TransformerDecoder whose state keys start with `prefix`."""
+    """A TransformerEncoder or TransformerDecoder whose state keys start with `prefix`.
+
+    Without `names` the layers are numbered.
+    """
     records = [d.stack(layers[0].width, final_norm, layers[0].memory_width)]
-    for i, settings in enumerate(layers):
-        records += layer(f"{prefix}layers.{i}.", settings)
+    for name, settings in zip(names or range(len(layers)), layers, strict=True):
+        records += layer(f"{prefix}layers.{name}.", settings)
     return records
 
 

@@ -13,6 +13,7 @@ from paddle.base.layer_helper import LayerHelper
 from . import _collectives
 from ._core import ERRORS
 from ._exit import unless_exiting
+from ._library import load_ops
 from ._records import number_inputs, record
 
 Tensor = Any  # paddle.Tensor in eager mode; a Variable or a Value in a static graph.
@@ -27,6 +28,7 @@ def _run(
 
     Returns the outputs as one flat list.
     """
+    load_ops()  # A layer that was unpickled has run no constructor in this process.
     if paddle.in_dynamic_mode():
         try:
             run = paddle.base.core.eager._run_custom_op
@@ -37,6 +39,10 @@ def _run(
                 raise
             raise ERRORS[int(marked[1])](marked[2]) from None
     if paddle.framework.in_pir_mode():
+        # Paddle's oneDNN passes change the type of what they fuse, which breaks a list that holds
+        # it: a transpose after a Conv1D, for one. No pass rewrites a copy.
+        if listed := inputs.get("Inputs@VECTOR"):
+            inputs = {**inputs, "Inputs@VECTOR": list(map(paddle.assign, listed))}
         return paddle._C_ops._run_custom_op(op, *inputs.values(), *attributes.values())
     helper = LayerHelper(op)
     made = {
@@ -207,3 +213,9 @@ def fingerprint(weights: Sequence[Tensor]) -> bytes:
     """Differs when one of 64 evenly spaced elements of any weight does. Eager mode only."""
     (sample,) = _run("fusion_fingerprint", {"Weights@VECTOR": list(weights)}, {}, {"Out": "int32"})
     return sample.numpy().tobytes()
+
+
+def fusion_link(sources: Sequence[Tensor], size: int) -> Tensor:
+    """`size` zeros whose gradient a hook must replace with the sources' own, end to end."""
+    (zeros,) = _run("fusion_link", {"Sources@VECTOR": list(sources)}, {"size": size}, {})
+    return zeros

@@ -21,8 +21,16 @@ from ._compiler import find_compiler
 
 OP_LIBRARY = "paddle_fast_ops.so"
 
-# Beside the op library: the Paddle that it was built for. Any other one dies on loading it.
+# Beside the op library: a line with the Paddle that it was built for, and one with `_INTERFACE`.
 STAMP = "paddle_fast_ops.paddle"
+
+# Goes up whenever this package comes to need something that an earlier op library lacks.
+_INTERFACE = "interface 2"
+
+_SHIP_A_LIBRARY = (
+    "make an op library with `paddle-fast build --output FOLDER` under the same Paddle, ship that "
+    "folder, and call paddle_fast.load_ops(FOLDER) first"
+)
 
 _SETUP = Path(__file__).with_name("_setup_shim.py")
 _SOURCES = [_core.NATIVE / "ops.cc", _core.NATIVE / "paddle_fast.h"]
@@ -52,8 +60,21 @@ def _cuda_flags() -> list[str]:
     return ["-DPADDLE_WITH_CUDA", f"-isystem{headers}", f"-isystem{headers / 'cccl'}"]
 
 
+def _require_interpreter() -> None:
+    """In a frozen or embedding program, `sys.executable` would start that program again."""
+    name = Path(sys.executable or "").name.lower()
+    if getattr(sys, "frozen", False) or not name.startswith(("python", "pypy")):
+        raise RuntimeError(
+            f"paddle_fast compiles its ops with Python, but this program ({sys.executable}) is not "
+            f"an interpreter; {_SHIP_A_LIBRARY}"
+        )
+
+
 def _compile(folder: Path) -> None:
-    compiler = shlex.join(find_compiler())
+    try:
+        compiler = shlex.join(find_compiler())
+    except RuntimeError as error:
+        raise RuntimeError(f"{error}; or {_SHIP_A_LIBRARY}") from None
     for source in [*_SOURCES, _core.library_path(), _SETUP]:
         shutil.copyfile(source, folder / source.name)
     done = subprocess.run(
@@ -72,11 +93,14 @@ def _compile(folder: Path) -> None:
 
 def build() -> Path:
     """The op library for this Paddle and these sources, compiled unless it is in the cache."""
+    if not all(path.exists() for path in [*_SOURCES, _SETUP]):
+        _require_interpreter()  # Freezing tools leave sources out.
     core = _core.library_path()
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in [*_SOURCES, _SETUP, core]))
     folder = cache_folder() / f"{paddle_build()}-{digest.hexdigest()[:16]}"
     if (folder / OP_LIBRARY).exists():
         return folder / OP_LIBRARY
+    _require_interpreter()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock"):
@@ -86,7 +110,7 @@ def build() -> Path:
                     shutil.rmtree(stale, ignore_errors=True)
                 work = Path(tempfile.mkdtemp(prefix="work", dir=folder))
                 _compile(work)
-                (folder / STAMP).write_text(paddle_build())
+                (folder / STAMP).write_text(f"{paddle_build()}\n{_INTERFACE}\n")
                 (work / core.name).replace(folder / core.name)
                 # Last, and in one step: its presence says that the folder is complete.
                 (work / OP_LIBRARY).replace(folder / OP_LIBRARY)
@@ -116,22 +140,42 @@ def _why_unusable(library: Path) -> str | None:
         return "does not exist"
     if not (stamp.is_file() and library.with_name(_core.LIBRARY.name).is_file()):
         return f"is not from `paddle-fast build`, which puts {STAMP} and the core beside it"
-    if stamp.read_text() != paddle_build():
-        return f"was built for Paddle {stamp.read_text()}, not {paddle_build()}"
+    built_for, _, interface = stamp.read_text().strip().partition("\n")
+    if built_for != paddle_build():
+        return f"was built for Paddle {built_for}, not {paddle_build()}"
+    if interface != _INTERFACE:
+        return "is from another release of paddle_fast"
     return None
 
 
-def register(prebuilt: str | os.PathLike[str] | None = None) -> None:
-    """Makes the ops known to Paddle. A process holds one op library: the first."""
+def load_ops(library: str | os.PathLike[str] | None = None) -> None:
+    """Makes the ops known to Paddle. A process holds one op library: the first.
+
+    `library` is the result of `paddle-fast build --output`, or its folder. It is native code, so
+    name only one that you trust. By default it is the cache's, which is compiled if need be.
+    """
     global _registered
-    library = None if prebuilt is None else Path(prebuilt).absolute()
-    if library and (reason := _why_unusable(library)):
+    path = None if library is None else Path(library).expanduser().absolute()
+    if path and path.is_dir():
+        path /= OP_LIBRARY
+    if path and (reason := _why_unusable(path)):
+        raise RuntimeError(
+            f"the op library {path} {reason}; make one with `paddle-fast build --output FOLDER`, "
+            "or call load_ops() without it"
+        )
+    if _registered is None:
+        with _registering:
+            if _registered is None:
+                path = path or build()
+                from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
+
+                load_op_meta_info_and_register_op(str(path))
+                _registered = path
+
+
+def load_ops_preferring(library: str | os.PathLike[str] | None) -> None:
+    """For the layers' library arguments, which PaddleNLP's scripts fill with a path of theirs."""
+    if library is not None and (reason := _why_unusable(Path(library).absolute())):
         warnings.warn(f"the op library {library} {reason}; building one instead", stacklevel=3)
         library = None
-    with _registering:
-        if _registered is None:
-            library = library or build()
-            from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
-
-            load_op_meta_info_and_register_op(str(library))
-            _registered = library
+    load_ops(library)

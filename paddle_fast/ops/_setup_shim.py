@@ -4,12 +4,16 @@
 messages. The arguments are extra compiler flags.
 """
 
+import re
 import sys
 
+import paddle
 from paddle.utils.cpp_extension import BuildExtension, CppExtension, setup
 
 if __name__ == "__main__":
     flags = ["-std=c++17", "-O1", "-g0", "-DPADDLE_NO_PYTHON", *sys.argv[1:]]
+    if commit := re.search(r"commit: (\w+)", paddle.inference.get_version()):
+        flags.append(f"-DPF_PADDLE_COMMIT={commit[1]}")
     sys.argv[1:] = ["build"]
     setup(
         name="paddle_fast_ops",

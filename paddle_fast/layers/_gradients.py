@@ -1,0 +1,142 @@
+"""Gradients through a fused pass, which Paddle's own layers compute once they are asked for.
+
+The op has none. So the output, and the room in each cache, start as zeros that autograd takes to
+depend on every input and parameter. A hook on those zeros runs the pass again with Paddle's layers.
+A PyLayer would be shorter, but `paddle.grad` inside one corrupts the backward pass around it.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+from paddle import nn
+from paddle.jit.dy2static.program_translator import StaticFunction
+
+from ..ops._calls import Tensor, fusion_link
+from ._inspect import plain_class
+from ._stack_pass import Pass, StaticCache, lengthened, pairs, run_pass
+
+
+def replica(layer: nn.Layer, replace: Callable[[Tensor], Tensor] = lambda same: same) -> nn.Layer:
+    """Paddle's layers as they are now, in eval mode, with each parameter passed through `replace`.
+
+    Nothing that is later done to `layer` reaches it, but for new values in the parameters.
+    """
+    copy: Any = object.__new__(plain_class(layer))
+    own = vars(copy)
+    own.update(vars(layer), training=False, _forward_pre_hooks={}, _forward_post_hooks={})
+    for name in ("forward", "_weights", "_use_cache"):
+        own.pop(name, None)
+    for table, made in [("_parameters", replace), ("_sub_layers", lambda x: replica(x, replace))]:
+        own[table] = type(own[table])(
+            (key, None if value is None else made(value)) for key, value in own[table].items()
+        )
+    return copy
+
+
+def sources_of(call: Pass, parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Each tensor that needs a gradient, once."""
+    tensors = [*call[:4], *call.past, *call.static, *parameters]
+    wanted = (t for t in tensors if t is not None and not t.stop_gradient and 0 not in t.shape)
+    return list({id(tensor): tensor for tensor in wanted}.values())
+
+
+def graph_has_gradients() -> bool:
+    """Whether `to_static` is tracing a graph that it will also run backward."""
+    # Paddle 2 traces with gradients off, whatever the caller has set.
+    if paddle.framework.in_pir_mode() and not paddle.is_grad_enabled():
+        return False
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "_perform_call":
+            function = frame.f_locals.get("self")
+            if isinstance(function, StaticFunction):
+                return bool(function._is_train_mode())
+    return False
+
+
+def _plain_pass(stack: nn.Layer, call: Pass) -> list[Tensor]:
+    """The output and the caches."""
+    cache: Any = pairs(call.past) or None
+    if isinstance(stack, nn.TransformerDecoder):
+        if cache:
+            cache = list(zip(cache, pairs(call.static, StaticCache), strict=True))
+        # With caches the memory is not read, but PaddleNLP's forward wants one.
+        memory = call.hidden if cache else call.memory
+        result = stack.forward(call.hidden, memory, call.self_mask, call.memory_mask, cache)
+        if cache:
+            result = result[0], [own[0] for own in result[1]]
+    else:
+        single = cache and isinstance(stack, nn.TransformerEncoderLayer)
+        result = stack.forward(call.hidden, call.self_mask, cache[0] if single else cache)
+    return paddle.utils.flatten(result)
+
+
+def _gradients(
+    stack: nn.Layer, call: Pass, sources: Sequence[Tensor], given: Tensor, filled: Sequence[Tensor]
+) -> Tensor:
+    """From those of the output and the caches' new positions to the sources', each end to end."""
+    # The caller's past may have been overwritten since, but the returned caches start with it.
+    values: dict[int, Any] = {
+        id(past): cache[:, :, : past.shape[2]].clone()
+        for past, cache in zip(call.past, filled, strict=True)
+        if past.shape[2]
+    }
+
+    def value(tensor: Tensor) -> Tensor:
+        return values.get(id(tensor), tensor).detach()
+
+    leaves = {id(source): value(source) for source in sources}
+    for leaf in leaves.values():
+        leaf.stop_gradient = False
+
+    def cut(tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else leaves.get(id(tensor), value(tensor))
+
+    with paddle.enable_grad():
+        output, *caches = _plain_pass(replica(stack, cut), paddle.utils.map_structure(cut, call))
+        made = [output, *(cache[:, :, -output.shape[1] :] for cache in caches)]
+        joined = paddle.concat([tensor.flatten() for tensor in made])
+        paddle.autograd.backward([joined], [given.detach().astype(joined.dtype)])
+    found = [
+        paddle.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves.values()
+    ]
+    return paddle.concat([gradient.astype("float32").flatten() for gradient in found])
+
+
+def differentiable_pass(
+    model: tuple[str, list[Tensor]],
+    layers: int,
+    call: Pass,
+    stack: nn.Layer,
+    parameters: Sequence[Tensor],
+) -> tuple[Tensor, list[Tensor]]:
+    """`run_pass` in eager mode. `stack` is a `replica`, and the pass reads its `parameters`."""
+    # Paddle's backward pass does not read these, so a caller is free to overwrite them.
+    free = {name: getattr(call, name) for name in ("hidden", "self_mask", "memory_mask")}
+    call = call._replace(**{name: t.clone() for name, t in free.items() if t is not None})
+    sources = sources_of(call, parameters)
+    count = 1 + len(call.past)
+    link = fusion_link(sources, count * call.hidden.size)
+    # Like a norm, hardtanh has no second derivative, so asking for one fails as it does in Paddle.
+    zeros = nn.functional.hardtanh(link).astype(call.hidden.dtype)
+    blank, *blanks = zeros.reshape([count, *call.hidden.shape]).unbind()
+    caches = lengthened(call, blanks)
+    with paddle.no_grad():
+        output, _ = run_pass(model, layers, call, caches)
+
+    # The hook must not hold what follows the link, or none of it would ever be freed.
+    filled = [cache.detach() for cache in caches]
+    kept = [t for t in (*filled, *call.static, call.memory) if t is not None]
+    versions = [tensor.inplace_version for tensor in kept]
+
+    def backward(given: Tensor) -> Tensor:
+        if versions != [tensor.inplace_version for tensor in kept]:
+            raise RuntimeError("a cache or the memory was edited in place before the backward pass")
+        return _gradients(stack, call, sources, given, filled)
+
+    link.register_hook(backward)
+    return output + blank, caches

@@ -1,0 +1,82 @@
+"""Notices that tensors have new values, without reading them all.
+
+In-place ops raise a tensor's `inplace_version`. `set_value`, and with it `set_state_dict`, does
+not, and neither do optimisers, so those calls are observed. A sample of each tensor catches most of
+what is left, such as a write through NumPy or by a graph.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+
+from ..ops._calls import Tensor, fingerprint
+from ..ops._wrapping import after
+
+# A set of weak references, since another thread may add to it while it is read.
+_watches: set[weakref.ref[Watch]] = set()
+
+
+def _written(address: int) -> None:
+    for reference in list(_watches):
+        if watch := reference():
+            watch.note(address)
+
+
+def _tensor_written(tensor: Tensor, *_: Any, **__: Any) -> None:
+    if isinstance(tensor, paddle.Tensor) and tensor._is_initialized() and tensor.is_dense():
+        _written(tensor.data_ptr())
+
+
+def _storage_written(storage: Any, *_: Any, **__: Any) -> None:
+    if storage._is_initialized():
+        _written(storage._ptr())
+
+
+def _optimised(optimiser: Any, parameters_and_grads: Any, *_: Any, **__: Any) -> None:
+    grouped = isinstance(parameters_and_grads, dict)
+    for parameter, _gradient in parameters_and_grads["params"] if grouped else parameters_and_grads:
+        _tensor_written(parameter)
+
+
+@functools.cache
+def _observe_paddle() -> None:
+    after(paddle.Tensor, "set_value", _tensor_written)
+    after(paddle.Tensor, "copy_", _tensor_written)
+    after(paddle._C_ops, "assign_value_", _tensor_written)
+    after(type(paddle.base.core.eager.Tensor().get_tensor()), "set", _storage_written)
+    after(paddle.optimizer.Optimizer, "_create_optimization_pass", _optimised)
+
+
+class Watch:
+    def __init__(self) -> None:
+        self._seen: Any = None
+        self._spans: list[tuple[int, int]] = []  # of memory, in order
+
+    def note(self, address: int) -> None:
+        """By address, since a write may come through any tensor that shares the memory."""
+        spans = self._spans
+        at = bisect.bisect(spans, address, key=lambda span: span[0])
+        if at and address < spans[at - 1][1]:
+            self.forget()
+
+    def forget(self) -> None:
+        self._seen = None
+
+    def look(self, tensors: Sequence[Tensor], sampled: Sequence[Tensor]) -> Any:
+        """The state of the tensors if it is not the one last accepted, or else None."""
+        state = [(t.data_ptr(), t.inplace_version) for t in tensors], fingerprint(sampled)
+        return None if state == self._seen else state
+
+    def accept(self, state: Any, tensors: Sequence[Tensor]) -> None:
+        _observe_paddle()
+        _watches.add(weakref.ref(self, _watches.discard))
+        self._spans = sorted(
+            (t.data_ptr(), t.data_ptr() + t.size * t.element_size()) for t in tensors
+        )
+        self._seen = state
