@@ -2,7 +2,7 @@
 # The GPU build of Paddle runs them on the CPU where there is no GPU. It needs Python 3.10 to 3.12.
 # Where there is nvcc, the core and the ops are built with CUDA.
 PADDLE2_TESTS = $(LAYER_TESTS) $(addprefix tests/test_, load.py samples.py against_paddlenlp.py \
-	gpu_build.py)
+	paddlenlp_samples.py gpu_build.py)
 
 .PHONY: test-paddle2
 

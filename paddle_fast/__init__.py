@@ -25,11 +25,13 @@ if TYPE_CHECKING:
         transfer_param,
     )
     from .layers._decoding import InferTransformerDecoding
+    from .layers._embeddings import position_encoding_init
     from .layers._faster_decoder import FasterDecoder
     from .layers._faster_transformer import FasterTransformer
     from .layers._ft_t5 import FTT5, FTT5Decoding, FTT5Encoder
     from .layers._ft_weights import FTT5DecodingWeight, FTT5EncoderWeight
     from .layers._generator import TransformerGenerator
+    from .layers._infer_model import InferTransformerModel
     from .layers._swap import accelerate, disable_fast_encoder, enable_fast_encoder
     from .ops._library import load_ops
 
@@ -45,6 +47,7 @@ __all__ = [
     "Generation",
     "InferTransformerDecoder",
     "InferTransformerDecoding",
+    "InferTransformerModel",
     "Model",
     "Token",
     "TransformerGenerator",
@@ -56,6 +59,7 @@ __all__ = [
     "infer_transformer_decoder",
     "load",
     "load_ops",
+    "position_encoding_init",
     "transfer_param",
 ]
 
@@ -71,6 +75,7 @@ _HOMES = [
     ".layers._faster_decoder",
     ".layers._faster_transformer",
     ".layers._generator",
+    ".layers._embeddings",
     ".layers._ft_weights",
     ".layers._ft_t5",
 ]

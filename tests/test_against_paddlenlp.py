@@ -27,8 +27,8 @@ def pair(settings, **search):
     theirs = nlp.InferTransformerModel(**arguments, max_out_len=9, output_time_major=True)
     stacks.randomise(theirs, 4)
     limit = 9 + (search["beam_search_version"] == "v1")  # Their v1 makes one token too many.
-    ours = pf.TransformerGenerator(**arguments, max_out_len=limit, use_ft=False)
-    ours.load(state_dict=theirs.state_dict())
+    ours = pf.InferTransformerModel(**arguments, max_out_len=limit, output_time_major=True)
+    ours.load_dict(theirs.state_dict())
     return theirs, ours
 
 
@@ -60,6 +60,38 @@ def test_v2_sentence_by_sentence(settings, search):
         # A beam that was live when its sentence stopped is filled out with EOS in a batch.
         assert [made[: len(own)] for made, own in zip(row, expected, strict=True)] == expected
         assert all(made[len(own) :] in ([], [1]) for made, own in zip(row, expected, strict=True))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"max_len": 7, "alpha": 1.2},
+        {"beam_size": 2},
+        {"max_len": 7, "trg_word": [[5, 0, 6]], "trg_length": [2]},
+    ],
+    ids=str,
+)
+def test_beam_search_v2_method(arguments):
+    theirs, ours = pair({}, beam_search_version="v2", beam_size=3)
+    given = {k: paddle.to_tensor(v) if isinstance(v, list) else v for k, v in arguments.items()}
+    source = sources(0)[:1]
+    stacks.assert_close(*(model.beam_search_v2(source, **given) for model in (ours, theirs)))
+
+
+def test_attributes_position_table_and_their_own_embeddings():
+    theirs, ours = pair({}, beam_search_version="v2", beam_size=3)
+    public = {k: v for k, v in vars(theirs).items() if isinstance(v, int | float | str)}
+    public = {k: v for k, v in public.items() if k != "training" and not k.startswith("_")}
+    assert len(public) > 10
+    assert {name: getattr(ours, name) for name in public} == public
+    hidden = paddle.randn([2, 40])
+    stacks.assert_close(ours.linear(hidden), theirs.linear(hidden))
+    tables = (module.position_encoding_init(9, 7, "float64") for module in (pf, nlp))
+    stacks.assert_close(*tables, 1e-12)
+    expected = ours(sources(0))
+    ours.src_word_embedding = ours.trg_word_embedding = theirs.src_word_embedding
+    ours.src_pos_embedding = theirs.src_pos_embedding
+    stacks.assert_close(ours(sources(0)), expected, 0)
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])

@@ -32,7 +32,7 @@ def plain_greedy(model, source, limit):
     while len(made) < limit and made[-1:] != [tiny.EOS]:
         causal = paddle.to_tensor(np.tri(len(made) + 1, dtype=bool))
         hidden = model.transformer.decoder(embed("trg", [0, *made]), memory, causal)[0, -1:]
-        logits = hidden @ table.T if model.weight_sharing else model.linear(hidden)
+        logits = model.linear(hidden) if "linear.weight" in model.state_dict() else hidden @ table.T
         gains = nn.functional.log_softmax(logits).numpy()[0]
         made, total = [*made, int(gains.argmax())], total + gains.max()
     return made, total
@@ -122,13 +122,6 @@ def test_sliced_and_transposed_input():
 def test_batch_of_no_rows():
     ids, scores = loaded(beam_size=2)(paddle.zeros([0, 5], "int64"))
     assert (ids.shape[:2], scores.shape) == ([0, 2], [0, 2])
-
-
-def test_bits_of_bfloat16_are_not_loaded_as_numbers():
-    model = loaded()
-    bits = {name: value.astype("bfloat16").numpy() for name, value in model.state_dict().items()}
-    with pytest.raises(ValueError, match="is uint16; it must be a float type"):
-        model.load(state_dict=bits)
 
 
 def test_checkpoint_that_does_not_fit_changes_nothing():

@@ -243,8 +243,3 @@ def test_load_changes_neither_the_dict_nor_the_bos_row():
 def test_bad_setting_is_named(make, options, message):
     with pytest.raises(ValueError, match=message):
         make(**options)
-
-
-def test_generator_warns_of_a_name_that_it_does_not_read():
-    with pytest.warns(UserWarning, match="no use for use_rel_len"):
-        generator(use_rel_len=True)

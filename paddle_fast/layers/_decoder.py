@@ -9,6 +9,7 @@ import paddle
 from paddle import nn
 
 from .. import _checks
+from .._names import names_keywords
 from .._tensors import (
     cast,
     is_tensor,
@@ -123,6 +124,7 @@ class InferTransformerDecoder(FusedLayer):
     It shares the decoder's parameters, never changes them, and adds no state keys.
     """
 
+    @names_keywords
     def __init__(
         self,
         decoder: nn.TransformerDecoder,

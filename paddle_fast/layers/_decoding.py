@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
-import paddle
 from paddle import nn
 
 from .. import _checks
+from .._names import names_keywords
 from .._tensors import require_tensor
-from ..models import _description, _transformer
 from ..models._description import Record
 from ..ops._calls import Tensor
 from ..ops._tracing import untranslated
+from ._embeddings import TiedProjection, describe_embedding, describe_head, word_table
 from ._fused import FusedLayer
-from ._inspect import describe_stack, require_plain
-from ._search import by_strategy
+from ._inspect import describe_stack
+from ._search import Search
+from ._settings import FUSED_SETTINGS, HasSettings
 from ._weights import LayerWeights
 
 
-class InferTransformerDecoding(FusedLayer):
+class InferTransformerDecoding(HasSettings, FusedLayer):
     """It shares the parameters of the four layers, never changes them, and adds no state keys."""
 
+    _SETTINGS = FUSED_SETTINGS
+
+    @names_keywords
     def __init__(
         self,
         decoder: nn.TransformerDecoder,
         word_embedding: nn.Embedding,
         positional_embedding: nn.Embedding,
-        linear: nn.Linear,
+        linear: nn.Linear | TiedProjection,
         num_decoder_layers: int,
         n_head: int,
         d_model: int,
@@ -43,16 +47,7 @@ class InferTransformerDecoding(FusedLayer):
         alpha: float = 0.6,
     ) -> None:
         super().__init__()
-        if not paddle.in_dynamic_mode():
-            raise RuntimeError(
-                "InferTransformerDecoding packs its layers' values, which they lack under "
-                "paddle.enable_static; use paddle.jit.to_static, or FasterTransformer.export_params"
-            )
-        parts = nn.Layer()
-        parts.decoder, parts.linear = decoder, linear
-        parts.word_embedding, parts.positional_embedding = word_embedding, positional_embedding
-        # In a tuple, so that Paddle does not take it for a sublayer.
-        self._parts = (parts,)
+        self._use(decoder, word_embedding, positional_embedding, linear)
         (_, stack), (_, attention), *_, (_, head) = self._records()
         for name, given, actual in [
             ("num_decoder_layers", num_decoder_layers, len(decoder.layers)),
@@ -61,19 +56,28 @@ class InferTransformerDecoding(FusedLayer):
         ]:
             if given != actual:
                 raise ValueError(f"{name} is {given}; the decoder's is {actual}")
-        self._search = by_strategy(
-            decoding_strategy,
-            _checks.integer("bos_id", bos_id, 0, head["vocabulary"] - 1),
-            _checks.integer("eos_id", eos_id, 0, head["vocabulary"] - 1),
-            beam_size,
-            topk,
-            topp,
-            max_out_len,
-            diversity_rate,
-            rel_len,
-            alpha,
+        self._fix(
+            num_decoder_layers=num_decoder_layers,
+            n_head=n_head,
+            d_model=d_model,
+            bos_id=_checks.integer("bos_id", bos_id, 0, head["vocabulary"] - 1),
+            eos_id=_checks.integer("eos_id", eos_id, 0, head["vocabulary"] - 1),
+            decoding_lib=decoding_lib,
+            use_fp16_decoding=use_fp16_decoding,
         )
+        beams = beam_size, max_out_len, rel_len, alpha, diversity_rate
+        self._search = Search(bos_id, eos_id, bos_id, decoding_strategy, *beams, topk, topp)
         self._start(LayerWeights("float16" if use_fp16_decoding else "auto"), decoding_lib)
+
+    def _use(self, *given: nn.Layer | TiedProjection) -> None:
+        """The constructor's four layers."""
+        if given != vars(self).get("_given"):
+            parts = nn.Layer()
+            parts.decoder, parts.word_embedding, parts.positional_embedding, parts.linear = given
+            if isinstance(parts.linear, TiedProjection):
+                parts.projection = parts.linear.embedding
+            # In tuples, so that Paddle does not take them for sublayers.
+            self._given, self._parts = given, (parts,)
 
     def _root(self) -> nn.Layer:
         return self._parts[0]
@@ -81,18 +85,14 @@ class InferTransformerDecoding(FusedLayer):
     def _records(self) -> list[Record]:
         parts = self._root()
         decoder = describe_stack(parts.decoder, nn.TransformerDecoder, "decoder.")
-        words, positions, linear = parts.word_embedding, parts.positional_embedding, parts.linear
-        require_plain("word_embedding", words, nn.Embedding)
-        require_plain("positional_embedding", positions, nn.Embedding)
-        require_plain("linear", linear, nn.Linear)
-        width, size = decoder[0][1]["width"], words.weight.shape[0]
-        table = _description.matrix("word_embedding.weight", width, size, transposed=True)
-        pad_id = None if words._padding_idx is None else words._padding_idx % size
-        length = positions.weight.shape[0]
+        width, words = decoder[0][1]["width"], parts.word_embedding
+        table = tied = word_table("word_embedding", words, width)
+        if getattr(parts, "projection", words) is not words:
+            tied = word_table("projection", parts.projection, width)
         return [
             *decoder,
-            _transformer.embedding(table, "positional_embedding.weight", length, pad_id),
-            _transformer.own_head(width, linear.weight.shape[1], linear.bias is not None),
+            describe_embedding(table, words, "positional_embedding", parts.positional_embedding),
+            describe_head(parts.linear, tied),
         ]
 
     @untranslated
@@ -100,6 +100,11 @@ class InferTransformerDecoding(FusedLayer):
         self, enc_output: Tensor, memory_seq_lens: Tensor, trg_word: Tensor | None = None
     ) -> Tensor:
         """From the encoder's output [B, S, D] and its lengths [B] to ids, as FasterTransformer."""
+        if not self._weights.has_values:
+            raise RuntimeError(
+                "InferTransformerDecoding packs its layers' values, which they lack under "
+                "paddle.enable_static; use paddle.jit.to_static, or FasterTransformer.export_params"
+            )
         inputs = {
             "memory": require_tensor("enc_output", enc_output),
             "memory_lengths": require_tensor("memory_seq_lens", memory_seq_lens),

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from .._names import names_keywords
 from ..ops._calls import Tensor
 from ..ops._tracing import untranslated
-from ._search import beam_search
+from ._decoder import InferTransformerDecoder, get_op_cache_config
+from ._search import Search, strategy_of
 from ._translation_model import TranslationModel
 from ._weights import LayerWeights
 
@@ -16,6 +18,9 @@ class FasterDecoder(TranslationModel):
     are. `use_batch_major_op_cache` changes no result, since the op keeps its own cache.
     """
 
+    _SETTINGS = ("beam_search_version", "beam_size", "max_out_len", "rel_len", "alpha")
+
+    @names_keywords
     def __init__(
         self,
         src_vocab_size: int,
@@ -53,11 +58,29 @@ class FasterDecoder(TranslationModel):
             bos_id,
             eos_id,
         )
-        self._search = beam_search(
-            beam_search_version, bos_id, eos_id, beam_size, max_out_len, rel_len, alpha
+        strategy = strategy_of(beam_search_version)
+        self._search = Search(
+            bos_id, eos_id, bos_id, strategy, beam_size, max_out_len, rel_len, alpha
         )
-        self.max_out_len = max_out_len
+        size = d_model // n_head
+        batch_major, x = get_op_cache_config(use_batch_major_op_cache, size, use_fp16_decoder)
+        self._fix(
+            size_per_head=size,
+            use_fp16_decoder=use_fp16_decoder,
+            use_batch_major_op_cache=batch_major,
+            x=x,
+        )
         self._start(LayerWeights("float16" if use_fp16_decoder else "auto"), decoder_lib)
+        self._sub_layers["decoder"] = InferTransformerDecoder(
+            self.transformer.decoder, n_head, size, None, use_fp16_decoder, batch_major
+        )
+
+    @property
+    def decoder(self) -> InferTransformerDecoder:
+        """One step of `transformer.decoder`, for a loop of the caller's own."""
+        step = self._sub_layers["decoder"]
+        step._decoder = (self.transformer.decoder,)
+        return step
 
     @untranslated
     def forward(self, src_word: Tensor) -> tuple[Tensor, Tensor]:

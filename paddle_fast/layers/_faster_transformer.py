@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from .._names import names_keywords
 from ..ops._calls import Tensor
 from ..ops._tracing import untranslated
-from ._search import by_strategy
+from ._decoding import InferTransformerDecoding
+from ._settings import FUSED_SETTINGS
 from ._translation_model import TranslationModel
 from ._weights import LayerWeights
 
@@ -16,6 +20,9 @@ class FasterTransformer(TranslationModel):
     The encoder is always fused, so `enable_fast_encoder` only lets `use_fp16_encoder` act.
     """
 
+    _SETTINGS = FUSED_SETTINGS
+
+    @names_keywords
     def __init__(
         self,
         src_vocab_size: int,
@@ -63,20 +70,49 @@ class FasterTransformer(TranslationModel):
             attn_dropout=attn_dropout,
             act_dropout=act_dropout,
         )
-        self._search = by_strategy(
-            decoding_strategy,
+        use_fp16_encoder = enable_fast_encoder and use_fp16_encoder
+        self._fix(
+            decoding_lib=decoding_lib,
+            use_fp16_decoding=use_fp16_decoding,
+            enable_fast_encoder=enable_fast_encoder,
+            use_fp16_encoder=use_fp16_encoder,
+        )
+        decoding = self._sub_layers["decoding"] = InferTransformerDecoding(
+            *self._decoding_parts(),
+            num_decoder_layers,
+            n_head,
+            d_model,
             bos_id,
             eos_id,
+            decoding_strategy,
             beam_size,
             topk,
             topp,
             max_out_len,
             diversity_rate,
+            decoding_lib,
+            use_fp16_decoding,
             rel_len,
             alpha,
         )
-        halved = ("transformer.encoder.",) if enable_fast_encoder and use_fp16_encoder else ()
-        self._start(LayerWeights("float16" if use_fp16_decoding else "auto", halved), decoding_lib)
+        self._search = decoding._search
+        halved = ("transformer.encoder.",) if use_fp16_encoder else ()
+        self._start(LayerWeights("float16" if use_fp16_decoding else "auto", halved), None)
+
+    def _decoding_parts(self) -> tuple[Any, Any, Any, Any]:
+        words, positions = self.trg_word_embedding, self.trg_pos_embedding
+        return self.transformer.decoder, words.word_embedding, positions.pos_encoder, self.linear
+
+    @property
+    def decoding(self) -> InferTransformerDecoding:
+        """The same search, after an encoder of the caller's own."""
+        decoding = self._sub_layers["decoding"]
+        decoding._use(*self._decoding_parts())
+        return decoding
+
+    @property
+    def decoding_linear(self) -> Any:
+        return self.linear
 
     @untranslated
     def forward(self, src_word: Tensor, trg_word: Tensor | None = None) -> Tensor:

@@ -80,14 +80,15 @@ def _gradients(
 ) -> Tensor:
     """From those of the output and the caches' new positions to the sources', each end to end."""
     # The caller's past may have been overwritten since, but the returned caches start with it.
-    values: dict[int, Any] = {
+    values = {
         id(past): cache[:, :, : past.shape[2]].clone()
         for past, cache in zip(call.past, filled, strict=True)
         if past.shape[2]
     }
 
     def value(tensor: Tensor) -> Tensor:
-        return values.get(id(tensor), tensor).detach()
+        current: Tensor = values.get(id(tensor), tensor)
+        return current.detach()
 
     leaves = {id(source): value(source) for source in sources}
     for leaf in leaves.values():

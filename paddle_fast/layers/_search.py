@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,10 +23,103 @@ def draw_seeds(rows: Tensor, weight: Tensor) -> Tensor:
     return constant(seeds.numpy(), weight) if paddle.in_dynamic_mode() else seeds
 
 
-@dataclass(frozen=True)
-class SearchSettings:
-    fields: dict[str, Any]  # of the request
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "decoding_strategy": lambda name, value: _checks.choice(name, value, STRATEGIES),
+    "beam_size": lambda name, value: _checks.integer(name, value, 1),
+    "topk": _checks.integer,
+    "topp": _checks.real,
+    "max_out_len": _checks.integer,
+    "diversity_rate": _checks.real,
+    "rel_len": _checks.flag,
+    "alpha": _checks.real,
+    "output_time_major": _checks.flag,
+}
+
+
+def strategy_of(beam_search_version: str) -> str:
+    strategies = {rule: strategy for strategy, rule in BEAM_RULES.items()}
+    return strategies[_checks.choice("beam_search_version", beam_search_version, strategies)]
+
+
+@dataclass
+class Search:
+    """The settings of the other strategies lie idle, as they do in one YAML."""
+
+    bos_id: int
+    eos_id: int
     prefix_pad_id: int  # fills out the rows of trg_word
+    decoding_strategy: str
+    beam_size: int
+    max_out_len: int
+    rel_len: bool
+    alpha: float
+    diversity_rate: float = 0.0
+    topk: int = 1
+    topp: float = 0.0
+    output_time_major: bool = True
+    plain: bool = False  # InferTransformerModel's, whose v1 ignores rel_len
+    traced: bool = False  # A graph holds the settings.
+
+    def __post_init__(self) -> None:
+        self._fields()
+
+    @property
+    def beam_search_version(self) -> str | None:
+        return BEAM_RULES.get(self.decoding_strategy)
+
+    def _idle(self) -> tuple[str, ...]:
+        if self.beam_search_version is None:
+            return "beam_size", "alpha", "diversity_rate"
+        if self.beam_search_version == "v1":
+            return "topk", "topp", "alpha", *["rel_len"] * self.plain
+        return "topk", "topp"
+
+    def assign(self, name: str, value: Any) -> None:
+        """`topk` and `topp` are checked as a pair by the next call, since both may have to change."""
+        if name == "beam_search_version":
+            name, value = "decoding_strategy", strategy_of(value)
+        value = _CHECKS[name](name, value)
+        if value == getattr(self, name):
+            return
+        if self.traced:
+            raise AttributeError(
+                f"{name} cannot become {value!r}, since a static graph has been made with "
+                f"{getattr(self, name)!r}; give it to the constructor of a new layer"
+            )
+        if name in self._idle():
+            version = self.beam_search_version
+            search = f"beam search {version}" if version else "sampling"
+            raise AttributeError(
+                f"{name} would have no effect on {search}; first choose a search that reads it"
+            )
+        setattr(self, name, value)
+
+    def _fields(self) -> dict[str, Any]:
+        def read(name: str) -> Any:
+            return _CHECKS[name](name, getattr(self, name))
+
+        rule = BEAM_RULES.get(read("decoding_strategy"))
+        relative = read("rel_len") and "rel_len" not in self._idle()
+        read("output_time_major")
+        fields = {
+            "rule": rule or "v1",
+            "relative_length": relative,
+            "max_new_tokens": _checks.integer("max_out_len", self.max_out_len, int(not relative)),
+            "start_id": self.bos_id,
+            "fill_id": self.eos_id,
+            "end_ids": self.eos_id,
+        }
+        if rule is None:
+            top_k, top_p = sampling_cuts(self.topk, self.topp)
+            sampling = {"sample": True, "seed_per_row": True, "top_k": top_k, "top_p": top_p}
+            return {**fields, "returned": 1, **sampling}
+        return {
+            **fields,
+            "beams": read("beam_size"),
+            "returned": read("beam_size"),
+            "length_penalty": read("alpha"),
+            "diversity_rate": read("diversity_rate"),
+        }
 
     def run(
         self,
@@ -36,79 +129,18 @@ class SearchSettings:
         trg_word: Tensor | None,
         **fields: Any,
     ) -> Decoded:
-        inputs = dict(inputs)
+        inputs, fields = dict(inputs), {**self._fields(), **fields}
+        self.traced |= not paddle.in_dynamic_mode()
         if trg_word is not None:
             inputs["prefix"] = require_tensor("trg_word", trg_word)
             fields["prefix_pad_id"] = self.prefix_pad_id
-        if self.fields.get("sample"):
+        if fields.get("sample"):
             inputs["seeds"] = draw_seeds(next(iter(inputs.values())), weights[0])
-        return fusion_decoding(description, weights, inputs, {**self.fields, **fields})
+        return fusion_decoding(description, weights, inputs, fields)
 
     def fused_layout(self, ids: Tensor) -> Tensor:
         """From [B, K, T] to [T, B, K]; to [T, B, 2K] for v2, and to [T, B] for sampling."""
-        if self.fields["rule"] == "v2":
-            ids = paddle.concat([ids, ids * 0 + self.fields["fill_id"]], axis=1)
+        if self.beam_search_version == "v2":
+            ids = paddle.concat([ids, ids * 0 + self.eos_id], axis=1)
         ids = ids.transpose([2, 0, 1])
-        return ids.squeeze(2) if self.fields.get("sample") else ids
-
-
-def _common(bos_id: int, eos_id: int, max_out_len: int, rel_len: bool) -> dict[str, Any]:
-    return {
-        "relative_length": _checks.flag("rel_len", rel_len),
-        "max_new_tokens": _checks.integer("max_out_len", max_out_len, 0 if rel_len else 1),
-        "start_id": bos_id,
-        "fill_id": eos_id,
-        "end_ids": eos_id,
-    }
-
-
-def beam_search(
-    version: str,
-    bos_id: int,
-    eos_id: int,
-    beam_size: int,
-    max_out_len: int,
-    rel_len: bool,
-    alpha: float,
-    diversity_rate: float = 0.0,
-    prefix_pad_id: int | None = None,
-) -> SearchSettings:
-    fields = {
-        "rule": _checks.choice("beam_search_version", version, BEAM_RULES.values()),
-        "beams": _checks.integer("beam_size", beam_size, 1),
-        "returned": beam_size,
-        "length_penalty": _checks.real("alpha", alpha),
-        "diversity_rate": _checks.real("diversity_rate", diversity_rate),
-        **_common(bos_id, eos_id, max_out_len, rel_len),
-    }
-    return SearchSettings(fields, bos_id if prefix_pad_id is None else prefix_pad_id)
-
-
-def by_strategy(
-    decoding_strategy: str,
-    bos_id: int,
-    eos_id: int,
-    beam_size: int,
-    topk: int,
-    topp: float,
-    max_out_len: int,
-    diversity_rate: float,
-    rel_len: bool,
-    alpha: float,
-) -> SearchSettings:
-    """The fused classes' arguments. Those of the other strategies lie idle, as in one YAML."""
-    _checks.choice("decoding_strategy", decoding_strategy, STRATEGIES)
-    if rule := BEAM_RULES.get(decoding_strategy):
-        return beam_search(
-            rule, bos_id, eos_id, beam_size, max_out_len, rel_len, alpha, diversity_rate
-        )
-    top_k, top_p = sampling_cuts(topk, topp)
-    fields = {
-        "rule": "v1",
-        "returned": 1,
-        "sample": True,
-        "seed_per_row": True,
-        "top_k": top_k,
-        "top_p": top_p,
-    }
-    return SearchSettings({**fields, **_common(bos_id, eos_id, max_out_len, rel_len)}, bos_id)
+        return ids if self.beam_search_version else ids.squeeze(2)

@@ -110,6 +110,11 @@ class LayerWeights:
     def packed_among(self, ids: set[int]) -> bool:
         return any(id(tensor) in ids for tensor in self._packed[:1])
 
+    @property
+    def has_values(self) -> bool:
+        """Parameters that were made under `paddle.enable_static` have none."""
+        return isinstance(next(iter(self._parameters.values())), paddle.base.core.eager.Tensor)
+
     def tensors(self) -> list[Tensor]:
         if not paddle.in_dynamic_mode() and not self.in_graph:
             self.in_graph, self._packed = True, []
@@ -118,7 +123,7 @@ class LayerWeights:
             return [self._parameters[weight.names[0]] for weight in self._weights]
         if paddle.in_dynamic_mode():
             return self._fresh_copies()
-        if isinstance(next(iter(self._parameters.values())), paddle.base.core.eager.Tensor):
+        if self.has_values:
             with paddle.base.dygraph.guard():
                 return self._fresh_copies()
         return self._packed or self._declare()
@@ -150,7 +155,7 @@ class LayerWeights:
             return self._packed
 
     def _declare(self) -> list[Tensor]:
-        """Under `paddle.enable_static` parameters have no values. NaN stands in until `fill`."""
+        """For parameters without values: NaN stands in until `fill`."""
         blanks = {
             name: np.broadcast_to(np.float32(0), shape)
             for weight in self._weights

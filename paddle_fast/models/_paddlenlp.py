@@ -61,8 +61,7 @@ def _read_vocabulary(path: Path, size: int) -> list[str]:
 def fit_position_tables(tensors: dict[str, np.ndarray], length: int, width: int) -> None:
     """The tables are never trained, so one of another length is simply computed again."""
     for name in (t.SOURCE_POSITIONS, t.TARGET_POSITIONS):
-        if name not in tensors or tensors[name].shape[:1] != (length,):
-            tensors[name] = t.position_table(length, width)
+        tensors[name] = t.fitted_positions(tensors.get(name), length, width)
 
 
 def _stacks(config: Config) -> tuple[list[Record], list[Record]]:

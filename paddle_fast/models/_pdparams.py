@@ -1,18 +1,21 @@
-"""Reads a .pdparams file, which is a pickle, without letting it call anything."""
+"""Reads a .pdparams file: a pickle, which is not let call anything, or safetensors."""
 
 from __future__ import annotations
 
 import collections
 import os
 import pickle
-from typing import Any
+from typing import Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
+import safetensors.numpy
 
 # Paddle stores bfloat16 as uint16.
 _DTYPES = {"f2": np.float16, "f4": np.float32, "f8": np.float64, "u2": ml_dtypes.bfloat16}
 NAME_MAP = "StructuredToParameterName@@"
+# Protocols 2 and 3 hold an array of over 1 GB in slices, which this entry lists.
+_SLICED = "UnpackBigParamInfor@@"
 
 
 class _Recorded:
@@ -25,8 +28,16 @@ class _Recorded:
         self.state = state
 
 
+def _from_buffer(data: Any, dtype: Any, shape: Any, order: str) -> _Recorded:
+    array = _Recorded()
+    array.state = None, shape, dtype, order == "F", data
+    return array
+
+
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if module.split(".")[0] == "numpy" and name == "_frombuffer":  # Protocol 5's.
+            return lambda *parts: _from_buffer(*parts)  # A function of its own to scribble on.
         if module.split(".")[0] == "numpy" and name in ("_reconstruct", "ndarray", "dtype"):
             return type("Recorded", (_Recorded,), {})  # A class of its own to scribble on.
         if (module, name) == ("collections", "OrderedDict"):
@@ -50,10 +61,24 @@ def _array(name: str, value: Any) -> np.ndarray:
     return flat.reshape(shape, order="F" if column_major else "C")
 
 
+def _read_pickle(file: BinaryIO) -> dict[str, np.ndarray]:
+    stored = _Unpickler(file).load()
+    arrays = {str(k): _array(k, v) for k, v in stored.items() if k not in (NAME_MAP, _SLICED)}
+    for name, cut in stored.get(_SLICED, {}).items():
+        slices = [arrays.pop(part) for part in cut["slices"]]
+        arrays[name] = np.concatenate(slices).reshape(cut["OriginShape"])
+    return arrays
+
+
+def _read_safetensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    stored = safetensors.numpy.load_file(path)
+    return {k: v.view(ml_dtypes.bfloat16) if v.dtype == np.uint16 else v for k, v in stored.items()}
+
+
 def read_pdparams(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     with open(path, "rb") as file:
         try:
-            stored = _Unpickler(file).load()
-            return {str(k): _array(k, value) for k, value in stored.items() if k != NAME_MAP}
+            # Safetensors start with the length of a JSON header, in eight bytes.
+            return _read_safetensors(path) if file.peek(9)[8:9] == b"{" else _read_pickle(file)
         except Exception as error:  # A damaged pickle can raise anything.
             raise ValueError(f"{path} is not a state dict saved by paddle.save: {error}") from None

@@ -13,6 +13,8 @@ SOURCE_EMBEDDING = "src_word_embedding.word_embedding.weight"
 TARGET_EMBEDDING = "trg_word_embedding.word_embedding.weight"
 SOURCE_POSITIONS = "src_pos_embedding.pos_encoder.weight"
 TARGET_POSITIONS = "trg_pos_embedding.pos_encoder.weight"
+# PaddleNLP's scripts add these to a checkpoint. They match no parameter.
+SCRIPT_POSITIONS = ("encoder.pos_encoder.weight", "decoder.pos_encoder.weight")
 
 
 @dataclass(frozen=True)
@@ -88,12 +90,19 @@ def stack(
     return records
 
 
-def position_table(length: int, width: int) -> np.ndarray:
+def position_table(length: int, width: int, dtype: str = "float32") -> np.ndarray:
     """PaddleNLP's: all the sines, then all the cosines, then a zero if the width is odd."""
     half = width // 2
     angles = np.arange(length)[:, None] * 10000.0 ** -(np.arange(half) / max(half - 1, 1))
     parts = [np.sin(angles), np.cos(angles), np.zeros((length, width % 2))]
-    return np.concatenate(parts, axis=1).astype(np.float32)
+    return np.concatenate(parts, axis=1).astype(dtype)
+
+
+def fitted_positions(stored: np.ndarray | None, length: int, width: int) -> np.ndarray:
+    """The table is never trained, so one of another length is simply computed again."""
+    if stored is None or stored.shape[:1] != (length,):
+        return position_table(length, width)
+    return stored
 
 
 def translation_model(
@@ -103,7 +112,6 @@ def translation_model(
     positions: int,
     weight_sharing: bool,
     pad_id: int,
-    head_bias: bool = False,
 ) -> list[d.Record]:
     """The two stacks between PaddleNLP's embeddings and its vocabulary projection."""
     width = decoder[0][1]["width"]
@@ -115,7 +123,7 @@ def translation_model(
         embedding(source_table, SOURCE_POSITIONS, positions, pad_id),
         *decoder,
         embedding(table, TARGET_POSITIONS, positions, pad_id),
-        d.head(d.Linear(table)) if weight_sharing else own_head(width, target, head_bias),
+        d.head(d.Linear(table)) if weight_sharing else own_head(width, target, False),
     ]
 
 

@@ -1,0 +1,78 @@
+"""Finds the right name for a setting that was given under another library's, or misspelt."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar, cast
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+# Each line has the names of one setting.
+_OF_A_SEARCH = """
+    beam_size num_beams beam_width beams
+    topk top_k
+    topp top_p
+    max_out_len max_new_tokens max_dec_len max_output_length max_len
+    alpha length_penalty len_penalty
+    rel_len use_rel_len
+    diversity_rate beam_search_diversity_rate diversity_penalty
+    decoding_strategy decode_strategy beam_search_version
+    n_best num_return_sequences nbest
+    bos_id bos_idx bos_token_id start_id
+    eos_id eos_idx eos_token_id end_id
+    pad_id pad_idx pad_token_id
+    unk_idx unk_id unk_token_id
+"""
+_OF_A_MODEL = """
+    n_head num_heads nhead n_heads heads head_num num_attention_heads
+    d_model hidden_size embed_dim emb_dim model_dim
+    d_inner_hid dim_feedforward intermediate_size d_ff ffn_dim inter_size d_inner
+    n_layer num_layers n_layers num_layer num_hidden_layers
+    num_encoder_layers encoder_layers
+    num_decoder_layers decoder_layers
+    max_length max_position_embeddings max_positions
+    normalize_before norm_first pre_norm prenorm
+    activation activation_function hidden_act act
+    weight_sharing tie_word_embeddings tie_weights share_embeddings
+    use_fp16_decoding use_fp16_decoder
+    decoding_lib decoder_lib
+"""
+_SYNONYMS = [line.split() for line in (_OF_A_SEARCH + _OF_A_MODEL).splitlines()]
+
+SEARCH_NAMES = frozenset(_OF_A_SEARCH.split())
+
+
+def right_name(name: str, known: Collection[str]) -> str | None:
+    """The one of `known` that `name` stands for, if there is one."""
+    plain = name.lower().replace("-", "_")
+    same = [other for group in _SYNONYMS if plain in group for other in group if other in known]
+    return next(iter(same + difflib.get_close_matches(plain, known, 1, 0.85)), None)
+
+
+def unknown(owner: str, name: str, known: Collection[str]) -> str:
+    """The message for a name that `owner` does not have."""
+    if right := right_name(name, known):
+        return f"{owner} has no setting {name!r}; its name is {right!r}"
+    if right_name(name, ["topk", "topp", "decoding_strategy"]) and "beam_size" in known:
+        return (
+            f"{owner} has no setting {name!r}; it searches by beam, and FasterTransformer samples"
+        )
+    return f"{owner} has no setting {name!r}; it has {', '.join(known)}"
+
+
+def names_keywords(constructor: _F) -> _F:
+    """Makes the error for an unknown keyword give the right one."""
+    known = list(inspect.signature(constructor).parameters)[1:]
+    owner = constructor.__qualname__.partition(".")[0]
+
+    @functools.wraps(constructor)
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        for name in keywords:
+            if name not in known:
+                raise TypeError(unknown(owner, name, known))
+        return constructor(*arguments, **keywords)
+
+    return cast(_F, checked)
