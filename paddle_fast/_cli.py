@@ -17,6 +17,18 @@ import paddle_fast
 from .command import _doctor, _files, _flags, _terminal
 from .models._packing import PRECISIONS
 
+# Keywords of `load`, with their flags' placeholders and help.
+_OF_A_TRAINING_RUN = {
+    "vocab_file": ("F", "the vocabulary of both languages"),
+    "src_vocab": ("F", "the source's vocabulary"),
+    "trg_vocab": ("F", "the target's vocabulary"),
+    "init_from_params": ("PATH", "the checkpoint or its folder; default: the YAML's"),
+    "bos_token": ("TOKEN", "default: <s>"),
+    "eos_token": ("TOKEN", "default: <e> or </s>"),
+    "unk_token": ("TOKEN", "default: <unk>"),
+    "pad_token": ("TOKEN", "default: <pad> if the vocabulary has it, or else the bos token"),
+}
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -29,7 +41,10 @@ def _say(message: str) -> None:
 
 def _load(arguments: argparse.Namespace) -> paddle_fast.Model:
     threads = getattr(arguments, "threads", None)
-    return paddle_fast.load(arguments.model, arguments.precision, arguments.device, threads)
+    files = {name: getattr(arguments, name) for name in _OF_A_TRAINING_RUN}
+    return paddle_fast.load(
+        arguments.model, arguments.precision, arguments.device, threads, **files
+    )
 
 
 def _run_translate(arguments: argparse.Namespace) -> None:
@@ -87,12 +102,15 @@ def _run_doctor(arguments: argparse.Namespace) -> None:
 
 def _add_model_arguments(parser: argparse.ArgumentParser, runs: bool = True) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hugging Face name, or a model's folder")
+    add("model", metavar="MODEL", help="a Hugging Face name, a model's folder, or its YAML")
     add("--precision", choices=PRECISIONS, default="auto", help="default: auto, which is lossless")
     add("--device", help="cpu, gpu or gpu:N; default: Paddle's")
     if runs:
         add("--threads", type=_flags.positive, metavar="N", help="default: the cores, up to 16")
         add("--encoding", default="utf-8", help="of the input; default: utf-8")
+    group = parser.add_argument_group("a PaddleNLP model's files and tokens")
+    for name, (metavar, meaning) in _OF_A_TRAINING_RUN.items():
+        group.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=meaning)
     _flags.add_options(parser, one_call=runs)
 
 

@@ -21,7 +21,7 @@ from .generation._own_loop import OwnLoop
 from .generation._results import Generation, collect, trimmed
 from .models._description import serialise
 from .models._exported import MANIFEST, Exported
-from .models._locate import find_folder, read_checkpoint
+from .models._locate import find_model, read_checkpoint, refuse_settings
 from .models._packing import PRECISIONS, check_names, pack
 from .models._split import Pieces, share
 from .ops import _core, _library
@@ -115,8 +115,13 @@ def load(
     threads: int | None = None,
     tensor_parallel: int = 1,
     pipeline_parallel: int = 1,
+    *,
+    vocab_file: str | os.PathLike[str] | None = None,
+    src_vocab: str | os.PathLike[str] | None = None,
+    trg_vocab: str | os.PathLike[str] | None = None,
+    **settings: Any,
 ) -> Model:
-    """Loads a Hugging Face name or folder, a PaddleNLP folder, or an exported one.
+    """Loads a Hugging Face name or folder, a PaddleNLP folder or YAML, or an exported folder.
 
     precision: how matrices are stored. "auto" takes, for each, the narrowest of float32, float16
         and bfloat16 that loses no bit; on a GPU, always 16 bits.
@@ -124,20 +129,25 @@ def load(
     threads: CPU threads, at most one per core; by default the cores, up to 16.
     tensor_parallel, pipeline_parallel: split each layer, or the layers, across the processes of a
         paddle.distributed job; see docs/parallel.md.
+    vocab_file, or src_vocab and trg_vocab: a PaddleNLP model's vocabularies.
+    settings: outrank the keys of its YAML, such as init_from_params; see docs/models.md.
     """
     _checks.choice("precision", precision, PRECISIONS)
     threads = None if threads is None else _checks.integer("threads", threads, 1)
     split = _ranks.find_split(tensor_parallel=tensor_parallel, pipeline_parallel=pipeline_parallel)
     place = _ranks.own_place(device)
-    folder = find_folder(name)
+    settings.update(vocab_file=vocab_file, src_vocab=src_vocab, trg_vocab=trg_vocab)
+    settings = {key: value for key, value in settings.items() if value is not None}
+    folder = find_model(name)
     if (folder / MANIFEST).exists():
+        refuse_settings(folder, settings)
         if split.world > 1:
             raise ValueError(
                 f"{folder} is an export, whose packed weights cannot be split across ranks; load "
                 "the checkpoint that it was made from"
             )
         return Model(_load_exported(folder, precision, place, threads))
-    checkpoint = read_checkpoint(folder)
+    checkpoint = read_checkpoint(folder, **settings)
     dynamic = precision == "int8_dynamic"
     description, weights = serialise(checkpoint.records, byte_inputs=dynamic)
     needed = [name for weight in weights for name in weight.names]

@@ -81,6 +81,9 @@ def test_folder_without_vocabulary_takes_ids(tiny_folder):
     assert model.generate([[7, 1]]).texts is None
     with pytest.raises(ValueError, match="no tokenizer"):
         model.generate("w7")
+    (tiny.write_folder(tiny_folder, eos_idx=60) / "vocab.txt").unlink()
+    with pytest.raises(ValueError, match=r"eos_idx in .* is 60"):
+        pf.load(tiny_folder)
 
 
 def test_files_with_byte_order_mark_and_crlf(model, tiny_folder):
@@ -189,7 +192,6 @@ def test_bad_call_is_named_and_the_next_one_works(model, inputs, options, error,
         ({"n_layer": 1}, "no use for the weights transformer.decoder.layers.1"),
         ({"d_inner_hid": 100}, r"linear1.weight has the shape \[64, 128\]; .* need \[64, 100\]"),
         ({"n_head": 5}, "n_head in .* is 5; it must divide"),
-        ({"eos_idx": 60}, "eos_idx in .* is 60"),
         ({"beam_search_version": "v9"}, "beam_search_version in .* is 'v9'"),
     ],
 )

@@ -3,7 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from . import tiny
+import paddle
+
+import paddle_fast as pf
+
+from . import stacks, tiny
+from .test_faster_decoder import plain_greedy
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 BEAM = tiny.CASES["beam"]["v1_beam4"]["hypotheses"]
@@ -32,6 +37,23 @@ def test_translate_file(tmp_path):
     expected = [
         tiny.text(ids).replace(tiny.WORDS[59], "<unk>") for i in rows for ids in BEAM[i][:3]
     ]
+    assert out.read_text("utf-8").splitlines() == expected
+
+
+def test_translate_file_takes_a_post_norm_run_and_a_data_folder(tmp_path):
+    out, settings = tmp_path / "out", {"normalize_before": False, "beam_size": 1, "max_out_len": 5}
+    config, vocabulary = tiny.write_run(tmp_path, output_file=str(out), **settings)
+    paddle.seed(0)
+    model = pf.InferTransformerModel(**tiny.ARGUMENTS, **settings)
+    stacks.randomise(model.transformer, 0)
+    paddle.save(
+        model.state_dict(), str(tmp_path / "trained_models/step_final/transformer.pdparams")
+    )
+    rows = tiny.ROWS[:3]
+    (tmp_path / "test.zh-en.zh").write_text("\n".join(map(tiny.text, rows)), "utf-8")
+    flags = "--data_dir", tmp_path, "-s", "zh", "-t", "en", "--without_ft", "--benchmark"
+    run("translate_file.py", "--config", config, "--src_vocab", vocabulary, *flags)
+    expected = [tiny.text(plain_greedy(model, row, 5)[0]) for row in rows]
     assert out.read_text("utf-8").splitlines() == expected
 
 

@@ -28,6 +28,21 @@ def write_folder(folder, **settings):
     return folder
 
 
+def write_run(folder, **settings):
+    """What PaddleNLP's train.py leaves. Returns the paths of the YAML and the vocabulary."""
+    training = {
+        **{"init_from_params": "./trained_models/step_final/", "init_from_checkpoint": ""},
+        **{"special_token": ["<s>", "<e>", "<unk>"], "bos_idx": 0, "eos_idx": 1, "unk_idx": 2},
+        **{"random_seed": "None", "max_iter": "None", "batch_size": 4096, "beta1": 0.9},
+        **{"pad_factor": 1, "pad_seq": 1, "trg_vocab_size": 10000, "weight_sharing": True},
+    }
+    final = write_folder(folder / "trained_models/step_final", **{**training, **settings})
+    (final / "transformer.pdopt").touch()
+    (folder / "configs").mkdir()
+    config = (final / "transformer.yaml").rename(folder / "configs/transformer.base.yaml")
+    return config, (final / "vocab.txt").rename(folder / "vocab_all.bpe.60")
+
+
 def until_eos(ids):
     ids = [int(token) for token in ids]
     return ids[: ids.index(EOS) + 1] if EOS in ids else ids

@@ -61,7 +61,10 @@ def _rows(name: str, value: Any) -> list[Any]:
 
 def require_tokenizer(tokenizer: Tokenizer | None, consequence: str) -> Tokenizer:
     if tokenizer is None:
-        raise ValueError(f"this model's folder has no tokenizer, so {consequence}")
+        raise ValueError(
+            f"this model's folder has no tokenizer, so {consequence}; for a PaddleNLP model, name "
+            "the vocabulary as vocab_file, or with --vocab-file"
+        )
     return tokenizer
 
 

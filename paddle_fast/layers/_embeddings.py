@@ -66,7 +66,7 @@ class TiedProjection:
 
 def require_wrapper(name: str, part: Any, ours: type, width: int) -> None:
     """One of the two classes above, or PaddleNLP's of the same name."""
-    named = (kind for kind in type(part).__mro__ if kind.__name__ == ours.__name__)
+    named: list[Any] = [kind for kind in type(part).__mro__ if kind.__name__ == ours.__name__]
     require_plain(name, part, next((k for k in named if is_paddlenlps(k.forward)), ours))
     if part.emb_dim != width:
         raise ValueError(f"{name}.emb_dim is {part.emb_dim}; it must be d_model, {width}")

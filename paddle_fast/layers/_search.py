@@ -75,7 +75,7 @@ class Search:
         return "topk", "topp"
 
     def assign(self, name: str, value: Any) -> None:
-        """`topk` and `topp` are checked as a pair by the next call, since both may have to change."""
+        """The next call checks `topk` and `topp` as a pair, since both may have to change."""
         if name == "beam_search_version":
             name, value = "decoding_strategy", strategy_of(value)
         value = _CHECKS[name](name, value)

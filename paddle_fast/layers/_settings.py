@@ -1,4 +1,4 @@
-"""Constructor arguments as attributes, as PaddleNLP keeps them. An assignment acts or is refused."""
+"""Constructor arguments as attributes, as in PaddleNLP. An assignment acts or is refused."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class HasSettings(nn.Layer):
 
     def _fix(self, **values: Any) -> None:
         """Attributes that only the constructor acts on."""
-        own = vars(self)
+        own: Any = vars(self)
         own["_fixed"] = {**own.get("_fixed", {}), **values}
         # A subclass may have set some before it called the constructor.
         for name in (*values, *self._SETTINGS):

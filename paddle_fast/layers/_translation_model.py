@@ -10,7 +10,7 @@ from paddle import nn
 
 from .. import _checks
 from .._tensors import require_tensor
-from ..models._description import Record
+from ..models._description import Matrix, Record
 from ..ops._calls import Decoded, Tensor
 from ._embeddings import (
     PositionalEmbedding,
@@ -117,7 +117,8 @@ class TranslationModel(HasSettings, TakesCheckpoints, FusedLayer):
         encoder = describe_stack(stacks.encoder, nn.TransformerEncoder, "transformer.encoder.")
         decoder = describe_stack(stacks.decoder, nn.TransformerDecoder, "transformer.decoder.")
         width = decoder[0][1]["width"]
-        tables, embeddings = {}, {}
+        tables: dict[int, Matrix] = {}  # by parameter, so that a shared one is packed once
+        embeddings = {}
         for side in ("trg", "src"):
             names = f"{side}_word_embedding", f"{side}_pos_embedding"
             words, positions = (getattr(self, name) for name in names)

@@ -1,15 +1,18 @@
-"""From a folder or a hub name to the family that reads it."""
+"""From a folder, a YAML or a hub name to the family that reads it."""
 
 from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from . import _bart, _ft_folder, _gemma, _llama, _marian, _paddlenlp, _t5
 from ._checkpoint import Checkpoint
 from ._config import Config
 from ._hugging_face import TORCH_FILE
+from ._training_run import YAML_SUFFIXES
 
 # By model_type.
 _FAMILIES = {
@@ -46,7 +49,9 @@ def find_folder(name: str | os.PathLike[str]) -> Path:
     if path.is_dir():
         return path
     if path.exists():
-        raise NotADirectoryError(f"{path} is a file; give the folder that holds the model")
+        raise NotADirectoryError(
+            f"{path} is a file; give the folder that holds the model, or a PaddleNLP model's YAML"
+        )
     if not (isinstance(name, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)):
         raise FileNotFoundError(f"the model folder {path} does not exist")
     import huggingface_hub  # Slow to import, and folders do not need it.
@@ -63,15 +68,37 @@ def find_folder(name: str | os.PathLike[str]) -> Path:
         ) from error
 
 
-def read_checkpoint(folder: Path) -> Checkpoint:
-    if (folder / _ft_folder.SETTINGS).exists():
-        return _ft_folder.load(folder)
-    if (folder / "config.json").exists():
-        config = Config(folder / "config.json")
+def find_model(name: str | os.PathLike[str]) -> Path:
+    """A folder, or the YAML of a PaddleNLP training run."""
+    path = Path(name).expanduser()
+    if path.suffix.lower() not in YAML_SUFFIXES:
+        return find_folder(name)
+    if not path.exists():
+        raise FileNotFoundError(f"the YAML {path} does not exist")
+    return path
+
+
+def refuse_settings(location: Path, settings: Mapping[str, Any]) -> None:
+    for name in settings:
+        raise TypeError(
+            f"load takes no {name!r} for {location}: only a PaddleNLP checkpoint takes "
+            "vocabularies, special tokens and its YAML's settings"
+        )
+
+
+def read_checkpoint(location: Path, **settings: Any) -> Checkpoint:
+    if (location / _ft_folder.SETTINGS).exists():
+        refuse_settings(location, settings)
+        return _ft_folder.load(location)
+    if (location / "config.json").exists():
+        refuse_settings(location, settings)
+        config = Config(location / "config.json")
         return _FAMILIES[config.choice("model_type", _FAMILIES)](config)
-    if any(folder.glob("*.pdparams")):
-        return _paddlenlp.load(folder)
+    if location.is_file() or any(location.glob("*.pdparams")):
+        return _paddlenlp.load(location, settings)
+    yamls = [path for at in ("", "configs/") for path in sorted(location.glob(f"{at}*.yaml"))]
     raise FileNotFoundError(
-        f"{folder} holds no model: it needs a config.json (Hugging Face), a config.ini "
-        "(FasterTransformer), or a .pdparams file and its YAML (PaddleNLP)"
+        f"{location} holds no model: it needs a config.json (Hugging Face), a config.ini "
+        "(FasterTransformer), or a .pdparams file and its YAML (PaddleNLP). For a PaddleNLP "
+        f"training run, give the path of its YAML{f', such as {yamls[0]}' if yamls else ''}"
     )

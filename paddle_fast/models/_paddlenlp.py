@@ -1,8 +1,8 @@
-"""A PaddleNLP translation folder: a YAML, a .pdparams file and, for text, vocabularies."""
+"""A PaddleNLP translation model: a YAML, a .pdparams file and, for text, vocabularies."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,9 @@ from ._checkpoint import Checkpoint, Profile
 from ._config import Config
 from ._description import Record
 from ._pdparams import read_pdparams
-from ._tokenizers import WordTokenizer, read_words
+from ._tokenizers import WordTokenizer
+from ._training_run import RunConfig, find_checkpoint, find_vocabularies, read_config
+from ._vocabulary import SpecialIds, read_vocabulary, special_ids, stated_ids
 
 # The values of decoding_strategy, in a YAML and in the layers.
 BEAM_RULES = {"beam_search": "v1", "beam_search_v2": "v2"}
@@ -35,38 +37,10 @@ def sampling_cuts(topk: Any, topp: Any, named: Callable[[str], str] = str) -> tu
     return top_k, top_p or 1.0
 
 
-def _only_file(folder: Path, usual: str, *patterns: str) -> Path:
-    found = sorted(path for pattern in patterns for path in folder.glob(pattern))
-    if folder / usual in found:
-        return folder / usual
-    if not found:
-        raise FileNotFoundError(f"{folder} has no {usual}")
-    if len(found) > 1:
-        names = ", ".join(path.name for path in found)
-        raise ValueError(f"{folder} holds {names}; keep one of them, or name one {usual}")
-    return found[0]
-
-
-def _read_vocabulary(path: Path, size: int) -> list[str]:
-    words = read_words(path)
-    while len(words) > size and not words[-1]:
-        words.pop()
-    if len(words) > size:
-        raise ValueError(
-            f"{path} has {len(words)} lines, but the checkpoint has only {size} tokens"
-        )
-    return words
-
-
-def fit_position_tables(tensors: dict[str, np.ndarray], length: int, width: int) -> None:
-    """The tables are never trained, so one of another length is simply computed again."""
-    for name in (t.SOURCE_POSITIONS, t.TARGET_POSITIONS):
-        tensors[name] = t.fitted_positions(tensors.get(name), length, width)
-
-
 def _stacks(config: Config) -> tuple[list[Record], list[Record]]:
     width = config.size("d_model", 512)
-    heads = config.divisor("n_head", "d_model", width, 8)
+    # No weight shows the number of heads, so a wrong default would pass unnoticed.
+    heads = config.divisor("n_head", "d_model", width)
     layer = t.LayerSettings(
         width,
         heads,
@@ -84,17 +58,19 @@ def _stacks(config: Config) -> tuple[list[Record], list[Record]]:
     return stack("encoder", layer), stack("decoder", replace(layer, cross_heads=heads))
 
 
-def _tokenizer(config: Config, profile: Profile, bos_id: int) -> WordTokenizer | None:
-    folder = config.path.parent
-    paths = [folder / f"{side}_vocab.txt" for side in ("src", "trg")]
-    if not any(path.exists() for path in paths):
-        paths = [folder / "vocab.txt"] * 2
-        if not paths[0].exists():
-            return None
-    source = _read_vocabulary(paths[0], profile.source_vocabulary)
-    target = _read_vocabulary(paths[1], profile.vocabulary)
-    unk_id = config.token("unk_idx", min(len(source), len(target)), 2)
-    return WordTokenizer(source, target, bos_id, profile.defaults["eos_token_id"], unk_id)
+def _words(
+    config: RunConfig, checkpoint: Path, embeddings: list[np.ndarray], shared: bool
+) -> tuple[SpecialIds, WordTokenizer | None]:
+    rows = [len(embedding) for embedding in embeddings]
+    if (paths := find_vocabularies(config, checkpoint)) is None:
+        return stated_ids(config, *rows), None
+    source, target = (read_vocabulary(*both, config) for both in zip(paths, rows, strict=True))
+    if shared and source.words != target.words:
+        raise ValueError(
+            f"{source.path} and {target.path} differ; with weight_sharing they must be the same"
+        )
+    ids = special_ids(config, source, target, embeddings[0])
+    return ids, WordTokenizer(source.words, target.words, ids.bos, ids.eos, ids.unk)
 
 
 def _strategy(config: Config) -> tuple[str, dict[str, Any]]:
@@ -108,9 +84,11 @@ def _strategy(config: Config) -> tuple[str, dict[str, Any]]:
     return "v1", {"do_sample": True, "num_beams": 1, "top_k": top_k, "top_p": top_p}
 
 
-def load(folder: Path) -> Checkpoint:
-    config = Config(_only_file(folder, "transformer.yaml", "*.yaml", "*.yml"))
-    path = _only_file(folder, "transformer.pdparams", "*.pdparams")
+def load(location: Path, settings: Mapping[str, Any]) -> Checkpoint:
+    """`location` is a folder or a YAML, and `settings` outrank the YAML's."""
+    config = read_config(location, settings)
+    stacks = _stacks(config)
+    path = find_checkpoint(config, location.is_dir())
     tensors = read_pdparams(path)
     for name in (t.SOURCE_EMBEDDING, t.TARGET_EMBEDDING):
         if name not in tensors or tensors[name].ndim != 2:
@@ -118,24 +96,30 @@ def load(folder: Path) -> Checkpoint:
                 f"{path} lacks the matrix {name}, so it is not a PaddleNLP Transformer"
             )
     # The scripts overwrite the YAML's vocabulary sizes, and build the model one position longer.
-    source, target = len(tensors[t.SOURCE_EMBEDDING]), len(tensors[t.TARGET_EMBEDDING])
-    positions = config.size("max_length", 256) + 1
-    fit_position_tables(tensors, positions, config.size("d_model", 512))
+    embeddings = [tensors[t.SOURCE_EMBEDDING], tensors[t.TARGET_EMBEDDING]]
+    source, target = map(len, embeddings)
+    positions, width = config.size("max_length", 256) + 1, config.size("d_model", 512)
+    for name in (t.SOURCE_POSITIONS, t.TARGET_POSITIONS):
+        tensors[name] = t.fitted_positions(tensors.get(name), positions, width)
     shared = config.flag("weight_sharing", True)
+    if shared and not np.array_equal(embeddings[0], embeddings[1], equal_nan=True):
+        raise ValueError(
+            f"{config.name('weight_sharing')} is true, or left out, but the two embeddings in "
+            f"{path} differ; set it to false"
+        )
+    ids, tokenizer = _words(config, path, embeddings, shared)
 
     rule, sampling = _strategy(config)
     fused = config.get("decoding_strategy", None) is not None
-    bos_id = config.token("bos_idx", target, 0)
-    pad_id = config.token("pad_idx", min(source, target), bos_id)
     profile = Profile(
         rule=rule,
         source_vocabulary=source,
         vocabulary=target,
-        start_id=bos_id,
-        pad_id=pad_id,
+        start_id=ids.bos,
+        pad_id=ids.pad,
         max_positions=positions,
         defaults={
-            "eos_token_id": config.token("eos_idx", target, 1),
+            "eos_token_id": ids.eos,
             "num_beams": config.size("beam_size", 4),
             "num_return_sequences": config.size("n_best", 1),
             "max_new_tokens": config.size("max_out_len", 256),
@@ -145,7 +129,7 @@ def load(folder: Path) -> Checkpoint:
         },
         relative_length=(fused or rule == "v2") and config.flag("use_rel_len", False),
     )
-    records = t.translation_model(*_stacks(config), (source, target), positions, shared, pad_id)
+    records = t.translation_model(*stacks, (source, target), positions, shared, ids.pad)
     return Checkpoint(
-        records, tensors, [t.SOURCE_EMBEDDING], profile, _tokenizer(config, profile, bos_id)
+        records, tensors, [t.SOURCE_EMBEDDING, *t.SCRIPT_POSITIONS], profile, tokenizer
     )

@@ -1,0 +1,101 @@
+"""A PaddleNLP model's vocabularies, checked against its embeddings, and its special ids."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import _checks
+from ._config import Config
+from ._tokenizers import read_words
+
+# The usual spellings. The first three roles are in the order of the YAML's special_token.
+_USUAL = {
+    "bos": ["<s>", "<bos>", "[BOS]"],
+    "eos": ["<e>", "</s>", "<eos>", "[EOS]"],
+    "unk": ["<unk>", "<UNK>", "[UNK]"],
+    "pad": ["<pad>", "<PAD>", "[PAD]", "<blank>"],
+}
+
+
+class SpecialIds(NamedTuple):
+    bos: int
+    eos: int
+    unk: int
+    pad: int
+
+
+class Vocabulary(NamedTuple):
+    path: Path
+    words: list[str]
+
+
+def read_vocabulary(path: Path, rows: int, config: Config) -> Vocabulary:
+    """The scripts round its length up to a multiple of pad_factor, to get the embedding's rows."""
+    words, factor = read_words(path), config.size("pad_factor", 8)
+    while len(words) > rows and not words[-1]:
+        words.pop()
+    if rows not in (len(words), -(-len(words) // factor) * factor):
+        raise ValueError(
+            f"{path} has {len(words)} lines, but the checkpoint's embedding has {rows} rows; the "
+            f"lines must be as many, or round up to that with pad_factor, which is {factor}"
+        )
+    return Vocabulary(path, words)
+
+
+def stated_ids(config: Config, source_rows: int, target_rows: int) -> SpecialIds:
+    """For a model without a vocabulary, which takes ids."""
+    for role in _USUAL:
+        if config.get(f"{role}_token", None) is not None:
+            raise ValueError(f"{config.name(f'{role}_token')} needs a vocabulary; give vocab_file")
+    bos, both = config.token("bos_idx", target_rows, 0), min(source_rows, target_rows)
+    eos = config.token("eos_idx", target_rows, 1)
+    return SpecialIds(bos, eos, 0, config.token("pad_idx", both, bos))
+
+
+def _spellings(role: str, config: Config, words: list[str]) -> list[str]:
+    """Those that the vocabulary has, the likeliest first."""
+    if (named := config.get(f"{role}_token", None)) is not None:
+        if _checks.text(config.name(f"{role}_token"), named) not in words:
+            raise ValueError(
+                f"{config.name(f'{role}_token')} is {named!r}, which the vocabulary lacks"
+            )
+        return [named]
+    listed = _checks.sequence(config.name("special_token"), config.get("special_token", []))
+    place = list(_USUAL).index(role)
+    others = {word for other, usual in _USUAL.items() if other != role for word in usual}
+    # The YAML's id may be stale, so it counts last, and only if its word looks like a special one.
+    index = _checks.integer(config.name(f"{role}_idx"), config.get(f"{role}_idx", len(words)))
+    numbered = [word for word in words[index : index + 1] if re.fullmatch(r"<.+>|\[.+\]", word)]
+    candidates = [*listed[place : place + 1], *_USUAL[role], *numbered]
+    return [word for word in candidates if word in words and word not in others]
+
+
+def special_ids(
+    config: Config, source: Vocabulary, target: Vocabulary, embedding: np.ndarray
+) -> SpecialIds:
+    """By their spellings, since the YAML keeps its ids whatever vocabulary training was given."""
+    tokens: dict[str, str] = {}
+    for role, usual in _USUAL.items():
+        found = _spellings(role, config, source.words)
+        if role == "pad" and config.get("pad_token", None) is None:
+            # Training leaves the pad's row at zero, unless the projection shares it.
+            found.append(tokens["bos"])
+            found.sort(key=lambda word: bool(embedding[source.words.index(word)].any()))
+        if not found:
+            raise ValueError(
+                f"{source.path} has no {usual[0]}; if no line is missing, name its {role} token "
+                f"as {role}_token, or with --{role}-token"
+            )
+        tokens[role] = found[0]
+    ids = SpecialIds(*map(source.words.index, tokens.values()))
+    for token, index in zip(tokens.values(), ids, strict=True):
+        if target.words[index : index + 1] != [token]:
+            raise ValueError(
+                f"{token} is line {index + 1} of {source.path}, but not of {target.path}; the "
+                "model has one id for it"
+            )
+    return ids
