@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -68,6 +69,13 @@ def main() -> None:
                 outputs[name].append(made)
             time.sleep(0.25)  # Lets idle threads stop spinning.
 
+    checks = []
+    for _ in range(SENTENCES):
+        model(source)  # Leaves the processor's caches as a real call finds them.
+        started = time.perf_counter()
+        model._model()
+        checks.append(time.perf_counter() - started)
+
     speeds = {name: sum(map(len, outputs[name])) / seconds[name] for name in engines}
     plain = next(iter(engines))
     print(f"Transformer-base; {processor()}, {threads} threads; Paddle {paddle.__version__}")
@@ -83,6 +91,8 @@ def main() -> None:
             for name, speed in speeds.items()
         ],
     )
+    check, call = statistics.median(checks), seconds["FasterDecoder"] / SENTENCES
+    print(f"Checking the weights for changes: {1e3 * check:.1f} ms, {check / call:.1%} of a call")
 
 
 if __name__ == "__main__":
