@@ -23,7 +23,7 @@ def export(model: str, folder: Path) -> None:
 
 
 def make_predictor(folder: Path) -> inference.Predictor:
-    # Under another build of Paddle, loading the op library would kill the process.
+    # The op library fits one build of Paddle, and this message can name it.
     built_for = json.loads((folder / "paddle_fast.json").read_text())["paddle_build"]
     kind = f"cuda{paddle.version.cuda()}" if paddle.is_compiled_with_cuda() else "cpu"
     if built_for != f"{paddle.version.full_version}-{kind}-{paddle.version.commit[:12]}":

@@ -1,9 +1,13 @@
-"""What every later release must keep. Add to tests/data/public.txt, and change nothing there."""
+"""What every later release must keep: the names that the docs show, and the stored formats.
+
+A change to a line of tests/data/public.txt that breaks a program needs a step in CHANGELOG.md.
+"""
 
 import argparse
 import dataclasses
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +23,9 @@ from . import tiny
 DATA = Path(__file__).parent / "data"
 # `paddle-fast export` of the tiny model at float16, under Paddle 3.3, without the op library.
 FORMAT_1 = DATA / "exported-format-1"
+PUBLIC = (DATA / "public.txt").read_text()
+PAGES = [DATA.parents[1] / "README.md", *DATA.parents[1].glob("docs/*.md")]
+DOCS = "\n".join(page.read_text("utf-8") for page in PAGES)
 BEAM = tiny.CASES["beam"]["v1_beam4"]
 
 
@@ -53,11 +60,30 @@ def public():
     (commands,) = (a for a in _cli._parser()._actions if isinstance(a, argparse._SubParsersAction))
     for command, parser in commands.choices.items():
         flags = (flag for a in parser._actions for flag in a.option_strings or [a.metavar])
-        yield f"paddle-fast {command} {' '.join(sorted(flags))}"
+        yield " ".join(["paddle-fast", command, *sorted(set(flags) - {"-h", "--help"})])
 
 
 def test_public_names_and_signatures():
-    assert list(public()) == (DATA / "public.txt").read_text().splitlines()
+    assert list(public()) == PUBLIC.splitlines()
+
+
+def words(text):
+    """A flag is the name of its option or keyword, with hyphens."""
+    return {word.replace("-", "_") for word in re.findall(r"[A-Za-z_][\w-]*", text)}
+
+
+def test_every_kept_name_is_in_the_docs():
+    without_defaults = re.sub(r"=[^,)\n]*", "", PUBLIC)
+    assert words(without_defaults) - words(DOCS) == {"__call__"}
+
+
+def test_every_name_in_the_docs_is_kept():
+    imported = re.findall(r"from paddle_fast import ([\w, ]+)", DOCS)
+    commands = re.findall(r"paddle-fast (?:translate|generate|export|build)\b([^`\n]*)", DOCS)
+    flags = re.findall(r"--[\w-]+", " ".join(commands))
+    shown = words(" ".join([*re.findall(r"\bpf\.(\w+)", DOCS), *imported, *flags]))
+    assert len(shown) > 15
+    assert shown - words(PUBLIC) == set()
 
 
 def test_every_module_is_private():
