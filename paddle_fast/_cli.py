@@ -26,7 +26,7 @@ _OF_A_TRAINING_RUN = {
     "bos_token": ("TOKEN", "default: <s>"),
     "eos_token": ("TOKEN", "default: <e> or </s>"),
     "unk_token": ("TOKEN", "default: <unk>"),
-    "pad_token": ("TOKEN", "default: <pad> if the vocabulary has it, or else the bos token"),
+    "pad_token": ("TOKEN", "default: <pad>, or the bos token if training did without it"),
 }
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import paddle
 
 from . import _checks, _ranks
+from ._names import right_name, unknown
 from ._tensors import to_tensor
 from .generation import _decoding, _inputs, _options, _stream
 from .generation._conversation import Conversation
@@ -136,6 +137,10 @@ def load(
     threads = None if threads is None else _checks.integer("threads", threads, 1)
     split = _ranks.find_split(tensor_parallel=tensor_parallel, pipeline_parallel=pipeline_parallel)
     place = _ranks.own_place(device)
+    own = ["precision", "device", "threads", "tensor_parallel", "pipeline_parallel"]
+    for key in settings:
+        if right_name(key, own):
+            raise TypeError(unknown("load", key, own))
     settings.update(vocab_file=vocab_file, src_vocab=src_vocab, trg_vocab=trg_vocab)
     settings = {key: value for key, value in settings.items() if value is not None}
     folder = find_model(name)

@@ -10,9 +10,9 @@ from typing import Any, TypeVar, cast
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-# Each line has the names of one setting.
+# Each line has names of one setting.
 _OF_A_SEARCH = """
-    beam_size num_beams beam_width beams
+    beam_size num_beams beam_width beams beam
     topk top_k
     topp top_p
     max_out_len max_new_tokens max_dec_len max_output_length max_len
@@ -20,6 +20,7 @@ _OF_A_SEARCH = """
     rel_len use_rel_len
     diversity_rate beam_search_diversity_rate diversity_penalty
     decoding_strategy decode_strategy beam_search_version
+    decoding_strategy do_sample
     n_best num_return_sequences nbest
     bos_id bos_idx bos_token_id start_id
     eos_id eos_idx eos_token_id end_id
@@ -33,29 +34,34 @@ _OF_A_MODEL = """
     n_layer num_layers n_layers num_layer num_hidden_layers
     num_encoder_layers encoder_layers
     num_decoder_layers decoder_layers
-    max_length max_position_embeddings max_positions
-    normalize_before norm_first pre_norm prenorm
-    activation activation_function hidden_act act
+    max_length max_position_embeddings max_positions max_len
+    normalize_before norm_first pre_norm pre_layer_norm encoder_normalize_before
+    normalize_before decoder_normalize_before
+    activation activation_function activation_type activation_fn hidden_act act act_fn
     weight_sharing tie_word_embeddings tie_weights share_embeddings
     use_fp16_decoding use_fp16_decoder
     decoding_lib decoder_lib
 """
 _SYNONYMS = [line.split() for line in (_OF_A_SEARCH + _OF_A_MODEL).splitlines()]
 
-SEARCH_NAMES = frozenset(_OF_A_SEARCH.split())
+# What a user may expect a search to read, whether or not a class has it.
+_ELSEWHERE = "temperature min_length min_new_tokens repetition_penalty output_time_major"
+SEARCH_NAMES = frozenset((_OF_A_SEARCH + _ELSEWHERE).split())
 
 
 def right_name(name: str, known: Collection[str]) -> str | None:
-    """The one of `known` that `name` stands for, if there is one."""
-    plain = name.lower().replace("-", "_")
-    same = [other for group in _SYNONYMS if plain in group for other in group if other in known]
-    return next(iter(same + difflib.get_close_matches(plain, known, 1, 0.85)), None)
+    """Those of `known` that `name` may stand for, quoted for a message."""
+    spellings = {*known, *(other for group in _SYNONYMS for other in group)}
+    for near in difflib.get_close_matches(name.lower().replace("-", "_"), spellings, 1, 0.85):
+        same = [other for group in _SYNONYMS if near in group for other in group if other in known]
+        return " or ".join(map(repr, dict.fromkeys([near] if near in known else same))) or None
+    return None
 
 
 def unknown(owner: str, name: str, known: Collection[str]) -> str:
     """The message for a name that `owner` does not have."""
     if right := right_name(name, known):
-        return f"{owner} has no setting {name!r}; its name is {right!r}"
+        return f"{owner} has no setting {name!r}; its name is {right}"
     if right_name(name, ["topk", "topp", "decoding_strategy"]) and "beam_size" in known:
         return (
             f"{owner} has no setting {name!r}; it searches by beam, and FasterTransformer samples"

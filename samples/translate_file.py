@@ -7,6 +7,7 @@ The text is split into BPE pieces already, and stays so. Each line gives `n_best
 """
 
 import argparse
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +40,8 @@ def read_flags() -> argparse.Namespace:
     add("--device", help="cpu or gpu; default: a GPU if Paddle has one")
     add("--use_fp16_decoding", action="store_true")
     add("--decoding_lib", help="an op library from `paddle-fast build`")
-    for name in ("without_ft", "benchmark"):
-        add(f"--{name}", action="store_true", help="accepted; the translations are the same")
+    add("--without_ft", action="store_true", help="only makes beam search v1 ignore use_rel_len")
+    add("--benchmark", action="store_true", help="accepted; the translations are the same")
     flags = parser.parse_args()
     if not (flags.test_file or flags.data_dir):
         parser.error("give --test_file, or --data_dir with -s and -t")
@@ -53,23 +54,32 @@ def read_flags() -> argparse.Namespace:
 
 def main() -> None:
     flags = read_flags()
-    if flags.decoding_lib:
-        pf.load_ops(flags.decoding_lib)
-    settings = {name: getattr(flags, name) for name in " ".join(SETTINGS.values()).split()}
-    precision = "float16" if flags.use_fp16_decoding else "auto"
-    model = pf.load(flags.config, precision, flags.device, **settings)
     stored = yaml.safe_load(flags.config.read_text("utf-8-sig"))
 
     def setting(name: str, default: Any) -> Any:
-        values = getattr(flags, name), stored.get(name), default
+        values = getattr(flags, name, None), stored.get(name), default
         return next(value for value in values if value not in (None, "None"))
+
+    if (size := setting("infer_batch_size", 8)) < 1:
+        raise SystemExit(f"the batch size is {size}; it must be at least 1")
+    if not flags.without_ft:  # predict.py then makes a fused class, in which use_rel_len acts.
+        version = setting("beam_search_version", "v1")
+        strategy = "beam_search" if version == "v1" else f"beam_search_{version}"
+        flags.decoding_strategy = setting("decoding_strategy", strategy)
+    try:
+        pf.load_ops(flags.decoding_lib)
+    except RuntimeError as error:  # Scripts still name PaddleNLP's own library.
+        warnings.warn(f"{error}; building one instead", stacklevel=1)
+    settings = {name: getattr(flags, name) for name in " ".join(SETTINGS.values()).split()}
+    precision = "float16" if flags.use_fp16_decoding else "auto"
+    model = pf.load(flags.config, precision, flags.device, **settings)
 
     source, target = setting("src_lang", "en"), setting("trg_lang", "de")
     path = (flags.test_file or [flags.data_dir / f"test.{source}-{target}.{source}"])[0]
     with open(path, encoding="utf-8-sig") as file:
         lines = list(file)
     # In the file's order, since use_rel_len counts from the longest line of a batch.
-    size, output = setting("infer_batch_size", 8), []
+    output = []
     for first in range(0, len(lines), size):
         for best in model.generate(lines[first : first + size]).texts or []:
             output += best

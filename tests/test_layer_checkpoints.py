@@ -101,6 +101,30 @@ def test_a_few_tuned_weights_load_with_a_warning():
     np.testing.assert_array_equal(model.state_dict()[name].numpy(), STATE[name])
 
 
+def test_weights_of_another_part_are_returned_with_a_warning():
+    model = blank(pf.FasterTransformer)
+    with pytest.warns(UserWarning, match="belong to no part"):
+        left = model.set_state_dict({**STATE, "decoding_linear.bias": np.zeros(60)})
+    assert left == ([], ["decoding_linear.bias"])
+    assert decode(model) == BEAM["hypotheses"]
+
+
+def test_load_dict_in_a_static_program():
+    paddle.enable_static()
+    try:
+        main, startup = paddle.static.Program(), paddle.static.Program()
+        with paddle.static.program_guard(main, startup):
+            model = blank(pf.TransformerGenerator)
+            ids = model(paddle.static.data("src_word", [None, None], "int64"))
+        executor = paddle.static.Executor()
+        executor.run(startup)
+        model.load_dict(STATE)
+        (found,) = executor.run(main, {"src_word": tiny.SOURCES}, [ids])
+    finally:
+        paddle.disable_static()
+    assert hypotheses(found) == BEAM["hypotheses"]
+
+
 @pytest.mark.parametrize("version", ["v1", "v2"])
 def test_export_script(version, tmp_path):
     model = blank(pf.InferTransformerModel, beam_search_version=version)

@@ -72,6 +72,9 @@ def test_assigned_settings_act():
         (faster_transformer, "beam_size", 0, "beam_size is 0"),
         (faster_transformer, "topk", 10, "no effect on beam search v1"),
         (faster_transformer, "num_beams", 2, "its name is 'beam_size'"),
+        (faster_transformer, "beam_sise", 2, "its name is 'beam_size'"),
+        (faster_transformer, "temperature", 0.5, "no setting 'temperature'"),
+        (faster_transformer, "activation", "gelu", "was built with 'relu'"),
         (faster_transformer, "eos_id", 2, "was built with 1"),
         (faster_transformer, "use_fp16_decoding", True, "was built with False"),
         (generator, "topk", 10, "FasterTransformer samples"),
@@ -84,6 +87,23 @@ def test_assignment_that_cannot_act_is_refused(make, name, value, message):
     with pytest.raises((AttributeError, ValueError), match=message):
         setattr(model, name, value)
     stacks.assert_close(model(SOURCES), before, 0)
+
+
+def test_generator_has_the_settings_of_the_model_that_it_holds():
+    model = generator(output_time_major=False)
+    model.transformer = faster_transformer(beam_size=2)
+    model.beam_size = 3
+    assert model(SOURCES).shape[::2] == [len(SOURCES), 3]
+
+
+def test_subclass_keeps_its_own_attributes_and_search():
+    class Wider(pf.InferTransformerModel):
+        def beam_search_v2(self, src_word, beam_size, *rest):
+            self._alpha, self.top_k = 1.0, 3
+            return super().beam_search_v2(src_word, beam_size + 1, *rest)
+
+    model = Wider(**tiny.ARGUMENTS, max_out_len=2, beam_search_version="v2")
+    assert (model(SOURCES).shape[2], model.alpha) == (5, 0.6)
 
 
 def test_setting_that_a_graph_holds_is_refused():
@@ -126,6 +146,7 @@ def negate(layer):
         (lambda m: negate(m.src_pos_embedding.pos_encoder), "pos_encoder has a forward hook"),
         (lambda m: negate(m.transformer), "transformer has a forward hook"),
         (lambda m: negate(m.decoding), "decoding has a forward hook"),
+        (lambda m: setattr(m.decoding, "forward", abs), "decoding is a .* its own forward"),
         (lambda m: nn.utils.weight_norm(m.trg_word_embedding.word_embedding), "embedding has a"),
         (lambda m: setattr(m.trg_word_embedding, "word_embedding", Adapted(60, 64)), "own forward"),
         (lambda m: setattr(m, "src_word_embedding", nn.Embedding(60, 64)), "be a WordEmbedding"),

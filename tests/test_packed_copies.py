@@ -57,7 +57,7 @@ def trained():
     return loaded(max_out_len=3)
 
 
-@pytest.mark.filterwarnings("ignore:Skip loading", "ignore:the state dict lacks")
+@pytest.mark.filterwarnings("ignore:Skip loading", "ignore:.*keep their values")
 @pytest.mark.parametrize("write", WRITES)
 def test_one_element_is_noticed(trained, write):
     model = copy.deepcopy(trained)

@@ -24,6 +24,7 @@ def run(sample, *arguments):
 def test_translate_file(tmp_path):
     out, folder = tmp_path / "out", tmp_path / "model"
     settings = {"init_from_params": str(folder), "output_file": str(out), "infer_batch_size": 5}
+    settings.update(use_rel_len=True, max_out_len=4)
     tiny.write_folder(folder, n_best=3, pad_factor=4, device="gpu", **settings)
     (folder / "vocab.txt").write_text("\n".join(tiny.WORDS[:-1]))  # pad_factor makes up the last.
     rows = [i for i, row in enumerate(tiny.ROWS) if 59 not in row]
@@ -33,6 +34,7 @@ def test_translate_file(tmp_path):
         "translate_file.py",
         *("--config", folder / "transformer.yaml", "--test_file", tmp_path / "in"),
         *("--vocab_file", folder / "vocab.txt", "--unk_token", "<unk>", "--eos_token", "<e>"),
+        *("--decoding_lib", "libdecoding_op.so"),
     )
     expected = [
         tiny.text(ids).replace(tiny.WORDS[59], "<unk>") for i in rows for ids in BEAM[i][:3]

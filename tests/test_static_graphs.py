@@ -110,6 +110,14 @@ def test_forced_prefix_and_input_names(tmp_path):
     ]
 
 
+def test_forced_prefix_in_the_plain_layout(tmp_path):
+    def inputs(rng, batch, length):
+        return *sources(rng, batch, length), *sources(rng, batch, 3)
+
+    model = generator(use_ft=False, beam_search_version="v2")
+    assert_every_form_equals(model, [IDS, IDS], inputs, tmp_path)
+
+
 class TwoModels(nn.Layer):
     def __init__(self):
         super().__init__()

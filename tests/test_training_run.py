@@ -90,7 +90,23 @@ def test_stale_ids_and_sizes_yield(tmp_path):
 def test_special_tokens_of_other_spellings(tmp_path):
     config, vocabulary = tiny.write_run(tmp_path)
     write_words(vocabulary, ["<go>", "END", *tiny.WORDS[2:]])
-    assert translations(config, vocab_file=vocabulary, eos_token="END") == EXPECTED
+    assert translations(config, vocab_file=vocabulary) == EXPECTED
+    write_words(vocabulary, ["start", "stop", *tiny.WORDS[2:]])
+    assert translations(config, vocab_file=vocabulary, bos_idx=0, eos_token="stop") == EXPECTED
+
+
+def test_special_spellings_as_ordinary_words(tmp_path):
+    config, vocabulary = tiny.write_run(tmp_path)
+    write_words(vocabulary, ["<s>", "</s>", *tiny.WORDS[2:58], "<e>", "<pad>"])
+    found = pf.load(config, vocab_file=vocabulary, pad_token="<s>").generate(tiny.ROWS).sequences
+    assert found == [row[:1] for row in tiny.CASES["beam"]["v1_beam4"]["hypotheses"]]
+
+
+def test_vocabulary_that_the_yaml_names_outranks_one_beside_the_checkpoint(tmp_path):
+    config, _ = tiny.write_run(tmp_path, vocab_file="vocab_all.bpe.60")
+    other = [*tiny.WORDS[:3], *reversed(tiny.WORDS[3:])]
+    write_words(tmp_path / "trained_models/step_final/vocab.txt", other)
+    assert translations(config) == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -99,6 +115,7 @@ def test_special_tokens_of_other_spellings(tmp_path):
         (tiny.WORDS[:40], {}, "has 40 lines, but the checkpoint's embedding has 60 rows"),
         (tiny.WORDS[1:], {}, "has 59 lines"),
         (tiny.WORDS[1:], {"pad_factor": 4}, "has no <s>; if no line is missing"),
+        (["", *tiny.WORDS[:-1]], {}, "starts with a blank line"),
         ([*tiny.WORDS, "more"], {}, "has 61 lines"),
         (tiny.WORDS, {"pad_token": "<pad>"}, "pad_token is '<pad>', which the vocabulary lacks"),
     ],
@@ -116,6 +133,8 @@ def test_vocabulary_that_does_not_fit(tmp_path, words, settings, message):
         ({"n_head": None, "num_heads": 4}, "'num_heads'; its name is 'n_head'"),
         ({"num_beams": 2}, "'num_beams'; its name is 'beam_size'"),
         ({"normalise_before": False}, "its name is 'normalize_before'"),
+        ({"act_fn": "gelu"}, "its name is 'activation'"),
+        ({"max_len": 9}, "its name is 'max_out_len' or 'max_length'"),
         ({"rel_len": True}, "its name is 'use_rel_len'"),
     ],
 )
@@ -125,9 +144,20 @@ def test_missing_and_misnamed_settings(tmp_path, settings, message):
         pf.load(config)
 
 
-def test_misnamed_keyword(tmp_path):
-    with pytest.raises(TypeError, match="no setting 'vocab_files'; its name is 'vocab_file'"):
-        pf.load(tiny.write_run(tmp_path)[0], vocab_files="words")
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"vocab_files": "words"}, "no setting 'vocab_files'; its name is 'vocab_file'"),
+        ({"precison": "int8"}, "its name is 'precision'"),
+        ({"topk": 10}, "topk would have no effect"),
+        ({"decoding_strategy": "sampling", "beam_size": 2}, "beam_size would have no effect"),
+        ({"n_best": 5}, "n_best is 5; it must be from 1 to 4"),
+        ({"pad_token": "<pad>"}, "it needs a vocabulary"),
+    ],
+)
+def test_keyword_that_would_not_act(tmp_path, settings, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        pf.load(tiny.write_run(tmp_path)[0], **settings)
 
 
 def test_embeddings_that_differ_are_not_taken_as_shared(tmp_path):

@@ -22,6 +22,7 @@ class InferTransformerDecoding(HasSettings, FusedLayer):
     """It shares the parameters of the four layers, never changes them, and adds no state keys."""
 
     _SETTINGS = FUSED_SETTINGS
+    _NAME_START = "_"
 
     @names_keywords
     def __init__(

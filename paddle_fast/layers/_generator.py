@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from .. import _checks
 from .._names import names_keywords
 from ..ops._calls import Tensor
 from ..ops._tracing import untranslated
@@ -80,9 +79,17 @@ class TransformerGenerator(HasSettings, TakesCheckpoints):
                 normalize_before=normalize_before,
                 **common,
             )
-        self._search = self.transformer._search
-        self._search.output_time_major = _checks.flag("output_time_major", output_time_major)
-        self._fix(**self.transformer._fixed, use_ft=use_ft)
+        self.output_time_major = output_time_major
+        self._fix(use_ft=use_ft)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The settings are those of whichever model it holds."""
+        super().__setattr__(name, value)
+        if name == "transformer" and isinstance(value, TranslationModel):
+            if "_search" in vars(self):
+                value._search.assign("output_time_major", self.output_time_major)
+            self._search = value._search
+            self._fix(**value._fixed)
 
     def load(self, path: Path | None = None, state_dict: Mapping[str, Any] | None = None) -> None:
         """Loads a TransformerModel's .pdparams file, or its state dict."""

@@ -90,18 +90,22 @@ class InferTransformerModel(TranslationModel):
         )
         self._start(LayerWeights("float16" if use_fp16_decoding else "auto"), None)
 
-    def _after_bos(self, ids: Tensor, src_word: Tensor) -> Tensor:
-        return paddle.concat([ids[:, :, :1] * 0 + self.bos_id, ids], 2).astype(src_word.dtype)
-
     @untranslated
     def forward(self, src_word: Tensor, trg_word: Tensor | None = None) -> Tensor:
         """From ids [B, S] to ids [B, T, K], best beam first. v2's start with BOS.
 
         Both inputs are padded with `pad_id`. `trg_word` [B, P] is a prefix to force.
         """
-        ids = self._decode(self._search, src_word, trg_word).ids
-        v1 = self.beam_search_version == "v1"
-        ids = ids.astype("int64") if v1 else self._after_bos(ids, src_word)
+        if self.beam_search_version == "v1":
+            ids = self._decode(self._search, src_word, trg_word).ids.astype("int64")
+        else:
+            lengths = None
+            if trg_word is not None:
+                lengths = (
+                    (require_tensor("trg_word", trg_word) != self.pad_id).astype("int32").sum(-1)
+                )
+            search = self.beam_size, self.max_out_len, self.alpha
+            ids, _ = self.beam_search_v2(src_word, *search, trg_word, lengths)
         return ids.transpose([2, 0, 1] if self.output_time_major else [0, 2, 1])
 
     @untranslated
@@ -129,8 +133,15 @@ class InferTransformerModel(TranslationModel):
         if trg_word is not None and trg_length is not None:
             ones = paddle.ones_like(require_tensor("trg_word", trg_word))
             lengths = require_tensor("trg_length", trg_length).astype(ones.dtype).reshape([-1, 1])
+            rows = lengths.shape[0], ones.shape[0]
+            if len(ones.shape) != 2 or (rows[0] != rows[1] and -1 not in rows):
+                raise ValueError(
+                    f"trg_word and trg_length have the shapes {trg_word.shape} and "
+                    f"{trg_length.shape}; they must be [B, P] and [B]"
+                )
             trg_word = paddle.where(ones.cumsum(1).astype(ones.dtype) <= lengths, trg_word, -ones)
             search.prefix_pad_id = -1
         decoded = self._decode(search, src_word, trg_word)
         self._search.traced |= search.traced
-        return self._after_bos(decoded.ids, src_word), decoded.scores
+        ids = paddle.concat([decoded.ids[:, :, :1] * 0 + self.bos_id, decoded.ids], 2)
+        return ids.astype(src_word.dtype), decoded.scores

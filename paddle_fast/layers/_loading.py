@@ -12,6 +12,7 @@ import paddle
 from paddle import nn
 
 from .. import _checks
+from .._tensors import find_place
 from ..models import _transformer as t
 from ..models._packing import DTYPES, check_names
 from ..models._pdparams import NAME_MAP, read_pdparams
@@ -38,7 +39,7 @@ def _is_whole(given: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> boo
 def _fitted(
     given: Mapping[str, Any], parameters: Mapping[str, Tensor], whole: bool
 ) -> dict[str, np.ndarray]:
-    arrays = {name: v for name, v in given.items() if name not in (NAME_MAP, *t.SCRIPT_POSITIONS)}
+    arrays = dict(given)
     whole = whole or _is_whole(arrays, parameters)
     for name in {t.SOURCE_POSITIONS, t.TARGET_POSITIONS} & set(parameters):
         if whole or name in arrays:
@@ -72,29 +73,38 @@ class TakesCheckpoints(nn.Layer):
         """Under `paddle.enable_static`: writes what the op reads into the global scope."""
         raise NotImplementedError
 
-    def _take(self, given: Mapping[str, Any], whole: bool, place: Any = None) -> list[str]:
-        """Returns the keys that `given` lacks."""
+    def _take(
+        self, given: Mapping[str, Any], whole: bool, place: Any = None
+    ) -> tuple[list[str], list[str]]:
+        """Returns the keys that `given` lacks, and those that it has for parts of another model."""
         if not isinstance(given, Mapping):
             raise TypeError(f"the state dict is a {type(given).__name__}; it must be a dict")
         own, eager = self.state_dict(), paddle.in_dynamic_mode()
         trained = {name: name.removeprefix(self._PREFIX) for name in own}
         parameters = {trained[name]: parameter for name, parameter in own.items()}
         given = {trained.get(name, name): value for name, value in given.items()}
-        arrays = _fitted(given, parameters, whole or not eager)
+        given = {k: v for k, v in given.items() if k not in (NAME_MAP, *t.SCRIPT_POSITIONS)}
+        parts = {name.partition(".")[0] for name in [*parameters, "linear"]}
+        ours = {name: value for name, value in given.items() if name.partition(".")[0] in parts}
+        arrays = _fitted(given if whole or not ours else ours, parameters, whole or not eager)
+        stray = [name for name in given if name not in ours]
         if not eager:
-            self._fill(arrays, place or paddle.framework._current_expected_place())
-            return []
+            self._fill(arrays, place or find_place(None))
+            return [], stray
         for name, array in arrays.items():
             values = paddle.to_tensor(array.astype(np.float32), place=parameters[name].place)
             parameters[name].set_value(values.astype(parameters[name].dtype))
-        return [name for name in own if trained[name] not in arrays]
+        return [name for name in own if trained[name] not in arrays], stray
 
     def _load(self, path: Path | None, state: Mapping[str, Any] | None, place: Any = None) -> None:
         if (path is None) == (state is None):
             raise ValueError("load takes the path of a .pdparams file or a state_dict: one of them")
         if state is None:
             if not isinstance(path, str | os.PathLike):
-                raise TypeError(f"the checkpoint's path is {path!r}; it must name a .pdparams file")
+                raise TypeError(
+                    f"the checkpoint's path is a {type(path).__name__}; it must name a .pdparams "
+                    "file, and a dict is given as state_dict="
+                )
             state = read_pdparams(path)
         self._take(state, whole=True, place=place)
 
@@ -104,12 +114,10 @@ class TakesCheckpoints(nn.Layer):
         """As `load`, but it also takes a few weights alone. Returns the missing and stray keys."""
         if not use_structured_name:
             return super().set_state_dict(state_dict, use_structured_name)
-        if missing := self._take(state_dict, whole=False):
-            warnings.warn(
-                f"the state dict lacks {missing[0]} and {len(missing) - 1} more weights, which "
-                "keep their values",
-                stacklevel=2,
-            )
-        return missing, []
+        missing, stray = self._take(state_dict, whole=False)
+        for names, fate in [(missing, "keep their values"), (stray, "belong to no part")]:
+            if names:
+                warnings.warn(f"{len(names)} weights, such as {names[0]}, {fate}", stacklevel=2)
+        return missing, stray
 
     set_dict = load_dict = set_state_dict

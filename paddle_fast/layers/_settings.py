@@ -6,7 +6,7 @@ from typing import Any
 
 from paddle import nn
 
-from .._names import SEARCH_NAMES, unknown
+from .._names import SEARCH_NAMES, right_name, unknown
 from ._search import Search
 
 BEAM_SETTINGS = ("beam_size", "max_out_len", "rel_len", "alpha", "diversity_rate")
@@ -15,9 +15,8 @@ PLAIN_SETTINGS = ("beam_search_version", "output_time_major", *BEAM_SETTINGS)
 
 
 class HasSettings(nn.Layer):
-    """InferTransformerDecoding's names start with an underscore, so that is taken everywhere."""
-
     _SETTINGS: tuple[str, ...] = ()  # those of `_search` that this class has
+    _NAME_START = ""  # which PaddleNLP's class may put before each name
     _search: Search
 
     def _fix(self, **values: Any) -> None:
@@ -29,7 +28,7 @@ class HasSettings(nn.Layer):
             own.pop(name, None)
 
     def __getattr__(self, name: str) -> Any:
-        own, key = vars(self), name.removeprefix("_")
+        own, key = vars(self), name.removeprefix(self._NAME_START)
         if key in self._SETTINGS and "_search" in own:
             return getattr(self._search, key)
         if key in own.get("_fixed", ()):
@@ -37,7 +36,7 @@ class HasSettings(nn.Layer):
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        own, key, kind = vars(self), name.removeprefix("_"), type(self)
+        own, key, kind = vars(self), name.removeprefix(self._NAME_START), type(self)
         if key in self._SETTINGS and "_search" in own:
             self._search.assign(key, value)
         elif key in (fixed := own.get("_fixed", {})):
@@ -47,7 +46,9 @@ class HasSettings(nn.Layer):
                     f"{fixed[key]!r}; give it to the constructor of a new one"
                 )
         # A subclass may have a use of its own for the name.
-        elif key in SEARCH_NAMES and kind.__module__.startswith("paddle_fast."):
+        elif kind.__module__.startswith("paddle_fast.") and (
+            key in SEARCH_NAMES or (not name.startswith("_") and right_name(key, self._SETTINGS))
+        ):
             raise AttributeError(unknown(kind.__name__, name, [*self._SETTINGS, *fixed]))
         else:
             super().__setattr__(name, value)

@@ -22,7 +22,7 @@ from ._embeddings import (
     word_table,
 )
 from ._fused import FusedLayer
-from ._inspect import describe_stack, refuse_hooks
+from ._inspect import describe_stack, refuse_hooks, require_plain
 from ._loading import Path, TakesCheckpoints
 from ._search import Search
 from ._settings import HasSettings
@@ -78,6 +78,8 @@ class TranslationModel(HasSettings, TakesCheckpoints, FusedLayer):
             d_model=d_model,
             emb_dim=d_model,
             weight_sharing=bool(weight_sharing),
+            activation=transformer_options.get("activation", "relu"),
+            normalize_before=transformer_options.get("normalize_before", True),
         )
         self.dropout = dropout
 
@@ -111,9 +113,10 @@ class TranslationModel(HasSettings, TakesCheckpoints, FusedLayer):
 
     def _records(self) -> list[Record]:
         # The op stands in for these too, where a class has them.
-        for name in {"transformer", "decoder", "decoding"} & set(self._sub_layers):
-            refuse_hooks(name, self._sub_layers[name])
-        stacks = self.transformer
+        for name, part in self._sub_layers.items():
+            if name in ("decoder", "decoding") and isinstance(part, FusedLayer):
+                require_plain(name, part, type(part))
+        refuse_hooks("transformer", stacks := self.transformer)
         encoder = describe_stack(stacks.encoder, nn.TransformerEncoder, "transformer.encoder.")
         decoder = describe_stack(stacks.decoder, nn.TransformerDecoder, "transformer.decoder.")
         width = decoder[0][1]["width"]

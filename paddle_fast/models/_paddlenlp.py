@@ -59,10 +59,10 @@ def _stacks(config: Config) -> tuple[list[Record], list[Record]]:
 
 
 def _words(
-    config: RunConfig, checkpoint: Path, embeddings: list[np.ndarray], shared: bool
+    config: RunConfig, paths: tuple[Path, Path] | None, embeddings: list[np.ndarray], shared: bool
 ) -> tuple[SpecialIds, WordTokenizer | None]:
     rows = [len(embedding) for embedding in embeddings]
-    if (paths := find_vocabularies(config, checkpoint)) is None:
+    if paths is None:
         return stated_ids(config, *rows), None
     source, target = (read_vocabulary(*both, config) for both in zip(paths, rows, strict=True))
     if shared and source.words != target.words:
@@ -82,6 +82,21 @@ def _strategy(config: Config) -> tuple[str, dict[str, Any]]:
         return BEAM_RULES[strategy], {}
     top_k, top_p = sampling_cuts(config.get("topk", 1), config.get("topp", 0.0), config.name)
     return "v1", {"do_sample": True, "num_beams": 1, "top_k": top_k, "top_p": top_p}
+
+
+def _refuse_idle(config: RunConfig, rule: str, samples: bool, fused: bool) -> None:
+    if samples:
+        config.refuse(["beam_size", "alpha", "diversity_rate"], "this decoding_strategy samples")
+    else:
+        config.refuse(["topk", "topp"], "it needs a decoding_strategy that samples")
+        if "n_best" in config.given:
+            _checks.integer("n_best", config.get("n_best"), 1, config.size("beam_size", 4))
+    if rule == "v1":
+        config.refuse(["alpha"] if fused else ["alpha", "use_rel_len"], "it needs beam search v2")
+    if fused:
+        config.refuse(["beam_search_version"], "decoding_strategy outranks it")
+    if all(config.get(f"num_{side}_layers", None) for side in ("encoder", "decoder")):
+        config.refuse(["n_layer"], "num_encoder_layers and num_decoder_layers outrank it")
 
 
 def load(location: Path, settings: Mapping[str, Any]) -> Checkpoint:
@@ -107,10 +122,12 @@ def load(location: Path, settings: Mapping[str, Any]) -> Checkpoint:
             f"{config.name('weight_sharing')} is true, or left out, but the two embeddings in "
             f"{path} differ; set it to false"
         )
-    ids, tokenizer = _words(config, path, embeddings, shared)
+    vocabularies = find_vocabularies(config, path, location.is_dir())
+    ids, tokenizer = _words(config, vocabularies, embeddings, shared)
 
     rule, sampling = _strategy(config)
     fused = config.get("decoding_strategy", None) is not None
+    _refuse_idle(config, rule, bool(sampling), fused)
     profile = Profile(
         rule=rule,
         source_vocabulary=source,

@@ -32,7 +32,7 @@ class RunConfig(Config):
         super().__init__(path)
         for key in map(str, self.values):
             if key not in _KEYS and (right := right_name(key, _KEYS)):
-                raise ValueError(f"{path} has the setting {key!r}; its name is {right!r}")
+                raise ValueError(f"{path} has the setting {key!r}; its name is {right}")
         for key in given:
             if key not in _KEYS:
                 raise TypeError(unknown("load", key, _KEYS))
@@ -42,6 +42,12 @@ class RunConfig(Config):
 
     def name(self, key: str) -> str:
         return key if key in self.given else super().name(key)
+
+    def refuse(self, keys: Collection[str], reason: str) -> None:
+        """Idle keys are usual in a YAML, but a caller who gives one expects it to act."""
+        for key in self.given:
+            if key in keys:
+                raise ValueError(f"{key} would have no effect: {reason}")
 
     def find(self, key: str) -> Path | None:
         """A path in the YAML counts from where training ran: usually, above the YAML's folder."""
@@ -92,23 +98,22 @@ def find_checkpoint(config: RunConfig, in_folder: bool) -> Path:
     return _only_file(path, _CHECKPOINT, ["*.pdparams"], cure) if path.is_dir() else path
 
 
-def _named_vocabularies(config: RunConfig, keys: Collection[str]) -> tuple[Path, Path] | None:
-    """As in PaddleNLP's scripts, one alone serves both languages."""
-    joined, source, target = (config.find(key) if key in keys else None for key in _VOCABULARIES)
+def find_vocabularies(
+    config: RunConfig, checkpoint: Path, in_folder: bool
+) -> tuple[Path, Path] | None:
+    """The source's and the target's: those given, the YAML's, or those beside the model."""
+    given = in_folder or any(key in config.given for key in _VOCABULARIES)
+    joined, source, target = (
+        None if given and key not in config.given else config.find(key) for key in _VOCABULARIES
+    )
     if joined and (source or target):
         raise ValueError("give vocab_file, or src_vocab and trg_vocab, but not both")
-    one = joined or source or target
-    return (source or one, target or one) if one else None
-
-
-def find_vocabularies(config: RunConfig, checkpoint: Path) -> tuple[Path, Path] | None:
-    """The source's and the target's: those given, those beside the model, or the YAML's."""
-    if given := [key for key in _VOCABULARIES if key in config.given]:
-        return _named_vocabularies(config, given)
+    if one := joined or source or target:  # As in PaddleNLP's scripts, one alone serves both.
+        return source or one, target or one
     for folder in (config.path.parent, checkpoint.parent):
         pair = folder / "src_vocab.txt", folder / "trg_vocab.txt"
         if any(path.exists() for path in pair):
             return pair
         if (one := folder / "vocab.txt").exists():
             return one, one
-    return _named_vocabularies(config, _VOCABULARIES)
+    return None

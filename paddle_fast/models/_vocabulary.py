@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import _checks
-from ._config import Config
 from ._tokenizers import read_words
+from ._training_run import RunConfig
 
 # The usual spellings. The first three roles are in the order of the YAML's special_token.
 _USUAL = {
@@ -19,6 +19,8 @@ _USUAL = {
     "unk": ["<unk>", "<UNK>", "[UNK]"],
     "pad": ["<pad>", "<PAD>", "[PAD]", "<blank>"],
 }
+_USUAL_IDS = {"bos": 0, "eos": 1, "unk": 2}
+_LOOKS_SPECIAL = re.compile(r"<.+>|\[.+\]|_.+|[A-Z]{3,}")
 
 
 class SpecialIds(NamedTuple):
@@ -33,11 +35,13 @@ class Vocabulary(NamedTuple):
     words: list[str]
 
 
-def read_vocabulary(path: Path, rows: int, config: Config) -> Vocabulary:
+def read_vocabulary(path: Path, rows: int, config: RunConfig) -> Vocabulary:
     """The scripts round its length up to a multiple of pad_factor, to get the embedding's rows."""
     words, factor = read_words(path), config.size("pad_factor", 8)
     while len(words) > rows and not words[-1]:
         words.pop()
+    if words[:1] == [""]:
+        raise ValueError(f"{path} starts with a blank line, which would shift every id")
     if rows not in (len(words), -(-len(words) // factor) * factor):
         raise ValueError(
             f"{path} has {len(words)} lines, but the checkpoint's embedding has {rows} rows; the "
@@ -46,42 +50,46 @@ def read_vocabulary(path: Path, rows: int, config: Config) -> Vocabulary:
     return Vocabulary(path, words)
 
 
-def stated_ids(config: Config, source_rows: int, target_rows: int) -> SpecialIds:
+def stated_ids(config: RunConfig, source_rows: int, target_rows: int) -> SpecialIds:
     """For a model without a vocabulary, which takes ids."""
-    for role in _USUAL:
-        if config.get(f"{role}_token", None) is not None:
-            raise ValueError(f"{config.name(f'{role}_token')} needs a vocabulary; give vocab_file")
+    named = [f"{role}_token" for role in _USUAL]
+    config.refuse([*named, "unk_idx", "special_token"], "it needs a vocabulary, as vocab_file")
     bos, both = config.token("bos_idx", target_rows, 0), min(source_rows, target_rows)
     eos = config.token("eos_idx", target_rows, 1)
     return SpecialIds(bos, eos, 0, config.token("pad_idx", both, bos))
 
 
-def _spellings(role: str, config: Config, words: list[str]) -> list[str]:
+def _spellings(role: str, config: RunConfig, words: list[str]) -> list[str]:
     """Those that the vocabulary has, the likeliest first."""
-    if (named := config.get(f"{role}_token", None)) is not None:
-        if _checks.text(config.name(f"{role}_token"), named) not in words:
-            raise ValueError(
-                f"{config.name(f'{role}_token')} is {named!r}, which the vocabulary lacks"
-            )
+    token_key, id_key = f"{role}_token", f"{role}_idx"
+    if id_key in config.given:
+        config.refuse([token_key], f"{id_key} is given too")
+        return [words[config.token(id_key, len(words))]]
+    if (named := config.get(token_key, None)) is not None:
+        if _checks.text(config.name(token_key), named) not in words:
+            raise ValueError(f"{config.name(token_key)} is {named!r}, which the vocabulary lacks")
         return [named]
     listed = _checks.sequence(config.name("special_token"), config.get("special_token", []))
     place = list(_USUAL).index(role)
     others = {word for other, usual in _USUAL.items() if other != role for word in usual}
+    spelt = {word for word in [*listed[place : place + 1], *_USUAL[role]] if word in words}
     # The YAML's id may be stale, so it counts last, and only if its word looks like a special one.
-    index = _checks.integer(config.name(f"{role}_idx"), config.get(f"{role}_idx", len(words)))
-    numbered = [word for word in words[index : index + 1] if re.fullmatch(r"<.+>|\[.+\]", word)]
-    candidates = [*listed[place : place + 1], *_USUAL[role], *numbered]
-    return [word for word in candidates if word in words and word not in others]
+    index = _checks.integer(
+        config.name(id_key), config.get(id_key, _USUAL_IDS.get(role, len(words)))
+    )
+    numbered = filter(_LOOKS_SPECIAL.fullmatch, words[index : index + 1])
+    # A vocabulary opens with its special tokens; further down, such a spelling is ordinary text.
+    return [word for word in [*sorted(spelt, key=words.index), *numbered] if word not in others]
 
 
 def special_ids(
-    config: Config, source: Vocabulary, target: Vocabulary, embedding: np.ndarray
+    config: RunConfig, source: Vocabulary, target: Vocabulary, embedding: np.ndarray
 ) -> SpecialIds:
     """By their spellings, since the YAML keeps its ids whatever vocabulary training was given."""
     tokens: dict[str, str] = {}
     for role, usual in _USUAL.items():
         found = _spellings(role, config, source.words)
-        if role == "pad" and config.get("pad_token", None) is None:
+        if role == "pad" and not (config.get("pad_token", None) or "pad_idx" in config.given):
             # Training leaves the pad's row at zero, unless the projection shares it.
             found.append(tokens["bos"])
             found.sort(key=lambda word: bool(embedding[source.words.index(word)].any()))
