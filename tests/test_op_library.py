@@ -137,7 +137,10 @@ def test_frozen_app_is_told_to_ship_a_library(tmp_path, monkeypatch):
 
 OPEN_A_GRAPH = {
     "jit.load": """
-import paddle_fast, paddle
+import importlib, pkgutil, paddle_fast
+importlib.reload(paddle_fast)
+assert pkgutil.get_data("paddle", "__init__.py")
+import paddle
 found = paddle.jit.load(prefix)(paddle.to_tensor(x)).numpy()
 """,
     "predictor": """

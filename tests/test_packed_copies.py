@@ -41,6 +41,7 @@ WRITES = {
     "assign": lambda model, w: paddle.assign(paddle.to_tensor(edited(w)), w),
     "assign of an array": lambda model, w: paddle.assign(edited(w), w),
     "initializer": lambda model, w: nn.initializer.Assign(edited(w))(w),
+    "initializer of an element": lambda model, w: nn.initializer.Constant(50.0)(w.detach()[0, 1:2]),
     "storage": lambda model, w: w.get_tensor().set(edited(w), place_of(w)),
     "an element": paddle.no_grad()(lambda model, w: w.__setitem__((0, 1), 50.0)),
     "through detach": lambda model, w: w.detach().add_(paddle.to_tensor(edited(w)) - w.detach()),
@@ -76,6 +77,19 @@ def test_beneath_a_parent_that_is_a_graph(trained):
     after = parent(sources)[1].numpy()
     assert np.abs(after - before).max() > 0.1
     np.testing.assert_allclose(after, decode(model)[1], atol=1e-4)
+    assert_equals_plain_paddle(model)
+
+
+def test_write_while_the_copies_are_being_made(trained, monkeypatch):
+    model, pack = copy.deepcopy(trained), _weights.pack
+
+    def interrupted(*arguments):
+        yield from pack(*arguments)
+        WRITES["set_value"](model, model.state_dict()[NAME])
+
+    with monkeypatch.context() as patch:
+        patch.setattr(_weights, "pack", interrupted)
+        decode(model)
     assert_equals_plain_paddle(model)
 
 

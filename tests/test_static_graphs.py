@@ -201,6 +201,15 @@ def test_swapped_model_without_caches(tmp_path):
     assert_every_form_equals(pf.accelerate(fast), [HIDDEN, HIDDEN, *masks], inputs, tmp_path, plain)
 
 
+@pytest.mark.parametrize("shared", [0, 1])
+def test_swapped_decoder_broadcasts_a_batch_that_the_graph_does_not_know(shared, tmp_path):
+    def inputs(rng, batch, length):
+        return [normal(rng, 1 if i == shared else batch, length + i, D) for i in (0, 1)]
+
+    plain = stacks.decoder()
+    assert_every_form_equals(pf.accelerate(plain), [HIDDEN, HIDDEN], inputs, tmp_path, plain)
+
+
 def test_swapped_encoder_after_a_convolution(tmp_path):
     class Listener(nn.Layer):
         def __init__(self, encoder):

@@ -280,6 +280,13 @@ def test_subclass_keeps_its_methods_and_hooks(rng):
     assert_close(fast(x, x), plain(x, x))
 
 
+def test_stack_built_from_a_fast_layer(rng):
+    fast, x = pf.enable_fast_encoder(nn.TransformerEncoderLayer(D, 3, 9)), normal(rng, 1, 3, D)
+    plain = nn.TransformerEncoder(nn.TransformerEncoderLayer(D, 3, 9), 2)
+    found, expected = (stacks.randomise(s, 0)(x) for s in (nn.TransformerEncoder(fast, 2), plain))
+    assert_close(found, expected)
+
+
 def test_subclass_is_pickled_as_before():
     fast = pf.accelerate(Mine(nn.TransformerDecoderLayer(D, 3, 9), 2))
     fast._sub_layers.clear()  # Paddle 2 cannot pickle a parameter.

@@ -29,6 +29,11 @@ class Doubled(nn.TransformerDecoderLayer):
         return 2 * super().forward(*arguments, **keywords)
 
 
+class Backwards(nn.LayerList):
+    def __iter__(self):
+        return reversed(list(super().__iter__()))
+
+
 def constant_weight(decoder):
     linear = decoder.layers[0].linear1
     weight = 2 * linear.weight.detach()
@@ -46,6 +51,7 @@ def constant_weight(decoder):
         (lambda d: setattr(d.layers[0].norm1, "forward", paddle.abs), "with its own forward"),
         (lambda d: setattr(d.layers[0].dropout, "mode", "downscale_in_infer"), "has the mode"),
         (lambda d: setattr(d, "layers", nn.LayerList()), "at least one layer"),
+        (lambda d: setattr(d, "layers", Backwards(d.layers)), "its own __iter__"),
         (constant_weight, "linear1.weight is not a parameter"),
     ],
 )

@@ -126,30 +126,51 @@ def test_forgetting_no_grad_runs_only_the_op_and_keeps_nothing(monkeypatch):
     assert held() is None
 
 
-def test_memory_edited_before_the_backward_pass_is_an_error():
-    x, memory = leaves((2, 1, D), (2, 5, D))
-    memory = memory.detach()
-    output = pf.accelerate(stacks.decoder())(x, memory)
-    memory.scale_(2.0)
-    with pytest.raises(Exception, match="edited in place"):
+def test_memory_that_is_refilled_before_the_backward_pass():
+    plain, found = stacks.decoder(), []
+    for decoder in (pf.accelerate(plain), plain):
+        x, memory = leaves((2, 1, D), (2, 5, D))
+        output = decoder(x, memory)
+        memory.set_value(-memory.numpy())
+        loss_of(output).backward()
+        found.append(x.grad)
+    assert_close(*found)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight, cache: weight.set_value(-weight.numpy()),
+        lambda weight, cache: cache[0][0].k.scale_(2.0),
+    ],
+)
+def test_write_before_the_backward_pass_is_an_error(write):
+    fast, (x, memory) = pf.accelerate(stacks.decoder()), leaves((2, 1, D), (2, 5, D))
+    output, cache = fast(x, memory, cache=fast.gen_cache(memory))
+    with paddle.no_grad():
+        write(fast.layers[0].linear1.weight, cache)
+    with pytest.raises(Exception, match="was written between its call"):
         output.sum().backward()
 
 
 @pytest.mark.filterwarnings("ignore:.*own layers")
-def test_frozen_stack_in_a_graph_that_is_trained():
+@pytest.mark.parametrize(("full_graph", "training"), [(True, True), (False, True), (False, False)])
+def test_eval_mode_stack_under_to_static(full_graph, training):
     class Tuned(nn.Layer):
-        def __init__(self, encoder):
+        def __init__(self, decoder):
             super().__init__()
-            self.adapter, self.encoder = stacks.randomise(nn.Linear(D, D), 1), encoder
+            self.adapter, self.decoder = stacks.randomise(nn.Linear(D, D), 1), decoder
 
-        def forward(self, x):
-            return self.encoder(self.adapter(x))
+        def forward(self, x, memory):
+            return 2 * self.decoder(memory, memory=self.adapter(x))
 
-    found = []
-    for encoder in (pf.accelerate(stacks.encoder()), stacks.encoder()):
-        model = paddle.jit.to_static(Tuned(encoder), full_graph=True)
-        model.train()
-        encoder.eval()
-        loss_of(model(*leaves((2, 3, D)))).backward()
+    found, x = [], leaves((2, 3, D))[0].detach()
+    for swapped in (True, False):
+        model = Tuned(stacks.decoder())
+        model.train() if training else model.eval()
+        model.decoder.eval()
+        if swapped:
+            model = paddle.jit.to_static(pf.accelerate(model), full_graph=full_graph)
+        loss_of(model(x, x)).backward()
         found.append(model.adapter.weight.grad)
     assert_close(*found)

@@ -76,8 +76,8 @@ class FusedLayer(nn.Layer):
     def refresh(self) -> None:
         """Makes the op's copies of the weights again, if it has any.
 
-        Needed only after a write that Paddle takes no part in, as through a NumPy array that shares
-        a parameter's memory.
+        Needed only after a few elements have been written by a static graph, or through a NumPy
+        array that shares a parameter's memory.
         """
         self._weights.forget()
         if self._weights.in_graph:

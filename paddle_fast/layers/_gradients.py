@@ -114,10 +114,14 @@ def differentiable_pass(
     call: Pass,
     stack: nn.Layer,
     parameters: Sequence[Tensor],
+    unwritten: Callable[[], bool],
 ) -> tuple[Tensor, list[Tensor]]:
-    """`run_pass` in eager mode. `stack` is a `replica`, and the pass reads its `parameters`."""
+    """`run_pass` in eager mode. `stack` is a `replica`, and the pass reads its `parameters`.
+
+    `unwritten` says whether those still have their values.
+    """
     # Paddle's backward pass does not read these, so a caller is free to overwrite them.
-    free = {name: getattr(call, name) for name in ("hidden", "self_mask", "memory_mask")}
+    free = dict(zip(call._fields[:4], call[:4], strict=True))
     call = call._replace(**{name: t.clone() for name, t in free.items() if t is not None})
     sources = sources_of(call, parameters)
     count = 1 + len(call.past)
@@ -131,12 +135,15 @@ def differentiable_pass(
 
     # The hook must not hold what follows the link, or none of it would ever be freed.
     filled = [cache.detach() for cache in caches]
-    kept = [t for t in (*filled, *call.static, call.memory) if t is not None]
+    kept = [*filled, *call.static]
     versions = [tensor.inplace_version for tensor in kept]
 
     def backward(given: Tensor) -> Tensor:
-        if versions != [tensor.inplace_version for tensor in kept]:
-            raise RuntimeError("a cache or the memory was edited in place before the backward pass")
+        if versions != [tensor.inplace_version for tensor in kept] or not unwritten():
+            raise RuntimeError(
+                "a cache or a weight of an accelerated stack was written between its call in eval "
+                "mode and the backward pass; write it afterwards, or call train() on the stack"
+            )
         return _gradients(stack, call, sources, given, filled)
 
     link.register_hook(backward)

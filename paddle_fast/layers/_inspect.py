@@ -217,6 +217,8 @@ def describe_stack(
     held = stack._sub_layers.get("layers")
     if not isinstance(held, nn.LayerList | nn.Sequential) or not len(held):
         raise TypeError(f"{name}.layers must be a paddle.nn.LayerList with at least one layer")
+    container = nn.LayerList if isinstance(held, nn.LayerList) else nn.Sequential
+    require_plain(f"{name}.layers", held, container, hooks_run=True)
     layers = []
     for key, layer in held._sub_layers.items():
         require_plain(f"{name}.layers.{key}", layer, _STACKS[kind])

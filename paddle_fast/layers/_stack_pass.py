@@ -47,6 +47,13 @@ def _for_each_row(shared: Tensor, other: Tensor) -> Tensor:
     return paddle.tile(shared, [shape_of(other)[0], *[1] * (len(shared.shape) - 1)])
 
 
+def _broadcast(rows: Tensor, other: Tensor) -> Tensor:
+    """The same for sequences [B, T, D], of which a graph may learn the batch only when it runs."""
+    if rows.shape[0] == -1 and other.shape[0] != 1:
+        return rows + zeros([shape_of(other)[0], 1, 1], rows)
+    return _for_each_row(rows, other)
+
+
 def _may_equal(shape: Sequence[Any], other: Sequence[Any]) -> bool:
     """In a graph, -1 is a size that is not known yet."""
     sizes = zip(shape, other, strict=False)
@@ -109,7 +116,7 @@ def decoder_pass(
     _sequences("tgt", tgt)
     if cache is None:
         _sequences("memory", memory)
-        return Pass(_for_each_row(tgt, memory), masks[0], _for_each_row(memory, tgt), masks[1])
+        return Pass(_broadcast(tgt, memory), masks[0], _broadcast(memory, tgt), masks[1])
     if not all(isinstance(own, Sequence) and len(own) > 1 for own in cache):
         raise TypeError("cache must hold a Cache and a StaticCache for each layer, as gen_cache's")
     past = _past([own[0] for own in cache], layers, tgt)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import paddle
 from paddle import nn
+from paddle.jit.sot import psdb
 
 from ..models._description import Record
 from ..ops._calls import Tensor
@@ -17,9 +18,30 @@ from ._fused import FusedLayer
 from ._gradients import differentiable_pass, graph_has_gradients, replica, sources_of
 from ._inspect import describe_encoder_layer, describe_stack, is_paddlenlps
 from ._stack_pass import Cache, Pass, decoder_pass, encoder_pass, lengthened, pairs, run_pass
+from ._weights import LayerWeights
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 # Importing PaddleNLP gives Paddle's `forward` these arguments, after its own.
 _EXTRAS = ("output_attentions", "output_hidden_states", "return_dict")
+
+
+def _stack_forward(forward: _F) -> _F:
+    """`untranslated`, but Paddle 2's bytecode translator gets Paddle's layers.
+
+    The op would cut its graph in two, and across a cut it loses gradients or ends the process.
+    """
+    eager = untranslated(forward)
+    if paddle.version.major != "2":
+        return eager
+
+    @functools.wraps(eager)
+    def wrapper(self: FusedStack, *arguments: Any, **keywords: Any) -> Any:
+        if psdb.in_sot():
+            return self._plain_class.forward(self, *arguments, **keywords)
+        return eager(self, *arguments, **keywords)
+
+    return cast(_F, wrapper)
 
 
 def _wants_dict(
@@ -50,8 +72,13 @@ def _result(output: Tensor, caches: Sequence[Any] | None, as_dict: bool) -> Any:
 class FusedStack(FusedLayer):
     """Mixed into a Paddle class, whose own `forward` runs whenever the op's answer might differ."""
 
-    _plain_class: type
+    _plain_class: Any
     _warned = False
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        """A stack makes its further layers from the class of the first."""
+        super().__init__(*arguments, **keywords)
+        self._weights = LayerWeights(None)
 
     def _either(self, fused: Callable[[], Any], plain: Callable[[], Any]) -> Any:
         if self.training:
@@ -102,7 +129,10 @@ class FusedStack(FusedLayer):
                     raise ValueError("it is in a graph that is being trained")
                 stack = weights.remembered("replica", lambda: replica(self))
                 model = self._model_as_described()
-                output, caches = differentiable_pass(model, layers, call, stack, parameters)
+                unwritten = weights.until_written()
+                output, caches = differentiable_pass(
+                    model, layers, call, stack, parameters, unwritten
+                )
                 return output, pairs(caches)
         output, caches = run_pass(self._model_as_described(), layers, call, lengthened(call))
         return output, pairs(caches)
@@ -114,7 +144,7 @@ class FusedDecoder(FusedStack, nn.TransformerDecoder):
     def _records(self) -> list[Record]:
         return describe_stack(self, nn.TransformerDecoder, hooks_run=True)
 
-    @untranslated
+    @_stack_forward
     def forward(
         self,
         tgt: Tensor,
@@ -147,7 +177,7 @@ class FusedEncoder(FusedStack, nn.TransformerEncoder):
     def _records(self) -> list[Record]:
         return describe_stack(self, nn.TransformerEncoder, hooks_run=True)
 
-    @untranslated
+    @_stack_forward
     def forward(
         self,
         src: Tensor,
@@ -188,7 +218,7 @@ class FusedEncoderLayer(FusedStack, nn.TransformerEncoderLayer):
     def _records(self) -> list[Record]:
         return describe_encoder_layer(self)
 
-    @untranslated
+    @_stack_forward
     def forward(
         self,
         src: Tensor,

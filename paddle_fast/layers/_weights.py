@@ -107,6 +107,13 @@ class LayerWeights:
     def forget(self) -> None:
         self._watch.forget()
 
+    def until_written(self) -> Callable[[], bool]:
+        """A function that says whether the parameters still have the values that they have now."""
+        watch = self._watch
+        watch.cover(self.parameters(()))
+        writes = watch.writes
+        return lambda: watch.writes == writes
+
     def packed_among(self, ids: set[int]) -> bool:
         return any(id(tensor) in ids for tensor in self._packed[:1])
 
@@ -151,7 +158,7 @@ class LayerWeights:
                     for tensor in made:
                         tensor.name = f"op_weight_{next(_numbers)}"
                     self._packed = made
-                self._watch.accept(state, live)
+                self._watch.accept(state)
             return self._packed
 
     def _declare(self) -> list[Tensor]:

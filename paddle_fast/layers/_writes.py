@@ -49,12 +49,15 @@ def _observe_paddle() -> None:
     after(paddle.Tensor, "set_value", _tensor_written)
     after(paddle.Tensor, "copy_", _tensor_written)
     after(paddle._C_ops, "assign_value_", _tensor_written)
+    after(paddle._C_ops, "full_", _tensor_written)
     after(type(paddle.base.core.eager.Tensor().get_tensor()), "set", _storage_written)
     after(paddle.optimizer.Optimizer, "_create_optimization_pass", _optimised)
 
 
 class Watch:
     def __init__(self) -> None:
+        self.writes = 0  # that have been observed
+        self._covered: Any = None
         self._seen: Any = None
         self._spans: list[tuple[int, int]] = []  # of memory, in order
 
@@ -66,17 +69,27 @@ class Watch:
             self.forget()
 
     def forget(self) -> None:
-        self._seen = None
+        self.writes += 1
+
+    def cover(self, tensors: Sequence[Tensor]) -> list[int]:
+        """Counts writes to `tensors` from now on. Returns their addresses."""
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        if addresses != self._covered:
+            _observe_paddle()
+            _watches.add(weakref.ref(self, _watches.discard))
+            sizes = (tensor.size * tensor.element_size() for tensor in tensors)
+            self._spans = sorted((at, at + n) for at, n in zip(addresses, sizes, strict=True))
+            self._covered = addresses
+        return addresses
 
     def look(self, tensors: Sequence[Tensor], sampled: Sequence[Tensor]) -> Any:
-        """The state of the tensors if it is not the one last accepted, or else None."""
-        state = [(t.data_ptr(), t.inplace_version) for t in tensors], fingerprint(sampled)
+        """The state of the tensors if it is not the one last accepted, or else None.
+
+        It comes before the tensors are read, so a write during the reading shows in the next look.
+        """
+        versions = [tensor.inplace_version for tensor in tensors]
+        state = self.cover(tensors), self.writes, versions, fingerprint(sampled)
         return None if state == self._seen else state
 
-    def accept(self, state: Any, tensors: Sequence[Tensor]) -> None:
-        _observe_paddle()
-        _watches.add(weakref.ref(self, _watches.discard))
-        self._spans = sorted(
-            (t.data_ptr(), t.data_ptr() + t.size * t.element_size()) for t in tensors
-        )
+    def accept(self, state: Any) -> None:
         self._seen = state

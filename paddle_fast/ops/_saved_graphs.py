@@ -6,6 +6,7 @@ Paddle, and a program that opens no such graph compiles nothing.
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import sys
@@ -80,6 +81,10 @@ class _AfterPaddle:
             self._loader, spec.loader = spec.loader, self  # type: ignore[assignment]
         return spec
 
+    def __getattr__(self, name: str) -> Any:
+        """Whatever else is asked of Paddle's loader, such as its data files."""
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
     def create_module(self, spec: ModuleSpec) -> ModuleType | None:
         return self._loader.create_module(spec)
 
@@ -90,6 +95,7 @@ class _AfterPaddle:
         _wrap_loaders()
 
 
+@functools.cache
 def watch_loaders() -> None:
     """Now, or as soon as Paddle has been imported."""
     if sys.modules.get("paddle") is None:
