@@ -76,8 +76,9 @@ def _tensors_of(caches: Sequence[Any], kind: type, attentions: Sequence[nn.Layer
             )
         name = f"an entry of cache[{i}]"
         tensors += [require_tensor(name, tensor) for tensor in cache]  # type: ignore[attr-defined]
-        first = tensors[0].shape
-        batch, length = (first[0], first[2]) if len(first) == 4 else ("batch", "length")
+        if i == 0:
+            first = tensors[0].shape
+            batch, length = (first[0], first[2]) if len(first) == 4 else ("batch", "length")
         wanted = [batch, attention.num_heads, length, attention.head_dim]
         for tensor in tensors[-2:]:
             if (shape := list(tensor.shape)) != wanted and not _may_equal(shape, wanted):
@@ -122,7 +123,9 @@ def decoder_pass(
     past = _past([own[0] for own in cache], layers, tgt)
     attentions = [layer._sub_layers["cross_attn"] for layer in layers]
     static = _tensors_of([own[1] for own in cache], StaticCache, attentions)
-    return Pass(tgt, masks[0], None, masks[1], past, [_for_each_row(one, tgt) for one in static])
+    if static[0].shape[0] != tgt.shape[0]:
+        static = [_for_each_row(one, tgt) for one in static]
+    return Pass(tgt, masks[0], None, masks[1], past, static)
 
 
 def pairs(tensors: Sequence[Tensor], kind: type = Cache) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
@@ -29,15 +30,20 @@ _EXTRAS = ("output_attentions", "output_hidden_states", "return_dict")
 def _stack_forward(forward: _F) -> _F:
     """`untranslated`, but Paddle 2's bytecode translator gets Paddle's layers.
 
-    The op would cut its graph in two, and across a cut it loses gradients or ends the process.
+    The op would cut its graph in two, and across a cut it loses gradients or ends the process. It
+    cannot translate Paddle's layers with a cache, so those calls stay with the op.
     """
     eager = untranslated(forward)
     if paddle.version.major != "2":
         return eager
+    place = list(inspect.signature(forward).parameters).index("cache") - 1
 
     @functools.wraps(eager)
     def wrapper(self: FusedStack, *arguments: Any, **keywords: Any) -> Any:
-        if psdb.in_sot():
+        cache = arguments[place] if len(arguments) > place else None
+        if "cache" in keywords:  # It cannot translate `get` either.
+            cache = keywords["cache"]
+        if psdb.in_sot() and cache is None:
             return self._plain_class.forward(self, *arguments, **keywords)
         return eager(self, *arguments, **keywords)
 
