@@ -109,6 +109,13 @@ def test_weights_of_another_part_are_returned_with_a_warning():
     assert decode(model) == BEAM["hypotheses"]
 
 
+def test_integer_buffer_of_a_subclass_is_loaded():
+    model = blank(pf.FasterTransformer)
+    model.register_buffer("steps", paddle.to_tensor([0]))
+    model.set_state_dict({**STATE, "steps": np.array([2**40 + 1])})
+    assert model.steps.item() == 2**40 + 1
+
+
 def test_load_dict_in_a_static_program():
     paddle.enable_static()
     try:

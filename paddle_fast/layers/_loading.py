@@ -21,8 +21,10 @@ from ..ops._calls import Tensor
 Path = str | os.PathLike[str]
 
 
-def _array(name: str, value: Any) -> np.ndarray:
+def _array(name: str, value: Any, parameter: Tensor) -> np.ndarray:
     array = _checks.array(name, value)
+    if not paddle.is_floating_point(parameter):  # A subclass's buffer.
+        return array
     # Paddle has no uint16 of its own: it hands out bfloat16 as that.
     array = array.view(DTYPES["bfloat16"]) if array.dtype == np.uint16 else array
     if array.dtype not in (*DTYPES.values(), np.float64):
@@ -43,12 +45,12 @@ def _fitted(
     whole = whole or _is_whole(arrays, parameters)
     for name in {t.SOURCE_POSITIONS, t.TARGET_POSITIONS} & set(parameters):
         if whole or name in arrays:
-            stored = _array(name, arrays[name]) if name in arrays else None
+            stored = _array(name, arrays[name], parameters[name]) if name in arrays else None
             arrays[name] = t.fitted_positions(stored, *parameters[name].shape)
     check_names(arrays, parameters if whole else (), parameters)
     first: dict[int, str] = {}  # the first name of each parameter
     for name in arrays:
-        array = arrays[name] = _array(name, arrays[name])
+        array = arrays[name] = _array(name, arrays[name], parameters[name])
         if list(array.shape) != list(parameters[name].shape):
             raise ValueError(
                 f"the checkpoint's {name} has the shape {list(array.shape)}; the model's has "
@@ -92,7 +94,9 @@ class TakesCheckpoints(nn.Layer):
             self._fill(arrays, place or find_place(None))
             return [], stray
         for name, array in arrays.items():
-            values = paddle.to_tensor(array.astype(np.float32), place=parameters[name].place)
+            # NumPy's bfloat16 is not Paddle's.
+            wide = array.astype(np.float32) if array.dtype == DTYPES["bfloat16"] else array
+            values = paddle.to_tensor(wide, place=parameters[name].place)
             parameters[name].set_value(values.astype(parameters[name].dtype))
         return [name for name in own if trained[name] not in arrays], stray
 
