@@ -1,6 +1,5 @@
 """The Transformer samples of the installed PaddleNLP, with our import, device and sizes."""
 
-import logging
 import sys
 import types
 import zlib  # noqa: F401  (PaddleNLP crashes unless it is loaded first)
@@ -61,6 +60,6 @@ def test_sample_runs(name, flags, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "attrdict", types.SimpleNamespace(AttrDict=AttrDict))
     monkeypatch.setattr(sys, "argv", [name, "--config", "sizes.yaml", *flags])
     logged = []
-    monkeypatch.setattr(logging.getLogger("PaddleNLP"), "handle", logged.append)
+    monkeypatch.setattr("paddlenlp.utils.log.logger.info", logged.append)
     exec(compile(code, name, "exec"), {"__name__": "__main__"})
-    assert logged[-1].getMessage().startswith("Average test time")
+    assert logged[-1].startswith("Average test time")

@@ -34,6 +34,12 @@ class Backwards(nn.LayerList):
         return reversed(list(super().__iter__()))
 
 
+def in_a_list(decoder):
+    layers = list(decoder.layers)
+    del decoder.layers
+    decoder.layers = layers
+
+
 def constant_weight(decoder):
     linear = decoder.layers[0].linear1
     weight = 2 * linear.weight.detach()
@@ -50,7 +56,7 @@ def constant_weight(decoder):
         (lambda d: setattr(d, "norm", nn.LayerNorm([3, D])), "must take the last axis"),
         (lambda d: setattr(d.layers[0].norm1, "forward", paddle.abs), "with its own forward"),
         (lambda d: setattr(d.layers[0].dropout, "mode", "downscale_in_infer"), "has the mode"),
-        (lambda d: setattr(d, "layers", nn.LayerList()), "at least one layer"),
+        (in_a_list, "layers must be a paddle.nn.LayerList"),
         (lambda d: setattr(d, "layers", Backwards(d.layers)), "its own __iter__"),
         (constant_weight, "linear1.weight is not a parameter"),
     ],

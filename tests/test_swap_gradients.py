@@ -171,6 +171,9 @@ def test_eval_mode_stack_under_to_static(full_graph, training):
         model.decoder.eval()
         if swapped:
             model = paddle.jit.to_static(pf.accelerate(model), full_graph=full_graph)
+        if not full_graph:
+            with paddle.no_grad():
+                model(x, x)
         loss_of(model(x, x)).backward()
         found.append(model.adapter.weight.grad)
     assert_close(*found)

@@ -3,51 +3,24 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import paddle
 from paddle import nn
-from paddle.jit.sot import psdb
 
 from ..models._description import Record
 from ..ops._calls import Tensor
-from ..ops._tracing import untranslated
 from ._fused import FusedLayer
 from ._gradients import differentiable_pass, graph_has_gradients, replica, sources_of
 from ._inspect import describe_encoder_layer, describe_stack, is_paddlenlps
 from ._stack_pass import Cache, Pass, decoder_pass, encoder_pass, lengthened, pairs, run_pass
+from ._translator import Unswapped, stack_forward
 from ._weights import LayerWeights
-
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 # Importing PaddleNLP gives Paddle's `forward` these arguments, after its own.
 _EXTRAS = ("output_attentions", "output_hidden_states", "return_dict")
-
-
-def _stack_forward(forward: _F) -> _F:
-    """`untranslated`, but Paddle 2's bytecode translator gets Paddle's layers.
-
-    The op would cut its graph in two, and across a cut it loses gradients or ends the process. It
-    cannot translate Paddle's layers with a cache, so those calls stay with the op.
-    """
-    eager = untranslated(forward)
-    if paddle.version.major != "2":
-        return eager
-    place = list(inspect.signature(forward).parameters).index("cache") - 1
-
-    @functools.wraps(eager)
-    def wrapper(self: FusedStack, *arguments: Any, **keywords: Any) -> Any:
-        cache = arguments[place] if len(arguments) > place else None
-        if "cache" in keywords:  # It cannot translate `get` either.
-            cache = keywords["cache"]
-        if psdb.in_sot() and cache is None:
-            return self._plain_class.forward(self, *arguments, **keywords)
-        return eager(self, *arguments, **keywords)
-
-    return cast(_F, wrapper)
 
 
 def _wants_dict(
@@ -85,6 +58,10 @@ class FusedStack(FusedLayer):
         """A stack makes its further layers from the class of the first."""
         super().__init__(*arguments, **keywords)
         self._weights = LayerWeights(None)
+
+    @property
+    def _unswapped(self) -> Unswapped:
+        return self._weights.remembered("unswapped", lambda: Unswapped(self))
 
     def _either(self, fused: Callable[[], Any], plain: Callable[[], Any]) -> Any:
         if self.training:
@@ -150,7 +127,7 @@ class FusedDecoder(FusedStack, nn.TransformerDecoder):
     def _records(self) -> list[Record]:
         return describe_stack(self, nn.TransformerDecoder, hooks_run=True)
 
-    @_stack_forward
+    @stack_forward
     def forward(
         self,
         tgt: Tensor,
@@ -183,7 +160,7 @@ class FusedEncoder(FusedStack, nn.TransformerEncoder):
     def _records(self) -> list[Record]:
         return describe_stack(self, nn.TransformerEncoder, hooks_run=True)
 
-    @_stack_forward
+    @stack_forward
     def forward(
         self,
         src: Tensor,
@@ -224,7 +201,7 @@ class FusedEncoderLayer(FusedStack, nn.TransformerEncoderLayer):
     def _records(self) -> list[Record]:
         return describe_encoder_layer(self)
 
-    @_stack_forward
+    @stack_forward
     def forward(
         self,
         src: Tensor,
