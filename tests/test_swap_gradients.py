@@ -153,6 +153,24 @@ def test_write_before_the_backward_pass_is_an_error(write):
         output.sum().backward()
 
 
+@pytest.mark.skipif(paddle.__version__ >= "3", reason="Paddle 3's translator keeps the gradients")
+def test_cached_call_under_paddle_2s_translator_never_loses_gradients():
+    class Stepped(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.adapter, self.decoder = nn.Linear(D, D), pf.accelerate(stacks.decoder())
+
+        def forward(self, x):
+            x = self.adapter(x)
+            return self.decoder(x, x, None, None, self.decoder.gen_cache(x))[0]
+
+    model = Stepped()
+    model.eval()
+    output = paddle.jit.to_static(model)(*leaves((2, 3, D)))
+    with pytest.raises(Exception, match="would lose the gradients"):
+        output.sum().backward()
+
+
 @pytest.mark.filterwarnings("ignore:.*own layers")
 @pytest.mark.parametrize(("full_graph", "training"), [(True, True), (False, True), (False, False)])
 def test_eval_mode_stack_under_to_static(full_graph, training):

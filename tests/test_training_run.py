@@ -102,6 +102,16 @@ def test_special_spellings_as_ordinary_words(tmp_path):
     assert found == [row[:1] for row in tiny.CASES["beam"]["v1_beam4"]["hypotheses"]]
 
 
+def test_pad_among_the_ordinary_words_is_not_guessed(tiny_folder):
+    words = [*tiny.WORDS[:-1], "<pad>"]
+    write_words(tiny_folder / "vocab.txt", words)
+    with pytest.raises(ValueError, match="padded with it or with <s>; name one as pad_token"):
+        pf.load(tiny_folder)
+    write_words(tiny.write_folder(tiny_folder, pad_idx=0) / "vocab.txt", words)
+    found = pf.load(tiny_folder).generate(tiny.ROWS).sequences
+    assert found == [row[:1] for row in tiny.CASES["beam"]["v1_beam4"]["hypotheses"]]
+
+
 def test_vocabulary_that_the_yaml_names_outranks_one_beside_the_checkpoint(tmp_path):
     config, _ = tiny.write_run(tmp_path, vocab_file="vocab_all.bpe.60")
     other = [*tiny.WORDS[:3], *reversed(tiny.WORDS[3:])]

@@ -44,18 +44,24 @@ def sources_of(call: Pass, parameters: Sequence[Tensor]) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in wanted}.values())
 
 
-def graph_has_gradients() -> bool:
-    """Whether `to_static` is tracing a graph that it will also run backward."""
-    # Paddle 2 traces with gradients off, whatever the caller has set.
-    if paddle.framework.in_pir_mode() and not paddle.is_grad_enabled():
-        return False
+def _static_function() -> StaticFunction | None:
+    """The function of `to_static` that this call is beneath."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code.co_name == "_perform_call":
             function = frame.f_locals.get("self")
             if isinstance(function, StaticFunction):
-                return bool(function._is_train_mode())
-    return False
+                return function
+    return None
+
+
+def graph_has_gradients() -> bool:
+    """Whether `to_static` is tracing a graph that it will also run backward."""
+    # Paddle 2 traces with gradients off, whatever the caller has set.
+    if paddle.framework.in_pir_mode() and not paddle.is_grad_enabled():
+        return False
+    function = _static_function()
+    return function is not None and bool(function._is_train_mode())
 
 
 def _plain_pass(stack: nn.Layer, call: Pass) -> list[Tensor]:
@@ -137,8 +143,14 @@ def differentiable_pass(
     filled = [cache.detach() for cache in caches]
     kept = [*filled, *call.static]
     versions = [tensor.inplace_version for tensor in kept]
+    cuts_a_graph = call.past and paddle.version.major == "2" and _static_function() is not None
 
     def backward(given: Tensor) -> Tensor:
+        if cuts_a_graph:
+            raise RuntimeError(
+                "Paddle 2's to_static would lose the gradients of what comes before an accelerated "
+                "stack with a cache; pass full_graph=True, or leave out to_static"
+            )
         if versions != [tensor.inplace_version for tensor in kept] or not unwritten():
             raise RuntimeError(
                 "a cache or a weight of an accelerated stack was written between its call in eval "

@@ -1,7 +1,8 @@
 """Keeps a swapped stack from cutting the graph of Paddle 2's bytecode translator in two.
 
 Across a cut, that translator loses gradients or ends the process. So it gets Paddle's own layers.
-It cannot translate those with a cache, swapped or not, and such calls stay with the op.
+It cannot translate those with a cache, swapped or not, so such calls stay with the op, and
+their backward pass raises.
 """
 
 from __future__ import annotations

@@ -82,6 +82,23 @@ def _spellings(role: str, config: RunConfig, words: list[str]) -> list[str]:
     return [word for word in [*sorted(spelt, key=words.index), *numbered] if word not in others]
 
 
+def _pad(words: list[str], config: RunConfig, source: Vocabulary, embedding: np.ndarray) -> str:
+    """Which of `words`, the last of which is BOS, training padded with."""
+    ids = [source.words.index(word) for word in words]
+    # Training leaves the pad's row at zero, unless the projection shares it.
+    if zero := [index for index in ids if not embedding[index].any()]:
+        return source.words[zero[0]]
+    # A vocabulary that was made for a pad token has it among the special ones that open it.
+    if len(words) == 1 or all(map(_LOOKS_SPECIAL.fullmatch, source.words[: ids[0]])):
+        return words[0]
+    if (stated := config.get("pad_idx", None)) in ids:
+        return source.words[stated]
+    raise ValueError(
+        f"{source.path} has {words[0]} among its ordinary words, on line {ids[0] + 1}, so training "
+        f"may have padded with it or with {words[-1]}; name one as pad_token, or with --pad-token"
+    )
+
+
 def special_ids(
     config: RunConfig, source: Vocabulary, target: Vocabulary, embedding: np.ndarray
 ) -> SpecialIds:
@@ -90,9 +107,7 @@ def special_ids(
     for role, usual in _USUAL.items():
         found = _spellings(role, config, source.words)
         if role == "pad" and not (config.get("pad_token", None) or "pad_idx" in config.given):
-            # Training leaves the pad's row at zero, unless the projection shares it.
-            found.append(tokens["bos"])
-            found.sort(key=lambda word: bool(embedding[source.words.index(word)].any()))
+            found = [_pad([*found, tokens["bos"]], config, source, embedding)]
         if not found:
             raise ValueError(
                 f"{source.path} has no {usual[0]}; if no line is missing, name its {role} token "
