@@ -74,6 +74,7 @@ _HOMES = [
     ".layers._decoding",
     ".layers._faster_decoder",
     ".layers._faster_transformer",
+    ".layers._infer_model",
     ".layers._generator",
     ".layers._embeddings",
     ".layers._ft_weights",

@@ -84,12 +84,15 @@ def one_for_each(name: str, values: Sized, count: int, things: str = "inputs") -
         )
 
 
+def from_paddle(found: np.ndarray) -> np.ndarray:
+    """Paddle has no uint16 of its own: it stands in for bfloat16."""
+    return found.view(ml_dtypes.bfloat16) if found.dtype == np.uint16 else found
+
+
 def array(name: str, value: Any) -> np.ndarray:
     """A tensor, an array or nested lists, as an array."""
     if hasattr(value, "numpy"):
-        found = value.numpy()
-        # Paddle has no uint16 of its own: it stands in for bfloat16.
-        return found.view(ml_dtypes.bfloat16) if found.dtype == np.uint16 else found
+        return from_paddle(value.numpy())
     try:
         return np.asarray(value)
     except ValueError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -75,6 +76,12 @@ def is_tensor(value: Any) -> bool:
 def shape_of(tensor: Tensor) -> list[Any]:
     """In a static graph, a size that is not known yet is a tensor."""
     return [paddle.shape(tensor)[axis] if n < 0 else n for axis, n in enumerate(tensor.shape)]
+
+
+def may_equal(shape: Sequence[Any], other: Sequence[Any]) -> bool:
+    """In a graph, -1 is a size that is not known yet."""
+    sizes = zip(shape, other, strict=False)
+    return len(shape) == len(other) and all(a == b or -1 in (a, b) for a, b in sizes)
 
 
 def zeros(shape: list[Any], like: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ A PyLayer would be shorter, but `paddle.grad` inside one corrupts the backward p
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import paddle
@@ -37,11 +37,14 @@ def replica(layer: nn.Layer, replace: Callable[[Tensor], Tensor] = lambda same: 
     return copy
 
 
-def sources_of(call: Pass, parameters: Sequence[Tensor]) -> list[Tensor]:
-    """Each tensor that needs a gradient, once."""
+def _sources(call: Pass, parameters: Sequence[Tensor]) -> Iterator[Tensor]:
+    """The tensors that need a gradient. One may come twice."""
     tensors = [*call[:4], *call.past, *call.static, *parameters]
-    wanted = (t for t in tensors if t is not None and not t.stop_gradient and 0 not in t.shape)
-    return list({id(tensor): tensor for tensor in wanted}.values())
+    return (t for t in tensors if t is not None and not t.stop_gradient and 0 not in t.shape)
+
+
+def needs_gradient(call: Pass, parameters: Sequence[Tensor]) -> bool:
+    return 0 not in call.hidden.shape and next(_sources(call, parameters), None) is not None
 
 
 def _static_function() -> StaticFunction | None:
@@ -129,7 +132,7 @@ def differentiable_pass(
     # Paddle's backward pass does not read these, so a caller is free to overwrite them.
     free = dict(zip(call._fields[:4], call[:4], strict=True))
     call = call._replace(**{name: t.clone() for name, t in free.items() if t is not None})
-    sources = sources_of(call, parameters)
+    sources = list({id(tensor): tensor for tensor in _sources(call, parameters)}.values())
     count = 1 + len(call.past)
     link = fusion_link(sources, count * call.hidden.size)
     # Like a norm, hardtanh has no second derivative, so asking for one fails as it does in Paddle.

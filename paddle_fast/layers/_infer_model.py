@@ -8,7 +8,7 @@ import paddle
 
 from .. import _checks
 from .._names import names_keywords
-from .._tensors import require_tensor
+from .._tensors import may_equal, require_tensor
 from ..ops._calls import Tensor
 from ..ops._tracing import untranslated
 from ._search import Search, strategy_of
@@ -133,8 +133,7 @@ class InferTransformerModel(TranslationModel):
         if trg_word is not None and trg_length is not None:
             ones = paddle.ones_like(require_tensor("trg_word", trg_word))
             lengths = require_tensor("trg_length", trg_length).astype(ones.dtype).reshape([-1, 1])
-            rows = lengths.shape[0], ones.shape[0]
-            if len(ones.shape) != 2 or (rows[0] != rows[1] and -1 not in rows):
+            if not may_equal(ones.shape, [lengths.shape[0], -1]):
                 raise ValueError(
                     f"trg_word and trg_length have the shapes {trg_word.shape} and "
                     f"{trg_length.shape}; they must be [B, P] and [B]"

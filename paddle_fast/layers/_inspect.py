@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -41,18 +40,21 @@ class HookError(ValueError):
     """A part has a hook, which the op would not run."""
 
 
-def _hooks(layer: nn.Layer) -> Iterator[tuple[Any, bool]]:
-    """Each hook, and whether it is one with which paddle.summary or paddle.flops only counts."""
-    for hook in [*layer._forward_pre_hooks.values(), *layer._forward_post_hooks.values()]:
-        yield hook, str(getattr(hook, "__module__", "")).startswith("paddle.hapi.")
+def _hooks(layer: nn.Layer) -> list[Any]:
+    return [*layer._forward_pre_hooks.values(), *layer._forward_post_hooks.values()]
+
+
+def _only_counts(hook: Any) -> bool:
+    """Whether it is one of paddle.summary or paddle.flops."""
+    return str(getattr(hook, "__module__", "")).startswith("paddle.hapi.")
 
 
 def is_watched(root: nn.Layer) -> bool:
-    return any(counts for part in root.sublayers() for _, counts in _hooks(part))
+    return any(_only_counts(hook) for part in root.sublayers() for hook in _hooks(part))
 
 
 def refuse_hooks(name: str, layer: nn.Layer) -> None:
-    if not all(counts for _, counts in _hooks(layer)):
+    if not all(map(_only_counts, _hooks(layer))):
         raise HookError(f"{name} has a forward hook, which the fused op would not run")
 
 

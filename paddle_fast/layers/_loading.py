@@ -25,8 +25,7 @@ def _array(name: str, value: Any, parameter: Tensor) -> np.ndarray:
     array = _checks.array(name, value)
     if not paddle.is_floating_point(parameter):  # A subclass's buffer.
         return array
-    # Paddle has no uint16 of its own: it hands out bfloat16 as that.
-    array = array.view(DTYPES["bfloat16"]) if array.dtype == np.uint16 else array
+    array = _checks.from_paddle(array)
     if array.dtype not in (*DTYPES.values(), np.float64):
         raise ValueError(f"the checkpoint's {name} is {array.dtype}; it must be a float type")
     return array

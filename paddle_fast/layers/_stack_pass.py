@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle import nn
 
-from .._tensors import require_tensor, shape_of, zeros
+from .._tensors import may_equal, require_tensor, shape_of, zeros
 from ..ops._calls import Plane, Tensor, fusion_forward
 
 Cache = nn.MultiHeadAttention.Cache
@@ -54,12 +54,6 @@ def _broadcast(rows: Tensor, other: Tensor) -> Tensor:
     return _for_each_row(rows, other)
 
 
-def _may_equal(shape: Sequence[Any], other: Sequence[Any]) -> bool:
-    """In a graph, -1 is a size that is not known yet."""
-    sizes = zip(shape, other, strict=False)
-    return len(shape) == len(other) and all(a == b or -1 in (a, b) for a, b in sizes)
-
-
 def _tensors_of(caches: Sequence[Any], kind: type, attentions: Sequence[nn.Layer]) -> list[Tensor]:
     """Keys, then values, of each layer."""
     if len(caches) != len(attentions):
@@ -81,7 +75,7 @@ def _tensors_of(caches: Sequence[Any], kind: type, attentions: Sequence[nn.Layer
             batch, length = (first[0], first[2]) if len(first) == 4 else ("batch", "length")
         wanted = [batch, attention.num_heads, length, attention.head_dim]
         for tensor in tensors[-2:]:
-            if (shape := list(tensor.shape)) != wanted and not _may_equal(shape, wanted):
+            if (shape := list(tensor.shape)) != wanted and not may_equal(shape, wanted):
                 raise ValueError(
                     f"cache[{i}] holds a tensor of the shape {shape}; it must be {wanted}"
                 )
@@ -91,7 +85,7 @@ def _tensors_of(caches: Sequence[Any], kind: type, attentions: Sequence[nn.Layer
 def _past(caches: Sequence[Any], layers: Sequence[nn.Layer], hidden: Tensor) -> list[Tensor]:
     past = _tensors_of(caches, Cache, [layer._sub_layers["self_attn"] for layer in layers])
     rows = past[0].shape[0], hidden.shape[0]
-    if not _may_equal(rows[:1], rows[1:]):
+    if not may_equal(rows[:1], rows[1:]):
         raise ValueError(
             f"the cache has {rows[0]} rows and the input {rows[1]}; they must be equal"
         )

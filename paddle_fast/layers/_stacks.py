@@ -13,7 +13,7 @@ from paddle import nn
 from ..models._description import Record
 from ..ops._calls import Tensor
 from ._fused import FusedLayer
-from ._gradients import differentiable_pass, graph_has_gradients, replica, sources_of
+from ._gradients import differentiable_pass, graph_has_gradients, needs_gradient, replica
 from ._inspect import describe_encoder_layer, describe_stack, is_paddlenlps
 from ._stack_pass import Cache, Pass, decoder_pass, encoder_pass, lengthened, pairs, run_pass
 from ._translator import Unswapped, stack_forward
@@ -107,7 +107,7 @@ class FusedStack(FusedLayer):
         if paddle.is_grad_enabled() if eager else graph_has_gradients():
             unread = ("cross_attn.k_proj", "cross_attn.v_proj") if call.static else ()
             parameters = weights.parameters(unread)
-            if sources_of(call, parameters) and 0 not in call.hidden.shape:
+            if needs_gradient(call, parameters):
                 if not eager:
                     raise ValueError("it is in a graph that is being trained")
                 stack = weights.remembered("replica", lambda: replica(self))

@@ -59,6 +59,7 @@ class LayerWeights:
         self._remembered: dict[Any, Any] = {}
         self._watch = Watch()
         self._packed: list[Tensor] = []
+        self._packed_state: Any = None
         self.in_place = precision is None
         self.drops_out = False
         self.watched = False  # by paddle.summary
@@ -102,7 +103,7 @@ class LayerWeights:
         return "float32"
 
     def _sampled(self) -> list[Tensor]:
-        return list(self._parameters.values())
+        return self.parameters(())
 
     def forget(self) -> None:
         self._watch.forget()
@@ -147,8 +148,9 @@ class LayerWeights:
 
     def _fresh_copies(self) -> list[Tensor]:
         live = self.parameters(())
+        state = self._watch.look(live, self._sampled())
         with _packing:
-            if state := self._watch.look(live, self._sampled()):
+            if state != self._packed_state:
                 place = place_of(live[0])
                 made = [to_tensor(array, place) for array in self._pack(self._arrays())]
                 if self.in_graph and self._packed:
@@ -158,7 +160,7 @@ class LayerWeights:
                     for tensor in made:
                         tensor.name = f"op_weight_{next(_numbers)}"
                     self._packed = made
-                self._watch.accept(state)
+                self._packed_state = state
             return self._packed
 
     def _declare(self) -> list[Tensor]:

@@ -58,7 +58,6 @@ class Watch:
     def __init__(self) -> None:
         self.writes = 0  # that have been observed
         self._covered: Any = None
-        self._seen: Any = None
         self._spans: list[tuple[int, int]] = []  # of memory, in order
 
     def note(self, address: int) -> None:
@@ -83,13 +82,9 @@ class Watch:
         return addresses
 
     def look(self, tensors: Sequence[Tensor], sampled: Sequence[Tensor]) -> Any:
-        """The state of the tensors if it is not the one last accepted, or else None.
+        """Differs once the tensors have been written.
 
-        It comes before the tensors are read, so a write during the reading shows in the next look.
+        It comes before they are read, so a write during the reading shows in the next look.
         """
         versions = [tensor.inplace_version for tensor in tensors]
-        state = self.cover(tensors), self.writes, versions, fingerprint(sampled)
-        return None if state == self._seen else state
-
-    def accept(self, state: Any) -> None:
-        self._seen = state
+        return self.cover(tensors), self.writes, versions, fingerprint(sampled)

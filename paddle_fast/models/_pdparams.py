@@ -1,4 +1,4 @@
-"""Reads a .pdparams file: a pickle, which is not let call anything, or safetensors."""
+"""Reads a .pdparams file: a pickle, which may call nothing, or safetensors."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from typing import Any, BinaryIO
 import ml_dtypes
 import numpy as np
 import safetensors.numpy
+
+from .._checks import from_paddle
 
 # Paddle stores bfloat16 as uint16.
 _DTYPES = {"f2": np.float16, "f4": np.float32, "f8": np.float64, "u2": ml_dtypes.bfloat16}
@@ -72,7 +74,7 @@ def _read_pickle(file: BinaryIO) -> dict[str, np.ndarray]:
 
 def _read_safetensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     stored = safetensors.numpy.load_file(path)
-    return {k: v.view(ml_dtypes.bfloat16) if v.dtype == np.uint16 else v for k, v in stored.items()}
+    return {name: from_paddle(array) for name, array in stored.items()}
 
 
 def read_pdparams(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
