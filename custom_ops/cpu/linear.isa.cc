@@ -20,14 +20,16 @@ constexpr int kTileRows = 6;
 // Weight rows per block: 16 KB as float32, half of the smallest L1 cache.
 constexpr int kDepth = 64;
 
-// Weights that meet only one tile are bound by memory, and a core reads several streams faster than
-// one: on Zen 5, two packed panels side by side are best. A plain matrix's streams are its rows, of
-// which more panels make longer runs.
-constexpr int kPackedPanels = 2, kPlainPanels = 8, kPlainDepth = 8;
+// Weights that meet only one tile are bound by memory. Zen 3 reads several packed panels side by
+// side faster than one, while Zen 5 with AVX2 or AVX-512 takes a tenth less time over one alone.
+int packed_panels() { return kLanes >= 8 && amd_family() == kZen5 ? 1 : 2; }
+
+// A plain matrix's streams are its rows, of which more panels make longer runs.
+constexpr int kPlainPanels = 8, kPlainDepth = 8;
 
 // Whether a 16-bit block that meets several tiles is widened once, into the L1 cache. On Zen 5 that
 // gains a sixth with AVX-512, and loses up to as much with AVX2. Zen 4 has idle pipes to widen in.
-bool widens_once() { return kLanes == 16 && !is_zen_4(); }
+bool widens_once() { return kLanes == 16 && amd_family() != kZen3Or4; }
 
 struct Inputs {
   static constexpr int kSize = kDepth;
@@ -248,7 +250,7 @@ void compute(const Linear& a, const Share<Inputs>& share) {
 void linear(const Linear& a, const Workshop& shop) {
   const Matrix& w = a.weight;
   if (w.is_int8()) return linear_int8(a, shop);
-  const int panels = a.rows > kTileRows ? 1 : w.packed ? kPackedPanels : kPlainPanels;
+  const int panels = a.rows > kTileRows ? 1 : w.packed ? packed_panels() : kPlainPanels;
   with_type(w.dtype, [&](auto type) {
     share_out<Inputs>(a, shop, panels, kDepth * kPanel,
                       [&](const Share<Inputs>& share) { compute<decltype(type)>(a, share); });

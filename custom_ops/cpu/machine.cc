@@ -62,16 +62,16 @@ const InstructionSet& chosen_instruction_set() {
        instruction_set_names());
 }
 
-bool is_zen_4() {
+int amd_family() {
 #ifdef __x86_64__
-  static const bool found = [] {  // In a virtual machine, each cpuid is a trap.
+  static const int family = [] {  // In a virtual machine, each cpuid is a trap.
     unsigned version = 0, unused;
     __get_cpuid(1, &version, &unused, &unused, &unused);
-    return __builtin_cpu_is("amd") && (version >> 8 & 0xf) + (version >> 20 & 0xff) == 0x19;
+    return __builtin_cpu_is("amd") ? (version >> 8 & 0xf) + (version >> 20 & 0xff) : 0;
   }();
-  return found;
+  return family;
 #else
-  return false;
+  return 0;
 #endif
 }
 

@@ -19,8 +19,9 @@ struct InstructionSet {
 
 const InstructionSet& chosen_instruction_set();
 
-// Meaningful only on a processor with AVX-512.
-bool is_zen_4();
+// The family that cpuid reports on an AMD processor, and 0 on any other.
+int amd_family();
+constexpr int kZen3Or4 = 0x19, kZen5 = 0x1a;
 
 // `requested` of zero asks for the default.
 int chosen_threads(int requested);
