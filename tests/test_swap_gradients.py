@@ -153,6 +153,16 @@ def test_write_before_the_backward_pass_is_an_error(write):
         output.sum().backward()
 
 
+def test_frozen_weight_edited_before_the_backward_pass_is_an_error():
+    fast, (x, memory) = pf.accelerate(stacks.decoder()), leaves((2, 1, D), (2, 5, D))
+    weight = fast.layers[0].linear1.weight
+    weight.stop_gradient = True
+    output = fast(x, memory)
+    weight.scale_(2.0)
+    with pytest.raises(Exception, match="was written between its call"):
+        output.sum().backward()
+
+
 @pytest.mark.skipif(paddle.__version__ >= "3", reason="Paddle 3's translator keeps the gradients")
 def test_cached_call_under_paddle_2s_translator_never_loses_gradients():
     class Stepped(nn.Layer):

@@ -144,7 +144,8 @@ def differentiable_pass(
 
     # The hook must not hold what follows the link, or none of it would ever be freed.
     filled = [cache.detach() for cache in caches]
-    kept = [*filled, *call.static]
+    # Paddle checks only the link's sources for edits, and a frozen weight is not among them.
+    kept = [*filled, *call.static, *parameters]
     versions = [tensor.inplace_version for tensor in kept]
     cuts_a_graph = call.past and paddle.version.major == "2" and _static_function() is not None
 
