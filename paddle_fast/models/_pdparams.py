@@ -7,14 +7,12 @@ import os
 import pickle
 from typing import Any, BinaryIO
 
-import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
 from .._checks import from_paddle
 
-# Paddle stores bfloat16 as uint16.
-_DTYPES = {"f2": np.float16, "f4": np.float32, "f8": np.float64, "u2": ml_dtypes.bfloat16}
+_DTYPES = {"f2": np.float16, "f4": np.float32, "f8": np.float64, "u2": np.uint16}
 NAME_MAP = "StructuredToParameterName@@"
 # Protocols 2 and 3 hold an array of over 1 GB in slices, which this entry lists.
 _SLICED = "UnpackBigParamInfor@@"
@@ -72,15 +70,12 @@ def _read_pickle(file: BinaryIO) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _read_safetensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    stored = safetensors.numpy.load_file(path)
-    return {name: from_paddle(array) for name, array in stored.items()}
-
-
 def read_pdparams(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     with open(path, "rb") as file:
         try:
             # Safetensors start with the length of a JSON header, in eight bytes.
-            return _read_safetensors(path) if file.peek(9)[8:9] == b"{" else _read_pickle(file)
+            is_pickle = file.peek(9)[8:9] != b"{"
+            stored = _read_pickle(file) if is_pickle else safetensors.numpy.load_file(path)
         except Exception as error:  # A damaged pickle can raise anything.
             raise ValueError(f"{path} is not a state dict saved by paddle.save: {error}") from None
+    return {name: from_paddle(array) for name, array in stored.items()}
