@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import filecmp
 import functools
 import os
 from collections.abc import Generator
@@ -25,7 +24,7 @@ from .models._exported import MANIFEST, Exported
 from .models._locate import find_model, read_checkpoint, refuse_settings
 from .models._packing import PRECISIONS, check_names, pack
 from .models._split import Pieces, share
-from .ops import _core, _library
+from .ops import _library
 from .ops._calls import Tensor
 
 
@@ -176,10 +175,7 @@ def _load_exported(folder: Path, precision: str, place: Any, threads: int | None
             f"precision is {precision!r}, but {folder} was exported as {exported.precision!r}; "
             "leave it out, or export the model again"
         )
-    # Another release's core might not understand this one's requests.
-    core = folder / _core.LIBRARY.name
-    same_release = core.is_file() and filecmp.cmp(core, _core.library_path(), shallow=False)
-    _library.load_ops_preferring(folder / _library.OP_LIBRARY if same_release else None)
+    _library.load_ops()  # Never the folder's own library: a model is data, and that is code.
     tensors = [to_tensor(array, place) for array in exported.weights()]
     return Loaded(
         exported.description,
