@@ -90,6 +90,23 @@ def test_other_options_or_weights_start_again(run, tiny_folder):
     assert len(run()) == len(TEXT)
 
 
+@pytest.mark.parametrize(
+    ("name", "index"),
+    [
+        ("trg_word_embedding.word_embedding.weight", (41, 63)),
+        ("transformer.decoder.layers.1.linear1.weight", (63, 127)),
+        ("transformer.encoder.layers.0.norm1.bias", 63),
+    ],
+)
+def test_one_changed_value_starts_again(run, tiny_folder, name, index):
+    state = paddle.load(str(tiny.CHECKPOINT), return_numpy=True)
+    run(stop_after=20)
+    for tied in {name, name.replace("trg_", "src_")}:
+        state[tied][index] += 0.001
+    paddle.save(state, str(tiny_folder / "transformer.pdparams"))
+    assert len(run()) == len(TEXT)
+
+
 def test_another_vocabulary_starts_again(run, tiny_folder, tmp_path):
     run(stop_after=20)
     vocabulary = tiny_folder / "vocab.txt"

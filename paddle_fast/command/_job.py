@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from .. import _ranks
+from .. import _digests, _ranks
 from ..generation._inputs import require_tokenizer
 from ..generation._loaded import Loaded
 from ..ops import _collectives
@@ -33,10 +33,8 @@ class Report:
 
 def _identity(model: Loaded) -> str:
     """Tells a model from another, and from its own next checkpoint."""
-    digest = hashlib.sha256(f"{model.description}{model.profile}".encode())
-    for weight in model.weights:
-        digest.update(weight._slice(0, 1).numpy().tobytes())
-    return digest.hexdigest()
+    weights = [_digests.of_tensor(weight) for weight in model.weights]
+    return hashlib.sha256(f"{model.description}{model.profile}{weights}".encode()).hexdigest()
 
 
 def _tokenizer_identity(model: Loaded) -> str:
@@ -64,19 +62,17 @@ def run(
 ) -> Report:
     """Every rank has all the lines, and the first writes all the output."""
     rank, world = _ranks.join()
-    settings = {
-        "the model": _identity(model),
-        "the tokenizer": _tokenizer_identity(model),
-        "the task prefix": prefix,
-        **options,
-    }
+    journal = Journal(output, rank)
+    settings: dict[str, Any] = {}
+    if journal.is_kept or world > 1:  # Otherwise nothing is compared, and reading all is a waste.
+        settings = {"the model": _identity(model), "the tokenizer": _tokenizer_identity(model)}
+    settings |= {"the task prefix": prefix, **options}
     if world > 1:
         _collectives.agree({"the input": lines, **settings})
     # An entry serves only the line that it was made from, under the same settings.
     job = json.dumps(settings, sort_keys=True)
     texts = dict(enumerate(lines, 1))
     keys = {n: hashlib.sha256(f"{job}{n} {texts[n]!a}".encode()).hexdigest()[:24] for n in texts}
-    journal = Journal(output if _files.is_replaced(output) else None, rank)
 
     with _files.open_output(output if rank == 0 else None) as stream:
         done = _of_all_ranks(journal.read(), world)

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ._files import is_replaced
+
 
 class Journal:
     """Each rank appends to a file of its own, and reads all that its machine has.
@@ -17,7 +19,8 @@ class Journal:
     """
 
     def __init__(self, output: Path | None, rank: int) -> None:
-        self._output = output
+        self.is_kept = is_replaced(output)
+        self._output = output = output if self.is_kept else None
         self._own = output and output.with_name(f"{output.name}.progress{rank}")
 
     def _files(self) -> list[Path]:
