@@ -1,6 +1,7 @@
 """mT5, Switch Transformers and FasterTransformer's `load_from_model`, against transformers."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -9,10 +10,10 @@ import transformers
 
 import paddle_fast as pf
 
-from .hugging_face import assert_same_generation, expected_outputs
+from .hugging_face import assert_same_generation, expected_outputs, teacher_forced
 from .test_t5 import SENTENCES, SOURCES, saved_model
 
-SWITCH = {"family": "SwitchTransformers", "num_experts": 4, "expert_capacity": 1000}
+SWITCH = {"family": "SwitchTransformers", "num_experts": 4, "expert_capacity": 2}
 LENGTHS = {"min_new_tokens": 40, "max_new_tokens": 40}
 
 
@@ -43,15 +44,65 @@ def test_switch(tmp_path, layers, sparse, settings):
     assert_same_generation(ours, theirs, SOURCES, num_beams=3, max_new_tokens=9)
 
 
-def test_switch_drops_no_token(tmp_path):
-    depths = {"num_decoder_layers": 2, "num_sparse_encoder_layers": 2}
-    unlimited = saved_model(tmp_path / "unlimited", **SWITCH, **depths)
-    limited = saved_model(tmp_path, **{**SWITCH, "expert_capacity": 4}, **depths)
-    ours = pf.load(tmp_path)
-    assert_same_generation(ours, limited, SOURCES[:2], max_new_tokens=9)
-    result = assert_same_generation(ours, unlimited, SOURCES[2:], max_new_tokens=9)
-    _, scores = expected_outputs(limited, SOURCES[2], max_new_tokens=9)
-    assert result.scores[0] != pytest.approx(scores, abs=0.01)
+@pytest.fixture(scope="module")
+def switch(tmp_path_factory):
+    """Two layers of experts in each stack, which fill up only after many tokens."""
+    folder = tmp_path_factory.mktemp("switch")
+    depths = {
+        "num_decoder_layers": 2,
+        "num_sparse_encoder_layers": 2,
+        "num_sparse_decoder_layers": 2,
+    }
+    return folder, saved_model(folder, **{**SWITCH, "expert_capacity": 20}, **depths)
+
+
+def test_switch_fills_its_experts_anew_for_each_source_and_target(switch):
+    folder, theirs = switch
+    # A pass has 384 tokens: some rows share one, and a target goes on in the next.
+    rows = [np.random.default_rng(n).integers(2, 37, n).tolist() for n in (90, 3, 400, 100)]
+    ours = pf.load(folder)
+    for source, target, found in zip(rows, rows[::-1], ours.score(rows, rows[::-1]), strict=True):
+        expected = teacher_forced(theirs, source, target)[range(len(target)), target]
+        np.testing.assert_allclose(found, expected, atol=1e-3)
+        np.testing.assert_array_equal(found, ours.score([source], [target])[0])
+
+
+def test_switch_attentions_are_those_of_the_generation(switch):
+    folder, theirs = switch
+    options = {"min_new_tokens": 60, "max_new_tokens": 60, "output_attentions": True}
+    theirs.set_attn_implementation("eager")
+    made = theirs.generate(torch.tensor(SOURCES[2:]), return_dict_in_generate=True, **options)
+    expected = torch.cat([torch.cat(step) for step in made.cross_attentions], 2)
+    result = pf.load(folder).generate(SOURCES[2], **options)
+    np.testing.assert_allclose(result.cross_attentions[0][0], expected, atol=1e-4)
+
+
+def with_settings(original, folder, file, **settings):
+    path = shutil.copytree(original, folder, dirs_exist_ok=True) / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    return folder
+
+
+def test_switch_ignores_the_settings_that_transformers_ignores(switch, tmp_path):
+    settings = {"router_ignore_padding_tokens": True, "num_selected_experts": 2}
+    settings |= {"is_gated_act": True, "feed_forward_proj": "gated-gelu", "use_cache": False}
+    settings |= {"batch_prioritized_routing": True, "scale_decoder_outputs": False}
+    with_settings(switch[0], tmp_path, "config.json", **settings)
+    theirs = type(switch[1]).from_pretrained(tmp_path)
+    assert_same_generation(pf.load(tmp_path), theirs, SOURCES, max_new_tokens=4)
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "value"),
+    [
+        ("config.json", "router_dtype", "bfloat16"),
+        ("config.json", "expert_capacity", 0),
+        ("generation_config.json", "use_cache", False),
+    ],
+)
+def test_switch_refuses_by_name(switch, tmp_path, file, key, value):
+    with pytest.raises(ValueError, match=f"{key} in .*/{file} is"):
+        pf.load(with_settings(switch[0], tmp_path, file, **{key: value}))
 
 
 def weights_of(model, **options):

@@ -59,6 +59,7 @@ class Backend {
   virtual void rotate(const Rotate&) = 0;
   virtual void linear(const Linear&) = 0;
   virtual void routed(const Routed&) = 0;
+  virtual void admit(const Admit&) = 0;
   virtual void append(const Append&) = 0;
   virtual void attend(const Attend&) = 0;
   virtual void weigh(const Weigh&) = 0;

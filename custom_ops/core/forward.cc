@@ -189,7 +189,8 @@ void forward(const Job& job) {
   for (int r = 0; r < pass.rows; ++r) {
     const int b = r / tokens, place = placement.place[r];
     table.add({ids[r], place, positions[r], pass.caches.empty() ? b * tokens : b,
-               std::min(placement.keys[b], causal ? place + 1 : keys), b, memory_lengths[b]});
+               std::min(placement.keys[b], causal ? place + 1 : keys), b, memory_lengths[b],
+               r % tokens});
   }
   for (int b = 0; b < batch; ++b) pass.cuts.push_back(b * tokens);
   const int32_t* looked_up = table.upload(backend, pass);

@@ -119,6 +119,28 @@ struct Routed {
   }
 };
 
+// Each expert takes the first `capacity` rows of a queue that choose it. The others' logits become
+// -infinity, so their share is zero. A queue starts at a row whose turn is 0, and may go on in the
+// next call.
+struct Admit {
+  int rows, experts, chosen, capacity;
+  const int32_t* turn;    // [rows]
+  const int32_t* expert;  // [rows, chosen]
+  float* logit;           // [rows, chosen]
+  int32_t* taken;         // [experts]: of the last queue; read only if the first row continues it
+
+  PF_SHARED void serve(int e) const {
+    int count = turn[0] > 0 ? taken[e] : 0;
+    for (int64_t row = 0; row < rows; ++row) {
+      if (turn[row] == 0) count = 0;
+      for (int64_t at = row * chosen; at < (row + 1) * chosen; ++at) {
+        if (expert[at] == e && ++count > capacity) logit[at] = -INFINITY;
+      }
+    }
+    taken[e] = count;
+  }
+};
+
 // The keys or the values of one attention. A head's elements lie in chunks, `chunk_stride` apart;
 // in every layout but PaddleNLP's batch-major keys, one chunk is the whole head.
 struct Plane {

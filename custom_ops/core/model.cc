@@ -52,6 +52,7 @@ Experts read_experts(Record& record, WeightReader& weights, int width) {
   const int count = record.size("count"), inner = record.size("inner");
   return {count,
           record.integer("chosen", 1, count),
+          record.integer("capacity", 1, kMaxSize, 0),
           weights.activation(),
           weights.projection("router", width, count),
           weights.first_expert("up", width, inner, count),

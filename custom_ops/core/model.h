@@ -42,6 +42,7 @@ struct FeedForward {
 // The `chosen` likeliest of `count` plain feed-forwards, each times its probability.
 struct Experts {
   int count, chosen;
+  int capacity;  // Above 0, an expert takes only so many tokens of a queue: see Pass::turn.
   Activation activation;
   Projection router;
   Projection up, down;  // Of expert 0; the others follow, as Routed says.

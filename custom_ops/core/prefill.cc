@@ -59,7 +59,7 @@ int fill_from_sources(Backend& backend, const std::vector<Stack>& stacks, const 
       const auto [ids, length] = sources.of(sentences[done]);
       const int first_row = table.size(), start = sources.memory_start(sentences[done]);
       pass.cuts.push_back(first_row);
-      for (int t = 0; t < length; ++t) table.add({ids[t], t, t, first_row, length, start, 0});
+      for (int t = 0; t < length; ++t) table.add({ids[t], t, t, first_row, length, start, 0, t});
     }
     encoder.embed(table.upload(backend, pass), pass, vectors);
     encoder.run(pass);

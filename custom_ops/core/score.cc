@@ -109,7 +109,10 @@ class Scorer {
     }
     for (int t = 0; t < count; ++t) {
       const int32_t id = t < given ? prompt[t] : ids[t - given];
-      table_.add({id, t, t, used_, t + 1, sources_.memory_start(b), sources_.memory_length(b)});
+      // Attentions describe a generation, in which each token comes to the experts alone.
+      const int turn = attentions_.heads > 0 ? 0 : t;
+      table_.add(
+          {id, t, t, used_, t + 1, sources_.memory_start(b), sources_.memory_length(b), turn});
       const int predicted = t + 1 - given;
       result_at_.push_back(predicted < 0 ? -1 : i * targets_.width + predicted);
       if (table_.size() == most_) flush();

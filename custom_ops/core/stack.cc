@@ -31,8 +31,8 @@ std::vector<int> micro_batches(const Pass& pass, const Split& split) {
 Pass part_of(Pass pass, int first, int end) {
   pass.rows = end - first;
   for (const int32_t** column :
-       {&pass.place, &pass.position, &pass.self.sequence, &pass.self.visible, &pass.memory.sequence,
-        &pass.memory.visible, &pass.stored_sequence, &pass.stored_place}) {
+       {&pass.place, &pass.position, &pass.turn, &pass.self.sequence, &pass.self.visible,
+        &pass.memory.sequence, &pass.memory.visible, &pass.stored_sequence, &pass.stored_place}) {
     if (*column) *column += first;
   }
   for (Mask* mask : {&pass.self.mask, &pass.memory.mask}) {
@@ -57,6 +57,7 @@ const int32_t* PassTable::upload(Backend& backend, Pass& pass) {
       {&Token::id, &ids},
       {&Token::place, &pass.place},
       {&Token::position, &pass.position},
+      {&Token::turn, &pass.turn},
       {&Token::sequence, &pass.self.sequence},
       {&Token::visible, &pass.self.visible},
       {&Token::memory_sequence, &pass.memory.sequence},
@@ -80,6 +81,7 @@ const int32_t* PassTable::upload(Backend& backend, Pass& pass) {
 StackRunner::StackRunner(Backend& backend, const Stack& stack, int max_rows)
     : backend_(backend), stack_(stack), ranks_(backend, stack.split, stack.width) {
   int wide = 0, attended = 0, branch = 0, spare = 0, chosen = 0;
+  int64_t experts = 0;
   for (const Sublayer& sublayer : stack.sublayers) {
     if (const auto* a = std::get_if<Attention>(&sublayer.body)) {
       wide = std::max(wide, a->query_width() + 2 * a->cache_width());
@@ -87,6 +89,7 @@ StackRunner::StackRunner(Backend& backend, const Stack& stack, int max_rows)
     } else if (const auto* e = std::get_if<Experts>(&sublayer.body)) {
       wide = std::max({wide, e->up.weight.out, e->count});
       chosen = std::max(chosen, e->chosen);
+      experts += e->count;
       spare = stack.width;
     } else {
       wide = std::max(wide, std::get<FeedForward>(sublayer.body).up.weight.out);
@@ -106,6 +109,7 @@ StackRunner::StackRunner(Backend& backend, const Stack& stack, int max_rows)
   choices_.ids = backend.temporary<int32_t>(product({max_rows, chosen}));
   choices_.values = buffer(backend, max_rows, chosen).data;
   choices_.log_sum_exp = buffer(backend, max_rows, chosen > 0).data;
+  taken_ = backend.temporary<int32_t>(experts);
 }
 
 void StackRunner::embed(const int32_t* tokens, const Pass& pass, const float* vectors) {
@@ -145,6 +149,7 @@ StackRunner::Target StackRunner::share_of(Target target) const {
 
 void StackRunner::run_sublayers(const Pass& pass) {
   const KeyValues* cache = pass.caches.empty() ? nullptr : pass.caches.data();
+  int32_t* taken = taken_;
   for (const Sublayer& sublayer : stack_.sublayers) {
     const bool direct = sublayer.adds_directly();
     const Target target =
@@ -153,7 +158,8 @@ void StackRunner::run_sublayers(const Pass& pass) {
       attend(*attention, sublayer.before, pass, cache, target);
       if (cache) ++cache;
     } else if (const auto* experts = std::get_if<Experts>(&sublayer.body)) {
-      route(*experts, sublayer.before, pass.rows, target);
+      route(*experts, sublayer.before, pass, taken, target);
+      taken += experts->count;
     } else {
       feed_forward(std::get<FeedForward>(sublayer.body), sublayer.before, hidden_, pass.rows,
                    target);
@@ -212,13 +218,19 @@ void StackRunner::feed_forward(const FeedForward& f, const Norm& norm, Rows x, i
   backend_.linear(linear_of(f.down, wide_, target.y, rows, {}, target.combine));
 }
 
-void StackRunner::route(const Experts& e, const Norm& norm, int rows, Target target) {
+void StackRunner::route(const Experts& e, const Norm& norm, const Pass& pass, int32_t* taken,
+                        Target target) {
+  const int rows = pass.rows;
   backend_.normalize({hidden_, spare_, rows, stack_.width, norm});
   backend_.linear(linear_of(e.router, spare_, choices_.logits, rows));
   choices_.rows = rows;
   choices_.vocabulary = e.count;
   choices_.count = e.chosen;
   backend_.top_k(choices_);
+  if (e.capacity > 0 && pass.turn) {
+    backend_.admit(
+        {rows, e.count, e.chosen, e.capacity, pass.turn, choices_.ids, choices_.values, taken});
+  }
   Linear up = linear_of(e.up, spare_, wide_, rows);
   up.activation = e.activation;
   Linear down = linear_of(e.down, wide_, target.y, rows, {}, target.combine);

@@ -11,6 +11,9 @@ struct Pass {
   int rows = 0;
   const int32_t* place = nullptr;     // [rows]: among the keys of its sequence
   const int32_t* position = nullptr;  // [rows]: for position tables and rotation
+  // [rows]: how many tokens queue before it for experts that have a capacity. They are the rows
+  // just before it, in this pass or the runner's last ones. Null if each token comes alone.
+  const int32_t* turn = nullptr;
   Span self, memory;
   // [rows]: where new keys go, if not to self.sequence and `place`. Only on the CPU.
   const int32_t *stored_sequence = nullptr, *stored_place = nullptr;
@@ -29,6 +32,7 @@ class PassTable {
  public:
   struct Token {
     int32_t id, place, position, sequence, visible, memory_sequence, memory_visible;
+    int32_t turn = 0;
   };
 
   // Room for `capacity` tokens is allocated once; a longer list allocates anew.
@@ -72,7 +76,7 @@ class StackRunner {
   Target share_of(Target) const;
   void attend(const Attention&, const Norm&, const Pass&, const KeyValues* cache, Target);
   void feed_forward(const FeedForward&, const Norm&, Rows x, int rows, Target);
-  void route(const Experts&, const Norm&, int rows, Target);
+  void route(const Experts&, const Norm&, const Pass&, int32_t* taken, Target);
   void adapt(const Adapter&, int rows);
 
   Backend& backend_;
@@ -83,6 +87,7 @@ class StackRunner {
   Rows branch_;     // A body's result, where more happens to it before the residual sum.
   Rows spare_;      // The experts' input, or an adapter's result before its norm.
   TopK choices_{};  // Of experts.
+  int32_t* taken_;  // Admit's counts, for one Experts after another.
 };
 
 class MemoryWriter {

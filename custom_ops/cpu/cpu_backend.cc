@@ -79,6 +79,10 @@ class CpuBackend final : public Backend {
     }
   }
 
+  void admit(const Admit& a) override {
+    for_rows(a.experts, a.rows, [&](int expert) { a.serve(expert); });
+  }
+
   void append(const Append& a) override {
     const int size = a.cache.head_size;
     with_type(a.cache.dtype, [&](auto type) {

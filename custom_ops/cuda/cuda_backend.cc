@@ -67,6 +67,7 @@ class CudaBackend final : public Backend {
   void embed(const Embed& a) override { cuda::embed(a, launcher_); }
   void normalize(const Normalize& a) override { cuda::normalize(a, launcher_); }
   void rotate(const Rotate& a) override { cuda::rotate(a, launcher_); }
+  void admit(const Admit& a) override { cuda::admit(a, launcher_); }
   void append(const Append& a) override { cuda::append(a, launcher_); }
   void weigh(const Weigh& a) override { cuda::weigh(a, launcher_); }
   void top_k(const TopK& a) override { cuda::top_k(a, launcher_); }

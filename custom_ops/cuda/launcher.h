@@ -57,6 +57,7 @@ inline bool is_aligned(const Matrix& w) { return reinterpret_cast<uintptr_t>(w.d
 void embed(const Embed&, Launcher&);
 void normalize(const Normalize&, Launcher&);
 void rotate(const Rotate&, Launcher&);
+void admit(const Admit&, Launcher&);
 void append(const Append&, Launcher&);
 void convert(const Convert&, Launcher&);
 void fingerprint(const Fingerprint&, Launcher&);

@@ -55,6 +55,12 @@ __global__ void rotate_heads(const Rotate a) {
   }
 }
 
+__global__ void admit_rows(const Admit a) {
+  take_turn();
+  const int expert = blockIdx.x * thread_count() + thread_index();
+  if (expert < a.experts) a.serve(expert);
+}
+
 template <class T>
 __global__ void append_rows(const Append a) {
   take_turn();
@@ -100,6 +106,11 @@ void rotate(const Rotate& a, Launcher& launcher) {
   const int blocks = checked_size("rows x heads", {a.rows, a.query_heads + a.key_heads});
   launcher.launch(rotate_heads, blocks, threads_for(ceil_div(a.head_size, 2)),
                   sizeof(float) * kWarp, a);
+}
+
+void admit(const Admit& a, Launcher& launcher) {
+  const int threads = threads_for(a.experts);
+  launcher.launch(admit_rows, ceil_div(a.experts, threads), threads, 0, a);
 }
 
 void append(const Append& a, Launcher& launcher) {

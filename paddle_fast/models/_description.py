@@ -151,13 +151,14 @@ def experts(
     chosen: int,
     ups: list[Linear],
     downs: list[Linear],
+    capacity: int | None = None,
     **norms: Norm | None,
 ) -> Record:
     """The `chosen` likeliest experts' down(activation(up(x))), each times its probability."""
     sizes = {"count": len(ups), "chosen": chosen, "inner": downs[0].weight.inputs}
     up, down = (_side_by_side(linears, aligned=True) for linears in (ups, downs))
     linears = {"router": router, "up": up, "down": down}
-    return "experts", {**sizes, "activation": activation, **linears, **norms}
+    return "experts", {**sizes, "capacity": capacity, "activation": activation, **linears, **norms}
 
 
 def head(projection: Linear, scale: float = 1.0, soft_cap: float | None = None) -> Record:

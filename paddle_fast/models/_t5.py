@@ -44,7 +44,9 @@ def check_buckets(name: str, buckets: int, reach: int) -> None:
 
 def scales_logits(config: Config) -> bool:
     """transformers 5 always writes tie_word_embeddings: true, and has another key for this."""
-    return config.flag("scale_decoder_outputs", config.flag("tie_word_embeddings", True))
+    tied = config.flag("tie_word_embeddings", True)
+    switch = config.get("model_type", None) == _SWITCH  # It never reads that key.
+    return tied if switch else config.flag("scale_decoder_outputs", tied)
 
 
 def task_prefixes(config: Config) -> dict[str, str]:
@@ -62,6 +64,17 @@ def _expert_layers(config: Config, side: str, layers: int) -> range:
     key = f"{side}_sparse_step"
     step = _checks.integer(config.name(key), config.get(key, layers // (wanted or 1)))
     return range(step > 1, layers, step) if step else range(0)
+
+
+def _require_cache(config: Config) -> None:
+    """Without one, transformers' steps read the whole output again, and so fill the experts."""
+    path = config.path.with_name("generation_config.json")
+    settings = Config(path) if path.exists() else config
+    if not settings.flag("use_cache", True):
+        raise ValueError(
+            f"{settings.name('use_cache')} is false, which changes what Switch's experts skip and "
+            "is not supported; set it to true"
+        )
 
 
 def _stack(config: Config, side: str, layers: int, table: d.Matrix) -> list[d.Record]:
@@ -101,13 +114,15 @@ def _stack(config: Config, side: str, layers: int, table: d.Matrix) -> list[d.Re
 
     def experts(at: str) -> d.Record:
         count, name = config.size("num_experts", 8), f"{at}.mlp.router.classifier"
+        config.choice("router_dtype", ["float32"], "float32")
         router = linear(name, width, count)
         if config.flag("router_bias", False):
             router = d.Linear(router.weight, d.vector(f"{name}.bias", count))
         names = [f"{at}.mlp.experts.expert_{number}" for number in range(count)]
         ups = [linear(f"{name}.wi", width, inner) for name in names]
         downs = [linear(f"{name}.wo", inner, width) for name in names]
-        return d.experts(activation, router, 1, ups, downs, norm_before=norm(f"{at}.layer_norm"))
+        capacity, before = config.size("expert_capacity", 64), norm(f"{at}.layer_norm")
+        return d.experts(activation, router, 1, ups, downs, capacity, norm_before=before)
 
     bias = d.Array(
         (f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight",),
@@ -150,6 +165,8 @@ def describe(config: Config, stored: Collection[str]) -> list[d.Record]:
 def load(config: Config) -> Checkpoint:
     tensors = read_weights(config.path.parent)
     config.assume(decoder_start_token_id=config.get("pad_token_id", 0))
+    if config.get("model_type") == _SWITCH:
+        _require_cache(config)
     prefixes = task_prefixes(config)
     records = describe(config, tensors)
     return checkpoint(config, records, tensors, [*_EMBEDDINGS, _UNUSED], task_prefixes=prefixes)

@@ -52,7 +52,7 @@ def _dense(**parts):
 
 def _experts():
     ups, downs = ([_linear(*sizes) for _ in range(3)] for sizes in [(WIDTH, 9), (9, WIDTH)])
-    return d.experts("relu", _linear(WIDTH, 3), 2, ups, downs, norm_before=_norm("rms"))
+    return d.experts("relu", _linear(WIDTH, 3), 2, ups, downs, 2, norm_before=_norm("rms"))
 
 
 def _ends(**embedding):

@@ -59,6 +59,26 @@ def test_every_kind_of_sublayer(one_core, tensor, stages):
     assert [size for name, size in log if name == "send"] == [9 * varied.WIDTH] * 3 * (stages - 1)
 
 
+def full_experts(rank):
+    records = [(k, f | {"capacity": 3} if k == "experts" else f) for k, f in varied.RECORDS]
+    model = rank.model(records, varied.STATE)
+    (logits,) = rank.core.call("pf_forward", *model, "forward tokens=0 causal=1", [TOKENS])
+    # Micro-batches end inside the targets.
+    given = {"source": TOKENS[:, :2], "target": TOKENS[:, None, 2:]}
+    made = models.hypotheses(rank.core.generate(model, {"source": padded(PROMPTS)}, FIELDS))[0]
+    return logits.read(), rank.core.score(model, given, {})[0], made
+
+
+@pytest.mark.parametrize(("tensor", "stages"), [(1, 1), (2, 2)])
+def test_experts_take_only_their_capacity(one_core, tensor, stages):
+    expected = np.array([varied.logits(row, capacity=3) for row in TOKENS])
+    scores = np.take_along_axis(reference.log_softmax(expected[:, 1:-1]), TOKENS[:, 2:, None], 2)
+    for logits, scored, made in on_every_rank(one_core, tensor, stages, full_experts):
+        np.testing.assert_allclose(logits, expected, atol=5e-5)
+        np.testing.assert_allclose(scored[:, 0], scores[..., 0], atol=1e-4)
+        assert made == [[greedy(prompt, 5)] for prompt in PROMPTS]
+
+
 def translation(rank):
     model = rank.model(models.translation_records(STATE, 4), STATE)
     return models.search(rank.core, model, padded(SOURCES), beams=3, max_new_tokens=6)

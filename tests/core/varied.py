@@ -103,7 +103,7 @@ def _attend(x, at, positions, window=np.inf, cap=None):
     )
 
 
-def logits(tokens, positions=None):
+def logits(tokens, positions=None, capacity=np.inf):
     """[len(tokens), vocabulary], uncached."""
     positions = range(len(tokens)) if positions is None else positions
     silu, gelu = reference.ACTIVATIONS["silu"], reference.ACTIVATIONS["gelu"]
@@ -113,6 +113,7 @@ def logits(tokens, positions=None):
     u = _normed(x, "experts")
     shares = np.exp(reference.log_softmax(u @ STATE["router"]))
     shares[shares == shares.min(1, keepdims=True)] = 0
+    shares[np.cumsum(shares > 0, 0) > capacity] = 0
     x = x + sum(shares[:, [e]] * (gelu(u @ STATE[f"up{e}"]) @ STATE[f"down{e}"]) for e in range(3))
     x = x + _normed(_attend(x, "b", positions), "b.output")
     u = _normed(x, "f.before")
