@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 
 import paddle_fast as pf
+from paddle_fast.command._files import open_output, read_lines
 
 # The flags that outrank a setting of the model, by their types.
 SETTINGS = {
@@ -76,15 +77,12 @@ def main() -> None:
 
     source, target = setting("src_lang", "en"), setting("trg_lang", "de")
     path = (flags.test_file or [flags.data_dir / f"test.{source}-{target}.{source}"])[0]
-    with open(path, encoding="utf-8-sig") as file:
-        lines = list(file)
-    # In the file's order, since use_rel_len counts from the longest line of a batch.
-    output = []
-    for first in range(0, len(lines), size):
-        for best in model.generate(lines[first : first + size]).texts or []:
-            output += best
-    text = "".join(f"{line}\n" for line in output)
-    Path(setting("output_file", "predict.txt")).write_text(text, "utf-8")
+    lines = read_lines(path, "utf-8")
+    with open_output(Path(setting("output_file", "predict.txt"))) as output:
+        # In the file's order, since use_rel_len counts from the longest line of a batch.
+        for first in range(0, len(lines), size):
+            for best in model.generate(lines[first : first + size]).texts or []:
+                output.write("".join(f"{line}\n" for line in best).encode())
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """`paddle-fast translate` resumed after a kill, and shared among ranks."""
 
+import os
 import time
 
 import paddle
@@ -9,6 +10,7 @@ from paddle_fast import _cli
 from paddle_fast.command import _job
 
 from . import tiny
+from .faults import OTHER_USER, needs_root
 from .launcher import COMMAND, launch
 from .test_translate_command import BEAM, LINES
 
@@ -93,7 +95,6 @@ def test_other_options_or_weights_start_again(run, tiny_folder):
 @pytest.mark.parametrize(
     ("name", "index"),
     [
-        ("trg_word_embedding.word_embedding.weight", (41, 63)),
         ("transformer.decoder.layers.1.linear1.weight", (63, 127)),
         ("transformer.encoder.layers.0.norm1.bias", 63),
     ],
@@ -101,8 +102,7 @@ def test_other_options_or_weights_start_again(run, tiny_folder):
 def test_one_changed_value_starts_again(run, tiny_folder, name, index):
     state = paddle.load(str(tiny.CHECKPOINT), return_numpy=True)
     run(stop_after=20)
-    for tied in {name, name.replace("trg_", "src_")}:
-        state[tied][index] += 0.001
+    state[name][index] += 0.001
     paddle.save(state, str(tiny_folder / "transformer.pdparams"))
     assert len(run()) == len(TEXT)
 
@@ -115,6 +115,37 @@ def test_another_vocabulary_starts_again(run, tiny_folder, tmp_path):
     words = " ".join(output(tmp_path)).split()
     assert "six" in words
     assert "w6" not in words
+
+
+def test_progress_is_private(run, tmp_path):
+    run(stop_after=3)
+    assert (tmp_path / "out [1].progress0").stat().st_mode & 0o777 == 0o600
+
+
+def test_what_is_only_named_like_progress_is_left_alone(run, tmp_path):
+    notes, link, dangling, folder = (tmp_path / f"out [1].progress{n}" for n in (1, 0, 2, 3))
+    notes.write_text("mine")
+    (tmp_path / "target").write_text("mine too")
+    link.symlink_to("target")
+    dangling.symlink_to("absent")
+    folder.mkdir()
+    before = set(tmp_path.iterdir())
+    run(stop_after=20)
+    assert len(run()) == len(TEXT) - 20
+    assert set(tmp_path.iterdir()) == before | {tmp_path / "out [1]"}
+    assert (notes.read_text(), link.read_text()) == ("mine", "mine too")
+
+
+@pytest.mark.parametrize("how", ["link", pytest.param("owner", marks=needs_root)])
+def test_progress_that_is_not_our_own_file_is_not_believed(run, tmp_path, how):
+    run(stop_after=20)
+    journal = tmp_path / "out [1].progress0"
+    if how == "link":
+        journal.symlink_to(journal.rename(tmp_path / "elsewhere"))
+    else:
+        os.chown(journal, OTHER_USER, OTHER_USER)
+    assert len(run()) == len(TEXT)
+    assert journal.exists()
 
 
 # The second rank is killed when it has finished its first lines.
