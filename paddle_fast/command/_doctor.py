@@ -9,7 +9,7 @@ from types import ModuleType
 
 import paddle_fast
 
-from ..ops import _core
+from ..ops import _cache, _core
 from ..ops._compiler import find_compiler
 
 
@@ -50,8 +50,8 @@ def _instruction_set() -> str:
     return f"{found['isa']} (this CPU runs {found['isas'].replace(',', ', ')})"
 
 
-def _cache() -> str:
-    folder = _library().cache_folder()
+def _cache_folder() -> str:
+    folder = _cache.folder()
     nearest = next(path for path in [folder, *folder.parents] if path.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise RuntimeError(
@@ -72,7 +72,7 @@ _CHECKS: dict[str, Callable[[], str]] = {
     "CUDA": _cuda,
     "Instruction set": _instruction_set,
     "Threads": lambda: _core.describe()["threads"],
-    "Cache folder": _cache,
+    "Cache folder": _cache_folder,
     "Op library": _op_library,
 }
 

@@ -16,13 +16,17 @@ from pathlib import Path
 import paddle
 from filelock import FileLock
 
-from . import _core
+from .. import _digests, _replacing
+from . import _cache, _core
 from ._compiler import find_compiler
 
 OP_LIBRARY = "paddle_fast_ops.so"
 
-# Beside the op library: a line with the Paddle that it was built for, and one with `_INTERFACE`.
+# Beside the op library. Its lines are the Paddle that it was built for, `_INTERFACE`, and the
+# digests of the op library and the core.
 STAMP = "paddle_fast_ops.paddle"
+
+FILES = (OP_LIBRARY, _core.LIBRARY.name, STAMP)
 
 # Goes up whenever this package comes to need something that an earlier op library lacks.
 _INTERFACE = "interface 2"
@@ -42,11 +46,6 @@ _registered: Path | None = None
 def paddle_build() -> str:
     kind = f"cuda{paddle.version.cuda()}" if paddle.is_compiled_with_cuda() else "cpu"
     return f"{paddle.version.full_version}-{kind}-{paddle.version.commit[:12]}"
-
-
-def cache_folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("PADDLE_FAST_CACHE") or Path(home, "paddle_fast")).absolute()
 
 
 def _cuda_flags() -> list[str]:
@@ -91,61 +90,89 @@ def _compile(folder: Path) -> None:
         raise RuntimeError(f"compiling the ops for Paddle {paddle_build()} failed; see {log}")
 
 
-def build() -> Path:
-    """The op library for this Paddle and these sources, compiled unless it is in the cache."""
-    if not all(path.exists() for path in [*_SOURCES, _SETUP]):
-        _require_interpreter()  # Freezing tools leave sources out.
-    core = _core.library_path()
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in [*_SOURCES, _SETUP, core]))
-    folder = cache_folder() / f"{paddle_build()}-{digest.hexdigest()[:16]}"
-    if (folder / OP_LIBRARY).exists():
-        return folder / OP_LIBRARY
-    _require_interpreter()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / "lock"):
-            if not (folder / OP_LIBRARY).exists():
-                # A killed build's compiler may still be writing, so its folder is never reused.
-                for stale in folder.glob("work*"):
-                    shutil.rmtree(stale, ignore_errors=True)
-                work = Path(tempfile.mkdtemp(prefix="work", dir=folder))
-                _compile(work)
-                (folder / STAMP).write_text(f"{paddle_build()}\n{_INTERFACE}\n")
-                (work / core.name).replace(folder / core.name)
-                # Last, and in one step: its presence says that the folder is complete.
-                (work / OP_LIBRARY).replace(folder / OP_LIBRARY)
-                shutil.rmtree(work)
-    except OSError as error:
-        raise RuntimeError(
-            f"cannot build the ops in {folder} ({error}); "
-            "set PADDLE_FAST_CACHE to a writable folder"
-        ) from error
-    return folder / OP_LIBRARY
+def _files(library: Path) -> list[Path]:
+    """In the order of `FILES`. The op library itself may have been renamed."""
+    return [library, *map(library.with_name, FILES[1:])]
 
 
-def copy_library(folder: Path) -> Path:
-    """Puts the op library, and the two files that belong beside it, into `folder`."""
-    built = build()
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in [OP_LIBRARY, STAMP, _core.LIBRARY.name]:
-        # A new file, since a running process may have the old one mapped.
-        (folder / name).unlink(missing_ok=True)
-        shutil.copyfile(built.with_name(name), folder / name)
-    return folder / OP_LIBRARY
+def _stamp(library: Path) -> list[str]:
+    return [paddle_build(), _INTERFACE, *map(_digests.of_file, _files(library)[:-1])]
 
 
 def _why_unusable(library: Path) -> str | None:
-    stamp = library.with_name(STAMP)
-    if not library.is_file():
+    """The system's loader checks next to nothing, and a cut file would end the process."""
+    if not os.path.isfile(library):
         return "does not exist"
-    if not (stamp.is_file() and library.with_name(_core.LIBRARY.name).is_file()):
-        return f"is not from `paddle-fast build`, which puts {STAMP} and the core beside it"
-    built_for, _, interface = stamp.read_text().strip().partition("\n")
-    if built_for != paddle_build():
-        return f"was built for Paddle {built_for}, not {paddle_build()}"
-    if interface != _INTERFACE:
+    if not all(map(os.path.isfile, _files(library))):
+        return f"lacks {STAMP} or the core, which `paddle-fast build` puts beside it"
+    try:
+        found = library.with_name(STAMP).read_text(errors="replace").splitlines()
+        due = _stamp(library)
+    except OSError as error:
+        return f"cannot be read ({error})"
+    if found and found[0] != due[0]:
+        return f"was built for Paddle {found[0]}, not {due[0]}"
+    if found and found[1:2] != due[1:2]:
         return "is from another release of paddle_fast"
+    if found != due:
+        return f"is damaged: it or the core beside it does not match the digests in {STAMP}"
     return None
+
+
+def _fill(entry: Path) -> None:
+    # A killed build's compiler may still be writing, so its folder is never reused.
+    for stale in entry.glob("work*"):
+        shutil.rmtree(stale, ignore_errors=True)
+    work = Path(tempfile.mkdtemp(prefix="work", dir=entry))
+    _compile(work)
+    (work / STAMP).write_text("\n".join(_stamp(work / OP_LIBRARY)) + "\n")
+    for path in _files(work / OP_LIBRARY):
+        path.chmod(path.stat().st_mode & 0o755)
+        path.replace(entry / path.name)
+    shutil.rmtree(work)
+
+
+def build() -> Path:
+    """The op library for this Paddle and these sources, compiled unless the cache has it whole."""
+    if not all(path.exists() for path in [*_SOURCES, _SETUP]):
+        _require_interpreter()  # Freezing tools leave sources out.
+    digests = map(_digests.of_file, [*_SOURCES, _SETUP, _core.library_path()])
+    key = hashlib.sha256("".join(digests).encode()).hexdigest()[:16]
+    entry = _cache.folder() / f"{paddle_build()}-{key}"
+    library = entry / OP_LIBRARY
+    if reason := _why_unusable(library):
+        _require_interpreter()
+        try:
+            _cache.make_entry(entry)
+            _cache.require_private(entry)
+            with FileLock(entry / "lock", mode=0o644):
+                if _why_unusable(library):
+                    _fill(entry)
+        except OSError as error:
+            raise RuntimeError(
+                f"the op library {library} {reason}, and cannot be built there ({error}); "
+                "set PADDLE_FAST_CACHE to a writable folder"
+            ) from error
+    _cache.require_private(entry, FILES)
+    return library
+
+
+def write_library(staged: Path) -> None:
+    """Copies this process's op library, or else the cache's, with the files that belong to it."""
+    library = _registered if _registered and not _why_unusable(_registered) else build()
+    for source, name in zip(_files(library), FILES, strict=True):
+        shutil.copyfile(source, staged / name)
+    if reason := _why_unusable(staged / OP_LIBRARY):
+        raise OSError(f"the copy of {library} {reason}")
+
+
+def copy_library(folder: Path) -> Path:
+    """Puts the op library into `folder`, in the place of an earlier copy."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with _replacing.staging(folder) as staged:
+        write_library(staged)
+        _replacing.move_in(staged, folder, FILES if (folder / STAMP).exists() else (), STAMP)
+    return folder / OP_LIBRARY
 
 
 def load_ops(library: str | os.PathLike[str] | None = None) -> None:
