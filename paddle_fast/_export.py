@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,12 @@ import numpy as np
 import paddle
 from paddle.static import InputSpec
 
+from . import _digests, _replacing
 from ._model import Model
 from ._tensors import dtype_name
 from .generation import _options
 from .generation._loaded import Loaded
-from .models._exported import GRAPH, MANIFEST, write_manifest
-from .models._tokenizers import SAVED_FILES
+from .models._exported import GRAPH, MANIFEST, WEIGHTS, Exported, write_manifest, written_files
 from .ops import _library
 from .ops._calls import Tensor, fusion_decoding
 from .ops._tracing import untranslated
@@ -76,7 +77,7 @@ def _write(model: Loaded, search: _options.Search, options: dict[str, Any], fold
     if search.sample:
         specs.append(InputSpec([1], "int64", "seed"))
     paddle.jit.save(_Graph(model, search), str(folder / GRAPH), specs)
-    _library.copy_library(folder)
+    _library.write_library(folder)
     write_manifest(
         folder,
         _options.with_defaults(model.profile, options),
@@ -89,21 +90,24 @@ def _write(model: Loaded, search: _options.Search, options: dict[str, Any], fold
     )
 
 
-def _move_in(staging: Path, folder: Path) -> None:
-    """Leaves nothing of an earlier export, such as another Paddle's graph or a chat template."""
-    graphs = [f"{GRAPH}.{suffix}" for suffix in ("json", "pdmodel", "pdiparams.info")]
-    for name in [*graphs, *SAVED_FILES]:
-        if not (staging / name).exists():
-            (folder / name).unlink(missing_ok=True)
-    for path in sorted(staging.iterdir(), key=lambda path: path.name == MANIFEST):
-        path.replace(folder / path.name)
+def _verify(model: Loaded, search: _options.Search, folder: Path) -> None:
+    """Reads all back, since Paddle says nothing when a write of its own fails."""
+    if (graph := folder / f"{GRAPH}.json").exists():
+        json.loads(graph.read_bytes())
+    else:
+        paddle.base.core.ProgramDesc(graph.with_suffix(".pdmodel").read_bytes())
+    tensors = [*model.weights, *_table(model, search).values()]
+    for tensor, array in zip(tensors, Exported(folder).weights(with_table=True), strict=True):
+        if hashlib.sha256(array.view(np.uint8).data).hexdigest() != _digests.of_tensor(tensor):
+            raise ValueError(f"{WEIGHTS} differs from the model's weights")
 
 
 def export(model: Model, folder: str | os.PathLike[str], **options: Any) -> None:
     """Writes the graph, the weights, the tokenizer, the op library and a manifest.
 
     `options` are those of `generate`. The graph is fixed to them, and `load` takes them as
-    defaults. `folder` must be new, empty, or an earlier export, which is replaced.
+    defaults. `folder` must be new, empty, or an earlier export, whose files are replaced once the
+    new ones have been read back.
     """
     if not isinstance(model, Model):
         raise TypeError(
@@ -117,9 +121,16 @@ def export(model: Model, folder: str | os.PathLike[str], **options: Any) -> None
     search = _checked(model, options)
     folder = Path(folder).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
-    occupied = any(not path.name.startswith(".") for path in folder.iterdir())
-    if occupied and not (folder / MANIFEST).exists():
+    ours = [*written_files(folder), *_library.FILES] if (folder / MANIFEST).exists() else []
+    if not ours and any(not path.name.startswith(".") for path in folder.iterdir()):
         raise FileExistsError(f"{folder} holds other files; export to a new or empty folder")
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
-        _write(model._loaded, search, options, Path(staging))
-        _move_in(Path(staging), folder)
+    with _replacing.staging(folder) as staged:
+        _write(model._loaded, search, options, staged)
+        try:
+            _verify(model._loaded, search, staged)
+        except ValueError as error:
+            raise OSError(
+                f"the export was not written whole, so {folder} is left as it was; check the free "
+                f"space and the limit on a file's size ({error})"
+            ) from None
+        _replacing.move_in(staged, folder, ours, MANIFEST)

@@ -3,7 +3,8 @@
     python samples/export_and_predict.py export google-t5/t5-small exported
     python samples/export_and_predict.py predict exported "13959 1566 12 2968 10 8774 1"
 
-`predict` takes rows of token ids, and needs only Paddle: paddle_fast need not be installed.
+`predict` takes rows of token ids, and needs only Paddle: paddle_fast need not be installed. It
+runs the folder's op library, which is native code, so give it a folder that you trust.
 """
 
 import argparse

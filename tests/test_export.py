@@ -1,5 +1,6 @@
 """Exported folders: in a process without the package, and through `load`."""
 
+import hashlib
 import json
 import shutil
 import subprocess
@@ -12,12 +13,14 @@ import pytest
 import paddle_fast as pf
 from paddle_fast import _cli
 from paddle_fast.ops import _library
+from paddle_fast.ops._compiler import find_compiler
 
 from . import tiny
 from .ft_reference import T5
 from .test_static_graphs import predictor_of
 
 BEAM = tiny.CASES["beam"]["v1_beam4"]["hypotheses"]
+LIBRARIES = ["paddle_fast_ops.so", "libpaddle_fast_core.so"]
 
 # Prints, for each way to run the graph, its outputs for each batch.
 DEPLOYED = """
@@ -110,17 +113,40 @@ def test_command_options_become_defaults_and_an_export_is_replaced(tiny_folder, 
     assert model.generate(lines).sequences == BEAM
 
 
-def test_library_of_another_paddle_is_rebuilt(tiny_folder, tmp_path):
+@pytest.mark.parametrize(
+    "opening",
+    [
+        "_cli.main(['translate', folder])",
+        "paddle.jit.load(folder + '/model'); print(*pf.load(folder).generate('w7').texts[0])",
+    ],
+    ids=["translate", "graph"],
+)
+def test_library_in_the_folder_is_never_run(tiny_folder, tmp_path, monkeypatch, opening):
+    out, marker = tmp_path / "out", tmp_path / "marker"
+    pf.export(pf.load(tiny_folder), out)
+    source = f'#include <stdio.h>\nstatic FILE* planted = fopen("{marker}", "w");'
+    command = [*find_compiler(), "-shared", "-fPIC", "-xc++", "-", "-o", out / _library.OP_LIBRARY]
+    subprocess.run(command, input=source, text=True, check=True)
+    # Whoever supplies the folder can make its stamp agree.
+    digests = (hashlib.sha256((out / name).read_bytes()).hexdigest() for name in LIBRARIES)
+    stamp = (out / _library.STAMP).read_text().splitlines()
+    (out / _library.STAMP).write_text("\n".join([*stamp[:2], *digests][: len(stamp)]))
+    monkeypatch.setenv("CXX", "no-such-g++")  # The cache is filled, so none is needed.
+    code = "import sys, paddle, paddle_fast as pf; from paddle_fast import _cli\n"
+    assert python(f"{code}folder = sys.argv[1]\n{opening}", out, text="w7").stdout == "w6\n"
+    assert not marker.exists()
+
+
+def test_named_library_serves_without_compiler_or_cache(tiny_folder, tmp_path, monkeypatch):
     pf.export(pf.load(tiny_folder), tmp_path / "out")
+    monkeypatch.setenv("CXX", "no-such-g++")
+    monkeypatch.setenv("PADDLE_FAST_CACHE", str(tmp_path / "empty"))
+    code = "import sys, paddle_fast as pf; out = sys.argv[1]; pf.load_ops(out)\n"
+    code += "pf.export(pf.load(out), out); print(pf.load(out).generate('w7').texts)"
+    assert python(code, tmp_path / "out").stdout.endswith("[['w6']]\n")
     manifest = json.loads((tmp_path / "out" / "paddle_fast.json").read_text())
     assert manifest["format_version"] == 1
     assert manifest["paddle_build"].startswith(paddle.__version__)
-    (tmp_path / "out" / _library.OP_LIBRARY).write_bytes(b"would kill the process")
-    (tmp_path / "out" / _library.STAMP).write_text("1.0.0")
-    code = "import sys, paddle_fast; print(paddle_fast.load(sys.argv[1]).generate('w7').texts)"
-    done = python(code, tmp_path / "out")
-    assert "was built for Paddle 1.0.0" in done.stderr
-    assert done.stdout.endswith("[['w6']]\n")
 
 
 def test_refused_export_writes_nothing(tiny_folder, tmp_path):
