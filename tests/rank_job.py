@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import paddle
+import paddle.distributed as dist
 
 import paddle_fast as pf
 from benchmarks.common import megabytes
@@ -130,6 +131,18 @@ def errors(root):
         except ValueError as error:
             messages[name] = str(error)
     return messages, dict(searches(model, IDS))["greedy"][0]
+
+
+def own(root, when):
+    """The program's side of the job: its ports, and its own group's address and sum."""
+    if when == "before":
+        dist.init_parallel_env()
+    files = {path.resolve().name for path in Path("/proc/self/fd").iterdir()}
+    tables = Path("/proc/self/net").glob("tcp*")
+    rows = [line.split() for table in tables for line in table.read_text().splitlines()]
+    listening = {row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in files}
+    dist.all_reduce(total := paddle.to_tensor([1 + RANK]))
+    return listening, dist.collective._default_store.get(str(RANK)), total.item()
 
 
 def fail(root, how):

@@ -55,6 +55,7 @@ def alone(root):
 @pytest.fixture(scope="module")
 def two_ranks(root):
     tasks = ["peak", "results 2 1", "results 1 2", "families 2 1", "families 1 2", "errors"]
+    tasks = ["own before", *tasks, "own after"]
     return dict(zip(tasks, run(root, 2, *tasks), strict=True))
 
 
@@ -80,7 +81,14 @@ def test_three_stages(root):
 
 @pytest.mark.stress
 def test_two_by_two(root, alone):
-    assert_like_one_process(*run(root, 4, "results 2 2"), alone)
+    before, found, after = run(root, 4, "own before", "results 2 2", "own after")
+    assert_like_one_process(found, alone)
+    assert after == before
+
+
+def test_the_ports_and_the_group_of_a_plain_job_stay_as_they_are(two_ranks):
+    assert [len(listening) for listening, *_ in two_ranks["own before"]] == [1, 0]
+    assert two_ranks["own after"] == two_ranks["own before"]
 
 
 def test_a_tensor_rank_keeps_little_more_than_half(two_ranks, alone, root):

@@ -8,7 +8,6 @@ import ctypes
 import functools
 import hashlib
 import json
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,7 +17,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from . import _core
+from . import _core, _store
 from ._records import read_records
 
 # The launcher shows the log of the first rank that it finds ended. One that has only lost a peer
@@ -26,36 +25,16 @@ from ._records import read_records
 _GRACE = 5
 
 _groups: dict[tuple[range, str], Any] = {}  # by members and back end
-_stores: list[Any] = []  # The first rank serves them, also to groups that it is not in.
 
 # Two threads' collectives would interleave.
 _turn = threading.RLock()
 
 
-@contextlib.contextmanager
-def _in_a_store_of_its_own() -> Iterator[None]:
-    """Paddle's gloo groups all post their addresses under the same keys, and read each other's."""
-    shared, key = dist.collective._default_store, f"paddle_fast/store/{len(_stores)}"
-    host = dist.ParallelEnv().trainer_endpoints[0].rpartition(":")[0]
-    if dist.get_rank() == 0:
-        with socket.socket() as free:
-            free.bind(("", 0))
-            port = free.getsockname()[1]
-        _stores.append(paddle.base.core.TCPStore(host, port, True, 1))
-        shared.set(key, str(port))
-    else:
-        _stores.append(paddle.base.core.TCPStore(host, int(shared.get(key)), False, 1))
-    dist.collective._set_default_store(_stores[-1])
-    try:
-        yield
-    finally:
-        dist.collective._set_default_store(shared)
-
-
 def _group(members: range, backend: str) -> Any:
     """Every rank must make every group, in the same order."""
     if (members, backend) not in _groups:
-        with _in_a_store_of_its_own() if backend == "gloo" else contextlib.nullcontext():
+        prefix = f"paddle_fast/groups/{len(_groups)}"
+        with _store.under(prefix) if backend == "gloo" else contextlib.nullcontext():
             _groups[members, backend] = dist.new_group(list(members), backend)
     return _groups[members, backend]
 
