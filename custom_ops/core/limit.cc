@@ -2,8 +2,10 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 
+#include "core/cgroup.h"
 #include "core/record.h"
 
 namespace pf {
@@ -27,8 +29,9 @@ Limit Limit::beams() { return {"PADDLE_FAST_MAX_BEAMS", 1024}; }
 
 // Linux grants more memory than it has, and kills the process that uses it. A GPU refuses.
 Limit Limit::megabytes(bool on_host) {
-  static const int installed = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 1000000;
-  return {"PADDLE_FAST_MAX_MEGABYTES", on_host ? installed : kMaxSize, PF_OUT_OF_MEMORY};
+  static const int64_t installed = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  const int allowed = std::min(installed, cgroup_allowance().bytes) / 1000000;
+  return {"PADDLE_FAST_MAX_MEGABYTES", on_host ? allowed : kMaxSize, PF_OUT_OF_MEMORY};
 }
 
 std::string describe_limits() {

@@ -9,10 +9,11 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
-#include <fstream>
 #include <mutex>
 #include <system_error>
 #include <thread>
+
+#include "core/cgroup.h"
 
 namespace pf::cpu {
 namespace {
@@ -138,20 +139,10 @@ Pool& pool() {
   return *current;
 }
 
-int cgroup_cores() {
-  int64_t quota = 0, period = 0;
-  if (!(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period)) {
-    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") >> quota;
-    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_period_us") >> period;
-  }
-  if (quota <= 0 || period <= 0) return kMaxThreads;
-  return static_cast<int>(std::min<int64_t>((quota + period - 1) / period, kMaxThreads));
-}
-
 }  // namespace
 
 int available_cores() {
-  static const int quota = cgroup_cores();
+  const int quota = std::min<int64_t>(cgroup_allowance().cores, kMaxThreads);
   cpu_set_t allowed;
   const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
                         ? CPU_COUNT(&allowed)

@@ -4,7 +4,7 @@
 
 namespace pf::cpu {
 
-// The cores that this process may use, by its affinity and its cgroup's quota.
+// The cores that this process may use, by its affinity and its cgroups' quotas.
 int available_cores();
 
 using Task = void (*)(const void* closure, int item, int thread);
