@@ -409,7 +409,8 @@ def test_weights_are_never_stale():
         entries[11].set_value(old.weight_list("decoder")[11])
         assert_follows(model, old)
     old.weights["decoder"]["wi"][1][7, 3, 1] = entries[9][1, 7, 3, 1] = 5.0
-    model.refresh()
+    assert_follows(model, old)
+    old.weights["decoder"]["wi"][1][8, 3, 1] = entries[9]._slice(1, 2)[0, 8, 3, 1] = 5.0
     assert_follows(model, old)
 
     twin = copy.deepcopy(model)

@@ -71,6 +71,7 @@ pf_status run(pf_call* call, void (*entry)(const Job&)) {
 }
 
 void fingerprint(const Job& job) {
+  const bool whole = job.request().flag("whole");
   job.require_all_read();
   TensorList list("weight", job.call.weights, job.call.weight_count);
   std::vector<Tensor> weights;
@@ -78,7 +79,8 @@ void fingerprint(const Job& job) {
     require_float("a weight", weights.emplace_back(list.take(i)));
   require(!weights.empty(), "there is no weight to fingerprint");
   void* out = job.backend.allocate(0, tensor_like(PF_INT32, {list.size(), kFingerprintSize}));
-  job.backend.fingerprint({job.backend.upload(weights), list.size(), static_cast<int32_t*>(out)});
+  job.backend.fingerprint(
+      {job.backend.upload(weights), list.size(), whole, static_cast<uint32_t*>(out)});
 }
 
 }  // namespace

@@ -288,21 +288,36 @@ struct Convert {
 
 constexpr int kFingerprintSize = 64;
 
-// out[t][i] = the bits of the i-th of 64 evenly spaced elements of float tensor t.
+// out[t][i] = the bits of the i-th of 64 evenly spaced elements of float tensor t or, if `whole`,
+// a checksum of the i-th of its 64 stretches.
 struct Fingerprint {
   const pf_tensor* tensors;
   int count;
-  int32_t* out;
+  bool whole;
+  uint32_t* out;
 
-  PF_SHARED void take(int t, int i) const {
+  // The shares of all `lanes` add up to out[t][i].
+  PF_SHARED uint32_t share(int t, int i, int lane, int lanes) const {
     int64_t size = 1;
     for (int axis = 0; axis < tensors[t].rank; ++axis) size *= tensors[t].shape[axis];
-    const int64_t at = (size - 1) * i / (kFingerprintSize - 1);
+    const auto of = [&](const auto* bits) -> uint32_t {
+      if (!whole) return size && lane == 0 ? bits[(size - 1) * i / (kFingerprintSize - 1)] : 0;
+      // Squares of the bits under a key for each place, so that neither swaps nor flipped signs
+      // cancel. A widening product is one that every vector unit has.
+      constexpr uint32_t kOdd = 0x9e3779b9;  // 2^32 over the golden ratio
+      const int64_t end = size * (i + 1) / kFingerprintSize;
+      uint64_t sum = 0;
+      uint32_t key = kOdd * (lane + 1);
+      for (int64_t at = size * i / kFingerprintSize + lane; at < end; at += lanes) {
+        const uint32_t keyed = bits[at] ^ key;
+        sum += uint64_t{keyed} * keyed;
+        key += kOdd * lanes;
+      }
+      return static_cast<uint32_t>(sum ^ sum >> 32);
+    };
     const void* data = tensors[t].data;
-    out[t * kFingerprintSize + i] = size == 0 ? 0
-                                    : tensors[t].dtype == PF_FLOAT32
-                                        ? static_cast<const int32_t*>(data)[at]
-                                        : static_cast<const uint16_t*>(data)[at];
+    return tensors[t].dtype == PF_FLOAT32 ? of(static_cast<const uint32_t*>(data))
+                                          : of(static_cast<const uint16_t*>(data));
   }
 };
 

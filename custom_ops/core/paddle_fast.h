@@ -63,7 +63,8 @@ PF_API pf_status pf_generate(pf_call* call);
  * probabilities, float32 [layers, B, K, heads, T, S], with no layer or head unless asked for. */
 PF_API pf_status pf_score(pf_call* call);
 
-/* Output: int32 [weights, 64], evenly spaced elements of each weight, as bits. */
+/* Output: int32 [weights, 64], evenly spaced elements of each weight, as bits; or, with `whole=1`,
+ * checksums that cover all its elements. */
 PF_API pf_status pf_fingerprint(pf_call* call);
 
 /* Runs the one kernel that `request` names, in place on `inputs`: the conformance suite's door. */

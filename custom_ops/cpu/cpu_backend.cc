@@ -121,9 +121,10 @@ class CpuBackend final : public Backend {
   }
 
   void fingerprint(const Fingerprint& a) override {
-    for (int t = 0; t < a.count; ++t) {
-      for (int i = 0; i < kFingerprintSize; ++i) a.take(t, i);
-    }
+    // A stretch of a 512 x 512 matrix has 4,096 elements.
+    for_rows(a.count * kFingerprintSize, a.whole ? 4096 : 1, [&](int at) {
+      a.out[at] = a.share(at / kFingerprintSize, at % kFingerprintSize, 0, 1);
+    });
   }
 
   // Slots with nothing to compute are dropped.

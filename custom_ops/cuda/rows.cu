@@ -89,7 +89,10 @@ __global__ void convert_elements(const From* from, To* to, int64_t count) {
 
 __global__ void take_fingerprints(const Fingerprint a) {
   take_turn();
-  a.take(blockIdx.x, thread_index());
+  const int at = blockIdx.x;
+  const uint32_t own = a.share(at / kFingerprintSize, at % kFingerprintSize, lane_index(), kWarp);
+  const uint32_t sum = warp_reduce(own, [](uint32_t x, uint32_t y) { return x + y; });
+  if (lane_index() == 0) a.out[at] = sum;
 }
 
 }  // namespace
@@ -135,7 +138,7 @@ void convert(const Convert& a, Launcher& launcher) {
 }
 
 void fingerprint(const Fingerprint& a, Launcher& launcher) {
-  launcher.launch(take_fingerprints, a.count, kFingerprintSize, 0, a);
+  launcher.launch(take_fingerprints, a.count * kFingerprintSize, kWarp, 0, a);
 }
 
 }  // namespace pf::cuda

@@ -9,9 +9,11 @@
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <typeinfo>
 #include <vector>
 
 #include "paddle/extension.h"
+#include "paddle/phi/core/dense_tensor.h"
 #include "paddle_fast.h"
 
 // Paddle's libraries have it, but its wheels lack the header.
@@ -332,17 +334,34 @@ Dtypes decoder_dtypes(Dtype input, Dtype, Dtype, const Dtypes&, Dtype, Dtype, Dt
   return {input};
 }
 
-// ---- fusion_fingerprint: a few elements of each weight, to notice when they change
+// ---- fusion_fingerprint: notices that weights change. It is eager only, so no graph holds it.
 
-Tensors fingerprint(const Tensors& weights) {
-  return Call(weights, {}).run(pf_fingerprint, "", "fingerprint");
+// Paddle 2's headers have no getter for a tensor's memory.
+struct Memory : phi::DenseTensor {
+  static const std::shared_ptr<phi::Allocation>& of(const paddle::Tensor& tensor) {
+    return static_cast<const phi::DenseTensor&>(*tensor.impl()).*&Memory::holder_;
+  }
+};
+
+// The second output counts what holds each weight's memory: tensors, and the array that it was made
+// from, which shows in a kind of allocation that is not Paddle's own.
+Tensors fingerprint(const Tensors& weights, const std::string& request) {
+  const paddle::Tensor taken = Call(weights, {}).run(pf_fingerprint, "", request)[0];
+  const phi::Allocation& own = *Memory::of(taken);
+  paddle::Tensor holders = paddle::empty({taken.shape()[0]}, Dtype::INT64, paddle::CPUPlace());
+  std::transform(weights.begin(), weights.end(), holders.data<int64_t>(), [&](const auto& weight) {
+    const phi::Allocation* memory = Memory::of(weight).get();
+    return Memory::of(weight).use_count() + (memory && typeid(*memory) != typeid(own));
+  });
+  return {taken, holders};
 }
 
-Shapes fingerprint_shapes(const Shapes& weights) {
-  return {{static_cast<int64_t>(weights.size()), -1}};
+Shapes fingerprint_shapes(const Shapes& weights, const std::string&) {
+  const int64_t count = weights.size();
+  return {{count, -1}, {count}};
 }
 
-Dtypes fingerprint_dtypes(const Dtypes&) { return {Dtype::INT32}; }
+Dtypes fingerprint_dtypes(const Dtypes&) { return {Dtype::INT32, Dtype::INT64}; }
 
 // ---- fusion_link: zeros that Paddle's autograd takes to depend on the sources
 //
@@ -427,7 +446,8 @@ void define_ops() {
 
   define("fusion_fingerprint")
       .Inputs({paddle::Vec("Weights")})
-      .Outputs({"Out"})
+      .Outputs({"Out", "Holders"})
+      .Attrs({"request: std::string"})
       .SetKernelFn(PD_KERNEL(fingerprint))
       .SetInferShapeFn(PD_INFER_SHAPE(fingerprint_shapes))
       .SetInferDtypeFn(PD_INFER_DTYPE(fingerprint_dtypes));

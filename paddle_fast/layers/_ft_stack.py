@@ -30,10 +30,7 @@ from ..models._t5 import check_buckets
 from ..ops._calls import Tensor
 from ._fused import FusedLayer
 from ._weights import LayerWeights
-
-# A fingerprint samples 64 elements of a tensor. An entry is sampled in stretches of at most this
-# many matrices, so that none of them goes unsampled.
-_STRETCH = 32
+from ._writes import owned
 
 
 def read_stack(
@@ -104,7 +101,7 @@ def read_entries(name: str, side: str, given: Any) -> list[Tensor]:
         )
     for number, entry in enumerate(entries):
         if isinstance(entry, np.ndarray):
-            entries[number] = to_tensor(entry.copy(), find_place(None))
+            entries[number] = owned(to_tensor(entry.copy(), find_place(None)))
         dtype = require_tensor(f"{name}[{number}]", entries[number]).dtype
         if dtype not in [getattr(paddle, one) for one in DTYPES]:
             raise ValueError(f"{name}[{number}] is {dtype}; it must be {' or '.join(DTYPES)}")
@@ -119,11 +116,9 @@ class _Entries(LayerWeights):
         self._side, self._parts = side, parts
         self._starts: dict[Part, int] = {}
         self.sizes: dict[str, int] = collections.Counter()
-        self._counts: dict[str, int] = collections.Counter()
         for part in parts:
             self._starts[part] = self.sizes[part.role]
             self.sizes[part.role] += part.size
-            self._counts[part.role] += part.experts or 1
         self._by_name = PartArrays(parts, self._read)
         self._by_role: dict[str, Tensor] = {}
 
@@ -147,18 +142,6 @@ class _Entries(LayerWeights):
 
     def _fixed_dtype(self, weight: Weight) -> str:
         return dtype_name(self._parameters[weight.names[0]])
-
-    def _sampled(self) -> list[Tensor]:
-        sampled = []
-        for role in self._by_role:
-            total = self.sizes[role]
-            step = total // self._counts[role] * _STRETCH
-            if step >= total:
-                sampled.append(self._by_role[role])
-            else:
-                starts = range(0, total, step)
-                sampled += [self._stretch(role, at, min(step, total - at)) for at in starts]
-        return sampled
 
 
 class StackLayer(FusedLayer):

@@ -19,6 +19,7 @@ from ..models._ft_files import Files, stored_dtype
 from ..models._ft_layout import SLOTS, Part, Stack, list_parts, own_parts, own_values
 from ..models._packing import DTYPES, check_names
 from ..ops._calls import Tensor
+from ._writes import owned
 
 # A weight class is not told these sizes. Each shows in the parts of some roles, once those before
 # it are known.
@@ -118,7 +119,8 @@ class _WeightList(nn.Layer):
                 shape = (len(own), *shape)
             shares = [own_values(part, read(part), self._split) for part in own]
             made.append(np.concatenate(shares).reshape(shape))
-        self.w = [to_tensor(array, find_place(None)) for array in made]
+        # Each array is freed once it has been copied.
+        self.w = [owned(to_tensor(made.pop(0), find_place(None))) for _ in SLOTS[self._side]]
 
     def load_from_bin(self, ckpt_path: str | os.PathLike[str], model_type: str) -> None:
         """`model_type` "Megatron" means the standard file names, and any other DeepSpeed's."""
@@ -164,7 +166,7 @@ class _WeightList(nn.Layer):
 
     def _cast(self, dtype: str) -> None:
         """Layers that were built from the old entries keep those."""
-        self.w[:] = [cast(f"w[{number}]", tensor, dtype) for number, tensor in enumerate(self.w)]
+        self.w[:] = [owned(cast(f"w[{n}]", tensor, dtype)) for n, tensor in enumerate(self.w)]
 
     def to_float(self) -> None:
         self._cast("float32")

@@ -74,11 +74,7 @@ class FusedLayer(nn.Layer):
         return self._weights.description, self._weights.tensors()
 
     def refresh(self) -> None:
-        """Makes the op's copies of the weights again, if it has any.
-
-        Needed only after a few elements have been written by a static graph, or through a NumPy
-        array that shares a parameter's memory.
-        """
+        """Makes the op's copies of the weights again, if it has any. Writes do that anyway."""
         self._weights.forget()
         if self._weights.in_graph:
             self._model()

@@ -71,7 +71,7 @@ class TakesCheckpoints(nn.Layer):
     _PREFIX = ""  # of this class's state keys, before TransformerModel's
 
     def _fill(self, arrays: Mapping[str, np.ndarray], place: Any) -> None:
-        """Under `paddle.enable_static`: writes what the op reads into the global scope."""
+        """Under `paddle.enable_static`: writes the values into the global scope."""
         raise NotImplementedError
 
     def _take(

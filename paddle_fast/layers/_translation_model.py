@@ -150,7 +150,7 @@ class TranslationModel(HasSettings, TakesCheckpoints, FusedLayer):
         self._load(init_from_params, state_dict)
 
     def export_params(self, init_from_params: Path, place: Any) -> None:
-        """`load` for `paddle.enable_static`: writes what the op reads into the global scope.
+        """`load` for `paddle.enable_static`: writes the values into the global scope.
 
         Call it after the program has been built and the start-up program has run.
         """

@@ -11,13 +11,15 @@ from typing import Any, TypeVar
 import numpy as np
 import paddle
 
-from .._tensors import place_of, to_array, to_tensor
+from .._tensors import dtype_name, place_of, to_array, to_tensor
 from ..models._description import Record, Weight, serialise
 from ..models._lazy import LazyArrays
-from ..models._packing import pack
+from ..models._packing import DTYPES, pack
 from ..ops._calls import Tensor
 from ._inspect import drops_out, is_watched
 from ._outline import Outline
+from ._programs import written_by
+from ._scope import ScopeCopies
 from ._writes import Watch
 
 _T = TypeVar("_T")
@@ -80,6 +82,8 @@ class LayerWeights:
             self.forget()
         self.drops_out, self.watched = drops_out(root), is_watched(root)
         self._outline, self._remembered = Outline(root), {}
+        if not self.in_place and self.has_values:  # An address may be lent before the first call.
+            self._watch.cover(self.parameters(()))
 
     def remembered(self, key: Any, make: Callable[[], _T]) -> _T:
         """What `make` returns, kept until a part of the layer changes."""
@@ -101,9 +105,6 @@ class LayerWeights:
 
     def _fixed_dtype(self, weight: Weight) -> str:
         return "float32"
-
-    def _sampled(self) -> list[Tensor]:
-        return self.parameters(())
 
     def forget(self) -> None:
         self._watch.forget()
@@ -131,10 +132,21 @@ class LayerWeights:
             return [self._parameters[weight.names[0]] for weight in self._weights]
         if paddle.in_dynamic_mode():
             return self._fresh_copies()
+        self._refuse_earlier_writes()
         if self.has_values:
             with paddle.base.dygraph.guard():
                 return self._fresh_copies()
         return self._packed or self._declare()
+
+    def _refuse_earlier_writes(self) -> None:
+        """The copies are made before a graph runs, so they would miss what it writes itself."""
+        written = written_by(paddle.static.default_main_program())
+        for name, parameter in self._parameters.items():
+            if parameter.name in written:
+                raise ValueError(
+                    f"the graph writes {name} before the op that reads a packed copy of it; put "
+                    "the write and the call in separate graphs"
+                )
 
     def _pack(self, arrays: Mapping[str, np.ndarray]) -> Iterator[np.ndarray]:
         def precision(weight: Weight) -> str:
@@ -148,8 +160,8 @@ class LayerWeights:
 
     def _fresh_copies(self) -> list[Tensor]:
         live = self.parameters(())
-        state = self._watch.look(live, self._sampled())
         with _packing:
+            state = self._watch.look(live)
             if state != self._packed_state:
                 place = place_of(live[0])
                 made = [to_tensor(array, place) for array in self._pack(self._arrays())]
@@ -178,9 +190,12 @@ class LayerWeights:
         return self._packed
 
     def fill(self, arrays: Mapping[str, np.ndarray], place: Any) -> None:
-        """Gives the declared copies their values, in the global scope."""
+        """Gives the parameters and the declared copies their values, in the global scope."""
         if not self._packed:
             raise RuntimeError("the model is in no program yet; call it before export_params")
-        scope = paddle.static.global_scope()
-        for variable, array in zip(self._packed, list(self._pack(arrays)), strict=True):
-            scope.var(variable.name).get_tensor().set(array, place)
+        names = {key: parameter.name for key, parameter in self._parameters.items()}
+        values = {
+            parameter.name: arrays[key].astype(DTYPES[dtype_name(parameter)])
+            for key, parameter in self._parameters.items()
+        }
+        ScopeCopies([copy.name for copy in self._packed], names, self._pack).fill(values, place)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 from paddle.base.layer_helper import LayerHelper
 
@@ -209,10 +210,14 @@ def fusion_decoder(
     )
 
 
-def fingerprint(weights: Sequence[Tensor]) -> bytes:
-    """Differs when one of 64 evenly spaced elements of any weight does. Eager mode only."""
-    (sample,) = _run("fusion_fingerprint", {"Weights@VECTOR": list(weights)}, {}, {"Out": "int32"})
-    return sample.numpy().tobytes()
+def fingerprint(weights: Sequence[Tensor], whole: bool) -> tuple[np.ndarray, np.ndarray]:
+    """A row for each weight, and how many things hold its memory. Eager mode only.
+
+    The row differs when one of 64 evenly spaced elements does or, if `whole`, when any does.
+    """
+    request = {"request": record("fingerprint", {"whole": whole})}
+    rows, holders = _run("fusion_fingerprint", {"Weights@VECTOR": list(weights)}, request, {})
+    return rows.numpy(), holders.numpy()
 
 
 def fusion_link(sources: Sequence[Tensor], size: int) -> Tensor:
