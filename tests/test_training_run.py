@@ -102,12 +102,14 @@ def test_special_spellings_as_ordinary_words(tmp_path):
     assert found == [row[:1] for row in tiny.CASES["beam"]["v1_beam4"]["hypotheses"]]
 
 
-def test_pad_among_the_ordinary_words_is_not_guessed(tiny_folder):
-    words = [*tiny.WORDS[:-1], "<pad>"]
+@pytest.mark.parametrize("line", [3, 59])
+@pytest.mark.parametrize("stated", [{"pad_idx": 0}, {"pad_token": "<s>"}])
+def test_pad_that_training_did_not_use_is_not_guessed(tiny_folder, line, stated):
+    words = [*tiny.WORDS[:line], "<pad>", *tiny.WORDS[line + 1 :]]
     write_words(tiny_folder / "vocab.txt", words)
     with pytest.raises(ValueError, match="padded with it or with <s>; name one as pad_token"):
         pf.load(tiny_folder)
-    write_words(tiny.write_folder(tiny_folder, pad_idx=0) / "vocab.txt", words)
+    write_words(tiny.write_folder(tiny_folder, **stated) / "vocab.txt", words)
     found = pf.load(tiny_folder).generate(tiny.ROWS).sequences
     assert found == [row[:1] for row in tiny.CASES["beam"]["v1_beam4"]["hypotheses"]]
 

@@ -88,14 +88,15 @@ def _pad(words: list[str], config: RunConfig, source: Vocabulary, embedding: np.
     # Training leaves the pad's row at zero, unless the projection shares it.
     if zero := [index for index in ids if not embedding[index].any()]:
         return source.words[zero[0]]
-    # A vocabulary that was made for a pad token has it among the special ones that open it.
-    if len(words) == 1 or all(map(_LOOKS_SPECIAL.fullmatch, source.words[: ids[0]])):
+    if len(words) == 1:
         return words[0]
     if (stated := config.get("pad_idx", None)) in ids:
         return source.words[stated]
+    # The pad is embedded as zeros, so the choice changes the first step of every output.
     raise ValueError(
-        f"{source.path} has {words[0]} among its ordinary words, on line {ids[0] + 1}, so training "
-        f"may have padded with it or with {words[-1]}; name one as pad_token, or with --pad-token"
+        f"{source.path} has {words[0]} on line {ids[0] + 1}, and the checkpoint does not show "
+        f"whether training padded with it or with {words[-1]}; name one as pad_token, or with "
+        "--pad-token"
     )
 
 
