@@ -87,6 +87,14 @@ def test_what_the_converters_really_write(tmp_path):
     assert_greedy(pf.load(folder, "float32"), reference)
 
 
+def test_head_that_deepspeeds_names_leave_unused(tmp_path):
+    reference = T5(**MEGATRON)
+    reference.write_folder(tmp_path, deepspeed=True)
+    reference.weights["decoder"]["words"][::-1].tofile(tmp_path / "lm_head.weight.bin")
+    with pytest.raises(ValueError, match=r"no use for the weights lm_head\.weight\.bin"):
+        reference.weight_class("decoder").load_from_bin(tmp_path, "Megatron-DeepSpeed")
+
+
 def test_settings_that_the_format_lacks(tmp_path):
     reference = T5(q_scaling=0.7)
     edit_settings(reference.write_folder(tmp_path), "[structure]", "[structure]\nq_scaling = 0.7")

@@ -383,6 +383,14 @@ def test_arguments_must_fit_the_weights(weights, arguments, message):
         settings.decoding(T5(**weights).weight_list("decoder"))
 
 
+def test_transposed_matrices_are_refused():
+    reference = T5()
+    entries = reference.weight_list("decoder")
+    entries[9] = entries[9].transpose(0, 2, 1)
+    with pytest.raises(ValueError, match=r"list\[9\] \(wi\) .* \[in, out\], which is \[20, 36\]"):
+        reference.decoding(entries)
+
+
 def test_wrong_parts():
     reference = T5()
     with pytest.raises(ValueError, match="encoder_weight_list has 0 entries; it needs 31"):

@@ -162,12 +162,20 @@ class StackLayer(FusedLayer):
         parts = [replace(part, name=f"{stack.side} {part.name}") for part in own]
         self._stack, self._described = stack, tuple(describe(stack, parts, split))
         weights = _Entries(stack.side, parts)
+        # Not the tables: FasterTransformer's own loader gives those a shape that their data lack.
+        matrices = (p for p in parts if p.layer is not None and len(set(p.shape)) == 2)
+        transposed = {(part.role, part.shape[::-1]) for part in matrices}
         for number, (role, entry) in enumerate(zip(SLOTS[stack.side], entries, strict=True)):
             size, needed = int(np.prod(entry.shape)), weights.sizes[role]
             if size != needed and (needed or size > 1):
                 raise ValueError(
                     f"{name}[{number}] ({role}) has the shape {list(entry.shape)}; the arguments "
                     f"need {f'{needed} values' if needed else 'only a [1, 1] placeholder'} there"
+                )
+            if (role, tuple(entry.shape[-2:])) in transposed:
+                raise ValueError(
+                    f"{name}[{number}] ({role}) has the shape {list(entry.shape)}; its matrices "
+                    f"must be [in, out], which is {list(entry.shape[:-3:-1])}"
                 )
             if needed:
                 shared = paddle.base.framework.EagerParamBase.from_tensor(entry, trainable=False)

@@ -99,6 +99,11 @@ class _WeightList(nn.Layer):
             ),
             **dict.fromkeys(_MEASURED, 1),  # type: ignore[arg-type]
         )
+        if (epsilon := getattr(config, "layer_norm_epsilon", Stack.epsilon)) != Stack.epsilon:
+            raise ValueError(
+                f"config.layer_norm_epsilon is {epsilon!r}, but FasterTransformer's layers take "
+                f"only {Stack.epsilon}; open the model with paddle_fast.load"
+            )
         self.w: list[Tensor] = []
 
     def _fill(self, parts: list[Part], read: Callable[[Part], np.ndarray]) -> None:
@@ -129,7 +134,8 @@ class _WeightList(nn.Layer):
         files = Files(folder, dtype, deepspeed=model_type != "Megatron")
         if self._with_experts:
             stack = replace(stack, expert_layers=files.expert_layers(self._side))
-        files.check_names(files.parts(stack), f"{self._side}.")
+        own = ("decoder.", "lm_head.") if self._side == "decoder" else "encoder."
+        files.check_names(files.parts(stack), own)
         parts = files.parts(_measure(stack, files.parts, files.counts))
         files.check_sizes(parts)
         self._fill(parts, lambda p: np.stack([files.read(p, e) for e in range(p.experts or 1)]))
@@ -147,6 +153,8 @@ class _WeightList(nn.Layer):
             raise TypeError(f"model is a {type(model).__name__}; it must be a T5 of transformers")
 
         def names(part: Part) -> list[str]:
+            if part.role == "embedding" and (own := f"{self._side}.embed_tokens.weight") in state:
+                return [own]  # It need not be the shared one.
             return _hugging_face_names(part, stack.gated)
 
         def count(part: Part) -> list[int]:

@@ -55,7 +55,7 @@ class Files:
         files = self._files(part)
         return [len(files) * file.stat().st_size // self._dtype.itemsize for file in files]
 
-    def check_names(self, parts: Iterable[Part], beneath: str = "") -> None:
+    def check_names(self, parts: Iterable[Part], beneath: str | tuple[str, ...] = "") -> None:
         """Only files whose names start with `beneath` can be stray."""
         needed = [file.name for part in parts for file in self._files(part)]
         spare = [n for n in self.names if _SPARE.fullmatch(n) or not n.startswith(beneath)]
