@@ -40,7 +40,7 @@ def t5(heads: int, layers: int, vocabulary: int) -> list[Record]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "config.json")
         path.write_text(json.dumps({"model_type": "t5", **sizes}))
-        return _t5.describe(Config(path), [])
+        return _t5.describe(Config(path), {})
 
 
 def transformer(heads: int, layers: int, vocabulary: int) -> list[Record]:

@@ -10,7 +10,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from paddle_fast.models._hugging_face import read_weights
+from paddle_fast.models._config import Config
+from paddle_fast.models._weight_files import read_weights
 
 TYPES = ["F32", "BF16", "F16", "Q8_0"]
 
@@ -29,7 +30,7 @@ def _write(folder: Path, kind: gguf.GGMLQuantizationType, path: Path) -> None:
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, stored in read_weights(folder).items():
+    for name, stored in read_weights(Config(folder / "config.json")).items():
         own = kind if stored.ndim == 2 else gguf.GGMLQuantizationType.F32
         values = gguf.quantize(stored.astype(np.float32), own)
         writer.add_tensor(names.get_name(name, [".weight"]), values, raw_dtype=own)

@@ -108,8 +108,7 @@ def guess_cases(lines: list[str], threads: int) -> Iterator[Case]:
 def refill_cases(lines: list[str], threads: int) -> Iterator[Case]:
     """Against batches of 32 sorted lines."""
     model = pf.load(TRANSLATOR, device="cpu", threads=threads)
-    assert model._loaded.tokenizer is not None
-    sources = sorted((model._loaded.tokenizer.encode(T5_PREFIX + line) for line in lines), key=len)
+    sources = sorted((model.encode(T5_PREFIX + line, True) for line in lines), key=len)
 
     def batches(beams: int) -> object:
         starts = range(0, len(sources), 32)

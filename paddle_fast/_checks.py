@@ -99,8 +99,14 @@ def array(name: str, value: Any) -> np.ndarray:
         raise ValueError(f"the rows of {name} differ in length; pad them") from None
 
 
-def token_ids(name: str, value: Any, vocabulary: int) -> list[int]:
+def token_ids(name: str, value: Any, vocabulary: int, pad_id: int | None = None) -> list[int]:
+    """A `pad_id` may lie outside the vocabulary."""
     ids = sequence(name, value)
     if all(type(token) is int and 0 <= token < vocabulary for token in ids):
         return ids  # Ten times as fast as naming each.
-    return [integer(f"{name}[{i}]", token, 0, vocabulary - 1) for i, token in enumerate(ids)]
+    return [
+        pad_id
+        if pad_id is not None and token == pad_id
+        else integer(f"{name}[{i}]", token, 0, vocabulary - 1)
+        for i, token in enumerate(ids)
+    ]

@@ -15,6 +15,7 @@ from typing import NoReturn
 import paddle_fast
 
 from .command import _doctor, _files, _flags, _terminal
+from .command._terminal import say
 from .models._packing import PRECISIONS
 
 # Keywords of `load`, with their flags' placeholders and help.
@@ -28,15 +29,12 @@ _OF_A_TRAINING_RUN = {
     "unk_token": ("TOKEN", "default: <unk>"),
     "pad_token": ("TOKEN", "default: <pad>, or the bos token if training did without it"),
 }
+_LINES_NAMED = 10  # in a report of a problem
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see --help)\n")
-
-
-def _say(message: str) -> None:
-    print(f"paddle-fast: {' '.join(message.split())}", file=sys.stderr)
 
 
 def _load(arguments: argparse.Namespace) -> paddle_fast.Model:
@@ -45,6 +43,11 @@ def _load(arguments: argparse.Namespace) -> paddle_fast.Model:
     return paddle_fast.load(
         arguments.model, arguments.precision, arguments.device, threads, **files
     )
+
+
+def _some_lines(numbers: list[int]) -> str:
+    more = f" and {len(numbers) - _LINES_NAMED} more" if len(numbers) > _LINES_NAMED else ""
+    return f"line(s) {', '.join(map(str, numbers[:_LINES_NAMED]))}{more}"
 
 
 def _run_translate(arguments: argparse.Namespace) -> None:
@@ -62,12 +65,13 @@ def _run_translate(arguments: argparse.Namespace) -> None:
     if rank > 0:
         return
     if report.resumed:
-        _say(f"{report.resumed} of the {len(lines)} lines were finished by an earlier run")
-    if numbers := ", ".join(map(str, report.cut_off)):
-        _say(f"the length limit cut off line(s) {numbers}; raise it with --max-new-tokens")
+        say(f"{report.resumed} of the {len(lines)} lines were finished by an earlier run")
+    for problem, numbers in report.problems.items():
+        if numbers:
+            say(_translate.PROBLEMS[problem].format(_some_lines(numbers)))
     if arguments.speed:
         speed = report.tokens / report.seconds
-        _say(f"{report.tokens} tokens in {report.seconds:.2f} s, {speed:.0f} tokens/s")
+        say(f"{report.tokens} tokens in {report.seconds:.2f} s, {speed:.0f} tokens/s")
 
 
 def _run_generate(arguments: argparse.Namespace) -> None:
@@ -80,8 +84,7 @@ def _run_generate(arguments: argparse.Namespace) -> None:
         return
     if prompt is None:
         prompt = "\n".join(_files.read_lines(None, arguments.encoding))
-    inputs = [*opening, {"role": "user", "content": prompt}] if arguments.chat else prompt
-    _terminal.reply(_load(arguments), inputs, options)
+    _terminal.reply(_load(arguments), opening if arguments.chat else None, prompt, options)
 
 
 def _run_build(arguments: argparse.Namespace) -> None:
@@ -155,17 +158,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = _parser().parse_args(argv)
     # Importing Paddle warns about ccache and turns on every library's progress log.
     warnings.filterwarnings("ignore", module="paddle[.]")
+    warnings.showwarning = lambda message, *_, **__: say(str(message))
     logging.disable(logging.WARNING)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         arguments.run(arguments)
     except KeyboardInterrupt:
-        _say("interrupted")
+        say("interrupted")
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.
         sys.exit(128 + signal.SIGPIPE)
     except Exception as error:
-        _say(str(error) or type(error).__name__)
+        say(str(error) or type(error).__name__)
         sys.exit(1)

@@ -59,7 +59,13 @@ class _Graph(paddle.nn.Layer):
 
 
 def _checked(model: Model, options: dict[str, Any]) -> _options.Search:
-    for name in ("seed", "prefix_ids", "inputs_embeds", "output_attentions"):
+    for name in (
+        "seed",
+        "prefix_ids",
+        "inputs_embeds",
+        "output_attentions",
+        "split_special_tokens",
+    ):
         if name in options:
             raise TypeError(f"{name} belongs to one call of generate, so it cannot be exported")
     search = _options.resolve(model._loaded.profile, options)

@@ -18,7 +18,7 @@ from .generation import _decoding, _inputs, _options, _stream
 from .generation._conversation import Conversation
 from .generation._loaded import Loaded
 from .generation._own_loop import OwnLoop
-from .generation._results import Generation, collect, trimmed
+from .generation._results import Generation, collect, require_room_for_attentions, trimmed
 from .models._description import serialise
 from .models._exported import MANIFEST, Exported
 from .models._locate import find_model, read_checkpoint, refuse_settings
@@ -54,8 +54,11 @@ class Model:
             raise ValueError(
                 "output_attentions=True would have no effect: this model has no cross-attention"
             )
-        sources = _decoding.read_sources(self._loaded, inputs, attention_mask, inputs_embeds)
+        split = options.get("split_special_tokens")
+        sources = _decoding.read_sources(self._loaded, inputs, attention_mask, inputs_embeds, split)
         request = _decoding.prepare(self._loaded.profile, sources, options)
+        if output_attentions:
+            require_room_for_attentions(self._loaded, request)
         decoded = _decoding.Run(self._loaded, request).finish()
         return collect(self._loaded, request, decoded, output_attentions)
 
@@ -69,25 +72,57 @@ class Model:
     ) -> Generator[_stream.Token, None, None]:
         """Yields the tokens of `generate` as they are made. It works only while it is read."""
         profile = _options.with_one_hypothesis(self._loaded.profile, options, "a stream")
-        sources = _decoding.read_sources(self._loaded, inputs, attention_mask, inputs_embeds)
+        split = options.get("split_special_tokens")
+        sources = _decoding.read_sources(self._loaded, inputs, attention_mask, inputs_embeds, split)
         request = _decoding.prepare(profile, sources, options)
         slices = _decoding.Run(self._loaded, request).slices(_stream.SLICE_MS)
-        return _stream.tokens(slices, len(sources["source"]), self._loaded.tokenizer)
+        return _stream.tokens(self._loaded, request, slices)
 
     def conversation(self, messages: Any = ()) -> Conversation:
         """A chat that starts from `messages`, and keeps its cache from turn to turn."""
         return Conversation(self._loaded, messages)
 
     def score(
-        self, sources: Any, targets: Any, attention_mask: Any = None, *, inputs_embeds: Any = None
+        self,
+        sources: Any,
+        targets: Any,
+        attention_mask: Any = None,
+        *,
+        inputs_embeds: Any = None,
+        split_special_tokens: bool | None = None,
     ) -> list[list[float]]:
         """The log-probability of each token of each target, given its source, in one pass."""
-        arrays = _decoding.read_sources(self._loaded, sources, attention_mask, inputs_embeds)
-        ids = _inputs.read_targets(
-            targets, len(arrays["source"]), self._loaded.profile, self._loaded.tokenizer
-        )
-        values, _ = _decoding.score(self._loaded, arrays, ids[:, None])
+        model, split = self._loaded, split_special_tokens
+        arrays = _decoding.read_sources(model, sources, attention_mask, inputs_embeds, split)
+        prompts = _decoding.prompts(model.profile, arrays)
+        ids = _inputs.read_targets(targets, prompts, model.profile, model.tokenizer, split)
+        values, _ = _decoding.score(model, arrays, ids[:, None])
         return trimmed(values.numpy(), (ids != -1).sum(1))
+
+    def encode(
+        self,
+        text: Any,
+        add_special_tokens: bool = False,
+        *,
+        split_special_tokens: bool | None = None,
+    ) -> list[int]:
+        """The ids of a piece of output, as bad_words_ids, stop_words_ids and prefix_ids take them.
+
+        With `add_special_tokens`, and for chat messages, the ids that `generate` reads as an input.
+        """
+        tokenizer = _inputs.require_tokenizer(self._loaded.tokenizer, "it cannot encode text")
+        if _inputs.is_chat(text):
+            return _inputs.read_chat("text", text, tokenizer, split_special_tokens)
+        as_input = _checks.flag("add_special_tokens", add_special_tokens)
+        literal = _inputs.is_literal(split_special_tokens, tokenizer.split_special_tokens)
+        read = tokenizer.encode if as_input else tokenizer.encode_output
+        return read(_checks.text("text", text), literal)
+
+    def decode(self, ids: Any, skip_special_tokens: bool = True) -> str:
+        """The text of an output's ids."""
+        tokenizer = _inputs.require_tokenizer(self._loaded.tokenizer, "it cannot decode ids")
+        special = not _checks.flag("skip_special_tokens", skip_special_tokens)
+        return tokenizer.decode(_checks.token_ids("ids", ids, 2**31), special=special)
 
     def __call__(self, tokens: Any, mask: Any = None, input_pos: Any = None) -> Tensor:
         """A decoder-only model's float32 logits [batch, length, vocabulary]; see docs/loop.md."""

@@ -41,6 +41,9 @@ _OF_A_MODEL = """
     weight_sharing tie_word_embeddings tie_weights share_embeddings
     use_fp16_decoding use_fp16_decoder
     decoding_lib decoder_lib
+    precision torch_dtype dtype compute_type
+    threads intra_threads num_threads cpu_threads
+    device device_map
 """
 _SYNONYMS = [line.split() for line in (_OF_A_SEARCH + _OF_A_MODEL).splitlines()]
 
@@ -49,13 +52,17 @@ _ELSEWHERE = "temperature min_length min_new_tokens repetition_penalty output_ti
 SEARCH_NAMES = frozenset((_OF_A_SEARCH + _ELSEWHERE).split())
 
 
+def closest(name: str, spellings: Collection[str]) -> str | None:
+    """The one that `name` is, or is a slip for."""
+    near = difflib.get_close_matches(name.lower().replace("-", "_"), spellings, 1, 0.85)
+    return near[0] if near else None
+
+
 def right_name(name: str, known: Collection[str]) -> str | None:
     """Those of `known` that `name` may stand for, quoted for a message."""
-    spellings = {*known, *(other for group in _SYNONYMS for other in group)}
-    for near in difflib.get_close_matches(name.lower().replace("-", "_"), spellings, 1, 0.85):
-        same = [other for group in _SYNONYMS if near in group for other in group if other in known]
-        return " or ".join(map(repr, dict.fromkeys([near] if near in known else same))) or None
-    return None
+    near = closest(name, {*known, *(other for group in _SYNONYMS for other in group)})
+    same = [other for group in _SYNONYMS if near in group for other in group if other in known]
+    return " or ".join(map(repr, dict.fromkeys([near] if near in known else same))) or None
 
 
 def unknown(owner: str, name: str, known: Collection[str]) -> str:

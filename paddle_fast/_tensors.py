@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from .models._packing import DTYPES, STORED_DTYPES
+from .models._packing import DTYPES, STORED_DTYPES, Slab
 from .ops._calls import Tensor
 
 _TENSORS = (paddle.Tensor, paddle.static.Variable)
@@ -47,6 +47,30 @@ def constant(array: np.ndarray, like: Tensor) -> Tensor:
 def to_array(tensor: Tensor) -> np.ndarray:
     array = tensor.numpy()
     return array.view(DTYPES["bfloat16"]) if tensor.dtype == paddle.bfloat16 else array
+
+
+class Portable:
+    """Tensors for a pickle, which come out of it as a list, on the device of the same name.
+
+    Paddle's own pickling for multiprocessing knows neither bfloat16 nor memory that it was lent.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = tensors
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        place = self._tensors[0].place
+        device = f"gpu:{place.gpu_device_id()}" if place.is_gpu_place() else "cpu"
+        return _unpickled, ([to_array(tensor) for tensor in self._tensors], device)
+
+
+def _unpickled(arrays: list[np.ndarray], device: str) -> list[Tensor]:
+    place, slab, tensors = find_place(device), Slab(), []
+    for array in arrays:
+        aligned = slab.take(array.shape, array.dtype)
+        aligned[...] = array
+        tensors.append(to_tensor(aligned, place))
+    return tensors
 
 
 def cast(name: str, tensor: Tensor, dtype: str) -> Tensor:

@@ -109,11 +109,9 @@ def test_marian_text_also_after_export(tmp_path):
     expected = [[text] for text in tokenizer.batch_decode(made, skip_special_tokens=True)]
 
     ours = pf.load(tmp_path)
-    assert list(map(ours._loaded.tokenizer.encode, texts)) == tokenizer(texts).input_ids
-    everything = list(range(len(ids)))
-    assert ours._loaded.tokenizer.decode(everything) == tokenizer.decode(
-        everything, skip_special_tokens=True
-    )
+    assert [ours.encode(text, True) for text in texts] == tokenizer(texts).input_ids
+    known = [i for i in range(len(ids)) if i != ids["<unk>"]]
+    assert ours.decode(known) == tokenizer.decode(known, skip_special_tokens=True)
     assert ours.generate(texts).texts == expected
     targets = tokenizer(text_target=texts[:1]).input_ids
     assert ours.score(texts[0], texts[0]) == ours.score(texts[0], targets)
@@ -128,7 +126,7 @@ def assert_same_summaries(articles, **options):
     ours, theirs = pf.load(name), CLASSES["bart"].from_pretrained(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     sources = tokenizer(articles).input_ids
-    assert list(map(ours._loaded.tokenizer.encode, articles)) == sources
+    assert [ours.encode(article, True) for article in articles] == sources
     result = assert_same_generation(ours, theirs, sources, **options)
     best = [row[0] for row in result.sequences]
     assert [row[0] for row in result.texts] == tokenizer.batch_decode(best, True)

@@ -159,7 +159,7 @@ def test_refused_export_writes_nothing(tiny_folder, tmp_path):
         ({"do_sample": True, "top_p": 2.0}, "top_p is 2"),
         ({"do_sample": True, "seed": 1}, "seed belongs to one call"),
         ({"max_new_tokens": [3, 4]}, "max_new_tokens differs by row"),
-        ({"beams": 2}, "did you mean num_beams"),
+        ({"beams": 2}, "use num_beams"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             pf.export(model, tmp_path / "out", **options)

@@ -8,7 +8,10 @@ import paddle
 import pytest
 
 import paddle_fast as pf
+from paddle_fast import _cli
+from paddle_fast.generation import _decoding
 
+from . import text_folders as t
 from . import tiny
 from .test_t5 import saved_model
 
@@ -108,3 +111,50 @@ def test_layers_have_the_same_limit():
     encoder.eval()
     with pytest.raises(ValueError, match="100000 positions; the limit is 32768"):
         pf.accelerate(encoder)(paddle.zeros([1, 100_000, 8]))
+
+
+@pytest.fixture
+def chat_folder(tmp_path):
+    t.save_model(tmp_path, "llama")
+    t.llama_pieces(tmp_path)
+    t.write(
+        tmp_path, tokenizer_config={"tokenizer_class": "LlamaTokenizer", "chat_template": t.CHAT}
+    )
+    return tmp_path
+
+
+def test_caches_of_a_conversation_and_of_the_own_loop(chat_folder, monkeypatch):
+    model = pf.load(chat_folder)
+    chat = model.conversation()
+    monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "1")
+    # A token's keys and values are 2 x 2 heads x 10 floats, or 160 bytes.
+    with pytest.raises(MemoryError, match=r"1 row\(s\) of 8192 tokens need at least 2 MB"):
+        model.setup_caches(1)
+    with pytest.raises(MemoryError, match=r"1 row\(s\) of 70\d\d tokens need at least 2 MB"):
+        chat.generate("the", max_new_tokens=7000)
+    # This fits only without room to spare for the next turn.
+    assert chat.generate("the", max_new_tokens=4000, prefix_ids=[2]).sequences == [[[2]]]
+
+
+def test_attentions_are_refused_before_the_generation(t5, monkeypatch):
+    monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "20")
+    monkeypatch.setattr(_decoding, "Run", None)
+    with pytest.raises(MemoryError, match="of 900 new tokens, for output_attentions=True"):
+        t5.generate([[5] * 900], max_new_tokens=900, output_attentions=True)
+
+
+def test_huge_text_is_not_tokenised(chat_folder, capsys):
+    model, text = pf.load(chat_folder), "the house " * 200_000
+    for call in [
+        lambda: model.generate(["a", text]),
+        lambda: model.score("a", text),
+        lambda: model.conversation().generate(text),
+    ]:
+        with pytest.raises(
+            ValueError, match=r"has 20000\d\d characters; the limit is 32768 tokens"
+        ):
+            call()
+    (chat_folder / "in").write_text(f"a\n{text}\n")
+    with pytest.raises(SystemExit):
+        _cli.main(["translate", str(chat_folder), "--input", str(chat_folder / "in")])
+    assert "line 2 has 2000000 characters" in capsys.readouterr().err

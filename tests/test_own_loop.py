@@ -157,7 +157,7 @@ def test_bad_set_ups(ours, tiny_folder):
         ours.setup_caches(0)
     with pytest.raises(ValueError, match="dtype is 'int8'"):
         ours.setup_caches(1, "int8")
-    with pytest.raises(MemoryError, match="no memory to cache"):
+    with pytest.raises(MemoryError, match=r"the limit is .* PADDLE_FAST_MAX_MEGABYTES"):
         ours.setup_caches(10**13)
     assert ours([[1]]).shape == [1, 1, 67]
     with pytest.raises(TypeError, match="only a decoder-only model"):

@@ -161,7 +161,7 @@ def test_forked_child_decodes(model):
         (np.ones((1, 2)), {}, ValueError, r"inputs is float64 \[1, 2\]"),
         (tiny.SOURCES, {"attention_mask": np.ones((2, 2))}, ValueError, r"shape \[2, 2\]"),
         (tiny.SOURCES, {"attention_mask": tiny.SOURCES}, ValueError, "holds 28; it must hold only"),
-        (["w7"], {"attention_mask": [[1]]}, ValueError, "goes with padded ids"),
+        (["w7"], {"attention_mask": [[1]]}, ValueError, "goes with ids"),
         ("w7", {"num_beam": 2}, TypeError, "did you mean num_beams"),
         ("w7", {"num_beams": 0}, ValueError, "num_beams is 0"),
         ("w7", {"max_new_tokens": 66}, ValueError, "positions for 65"),

@@ -160,7 +160,7 @@ def test_bad_checkpoints(tmp_path):
 
     save()
     for file, change, message in [
-        ("generation_config.json", {"num_beam_groups": 2}, "num_beam_groups in .* not supported"),
+        ("generation_config.json", {"forced_eos_token_id": 37}, "forced_eos_token_id in .* is 37"),
         (
             "config.json",
             {"feed_forward_proj": "gated-tanh"},

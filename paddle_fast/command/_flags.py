@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+from ..models._checkpoint import LACKING
+
 
 def whole(text: str) -> int:
     if not text.isdecimal():
@@ -62,6 +64,10 @@ _FLAGS = {
 _OF_ONE_CALL = {
     "seed": _value(whole, "N", "makes sampling repeatable"),
     "prefix_ids": _value(_ids, "ID,...", "tokens that each output must start with"),
+    "split_special_tokens": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "read a special token's name as text; default: in messages and lines to translate",
+    },
 }
 _ALIASES = {"num_beams": ["--beam-size"], "num_return_sequences": ["--n-best"]}
 
@@ -71,9 +77,12 @@ def add_options(parser: argparse.ArgumentParser, one_call: bool = True) -> None:
     for name, settings in (_FLAGS | _OF_ONE_CALL if one_call else _FLAGS).items():
         flags = [*_ALIASES.get(name, []), f"--{name.replace('_', '-')}"]
         group.add_argument(*flags, dest=name, **settings)
+    meaning = "a setting of the model's that is not supported, to do without"
+    group.add_argument("--without", choices=LACKING, **_repeated(str, "SETTING", meaning))
 
 
 def options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Those that were given."""
     values = {name: getattr(arguments, name, None) for name in _FLAGS | _OF_ONE_CALL}
-    return {name: value for name, value in values.items() if value is not None}
+    given = {name: value for name, value in values.items() if value is not None}
+    return given | dict.fromkeys(arguments.without or [])

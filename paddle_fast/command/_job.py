@@ -20,7 +20,7 @@ from ..generation._loaded import Loaded
 from ..ops import _collectives
 from . import _files
 from ._journal import Journal
-from ._translate import Translation, translate
+from ._translate import PROBLEMS, Translation, translate
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Report:
     resumed: int  # lines that an earlier job had finished
     tokens: int  # made by this one
     seconds: float
-    cut_off: list[int]  # numbers of the lines that reached the length limit
+    problems: dict[str, list[int]]  # the numbers of the lines that have each
 
 
 def _identity(model: Loaded) -> str:
@@ -95,6 +95,5 @@ def run(
     _of_all_ranks({}, world)  # No journal may go before the output is there.
     journal.remove()
     tokens = sum(found[n].tokens for n in waiting)
-    return Report(
-        len(texts) - len(waiting), tokens, seconds, [n for n in found if found[n].cut_off]
-    )
+    problems = {key: [n for n in found if key in found[n].problems] for key in PROBLEMS}
+    return Report(len(texts) - len(waiting), tokens, seconds, problems)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -19,23 +20,49 @@ def _write(text: str) -> None:
     sys.stdout.buffer.flush()
 
 
-def _show(tokens: Iterable[Token]) -> None:
+def say(message: str) -> None:
+    print(f"paddle-fast: {' '.join(message.split())}", file=sys.stderr)
+
+
+def _report(model: Model, text: str, made: Iterable[int], reasons: Iterable[Any]) -> None:
+    """What was lost between the user's text and the ids of the reply."""
+    tokenizer = _inputs.require_tokenizer(model._loaded.tokenizer, "it cannot read text")
+    if tokenizer.lost_text(tokenizer.encode(text)):
+        say("the model cannot read some characters of the prompt")
+    if tokenizer.has_unknown(list(made)):
+        say("the model wrote an unknown token")
+    if "length" in reasons:
+        say("the length limit cut off the reply; raise it with --max-new-tokens")
+
+
+def _show(model: Model, text: str, tokens: Iterable[Token]) -> None:
+    shown = []
     try:
         for token in tokens:
             _write(token.text or "")
+            shown.append(token)
     finally:
         _write("\n")
+    _report(model, text, (token.id for token in shown), (token.finish_reason for token in shown))
 
 
-def reply(model: Model, inputs: Any, options: Mapping[str, Any]) -> None:
-    """Several hypotheses cannot be streamed, so they are shown at the end."""
-    tokenizer = _inputs.require_tokenizer(model._loaded.tokenizer, "it cannot read text")
+def reply(
+    model: Model, opening: list[dict[str, str]] | None, text: str, options: Mapping[str, Any]
+) -> None:
+    """As a user's message after the `opening` ones, if they are given.
+
+    Several hypotheses cannot be streamed, so they are shown at the end.
+    """
+    _inputs.require_tokenizer(model._loaded.tokenizer, "it cannot read text")
+    inputs = text if opening is None else [*opening, {"role": "user", "content": text}]
     search = _options.resolve(model._loaded.profile, options)
     if search.copies == search.fields["beams"] == 1:
-        _show(model.stream(inputs, **options))
-    else:
-        (hypotheses,) = model.generate(inputs, **options).sequences
-        _write("\n\n".join(map(tokenizer.decode, hypotheses)) + "\n")
+        _show(model, text, model.stream(inputs, **options))
+        return
+    result = model.generate(inputs, **options)
+    assert result.texts is not None
+    _write("\n\n".join(result.texts[0]) + "\n")
+    _report(model, text, itertools.chain(*result.sequences[0]), result.finish_reasons[0])
 
 
 def _turns(encoding: str) -> Iterator[str]:
@@ -55,4 +82,4 @@ def chat(
     """Each line of standard input is a turn."""
     conversation = model.conversation(opening)
     for turn in _turns(encoding):
-        _show(conversation.stream(turn, **options))
+        _show(model, turn, conversation.stream(turn, **options))

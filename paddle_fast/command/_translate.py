@@ -7,8 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..generation import _inputs, _options, _refill
+from ..generation._endings import finish_reason
 from ..generation._loaded import Loaded
 from ..ops import _core
+
+# What is said of the lines that have each.
+PROBLEMS = {
+    "input": "the model cannot read some characters of {}",
+    "output": "the model wrote an unknown token in {}",
+    "blank": "the model wrote nothing for {}",
+    "length": "the length limit cut off {}; raise it with --max-new-tokens",
+}
 
 
 @dataclass(frozen=True)
@@ -17,7 +26,7 @@ class Translation:
 
     texts: list[str]  # best first, each without line breaks
     tokens: int
-    cut_off: bool  # The best one reached the length limit.
+    problems: list[str]  # keys of PROBLEMS
 
 
 def task_prefix(model: Loaded, language: str | None) -> str:
@@ -41,8 +50,10 @@ def translate(
     profile = model.profile
     tokenizer = _inputs.require_tokenizer(model.tokenizer, "it cannot read text")
     options = {"num_return_sequences": 1, **options}
-    fields = _options.resolve(profile, options).fields
-    sources = {n: tokenizer.encode(prefix + line) for n, line in lines.items() if line.strip()}
+    search = _options.resolve(profile, options)
+    literal = _inputs.is_literal(options.get("split_special_tokens"), usual=True)
+    texts = {n: _core.check_text("SOURCE", f"line {n}", line) for n, line in lines.items()}
+    sources = {n: tokenizer.encode(prefix + t, literal) for n, t in texts.items() if t.strip()}
     _core.check_lengths("SOURCE", {f"line {n}": len(ids) for n, ids in sources.items()})
     for number, ids in sources.items():
         if len(ids) > (profile.max_positions or len(ids)):
@@ -51,15 +62,19 @@ def translate(
                 f"{profile.max_positions}, so split the line"
             )
 
-    def translation(hypotheses: list[list[int]]) -> Translation:
-        best = hypotheses[0]
-        at_limit = len(best) >= fields["max_new_tokens"]
-        cut_off = at_limit and (profile.last_id is not None or best[-1] not in ends)
-        texts = [" ".join(tokenizer.decode(ids).splitlines()) for ids in hypotheses]
-        return Translation(texts, sum(map(len, hypotheses)), cut_off)
+    def translation(source: list[int], hypotheses: list[list[int]]) -> Translation:
+        prompt = source if profile.decoder_only else []
+        texts = [" ".join(tokenizer.decode(ids, prompt).splitlines()) for ids in hypotheses]
+        reasons = [finish_reason(model, search, 0, len(prompt), ids) for ids in hypotheses]
+        found = {
+            "input": tokenizer.lost_text(source),
+            "output": any(map(tokenizer.has_unknown, hypotheses)),
+            "blank": not texts[0].strip(),
+            "length": "length" in reasons,
+        }
+        return Translation(texts, sum(map(len, hypotheses)), [key for key in found if found[key]])
 
-    ends = fields["end_ids"] or []
-    blank = Translation([""] * options["num_return_sequences"], 0, False)
+    blank = Translation([""] * options["num_return_sequences"], 0, [])
     yield {number: blank for number in lines if number not in sources}
     for finished in _refill.decode(model, sources, options):
-        yield {number: translation(hypotheses) for number, hypotheses in finished.items()}
+        yield {n: translation(sources[n], hypotheses) for n, hypotheses in finished.items()}

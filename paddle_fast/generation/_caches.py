@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-import numpy as np
+import math
+from typing import Any
 
-from .._tensors import to_array, to_tensor
+import numpy as np
+import paddle
+
+from .._tensors import Portable, place_of, to_array, to_tensor
 from ..models._packing import DTYPES, Slab
+from ..ops import _core
 from ..ops._calls import Plane
 from ._loaded import Loaded
 from ._passes import cache_shapes
@@ -15,15 +20,21 @@ class Caches:
     """Zeroed room for `capacity` tokens of each row. On the CPU, memory is taken as it is used."""
 
     def __init__(self, model: Loaded, batch: int, capacity: int, dtype: str = "float32") -> None:
-        self._description, self._place = model.description, model.place
+        self._description = model.description
         self.batch, self.capacity, self.dtype = batch, capacity, dtype
-        self.tensors = [to_tensor(array, self._place) for array in self._zeros(capacity)]
+        self.tensors = [to_tensor(a, model.place) for a in self._zeros(capacity, model.place)]
         self.planes = [
             (Plane(index, "bhtd", 0), Plane(index, "bhtd", 1)) for index in range(len(self.tensors))
         ]
 
-    def _zeros(self, capacity: int) -> list[np.ndarray]:
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "tensors": Portable(self.tensors)}
+
+    def _zeros(self, capacity: int, place: Any) -> list[np.ndarray]:
         slab, shapes = Slab(), cache_shapes(self._description, self.batch, capacity)
+        if isinstance(place, paddle.CPUPlace):
+            size = sum(map(math.prod, shapes)) * DTYPES[self.dtype].itemsize
+            _core.check_memory(f"caches for {self.batch} row(s) of {capacity} tokens", size)
         try:
             return [slab.take(shape, DTYPES[self.dtype]) for shape in shapes]
         except (OSError, OverflowError):
@@ -33,8 +44,8 @@ class Caches:
 
     def grow(self, capacity: int) -> None:
         """Makes more room, and keeps what is cached."""
-        arrays = self._zeros(capacity)
+        arrays = self._zeros(capacity, place := place_of(self.tensors[0]))
         for array, old in zip(arrays, self.tensors, strict=True):
             array[..., : self.capacity, :] = to_array(old)
-        self.tensors = [to_tensor(array, self._place) for array in arrays]
+        self.tensors = [to_tensor(array, place) for array in arrays]
         self.capacity = capacity

@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 from .. import _checks
+from ..models._json_tokenizer import JsonTokenizer
 from ..ops._calls import Decoded
 from . import _decoding, _inputs, _options, _results, _stream
 from ._caches import Caches
@@ -19,23 +20,26 @@ class Conversation:
 
     def __init__(self, model: Loaded, messages: Any) -> None:
         reader = _inputs.require_tokenizer(model.tokenizer, "it cannot hold a conversation")
-        if reader.chat is None or not model.profile.decoder_only:
+        if not (isinstance(reader, JsonTokenizer) and reader.chat and model.profile.decoder_only):
             raise ValueError("a conversation needs a decoder-only model with a chat template")
         self.messages = _inputs.read_messages("messages", messages)
         """The turns so far. They may be edited: the cache is kept as far as it still fits."""
-        self._model, self._tokenizer = model, reader
+        self._model = model
         self._caches: Caches | None = None
         self._cached: list[int] = []  # the ids whose keys and values it holds
         self._turn: _decoding.Request | None = None  # the only one that may write the cache
         self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Conversation, (self._model, self.messages)
 
     def generate(self, text: str, **options: Any) -> _results.Generation:
         """The reply to the user's `text`. Both join `messages`, unless the call fails."""
         asked, request = self._ask(text, options)
         (last,) = deque(self._slices(request, _decoding.SLICE_MS), maxlen=1)
         result = _results.collect(self._model, request, last)
-        reply = self._tokenizer.decode(result.sequences[0][0])
-        self.messages += [asked, {"role": "assistant", "content": reply}]
+        assert result.texts is not None
+        self.messages += [asked, {"role": "assistant", "content": result.texts[0][0]}]
         return result
 
     def stream(self, text: str, **options: Any) -> Generator[_stream.Token, None, None]:
@@ -45,7 +49,7 @@ class Conversation:
         def tokens() -> Generator[_stream.Token, None, None]:
             reply = {"role": "assistant", "content": ""}
             slices = self._slices(request, _stream.SLICE_MS)
-            for count, token in enumerate(_stream.tokens(slices, 1, self._tokenizer)):
+            for count, token in enumerate(_stream.tokens(self._model, request, slices)):
                 self._require_current(request)
                 if count == 0:
                     self.messages += [asked, reply]
@@ -59,7 +63,8 @@ class Conversation:
     ) -> tuple[dict[str, str], _decoding.Request]:
         asked = {"role": "user", "content": _checks.text("text", text)}
         profile = _options.with_one_hypothesis(self._model.profile, options, "a conversation")
-        sources = _decoding.read_sources(self._model, [[*self.messages, asked]], None, None)
+        split = options.get("split_special_tokens")
+        sources = _decoding.read_sources(self._model, [[*self.messages, asked]], None, None, split)
         self._turn = request = _decoding.prepare(profile, sources, options)
         return asked, request
 
@@ -73,12 +78,18 @@ class Conversation:
         pairs = enumerate(zip(self._cached, prompt[:-1], strict=False))
         shortest = min(len(self._cached), len(prompt) - 1)
         del self._cached[next((i for i, (old, new) in pairs if old != new), shortest) :]
-        needed = len(prompt) + max(_options.listed(fields["max_new_tokens"]))
-        # Doubling keeps the cost of the copies in proportion to the conversation's length.
-        capacity = max(needed, min(2 * needed, fields["max_positions"] or 2 * needed))
+        most = fields["max_positions"] or 2**31
+        needed = min(len(prompt) + max(_options.listed(fields["max_new_tokens"])), most)
+        if self._caches is None or self._caches.capacity < needed:
+            try:  # Doubling keeps the cost of the copies in proportion to the chat's length.
+                self._resize(min(2 * needed, most))
+            except MemoryError:
+                self._resize(needed)
+
+    def _resize(self, capacity: int) -> None:
         if self._caches is None:
             self._caches = Caches(self._model, 1, capacity)
-        elif self._caches.capacity < needed:
+        else:
             self._caches.grow(capacity)
 
     def _slices(self, request: _decoding.Request, slice_ms: int) -> Iterator[Decoded]:

@@ -34,14 +34,21 @@ class Request:
         return len(self.arrays["source"]) // self.search.copies
 
 
-def read_sources(model: Loaded, inputs: Any, mask: Any, embeds: Any) -> Arrays:
+def read_sources(model: Loaded, inputs: Any, mask: Any, embeds: Any, split: Any) -> Arrays:
+    """`split` is the option split_special_tokens."""
     if embeds is None:
-        source, keep = _inputs.read_sources(inputs, mask, model.profile, model.tokenizer)
+        source, keep = _inputs.read_sources(inputs, mask, model.profile, model.tokenizer, split)
     elif inputs is None:
         source, keep = _inputs.read_embeddings(embeds, mask, model.profile)
     else:
         raise ValueError("inputs and inputs_embeds are both given; give one of them")
     return {"source": source, "source_mask": keep}
+
+
+def prompts(profile: Profile, sources: Arrays) -> list[list[int]]:
+    """For each row, the ids that its output continues. After an encoder there are none."""
+    rows = zip(sources["source"], sources["source_mask"], strict=True)
+    return [ids[keep != 0].tolist() if profile.decoder_only else [] for ids, keep in rows]
 
 
 def draw_seed(profile: Profile) -> int:

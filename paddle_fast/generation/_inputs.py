@@ -9,15 +9,16 @@ import numpy as np
 
 from .. import _checks
 from ..models._checkpoint import Profile
+from ..models._json_tokenizer import JsonTokenizer
 from ..models._packing import DTYPES
-from ..models._tokenizers import Tokenizer
+from ..models._text import Tokenizer
 from ..ops import _core
-from . import _options
+from ._padding import real_spans
 
 _FORMS = "strings, lists of ids, or an integer tensor [batch, length]"
 
 
-def padded(rows: Sequence[Sequence[int]], pad_id: int) -> np.ndarray:
+def padded(rows: Sequence[Any], pad_id: int) -> np.ndarray:
     width = max(map(len, rows), default=0)
     # The ids, their mask, and a tensor of each.
     _core.check_memory(f"{len(rows)} rows, padded to {width} tokens,", 24 * len(rows) * width)
@@ -39,18 +40,11 @@ def _mask(mask: Any, shape: Sequence[int]) -> np.ndarray:
     return keep.astype(np.int32, order="C")
 
 
-def _grid(inputs: Any, mask: Any, pad_id: int | None) -> tuple[np.ndarray, np.ndarray]:
-    ids = _checks.array("inputs", inputs)
-    if ids.ndim != 2 or ids.dtype.kind not in "iu":
-        raise ValueError(f"inputs is {ids.dtype} {list(ids.shape)}; it must be {_FORMS}")
-    keep = _mask(ids != pad_id if mask is None else mask, ids.shape)
-    return ids.astype(np.int64, order="C"), keep
-
-
-def _padding(profile: Profile) -> int | None:
-    """As in transformers, a pad id that also ends a turn is part of the prompt."""
-    ends = _options.listed(profile.defaults.get("eos_token_id"))
-    return None if profile.decoder_only and profile.pad_id in ends else profile.pad_id
+def _id_array(name: str, value: Any, axes: int) -> np.ndarray:
+    ids = _checks.array(name, value)
+    if ids.ndim != axes or (ids.size and ids.dtype.kind not in "iu"):
+        raise ValueError(f"{name} is {ids.dtype} {list(ids.shape)}; inputs must be {_FORMS}")
+    return ids.astype(np.int64, order="C")
 
 
 def _rows(name: str, value: Any) -> list[Any]:
@@ -62,57 +56,106 @@ def _rows(name: str, value: Any) -> list[Any]:
 def require_tokenizer(tokenizer: Tokenizer | None, consequence: str) -> Tokenizer:
     if tokenizer is None:
         raise ValueError(
-            f"this model's folder has no tokenizer, so {consequence}; for a PaddleNLP model, name "
-            "the vocabulary as vocab_file, or with --vocab-file"
+            f"this model's folder has no tokenizer, so {consequence}; add its tokenizer.json or, "
+            "for a PaddleNLP model, name the vocabulary as vocab_file, or with --vocab-file"
         )
     return tokenizer
+
+
+def is_literal(split_special_tokens: Any, usual: bool) -> bool:
+    if split_special_tokens is None:
+        return usual
+    return _checks.flag("split_special_tokens", split_special_tokens)
 
 
 def read_messages(name: str, messages: Any) -> list[dict[str, Any]]:
     rows = _checks.sequence(name, messages)
     for i, message in enumerate(rows):
-        if not (isinstance(message, Mapping) and "role" in message and "content" in message):
+        keys = message.keys() if isinstance(message, Mapping) else ()
+        if "role" not in keys or not ("content" in keys or "tool_calls" in keys):
             raise TypeError(f"{name}[{i}] is {message!r}; a message has a 'role' and a 'content'")
     return [dict(message) for message in rows]
 
 
-def read_row(name: str, row: Any, profile: Profile, tokenizer: Tokenizer | None) -> list[int]:
-    """The ids of a string, of a list of messages, or of a list of ids."""
-    if isinstance(row, str):
-        reader = require_tokenizer(tokenizer, "inputs must be ids, not text")
-        return reader.encode(_checks.text(name, row))
-    if isinstance(row, list | tuple) and row and isinstance(row[0], Mapping):
-        reader = require_tokenizer(tokenizer, "inputs must be ids, not messages")
-        if reader.chat is None:
-            raise ValueError("this model's folder has no chat template, so it cannot read messages")
-        prompt = reader.chat.render(read_messages(name, row))
-        return reader.encode_output(_checks.text(name, prompt), continues=True)
-    return _checks.token_ids(name, row, profile.source_vocabulary)
+def is_chat(row: Any) -> bool:
+    return isinstance(row, list | tuple) and bool(row) and isinstance(row[0], Mapping)
+
+
+def read_chat(name: str, row: Any, tokenizer: Tokenizer | None, split: Any) -> list[int]:
+    reader = require_tokenizer(tokenizer, "inputs must be ids, not messages")
+    if not (isinstance(reader, JsonTokenizer) and reader.chat):
+        raise ValueError("this model's folder has no chat template, so it cannot read messages")
+    messages = read_messages(name, row)
+    prompt = _checks.text(name, _core.check_text("SOURCE", name, reader.chat.render(messages)))
+    reader.chat.report_left_out(messages, prompt)
+    if not is_literal(split, usual=True):
+        return reader.encode_output(prompt)
+    return reader.encode_parts(reader.controls.split_rendered(reader.chat.render, messages))
+
+
+def _read_text(name: str, row: Any, tokenizer: Tokenizer | None, split: Any) -> list[int]:
+    if is_chat(row):
+        return read_chat(name, row, tokenizer, split)
+    reader = require_tokenizer(tokenizer, "inputs must be ids, not text")
+    text = _checks.text(name, _core.check_text("SOURCE", name, row))
+    return reader.encode(text, is_literal(split, reader.split_special_tokens))
+
+
+def _with_hidden_pads(ids: np.ndarray, keep: np.ndarray, profile: Profile) -> np.ndarray:
+    """PaddleNLP's models never attend to the pad id, wherever it is."""
+    hides = profile.rule != "hugging_face"
+    return (keep & (ids != profile.pad_id) if hides else keep).astype(np.int32)
+
+
+def _kept(spans: Sequence[slice], width: int) -> np.ndarray:
+    keep = np.zeros((len(spans), width), bool)
+    for row, span in zip(keep, spans, strict=True):
+        row[span] = True
+    return keep
 
 
 def ragged(rows: Sequence[Sequence[int]], profile: Profile) -> tuple[np.ndarray, np.ndarray]:
+    """For a tokenizer's ids, which have no padding."""
     ids = padded(rows, -1)
-    # PaddleNLP's models never attend to the pad id; Hugging Face's do unless a mask says otherwise.
-    hidden = -1 if profile.rule == "hugging_face" else profile.pad_id
-    return ids, ((ids != -1) & (ids != hidden)).astype(np.int32)
+    return ids, _with_hidden_pads(ids, ids != -1, profile)
+
+
+def _masked_rows(rows: list[Any], mask: Any) -> tuple[np.ndarray, np.ndarray]:
+    if any(isinstance(row, str) or is_chat(row) for row in rows):
+        raise ValueError("attention_mask goes with ids, not with strings or messages")
+    marks = _rows("attention_mask", mask)
+    _checks.one_for_each("attention_mask", marks, len(rows))
+    ids = [_id_array(f"inputs[{i}]", row, 1) for i, row in enumerate(rows)]
+    keep = [_mask(mark, row.shape) for mark, row in zip(marks, ids, strict=True)]
+    return padded(ids, -1), padded(keep, 0).astype(np.int32)
 
 
 def read_sources(
-    inputs: Any, mask: Any, profile: Profile, tokenizer: Tokenizer | None
+    inputs: Any, mask: Any, profile: Profile, tokenizer: Tokenizer | None, split: Any = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """ids and mask, both [batch, length]."""
+    """ids and mask, both [batch, length]. `split` is the option split_special_tokens."""
     if hasattr(inputs, "shape") and _checks.array("inputs", inputs).dtype.kind not in "OU":
-        return _grid(inputs, mask, _padding(profile))
+        ids = _id_array("inputs", inputs, 2)
+        if mask is not None:
+            return ids, _mask(mask, ids.shape)
+        spans = real_spans(dict(enumerate(ids)), profile)
+        return ids, _with_hidden_pads(ids, _kept(list(spans.values()), ids.shape[1]), profile)
     rows = _rows("inputs", inputs)
     if mask is not None:
-        if any(isinstance(row, str) or np.shape(row) != np.shape(rows[0]) for row in rows):
-            raise ValueError(
-                "attention_mask goes with padded ids, not with strings or ragged lists"
-            )
-        return _grid(rows, mask, None)
-    read = [read_row(f"inputs[{i}]", row, profile, tokenizer) for i, row in enumerate(rows)]
-    _core.check_lengths("SOURCE", {f"inputs[{i}]": len(ids) for i, ids in enumerate(read)})
-    return ragged(read, profile)
+        return _masked_rows(rows, mask)
+    given = {}
+    for i, row in enumerate(rows):
+        name = f"inputs[{i}]"
+        if isinstance(row, str) or is_chat(row):
+            rows[i] = _read_text(name, row, tokenizer, split)
+            _core.check_lengths("SOURCE", {name: len(rows[i])})
+        else:
+            rows[i] = _checks.token_ids(name, row, profile.source_vocabulary, profile.pad_id)
+            given[i] = np.array(rows[i], np.int64)
+    spans = {i: slice(len(row)) for i, row in enumerate(rows)} | real_spans(given, profile)
+    _core.check_lengths("SOURCE", {f"inputs[{i}]": len(rows[i][at]) for i, at in spans.items()})
+    ids = padded(rows, -1)
+    return ids, _with_hidden_pads(ids, _kept(list(spans.values()), ids.shape[1]), profile)
 
 
 def read_embeddings(embeds: Any, mask: Any, profile: Profile) -> tuple[np.ndarray, np.ndarray]:
@@ -133,10 +176,10 @@ def read_embeddings(embeds: Any, mask: Any, profile: Profile) -> tuple[np.ndarra
 
 
 def _outputs(
-    name: str, rows: Sequence[Any], batch: int, read: Callable[[str, Any], list[int]]
+    name: str, rows: Sequence[Any], batch: int, read: Callable[[int, str, Any], list[int]]
 ) -> np.ndarray:
     _checks.one_for_each(name, rows, batch)
-    ids = [read(f"{name}[{i}]", row) for i, row in enumerate(rows)]
+    ids = [read(i, f"{name}[{i}]", row) for i, row in enumerate(rows)]
     _core.check_lengths("OUTPUT", {f"{name}[{i}]": len(row) for i, row in enumerate(ids)})
     return padded(ids, -1)
 
@@ -147,22 +190,30 @@ def read_prefixes(prefix_ids: Any, batch: int, vocabulary: int) -> np.ndarray:
     if not rows or isinstance(rows[0], int | np.integer):
         rows = [rows] * batch
     return _outputs(
-        "prefix_ids", rows, batch, lambda name, row: _checks.token_ids(name, row, vocabulary)
+        "prefix_ids", rows, batch, lambda _, name, row: _checks.token_ids(name, row, vocabulary)
     )
 
 
 def read_targets(
-    targets: Any, batch: int, profile: Profile, tokenizer: Tokenizer | None
+    targets: Any,
+    prompts: list[list[int]],
+    profile: Profile,
+    tokenizer: Tokenizer | None,
+    split: Any,
 ) -> np.ndarray:
-    """[batch, length], padded with -1, from a string or a list of ids for each row."""
+    """[batch, length], padded with -1, from a string or a list of ids for each prompt."""
 
-    def read(name: str, row: Any) -> list[int]:
+    def read(index: int, name: str, row: Any) -> list[int]:
         if not isinstance(row, str):
             return _checks.token_ids(name, row, profile.vocabulary)
         reader = require_tokenizer(tokenizer, "targets must be ids, not text")
-        return reader.encode_output(_checks.text(name, row), continues=profile.decoder_only)
+        text = _checks.text(name, _core.check_text("OUTPUT", name, row))
+        literal = is_literal(split, reader.split_special_tokens)
+        if profile.decoder_only:
+            return reader.encode_after(prompts[index], text, literal)
+        return reader.encode_output(text, literal, whole=True)
 
-    return _outputs("targets", _rows("targets", targets), batch, read)
+    return _outputs("targets", _rows("targets", targets), len(prompts), read)
 
 
 def read_seeds(seed: Any, batch: int, copies: int) -> np.ndarray:

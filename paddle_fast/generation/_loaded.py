@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .._tensors import place_of, to_tensor
+from .._tensors import Portable, place_of, to_tensor
 from ..models._checkpoint import Profile
-from ..models._tokenizers import Tokenizer
+from ..models._text import Tokenizer
 from ..ops._calls import Tensor
 from ._inputs import require_tokenizer
 
@@ -34,11 +34,27 @@ class Loaded:
         place = self.place
         return {name: to_tensor(array, place) for name, array in arrays.items()}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.profile.split:
+            raise TypeError("a model that is split across ranks cannot be pickled")
+        weights = Portable(self.weights)
+        return Loaded, (
+            self.description,
+            weights,
+            self.profile,
+            self.tokenizer,
+            self.precision,
+            self.threads,
+        )
+
+    @functools.cached_property
+    def spellings(self) -> list[bytes]:
+        reader = require_tokenizer(self.tokenizer, "it cannot look for stop_strings")
+        return reader.spell(self.profile.vocabulary)
+
     @functools.cached_property
     def token_table(self) -> dict[str, Tensor]:
         """Each token's bytes, end to end, in which the core looks for stop strings."""
-        reader = require_tokenizer(self.tokenizer, "it cannot look for stop_strings")
-        spellings = reader.spell(self.profile.vocabulary)
-        starts = np.cumsum([0, *map(len, spellings)]).astype(np.int32)
-        data = np.frombuffer(bytearray().join(spellings), np.uint8)
+        starts = np.cumsum([0, *map(len, self.spellings)]).astype(np.int32)
+        data = np.frombuffer(bytearray().join(self.spellings), np.uint8)
         return self.tensors({"token_bytes": data, "token_starts": starts})

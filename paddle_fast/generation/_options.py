@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from .. import _checks
-from ..models._checkpoint import OPTIONS, Profile
+from ..models._checkpoint import LACKING, OPTIONS, Profile
 from ..ops import _core
+from ._other_options import explain
 
-# These options become tensors of the call, not fields of its request.
-_INPUTS = ("seed", "prefix_ids")
+# These options shape the tensors of the call, not the fields of its request.
+_INPUTS = ("seed", "prefix_ids", "split_special_tokens")
 
 Words = Sequence[Sequence[int]]
 
@@ -23,6 +23,8 @@ class Search:
     fields: dict[str, Any]  # of the request
     copies: int  # Sampling decodes each input this many times.
     varying: Sequence[str] = ()  # the options that differ by row
+    stop_words: Sequence[Words] = ()  # one list for all rows, or one for each
+    stop_texts: Sequence[Words] = ()
 
     @property
     def sample(self) -> bool:
@@ -50,12 +52,10 @@ class _Values:
 
     def __init__(self, profile: Profile, options: Mapping[str, Any], rows: int | None) -> None:
         names = [*OPTIONS, *_INPUTS]
-        for name in options:
-            if name not in names:
-                close = difflib.get_close_matches(name, names, 1, 0.4)
-                known = f"the options are {', '.join(names)}"
-                hint = f"did you mean {close[0]}?" if close else known
-                raise TypeError(f"there is no generation option {name!r}; {hint}")
+        for name, value in options.items():
+            switched_off = name in LACKING and _plain(value) in (None, LACKING[name].neutral)
+            if name not in names and not switched_off:
+                raise TypeError(explain(name, names))
         self.given = {
             name: _plain(options[name]) for name in OPTIONS if options.get(name) is not None
         }
@@ -140,6 +140,8 @@ def _lengths(profile: Profile, o: _Values) -> dict[str, Any]:
         if profile.max_length and "max_new_tokens" not in profile.defaults:
             most = profile.max_length
         most = min(most, profile.max_positions or most)
+        if most > OPTIONS["max_new_tokens"]:  # Some folders give the whole context as their limit.
+            most = min(most, _core.limit("OUTPUT"))
     least = o.number("min_new_tokens", _checks.integer)
     relative = profile.relative_length and not own_limit
     if "min_new_tokens" in o.given and not relative:
@@ -172,8 +174,6 @@ def _constraints(profile: Profile, o: _Values) -> dict[str, Any]:
         "last_id": profile.last_id,
         "end_ids": ends or None,
         **word_fields("bad_words", bad),
-        **word_fields("stop_words", _word_lists(o, "stop_words_ids", size)),
-        **word_fields("stop_texts", _stop_texts(o)),
         "no_repeat_ngram_size": o.number("no_repeat_ngram_size", _checks.integer),
         "repetition_penalty": o.number("repetition_penalty"),
         "presence_penalty": o.number("presence_penalty"),
@@ -196,15 +196,30 @@ def _beam_search(rule: str, o: _Values) -> dict[str, Any]:
     return fields
 
 
-def _method(o: _Values) -> tuple[bool, int]:
+def _method(profile: Profile, o: _Values) -> tuple[bool, int]:
     """Whether to sample, and the beams. What the caller asks for replaces the checkpoint's."""
     sample = _checks.flag("do_sample", o["do_sample"])
     beams = _checks.integer("num_beams", o["num_beams"], 1)
     if not sample or beams == 1:
         return sample, beams
-    if ("do_sample" in o.given) == ("num_beams" in o.given):
+    if "do_sample" in o.given and "num_beams" in o.given:
         raise ValueError(f"do_sample=True needs num_beams=1, not {beams}")
+    if "do_sample" not in o.given and "num_beams" not in o.given:
+        raise ValueError(
+            f"the model's {profile.defaults_file} asks for do_sample with num_beams={beams}, which "
+            "is not supported; pass num_beams=1 to sample, or do_sample=False to search by beam"
+        )
     return (True, 1) if "do_sample" in o.given else (False, beams)
+
+
+def _refuse_lacking(profile: Profile, options: Mapping[str, Any], method: str) -> None:
+    for name, value in profile.lacking.items():
+        if name not in options and LACKING[name].only_in in (None, method):
+            raise ValueError(
+                f"the model's {profile.defaults_file} has {name}={value!r}, which is not "
+                f"supported; to do without it, pass {name}={LACKING[name].neutral!r}, or "
+                f"--without {name}"
+            )
 
 
 def resolve(profile: Profile, options: Mapping[str, Any], rows: int | None = None) -> Search:
@@ -213,7 +228,8 @@ def resolve(profile: Profile, options: Mapping[str, Any], rows: int | None = Non
     An option that differs by row must have `rows` values, if that number is known.
     """
     o = _Values(profile, options, rows)
-    sample, beams = _method(o)
+    sample, beams = _method(profile, o)
+    _refuse_lacking(profile, options, "sampling" if sample else "beam search" if beams > 1 else "")
     returned = _checks.integer("num_return_sequences", o["num_return_sequences"], 1)
     o.copies = returned if sample else 1
     if o.copies > 1:
@@ -221,6 +237,8 @@ def resolve(profile: Profile, options: Mapping[str, Any], rows: int | None = Non
         what = f"the logits of {draws} draws, with num_return_sequences={returned},"
         _core.check_memory(what, 4 * profile.vocabulary * draws)
     fields = {"rule": "v1", **_lengths(profile, o), **_constraints(profile, o)}
+    stop_words, stop_texts = _word_lists(o, "stop_words_ids", profile.vocabulary), _stop_texts(o)
+    fields |= word_fields("stop_words", stop_words) | word_fields("stop_texts", stop_texts)
     if sample:
         fields |= {"sample": True, "top_k": o.number("top_k", _checks.integer)}
         fields |= {name: o.number(name) for name in ("temperature", "top_p")}
@@ -239,7 +257,7 @@ def resolve(profile: Profile, options: Mapping[str, Any], rows: int | None = Non
         for name in ("length_penalty", "early_stopping", "diversity_rate"):
             o.refuse(name, "it needs num_beams above 1")
     fields |= {"beams": beams, "returned": min(returned, beams)}
-    return Search(fields, o.copies, o.varying)
+    return Search(fields, o.copies, o.varying, stop_words, stop_texts)
 
 
 def with_one_hypothesis(profile: Profile, options: Mapping[str, Any], user: str) -> Profile:
@@ -256,4 +274,6 @@ def with_defaults(profile: Profile, options: Mapping[str, Any]) -> Profile:
     search = resolve(profile, options)
     method = {"do_sample": search.sample, "num_beams": search.fields["beams"]}
     defaults = {**profile.defaults, **_Values(profile, options, None).given, **method}
-    return replace(profile, defaults=defaults, relative_length=search.fields["relative_length"])
+    lacking = {name: value for name, value in profile.lacking.items() if name not in options}
+    relative = search.fields["relative_length"]
+    return replace(profile, defaults=defaults, lacking=lacking, relative_length=relative)

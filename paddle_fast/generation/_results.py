@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ..ops import _core
 from ..ops._calls import Decoded
-from . import _decoding
+from ..ops._records import read_records
+from . import _decoding, _options
+from ._endings import finish_reason
 from ._loaded import Loaded
 
 
@@ -32,6 +35,9 @@ class Generation:
     cross_attentions: list[list[np.ndarray]] | None = field(repr=False, compare=False)
     """With output_attentions=True: float32 [layers, heads, new tokens, source tokens]."""
 
+    finish_reasons: list[list[str]]
+    """ "end" for an end token, "stop" for a stop word or string, "length" for the limit."""
+
     @property
     def lengths(self) -> list[list[int]]:
         return [list(map(len, row)) for row in self.sequences]
@@ -45,6 +51,17 @@ def trimmed(values: np.ndarray, lengths: np.ndarray) -> list[list[Any]]:
     """Each line of `values` [..., T], as a list of its own length."""
     lines = values.reshape(lengths.size, values.shape[-1])
     return [line[:n].tolist() for line, n in zip(lines, lengths.ravel().tolist(), strict=True)]
+
+
+def require_room_for_attentions(model: Loaded, request: _decoding.Request) -> None:
+    """Before the generation, so for the longest output that it may have."""
+    fields, records = request.search.fields, read_records(model.description)
+    heads = sum(int(record["heads"]) for kind, record in records if kind == "cross_attention")
+    rows, width = request.arrays["source_mask"].shape
+    steps = max(_options.listed(fields["max_new_tokens"])) + width * fields["relative_length"]
+    size = 4 * heads * rows * fields["returned"] * steps * width
+    what = f"the cross attentions of {steps} new tokens, for output_attentions=True,"
+    _core.check_memory(what, 2 * size)  # A tensor, and the array that is made of it.
 
 
 def _cross_attentions(model: Loaded, request: _decoding.Request, decoded: Decoded) -> list[Any]:
@@ -66,10 +83,17 @@ def collect(
 
     lengths, tokenizer = decoded.lengths.numpy(), model.tokenizer
     sequences = trimmed(decoded.ids.numpy(), lengths)
+    prompts, returned = (
+        _decoding.prompts(model.profile, request.arrays),
+        request.search.fields["returned"],
+    )
+    made = [(i // returned, prompts[i // returned], ids) for i, ids in enumerate(sequences)]
+    reasons = [finish_reason(model, request.search, row, len(p), ids) for row, p, ids in made]
     return Generation(
         by_input(sequences),
         by_input(decoded.scores.numpy().ravel().tolist()),
-        by_input(list(map(tokenizer.decode, sequences))) if tokenizer else None,
+        by_input([tokenizer.decode(ids, prompt) for _, prompt, ids in made]) if tokenizer else None,
         by_input(trimmed(decoded.log_probabilities.numpy(), lengths)),
         by_input(_cross_attentions(model, request, decoded)) if attentions else None,
+        by_input(reasons),
     )

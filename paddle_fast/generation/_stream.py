@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
-from ..models._tokenizers import Tokenizer
+from ..models._text import Detokenizer
 from ..ops._calls import Decoded
+from . import _decoding
+from ._endings import finish_reason
+from ._loaded import Loaded
 
 # About two frames of a screen. Resuming costs up to half a millisecond, which a small model's
 # steps would feel if each were a slice.
 SLICE_MS = 30
-
-_UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
 
 
 @dataclass(frozen=True)
@@ -30,37 +31,26 @@ class Token:
     last: bool
     """Whether the row ends here."""
 
-
-class Speller:
-    """Turns ids into text one at a time, at a cost that does not grow with the text."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._decode = tokenizer.decode
-        # A token's text depends on what precedes it, so the ids last shown are decoded again.
-        self._shown: list[int] = []
-        self._held: list[int] = []
-
-    def add(self, token: int, last: bool) -> str:
-        self._held.append(token)
-        text = self._decode(self._shown + self._held)[len(self._decode(self._shown)) :]
-        if not text or (text.endswith(_UNFINISHED) and not last):
-            return ""
-        self._shown, self._held = self._held, []
-        return text
+    finish_reason: str | None = None
+    """With the last token: "end", "stop" or "length"."""
 
 
 def tokens(
-    slices: Iterable[Decoded], rows: int, tokenizer: Tokenizer | None
+    model: Loaded, request: _decoding.Request, slices: Iterable[Decoded]
 ) -> Generator[Token, None, None]:
     """Step by step and, within a step, row by row, wherever the slices fall."""
-    spellers = [Speller(tokenizer) for _ in range(rows)] if tokenizer else None
+    prompts, tokenizer = _decoding.prompts(model.profile, request.arrays), model.tokenizer
+    detokenizers = [Detokenizer(tokenizer, prompt) for prompt in prompts] if tokenizer else None
     first = 0
     for decoded in slices:
         ids, values = decoded.ids.numpy()[:, 0], decoded.log_probabilities.numpy()[:, 0]
         lengths, running = decoded.lengths.numpy()[:, 0].tolist(), decoded.running.numpy()
         for step in range(first, steps := max(lengths, default=0)):
-            for row in (row for row in range(rows) if step < lengths[row]):
+            for row in (row for row in range(len(prompts)) if step < lengths[row]):
                 token, last = int(ids[row, step]), step + 1 == lengths[row] and not running[row]
-                text = spellers[row].add(token, last) if spellers else None
-                yield Token(row, token, text, float(values[row, step]), last)
+                text, reason = detokenizers[row].add(token, last) if detokenizers else None, None
+                if last:
+                    made = ids[row, : step + 1].tolist()
+                    reason = finish_reason(model, request.search, row, len(prompts[row]), made)
+                yield Token(row, token, text, float(values[row, step]), last, reason)
         first = steps

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
+
+import numpy as np
 
 from . import _description as d
 from ._checkpoint import Checkpoint
 from ._config import Config
-from ._hugging_face import ACTIVATIONS, checkpoint, read_weights
+from ._hugging_face import ACTIVATIONS, checkpoint, read_torch_weights
 from ._transformer import layer_norm
+from ._weight_files import tied
 
 SIDES = ("encoder", "decoder")
 _EMBEDDINGS = ["shared.weight", *(f"{side}.embed_tokens.weight" for side in SIDES)]
@@ -42,7 +45,7 @@ def _layer(config: Config, at: str, side: str) -> list[d.Record]:
 
 def describe(
     config: Config,
-    stored: Collection[str],
+    stored: Mapping[str, np.ndarray],
     positions: Callable[[str], tuple[d.Array, d.Norm | None]],
     target_vocabulary: int | None = None,
 ) -> tuple[list[d.Record], list[str]]:
@@ -51,24 +54,25 @@ def describe(
     `positions` gives a stack's table and the norm after it, from the start of the stack's names.
     With a `target_vocabulary` the decoder has an embedding of its own.
     """
+    config.alias(num_attention_heads="encoder_attention_heads")
     width, size = config.size("d_model"), config.size("vocab_size")
     scale = width**0.5 if config.flag("scale_embedding", False) else 1.0
     # A model that was saved without its head has no prefix.
     root = "model." if any(name.startswith("model.") for name in stored) else ""
     shared, *own = (root + name for name in _EMBEDDINGS)
-    tied = config.flag("tie_word_embeddings", True)
+    is_tied, head = config.flag("tie_word_embeddings", True), _HEAD
 
-    def table(vocabulary: int, *names: str) -> d.Matrix:
-        """Tied tensors are saved once, under any of their names."""
-        name = next((name for name in names if name in stored), names[0])
+    def table(vocabulary: int, name: str) -> d.Matrix:
         return d.matrix(name, width, vocabulary, transposed=True)
 
     if target_vocabulary:
-        tables = [table(size, own[0]), table(target_vocabulary, own[1], _HEAD)]
-    elif tied:
-        tables = [table(size, shared, *own, _HEAD)] * 2
+        tables = [table(size, own[0]), table(target_vocabulary, tied(stored, own[1], own[1], head))]
+        head = tied(stored, head, own[1]) if is_tied else head
+    elif is_tied:
+        *names, head = (tied(stored, name, shared, *own, head) for name in [*own, head])
+        tables = [table(size, name) for name in names]
     else:
-        tables = [table(size, name, shared) for name in own]
+        tables = [table(size, tied(stored, name, shared)) for name in own]
     records = []
     for side, words in zip(SIDES, tables, strict=True):
         places, norm = positions(root + side)
@@ -77,15 +81,13 @@ def describe(
             records += _layer(config, f"{root}{side}.layers.{i}", side)
     size = target_vocabulary or size
     bias = d.Array((_HEAD_BIAS,), ((1, size),), lambda row: row[0])
-    output = d.Linear(
-        tables[1] if tied else table(size, _HEAD), bias if _HEAD_BIAS in stored else None
-    )
+    output = d.Linear(table(size, head), bias if _HEAD_BIAS in stored else None)
     versions = [f"{root}{side}.version" for side in SIDES]
     return [*records, d.head(output)], [shared, *own, _HEAD, *versions]
 
 
 def load(config: Config) -> Checkpoint:
-    tensors = read_weights(config.path.parent)
+    tensors = read_torch_weights(config)
     width, length = config.size("d_model"), config.size("max_position_embeddings", 1024)
 
     def positions(at: str) -> tuple[d.Array, d.Norm]:

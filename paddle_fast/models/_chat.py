@@ -6,13 +6,15 @@ import datetime
 import functools
 import json
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ._config import Config, read_text
+from ._control_tokens import secret_word
 
-_SETTINGS, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
+SETTINGS, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 
 Message = Mapping[str, Any]
 
@@ -26,30 +28,31 @@ def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
+@functools.lru_cache
+def _compiled(source: str) -> Any:
+    from jinja2.sandbox import ImmutableSandboxedEnvironment  # Most calls have no chat.
+
+    # A template is a stranger's code.
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals["raise_exception"] = _refuse
+    sandbox.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
+    # transformers' generation block only marks text for training.
+    return sandbox.from_string(
+        re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", source)
+    )
+
+
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self._source, self._special_tokens = source, special_tokens
-
-    @functools.cached_property
-    def _compiled(self) -> Any:
-        from jinja2.sandbox import ImmutableSandboxedEnvironment  # Most calls have no chat.
-
-        # A template is a stranger's code.
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = _to_json
-        sandbox.globals["raise_exception"] = _refuse
-        sandbox.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
-        # transformers' generation block only marks text for training.
-        return sandbox.from_string(
-            re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", self._source)
-        )
+        self.source, self._special_tokens = source, special_tokens
 
     def render(self, messages: Sequence[Message]) -> str:
         """The messages, and then the opening of the assistant's reply."""
         try:
-            return self._compiled.render(
+            return _compiled(self.source).render(
                 messages=messages,
                 add_generation_prompt=True,
                 tools=None,
@@ -59,22 +62,28 @@ class ChatTemplate:
         except Exception as error:  # A template can raise anything.
             raise ValueError(f"the model's chat template failed: {error}") from None
 
+    def report_left_out(self, messages: Sequence[Message], prompt: str) -> None:
+        """A template may skip a role that it does not know, and the model then never reads it."""
+        for index, message in enumerate(messages):
+            content, role = message.get("content"), message["role"]
+            if isinstance(content, str) and content.strip() not in prompt:
+                # The text may only have been quoted, or have lost its reasoning.
+                marked, mark = list(messages), secret_word()
+                marked[index] = {**message, "content": content + mark}
+                if mark not in self.render(marked):
+                    what = f"the model's chat template leaves out a message of the role {role!r}"
+                    warnings.warn(what, stacklevel=2)
+
     def save(self, folder: Path) -> None:
-        settings = {"chat_template": self._source, **self._special_tokens}
-        (folder / _SETTINGS).write_text(json.dumps(settings, indent=1) + "\n")
+        settings = {"chat_template": self.source, **self._special_tokens}
+        (folder / SETTINGS).write_text(json.dumps(settings, indent=1) + "\n")
 
 
-def read_chat_template(folder: Path) -> ChatTemplate | None:
-    settings = Config(folder / _SETTINGS).values if (folder / _SETTINGS).exists() else {}
-    own = folder / _TEMPLATE
-    source = read_text(own) if own.exists() else settings.get("chat_template")
+def read_chat_template(settings: Config, special_tokens: Mapping[str, str]) -> ChatTemplate | None:
+    own = settings.path.with_name(_TEMPLATE)
+    source = read_text(own) if own.exists() else settings.get("chat_template", None)
     if isinstance(source, list):
-        source = next((one["template"] for one in source if one["name"] == "default"), None)
-    if not source:
-        return None
-    tokens = {
-        key: value["content"] if isinstance(value, dict) else value
-        for key, value in settings.items()
-        if key.endswith("_token") and isinstance(value, str | dict)
-    }
-    return ChatTemplate(source, tokens)
+        source = {one["name"]: one["template"] for one in source}
+    if isinstance(source, dict):
+        source = source.get("default")
+    return ChatTemplate(source, special_tokens) if source else None

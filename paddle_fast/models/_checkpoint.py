@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ._description import Record
-from ._tokenizers import Tokenizer
+from ._text import Tokenizer
 
 # generate's options, each with its value when neither the caller nor the checkpoint gives one.
 OPTIONS: dict[str, Any] = {
@@ -34,6 +34,39 @@ OPTIONS: dict[str, Any] = {
 }
 
 
+class Lacking(NamedTuple):
+    neutral: Any
+    only_in: str | None = None  # "sampling" or "beam search"; elsewhere it lies idle
+
+
+# transformers' options that change what is generated, and that generate does not offer.
+LACKING = {
+    "begin_suppress_tokens": Lacking([]),
+    "constraints": Lacking([]),
+    "diversity_penalty": Lacking(0, "beam search"),
+    "dola_layers": Lacking(None),
+    "encoder_no_repeat_ngram_size": Lacking(0),
+    "encoder_repetition_penalty": Lacking(1),
+    "epsilon_cutoff": Lacking(0, "sampling"),
+    "eta_cutoff": Lacking(0, "sampling"),
+    "exponential_decay_length_penalty": Lacking(None),
+    "force_words_ids": Lacking([]),
+    "forced_decoder_ids": Lacking([]),
+    "guidance_scale": Lacking(1),
+    "max_time": Lacking(None),
+    "min_length": Lacking(0),
+    "min_p": Lacking(0, "sampling"),
+    "num_beam_groups": Lacking(1, "beam search"),
+    "penalty_alpha": Lacking(0),
+    "sequence_bias": Lacking([]),
+    "suppress_tokens": Lacking([]),
+    "token_healing": Lacking(False),
+    "top_h": Lacking(None, "sampling"),
+    "typical_p": Lacking(1, "sampling"),
+    "watermarking_config": Lacking(None),
+}
+
+
 @dataclass(frozen=True)
 class Profile:
     """What generation needs to know about a model, besides its arithmetic. Plain JSON values."""
@@ -42,7 +75,7 @@ class Profile:
     source_vocabulary: int
     vocabulary: int
     start_id: int | None  # None: the model has no encoder, and continues prompts.
-    pad_id: int | None  # In a source without a mask, this id is padding.
+    pad_id: int | None  # In ids without a mask, this id pads.
     max_positions: int | None
     defaults: dict[str, Any]  # of generate's options
     first_id: int | None = None  # forced at the first step
@@ -52,6 +85,9 @@ class Profile:
     task_prefixes: dict[str, str] = field(default_factory=dict)  # by target language
     max_length: int | None = None  # The default limit of a prompt and its output together.
     split: bool = False  # Other ranks hold the rest of the model.
+    bos_id: int | None = None
+    lacking: dict[str, Any] = field(default_factory=dict)  # the folder's settings among LACKING
+    defaults_file: str = "settings"  # where `defaults` and `lacking` come from
 
     @property
     def decoder_only(self) -> bool:

@@ -44,6 +44,11 @@ class Config:
         """For the keys that the file leaves out. A null in the file stays."""
         self.values = defaults | self.values
 
+    def alias(self, **keys: str) -> None:
+        """Each keyword is another name for a key and, as in transformers, outranks it."""
+        given = {key: self.get(other, None) for other, key in keys.items()}
+        self.values |= {key: value for key, value in given.items() if value is not None}
+
     def section(self, key: str) -> Config:
         """The settings nested under `key`; none if it is absent."""
         values = self.get(key, {})

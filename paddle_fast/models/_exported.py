@@ -14,7 +14,8 @@ import numpy as np
 from ._checkpoint import Profile
 from ._config import Config
 from ._packing import STORED_DTYPES, Slab
-from ._tokenizers import Tokenizer, read_tokenizer
+from ._text import Tokenizer
+from ._tokenizers import read_tokenizer
 
 MANIFEST = "paddle_fast.json"
 GRAPH = "model"  # the stem of the graph's files

@@ -9,7 +9,7 @@ from .. import _checks
 from . import _description as d
 from ._checkpoint import Checkpoint
 from ._config import Config
-from ._hugging_face import ACTIVATIONS, read_weights
+from ._hugging_face import ACTIVATIONS, read_torch_weights
 from ._llama import Variant, decoder
 from ._rotary import rotation, shared_rotation
 from ._torchtune import with_hugging_face_names
@@ -59,8 +59,11 @@ def load_1(config: Config) -> Checkpoint:
     # The released models say gelu and were trained with its tanh form.
     named = config.choice("hidden_act", ACTIVATIONS, "gelu")
     activation = "gelu_pytorch_tanh" if named == "gelu" else named
+    # transformers 4 reads this key instead, so the two must agree.
+    same = [name for name, own in ACTIVATIONS.items() if own == ACTIVATIONS[activation]]
+    config.choice("hidden_activation", same, activation)
     fields = shared_rotation(config)
-    tensors = with_hugging_face_names(read_weights(config.path.parent), config.size("head_dim"))
+    tensors = with_hugging_face_names(read_torch_weights(config), config.size("head_dim"))
     return decoder(config, tensors, _first(config, activation, lambda _: fields))
 
 
@@ -69,7 +72,7 @@ def load_2(config: Config) -> Checkpoint:
     config.assume(num_key_value_heads=4, attn_logit_softcapping=50, final_logit_softcapping=30)
     fields = {**shared_rotation(config), "soft_cap": _cap(config, "attn_logit_softcapping")}
     variant = _later(config, 2, {_SLIDING: fields, _FULL: fields})
-    return decoder(config, read_weights(config.path.parent), variant)
+    return decoder(config, read_torch_weights(config), variant)
 
 
 def load_3(config: Config) -> Checkpoint:
@@ -86,11 +89,12 @@ def load_3(config: Config) -> Checkpoint:
         _FULL: rotation(config, scaling, config.positive("rope_theta", 1e6)),
     }
     variant = _later(config, config.size("sliding_window_pattern", 6), fields)
-    return decoder(config, read_weights(config.path.parent), replace(variant, head_norms=True))
+    return decoder(config, read_torch_weights(config), replace(variant, head_norms=True))
 
 
 def load_3_with_vision(config: Config) -> Checkpoint:
     text = config.section("text_config")
     outer = ("eos_token_id", "pad_token_id", "tie_word_embeddings")
+    text.assume(model_type=config.get("model_type"))
     text.values |= {key: config.get(key) for key in outer if config.get(key, None) is not None}
     return load_3(text)

@@ -7,11 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .._checks import from_paddle
 from . import _description as d
 from ._checkpoint import Checkpoint
 from ._config import Config
-from ._hugging_face import ACTIVATIONS, checkpoint, read_weights
+from ._hugging_face import ACTIVATIONS, checkpoint
+from ._lazy import LazyArrays
 from ._rotary import shared_rotation
+from ._weight_files import paddle_sign, read_weights, tied
 
 _FIRST_NORM = "layers.0.input_layernorm.weight"
 # A model that also sees images is loaded for its text alone.
@@ -77,6 +80,7 @@ def _layer(config: Config, variant: Variant, at: str, index: int) -> list[d.Reco
 def decoder(config: Config, tensors: Mapping[str, np.ndarray], variant: Variant) -> Checkpoint:
     width, vocabulary = config.size("hidden_size"), config.size("vocab_size")
     config.choice("use_bidirectional_attention", [False], False)
+    config.choice("is_causal", [True], True)
 
     def stored(ending: str, usual: str) -> str:
         """What comes before a name depends on the class that saved the model."""
@@ -84,12 +88,8 @@ def decoder(config: Config, tensors: Mapping[str, np.ndarray], variant: Variant)
 
     root = stored(_FIRST_NORM, "model.").removesuffix(_FIRST_NORM)
     words, output = f"{root}embed_tokens.weight", stored("lm_head.weight", "")
-    # Tied tensors are saved under either name or both. If the two differ, transformers keeps both.
     if config.flag("tie_word_embeddings", False):
-        if words not in tensors and output in tensors:
-            words = output
-        if output not in tensors or np.array_equal(tensors[words], tensors[output]):
-            output = words
+        words, output = (tied(tensors, name, words, output) for name in (words, output))
     table, head = (d.matrix(name, width, vocabulary, transposed=True) for name in (words, output))
 
     records = [
@@ -108,6 +108,24 @@ def decoder(config: Config, tensors: Mapping[str, np.ndarray], variant: Variant)
     return checkpoint(config, records, tensors, spare, config.size("max_position_embeddings"))
 
 
+def _from_paddle_layout(
+    config: Config, tensors: Mapping[str, np.ndarray]
+) -> Mapping[str, np.ndarray]:
+    for key in ("alibi", "use_long_sequence_strategies", "rope_scaling_type"):  # PaddleNLP's
+        config.choice(key, [False], False)
+    # PaddleFormers' head always lies as an embedding does; PaddleNLP 3's does if it is tied.
+    as_embedding = "paddlenlp_version" not in config.values or (
+        config.flag("tie_word_embeddings", False) and config.get("paddlenlp_version", "2") >= "3"
+    )
+    turned = ("_proj.weight",) if as_embedding else ("_proj.weight", "lm_head.weight")
+
+    def read(name: str) -> np.ndarray:
+        stored = from_paddle(tensors[name])
+        return stored.T if name.endswith(turned) else stored
+
+    return LazyArrays(tensors, read)
+
+
 def load(config: Config) -> Checkpoint:
     share = config.size("hidden_size") // config.size("num_attention_heads")
     size = config.values["head_dim"] = config.size("head_dim", share)
@@ -115,4 +133,7 @@ def load(config: Config) -> Checkpoint:
     activation = ACTIVATIONS[config.choice("hidden_act", ACTIVATIONS, "silu")]
     rotation = shared_rotation(config)
     variant = Variant(activation, lambda _: rotation, size**-0.5)
-    return decoder(config, read_weights(config.path.parent), variant)
+    tensors = read_weights(config)
+    if paddle_sign(config, tensors):
+        tensors = _from_paddle_layout(config, tensors)
+    return decoder(config, tensors, variant)

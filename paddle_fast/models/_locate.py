@@ -11,7 +11,6 @@ from typing import Any
 from . import _bart, _ft_folder, _gemma, _llama, _marian, _paddlenlp, _t5
 from ._checkpoint import Checkpoint
 from ._config import Config
-from ._hugging_face import TORCH_FILE
 from ._training_run import YAML_SUFFIXES
 
 # By model_type.
@@ -28,12 +27,20 @@ _FAMILIES = {
     "t5": _t5.load,
 }
 
+_ADAPTERS = ["adapter_config.json", "lora_config.json"]  # PEFT's and PaddleNLP's
+
 _HUB_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
+    "spiece.model",
+    "tokenizer.model",
+    "merges.txt",
+    "vocab.txt",
     "source.spm",
     "target.spm",
     "vocab.json",
@@ -41,7 +48,10 @@ _HUB_FILES = [
     "model.safetensors",
     "model.safetensors.index.json",
     "model-*-of-*.safetensors",
+    *_ADAPTERS,
 ]
+# Only for a model without safetensors.
+_HUB_PICKLES = ["pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin"]
 
 
 def find_folder(name: str | os.PathLike[str]) -> Path:
@@ -59,7 +69,9 @@ def find_folder(name: str | os.PathLike[str]) -> Path:
     try:
         folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=_HUB_FILES))
         if not any(folder.glob("*.safetensors")):
-            huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=TORCH_FILE)
+            huggingface_hub.snapshot_download(
+                name, revision=folder.name, allow_patterns=_HUB_PICKLES
+            )
         return folder
     except Exception as error:  # Each version of the hub's HTTP client has its own errors.
         reason = str(error).strip().partition("\n")[0]
@@ -90,9 +102,19 @@ def read_checkpoint(location: Path, **settings: Any) -> Checkpoint:
     if (location / _ft_folder.SETTINGS).exists():
         refuse_settings(location, settings)
         return _ft_folder.load(location)
+    for adapter in filter(Path.exists, (location / name for name in _ADAPTERS)):
+        raise ValueError(
+            f"{adapter} describes an adapter, which is not supported; merge it into the weights, "
+            "as with PEFT's merge_and_unload, or move it away to load the base model alone"
+        )
     if (location / "config.json").exists():
         refuse_settings(location, settings)
         config = Config(location / "config.json")
+        if config.get("quantization_config", None):
+            raise ValueError(
+                f"{config.name('quantization_config')} is not supported; load the float "
+                'checkpoint, with precision="int8" for 8 bits'
+            )
         return _FAMILIES[config.choice("model_type", _FAMILIES)](config)
     if location.is_file() or any(location.glob("*.pdparams")):
         return _paddlenlp.load(location, settings)

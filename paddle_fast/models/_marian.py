@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from . import _bart
 from . import _description as d
 from ._checkpoint import Checkpoint
 from ._config import Config
-from ._hugging_face import checkpoint, read_weights
-from ._tokenizers import MarianTokenizer
+from ._hugging_face import checkpoint, read_torch_weights
 
 
 def _position_table(length: int, width: int) -> np.ndarray:
@@ -21,8 +18,7 @@ def _position_table(length: int, width: int) -> np.ndarray:
 
 
 def load(config: Config) -> Checkpoint:
-    folder = config.path.parent
-    tensors = read_weights(folder)
+    tensors = read_torch_weights(config)
     width, length = config.size("d_model"), config.size("max_position_embeddings", 1024)
     computed = d.Array((), (), lambda: _position_table(length, width))
 
@@ -33,5 +29,4 @@ def load(config: Config) -> Checkpoint:
     shared = config.flag("share_encoder_decoder_embeddings", True)
     target = None if shared else config.size("decoder_vocab_size", config.size("vocab_size"))
     records, spare = _bart.describe(config, tensors, positions, target)
-    tokenizer = MarianTokenizer(folder) if (folder / "source.spm").exists() else None
-    return replace(checkpoint(config, records, tensors, spare, length), tokenizer=tokenizer)
+    return checkpoint(config, records, tensors, spare, length)

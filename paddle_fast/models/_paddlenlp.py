@@ -70,7 +70,7 @@ def _words(
             f"{source.path} and {target.path} differ; with weight_sharing they must be the same"
         )
     ids = special_ids(config, source, target, embeddings[0])
-    return ids, WordTokenizer(source.words, target.words, ids.bos, ids.eos, ids.unk)
+    return ids, WordTokenizer(source.words, target.words, *ids)
 
 
 def _strategy(config: Config) -> tuple[str, dict[str, Any]]:

@@ -57,7 +57,8 @@ def rotation(config: Config, settings: Config, theta: float) -> d.Fields:
     limit, scale = config.size("max_position_embeddings"), None
     # Dynamic scaling starts only past the limit, which no position may pass.
     if kind not in ("default", "dynamic"):
-        trained = settings.size("original_max_position_embeddings", limit)
+        key = "original_max_position_embeddings"
+        trained = config.size(key, settings.size(key, limit))
         factor = settings.positive("factor")
         slowed: np.ndarray | int = 1  # the share of each frequency that the factor divides
         if kind == "llama3":

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -12,7 +11,9 @@ from .. import _checks
 from . import _description as d
 from ._checkpoint import Checkpoint
 from ._config import Config
-from ._hugging_face import ACTIVATIONS, checkpoint, read_weights
+from ._generation_config import read_settings
+from ._hugging_face import ACTIVATIONS, checkpoint, read_torch_weights
+from ._weight_files import tied
 
 _EMBEDDINGS = ["shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"]
 _HEAD = "lm_head.weight"
@@ -68,8 +69,7 @@ def _expert_layers(config: Config, side: str, layers: int) -> range:
 
 def _require_cache(config: Config) -> None:
     """Without one, transformers' steps read the whole output again, and so fill the experts."""
-    path = config.path.with_name("generation_config.json")
-    settings = Config(path) if path.exists() else config
+    settings = read_settings(config)
     if not settings.flag("use_cache", True):
         raise ValueError(
             f"{settings.name('use_cache')} is false, which changes what Switch's experts skip and "
@@ -88,6 +88,7 @@ def _stack(config: Config, side: str, layers: int, table: d.Matrix) -> list[d.Re
     kind = "relu" if switch else config.choice("feed_forward_proj", kinds, "relu")
     dense = "mlp" if switch else "DenseReluDense"
     expert_layers = _expert_layers(config, side, layers) if switch else range(0)
+    gated = not switch and config.flag("is_gated_act", kind.startswith("gated-"))
     implied = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
     activation = ACTIVATIONS[config.choice("dense_act_fn", ACTIVATIONS, implied)]
 
@@ -107,7 +108,7 @@ def _stack(config: Config, side: str, layers: int, table: d.Matrix) -> list[d.Re
         )
 
     def feed_forward(at: str) -> d.Record:
-        parts = ["wi_0", "wi_1"] if kind.startswith("gated-") else ["wi"]
+        parts = ["wi_0", "wi_1"] if gated else ["wi"]
         up, *gate = (linear(f"{at}.{dense}.{part}", width, inner) for part in parts)
         down = linear(f"{at}.{dense}.wo", inner, width)
         return d.feed_forward(activation, up, down, *gate, norm_before=norm(f"{at}.layer_norm"))
@@ -140,21 +141,14 @@ def _stack(config: Config, side: str, layers: int, table: d.Matrix) -> list[d.Re
     return records
 
 
-def describe(config: Config, stored: Collection[str]) -> list[d.Record]:
+def describe(config: Config, stored: Mapping[str, np.ndarray]) -> list[d.Record]:
     width, vocabulary = config.size("d_model"), config.size("vocab_size")
     layers = config.size("num_layers")
-    # Tied tensors are saved once, under any of their names.
-    name = next((name for name in _EMBEDDINGS if name in stored), _EMBEDDINGS[0])
-    table = d.matrix(name, width, vocabulary, transposed=True)
-    tied = config.flag("tie_word_embeddings", True)
-    own_head = _HEAD in stored or not tied
-    output = d.matrix(_HEAD, width, vocabulary, transposed=True) if own_head else table
-    # In Switch Transformers alone, that setting also unties the two stacks' embeddings.
-    apart = not tied and config.get("model_type") == _SWITCH
-    source, target = (
-        replace(table, names=(own,)) if apart and own in stored else table
-        for own in _EMBEDDINGS[1:]
-    )
+    is_tied = config.flag("tie_word_embeddings", True)
+    names = [*_EMBEDDINGS, _HEAD] if is_tied else _EMBEDDINGS
+    chosen = [tied(stored, name, *names) for name in _EMBEDDINGS[1:]]
+    chosen.append(tied(stored, _HEAD, *names) if is_tied else _HEAD)
+    source, target, output = (d.matrix(name, width, vocabulary, transposed=True) for name in chosen)
     return [
         *_stack(config, "encoder", layers, source),
         *_stack(config, "decoder", config.size("num_decoder_layers", layers), target),
@@ -163,13 +157,14 @@ def describe(config: Config, stored: Collection[str]) -> list[d.Record]:
 
 
 def load(config: Config) -> Checkpoint:
-    tensors = read_weights(config.path.parent)
-    config.assume(decoder_start_token_id=config.get("pad_token_id", 0))
+    tensors = read_torch_weights(config)
+    config.alias(hidden_size="d_model", num_attention_heads="num_heads")
+    config.assume(eos_token_id=1, decoder_start_token_id=config.get("pad_token_id", 0))
     if config.get("model_type") == _SWITCH:
         _require_cache(config)
     prefixes = task_prefixes(config)
-    records = describe(config, tensors)
-    return checkpoint(config, records, tensors, [*_EMBEDDINGS, _UNUSED], task_prefixes=prefixes)
+    records, spare = describe(config, tensors), [*_EMBEDDINGS, _HEAD, _UNUSED]
+    return checkpoint(config, records, tensors, spare, task_prefixes=prefixes)
 
 
 def load_mt5(config: Config) -> Checkpoint:

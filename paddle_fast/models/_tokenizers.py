@@ -1,209 +1,178 @@
-"""Between text and ids."""
+"""The tokenizers that have no tokenizer.json, and reading any that `export` saved."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import sentencepiece
-import tokenizers
 
-from ._chat import ChatTemplate, read_chat_template
 from ._config import Config, read_text
-
-# Byte-level vocabularies spell each byte as a character: itself if that is visible in Latin-1,
-# and otherwise the next free one from U+0100.
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
-    chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(0x100)) - set(_VISIBLE)))
-}
-
-# All that any tokenizer's `save` may write.
-SAVED_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "source.spm",
-    "target.spm",
-    "vocab.json",
-    "target_vocab.json",
-    "src_vocab.txt",
-    "trg_vocab.txt",
-)
+from ._control_tokens import any_of
+from ._json_tokenizer import DEFINITION, JsonTokenizer
+from ._text import REPLACEMENT, Tokenizer
+from ._tokenizer_classes import SPACE
+from ._tokenizer_settings import TokenizerSettings, number_tokens
 
 
-class Tokenizer(Protocol):
-    chat: ChatTemplate | None
-
-    def encode(self, text: str) -> list[int]:
-        """A source's ids, special tokens included."""
-
-    def encode_output(self, text: str, continues: bool) -> list[int]:
-        """An output's ids. Text that `continues` other text gains no special tokens."""
-
-    def spell(self, vocabulary: int) -> list[bytes]:
-        """The UTF-8 bytes that each id adds in the middle of an output."""
-
-    def decode(self, ids: Sequence[int]) -> str:
-        """An output's text, without special tokens."""
-
-    def save(self, folder: Path) -> dict[str, Any]:
-        """Writes its files, and returns the arguments with which `read_tokenizer` reads them."""
-
-
-class JsonTokenizer:
-    """A Hugging Face tokenizer.json."""
-
-    def __init__(self, path: Path) -> None:
-        definition = read_text(path)
-        self._definition = definition.encode()  # As a string it takes up to five times the memory.
-        try:
-            tokenizer = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:  # The library raises nothing narrower.
-            raise ValueError(f"{path} is not a valid tokenizer: {error}") from None
-        # A saved tokenizer may carry the truncation and padding of its last use in training.
-        if hasattr(tokenizer, "compile"):  # From version 1.0, only a compiled tokenizer encodes.
-            tokenizer.truncation = tokenizer.padding = None
-            tokenizer = tokenizer.compile()
-        else:
-            tokenizer.no_truncation()
-            tokenizer.no_padding()
-        self._tokenizer = tokenizer
-        self.chat = read_chat_template(path.parent)
-
-    def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text).ids)
-
-    def encode_output(self, text: str, continues: bool) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=not continues).ids)
-
-    def spell(self, vocabulary: int) -> list[bytes]:
-        # Decoders trim the start of a text, so each token is decoded after another.
-        anchor = self.encode_output("a", continues=True)
-        start = len(self._tokenizer.decode(anchor, skip_special_tokens=False))
-
-        def spelling(token: int) -> bytes:
-            if (piece := self._tokenizer.id_to_token(token)) is None:
-                return b""  # The model's vocabulary is padded beyond the tokenizer's.
-            text = self._tokenizer.decode([*anchor, token], skip_special_tokens=False)[start:]
-            if "\ufffd" not in text or "\ufffd" in piece:
-                return text.encode()
-            # It holds part of a character, as a fallback byte or in the byte-level alphabet.
-            fallback = re.fullmatch("<0x(..)>", piece)
-            return (
-                bytes.fromhex(fallback[1]) if fallback else bytes(map(_BYTE_OF.__getitem__, piece))
-            )
-
-        return list(map(spelling, range(vocabulary)))
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(ids), skip_special_tokens=True)
-
-    def save(self, folder: Path) -> dict[str, Any]:
-        (folder / "tokenizer.json").write_bytes(self._definition)
-        if self.chat:
-            self.chat.save(folder)
-        return {"kind": "json"}
-
-
-class MarianTokenizer:
+class MarianTokenizer(Tokenizer):
     """A SentencePiece model for each language, whose pieces a vocab.json numbers."""
 
-    _SPECIAL = ("</s>", "<unk>", "<pad>")
-    chat: ChatTemplate | None = None
+    _TOKENS: Mapping[str, str] = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
 
-    def __init__(self, folder: Path) -> None:
-        self._source, self._target = (_pieces(folder / f"{s}.spm") for s in ("source", "target"))
+    def __init__(
+        self,
+        folder: Path,
+        added: Mapping[str, int] | None = None,
+        special: Collection[str] = tuple(_TOKENS.values()),
+        clean_up: bool = False,
+    ) -> None:
+        self._source, self._target = (
+            read_pieces(folder / f"{s}.spm") for s in ("source", "target")
+        )
         self._ids, own = Config(folder / "vocab.json").values, folder / "target_vocab.json"
         self._target_ids = Config(own).values if own.exists() else self._ids
         if missing := {"</s>", "<unk>"} - set(self._ids):
             raise ValueError(f"{folder / 'vocab.json'} lacks the token {missing.pop()}")
-        self._words = {
-            i: piece for piece, i in self._target_ids.items() if piece not in self._SPECIAL
-        }
+        self._added = dict(
+            added or {name: self._ids[name] for name in special if name in self._ids}
+        )
+        self._special, self.clean_up = sorted(special), clean_up
+        self.pad_id = self._ids.get("<pad>")
+        pieces = {**self._added, **self._target_ids}
+        self._words = {i: piece for piece, i in pieces.items() if piece != "<unk>"}
 
-    def encode(self, text: str) -> list[int]:
-        # A model with several target languages is told which by a token such as >>fr<<.
-        language = re.match(r">>.*?<<", text)
-        pieces = [language[0]] if language else []
-        pieces += self._source.encode(text[language.end() if language else 0 :], out_type=str)
-        return [self._ids.get(piece, self._ids["<unk>"]) for piece in [*pieces, "</s>"]]
+    @classmethod
+    def of_checkpoint(cls, folder: Path) -> MarianTokenizer:
+        settings = TokenizerSettings(folder)
+        settings.assume(**cls._TOKENS)
+        tokens = number_tokens(Config(folder / "vocab.json").values, settings.added([]))
+        added = {token["content"]: token["id"] for token in tokens}
+        special = [token["content"] for token in tokens if token["special"]]
+        return cls(folder, added, special, settings.flag("clean_up_tokenization_spaces", False))
 
-    def encode_output(self, text: str, continues: bool) -> list[int]:
-        pieces = self._target.encode(text, out_type=str) + ([] if continues else ["</s>"])
-        return [self._target_ids.get(piece, self._ids["<unk>"]) for piece in pieces]
+    def _read(self, text: str, literal: bool, model: Any, ids: Mapping[str, int]) -> list[int]:
+        whole = [word for word in self._added if not (literal and word in self._special)]
+        found = []
+        for index, part in enumerate(re.split(f"({any_of(whole)})", text)):
+            if index % 2:
+                found.append(ids.get(part, self._added[part]))
+                continue
+            # A model with several target languages is told which by a token such as >>fr<<.
+            language = re.match(r">>.*?<<", part, re.DOTALL)
+            pieces = [language[0]] if language else []
+            pieces += model.encode(part[language.end() if language else 0 :], out_type=str)
+            found += [ids.get(piece, self._ids["<unk>"]) for piece in pieces]
+        return found
+
+    def encode(self, text: str, literal: bool = False) -> list[int]:
+        return [*self._read(text, literal, self._source, self._ids), self._ids["</s>"]]
+
+    def encode_output(self, text: str, literal: bool = False, whole: bool = False) -> list[int]:
+        ids = self._read(text, literal, self._target, self._target_ids)
+        return [*ids, self._target_ids["</s>"]] if whole else ids
+
+    def has_unknown(self, ids: Sequence[int]) -> bool:
+        return any(i not in self._words for i in ids)
+
+    def lost_text(self, source: Sequence[int]) -> bool:
+        return self._ids["<unk>"] in source
 
     def spell(self, vocabulary: int) -> list[bytes]:
-        return [self._words.get(i, "").replace("\u2581", " ").encode() for i in range(vocabulary)]
+        return [self._words.get(i, "").replace(SPACE, " ").encode() for i in range(vocabulary)]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        text = self._target.decode_pieces([self._words[i] for i in ids if i in self._words])
+    def join(self, ids: Sequence[int], special: bool = False) -> str:
+        pieces = (self._words.get(i, REPLACEMENT) for i in ids)
+        text = self._target.decode_pieces([p for p in pieces if special or p not in self._special])
         # A piece that only the source model knows keeps its mark for a space.
-        return (text or "").replace("\u2581", " ").strip()
+        return (text or "").replace(SPACE, " ").strip()
 
     def save(self, folder: Path) -> dict[str, Any]:
         for side, model in [("source", self._source), ("target", self._target)]:
             (folder / f"{side}.spm").write_bytes(model.serialized_model_proto())
         for name, ids in [("vocab.json", self._ids), ("target_vocab.json", self._target_ids)]:
             (folder / name).write_text(json.dumps(ids))
-        return {"kind": "marian"}
+        settings = {"added": self._added, "special": self._special, "clean_up": self.clean_up}
+        return {"kind": "marian", **settings}
 
 
-def _pieces(path: Path) -> Any:
+def read_pieces(path: Path) -> Any:
     try:
         return sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
     except RuntimeError as error:
         raise ValueError(f"{path} is not a SentencePiece model: {error}") from None
 
 
-class WordTokenizer:
-    """PaddleNLP's scripts: text is already split into BPE pieces, and stays so."""
+class WordTokenizer(Tokenizer):
+    """PaddleNLP's scripts: text is already split into BPE pieces, and stays so.
 
-    chat: ChatTemplate | None = None
+    As there, the unknown token shows by its name.
+    """
 
     def __init__(
-        self, source: Sequence[str], target: Sequence[str], bos_id: int, eos_id: int, unk_id: int
+        self,
+        source: Sequence[str],
+        target: Sequence[str],
+        bos_id: int,
+        eos_id: int,
+        unk_id: int,
+        pad_id: int | None = None,
     ) -> None:
         self._source, self._target = source, target
-        self._bos_id, self._eos_id, self._unk_id = bos_id, eos_id, unk_id
+        self._bos_id, self._eos_id, self._unk_id, self.pad_id = bos_id, eos_id, unk_id, pad_id
         self._ids = {word: index for index, word in enumerate(source)}
         self._target_ids = {word: index for index, word in enumerate(target)}
 
-    def encode(self, text: str) -> list[int]:
-        return [*(self._ids.get(word, self._unk_id) for word in text.split()), self._eos_id]
+    def _read(self, text: str, literal: bool, ids: Mapping[str, int]) -> list[int]:
+        controls = (self._bos_id, self._eos_id, self.pad_id) if literal else ()
+        found = (ids.get(word, self._unk_id) for word in text.split())
+        return [self._unk_id if i in controls else i for i in found]
 
-    def encode_output(self, text: str, continues: bool) -> list[int]:
-        ids = [self._target_ids.get(word, self._unk_id) for word in text.split()]
-        return ids if continues else [*ids, self._eos_id]
+    def encode(self, text: str, literal: bool = False) -> list[int]:
+        return [*self._read(text, literal, self._ids), self._eos_id]
+
+    def encode_output(self, text: str, literal: bool = False, whole: bool = False) -> list[int]:
+        ids = self._read(text, literal, self._target_ids)
+        return [*ids, self._eos_id] if whole else ids
+
+    def has_unknown(self, ids: Sequence[int]) -> bool:
+        return self._unk_id in ids or max(ids, default=0) >= len(self._target)
+
+    def lost_text(self, source: Sequence[int]) -> bool:
+        return self._unk_id in source
 
     def spell(self, vocabulary: int) -> list[bytes]:
-        words = (self.decode([i]) for i in range(vocabulary))
+        words = (self.join([i]) for i in range(vocabulary))
         return [f" {word}".encode() if word else b"" for word in words]
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def join(self, ids: Sequence[int], special: bool = False) -> str:
         # A checkpoint's vocabulary may be padded beyond the file's.
         known = (i if i < len(self._target) else self._unk_id for i in ids)
-        return " ".join(self._target[i] for i in known if i not in (self._bos_id, self._eos_id))
+        hidden = () if special else (self._bos_id, self._eos_id)
+        return " ".join(self._target[i] for i in known if i not in hidden)
 
     def save(self, folder: Path) -> dict[str, Any]:
         for side, words in [("src", self._source), ("trg", self._target)]:
             (folder / f"{side}_vocab.txt").write_text("".join(f"{w}\n" for w in words), "utf-8")
-        return {
-            "kind": "words",
-            "bos_id": self._bos_id,
-            "eos_id": self._eos_id,
-            "unk_id": self._unk_id,
-        }
+        ids = {"bos_id": self._bos_id, "eos_id": self._eos_id, "unk_id": self._unk_id}
+        return {"kind": "words", **ids, "pad_id": self.pad_id}
 
 
 def read_words(path: Path) -> list[str]:
     return [line.rstrip(" \t") for line in read_text(path).removesuffix("\n").split("\n")]
 
 
-def read_tokenizer(folder: Path, kind: str, **ids: int) -> Tokenizer:
+def read_tokenizer(folder: Path, kind: str, **settings: Any) -> Tokenizer:
     if kind == "words":
         source, target = (read_words(folder / f"{side}_vocab.txt") for side in ("src", "trg"))
-        return WordTokenizer(source, target, **ids)
-    return MarianTokenizer(folder) if kind == "marian" else JsonTokenizer(folder / "tokenizer.json")
+        return WordTokenizer(source, target, **settings)
+    if kind == "marian":
+        return MarianTokenizer(folder, **settings)
+    definition, chat = read_text(folder / DEFINITION).encode(), TokenizerSettings(folder).chat()
+    try:
+        return JsonTokenizer(definition, chat, **settings)
+    except Exception as error:  # The library raises nothing narrower.
+        raise ValueError(f"{folder / DEFINITION} is not a valid tokenizer: {error}") from None

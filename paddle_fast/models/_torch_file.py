@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import pickle
 import zipfile
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+
+from ._lazy import LazyArrays
 
 _DTYPES = {
     "FloatStorage": np.float32,
@@ -17,6 +21,10 @@ _DTYPES = {
     "HalfStorage": np.float16,
     "BFloat16Storage": ml_dtypes.bfloat16,
     "LongStorage": np.int64,
+    "IntStorage": np.int32,
+    "CharStorage": np.int8,
+    "ByteStorage": np.uint8,
+    "BoolStorage": np.bool_,
 }
 
 
@@ -37,6 +45,8 @@ class _Unpickler(pickle.Unpickler):
             return collections.OrderedDict
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
             return lambda *arguments: _View(*arguments[:4])
+        if module == "torch._utils" and name.removesuffix("_with_state") == "_rebuild_parameter":
+            return lambda view, *_: view
         if module == "torch" and name in _DTYPES:
             return name
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only tensors are allowed")
@@ -47,18 +57,20 @@ class _Unpickler(pickle.Unpickler):
         return key
 
 
-def _read_archive(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
+def _read_archive(path: Path) -> tuple[Any, Callable[[str], np.ndarray]]:
     with zipfile.ZipFile(path) as archive:
         root = archive.namelist()[0].partition("/")[0]
         reader = _Unpickler(archive.open(f"{root}/data.pkl"))
         views = reader.load()
-        return views, {
-            key: np.frombuffer(archive.read(f"{root}/data/{key}"), dtype)
-            for key, dtype in reader.dtypes.items()
-        }
+
+    def storage(key: str) -> np.ndarray:
+        with zipfile.ZipFile(path) as archive:
+            return np.frombuffer(archive.read(f"{root}/data/{key}"), reader.dtypes[key])
+
+    return views, storage
 
 
-def _read_stream(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
+def _read_stream(path: Path) -> tuple[Any, Callable[[str], np.ndarray]]:
     """Before torch 1.6: three pickled headers, the views, the storages' order, and the storages."""
     with path.open("rb") as file:
         for _ in range(3):
@@ -68,7 +80,7 @@ def _read_stream(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
         for key in _Unpickler(file).load():
             count, dtype = int.from_bytes(file.read(8), "little"), reader.dtypes[key]
             storages[key] = np.frombuffer(file.read(count * dtype.itemsize), dtype, count)
-        return views, storages
+        return views, storages.__getitem__
 
 
 def _array(view: _View, storage: np.ndarray) -> np.ndarray:
@@ -80,11 +92,23 @@ def _array(view: _View, storage: np.ndarray) -> np.ndarray:
     )
 
 
-def read_torch_file(path: Path) -> dict[str, np.ndarray]:
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            read = _read_archive if file.read(2) == b"PK" else _read_stream
-        views, storages = read(path)
-        return {name: _array(view, storages[view.storage]) for name, view in views.items()}
+        yield
+    except (FileNotFoundError, MemoryError):
+        raise
     except Exception as error:  # A damaged pickle can raise anything.
         raise ValueError(f"{path} is not a state dict saved by torch.save: {error}") from None
+
+
+def read_torch_file(path: Path) -> Mapping[str, np.ndarray]:
+    with _reading(path), path.open("rb") as file:
+        views, storage = (_read_archive if file.read(2) == b"PK" else _read_stream)(path)
+        homes = {name: view.storage for name, view in views.items()}
+
+    def read(name: str) -> np.ndarray:
+        with _reading(path):
+            return _array(views[name], storage(homes[name]))
+
+    return LazyArrays(homes, read)

@@ -12,6 +12,9 @@ from typing import Any
 NATIVE = Path(__file__).parent / "native"
 LIBRARY = NATIVE / "libpaddle_fast_core.so"
 
+# Ordinary text has about 4 characters to a token. A short text is simply tokenised and counted.
+_CHARACTERS_PER_TOKEN, _FEW_CHARACTERS = 32, 1 << 16
+
 # By pf_status.
 ERRORS: dict[int, type[Exception]] = {
     1: ValueError,
@@ -92,22 +95,36 @@ def describe() -> dict[str, str]:
     return dict(field.split("=") for field in call.message.decode().split())
 
 
+def limit(kind: str) -> int:
+    """The value of PADDLE_FAST_MAX_ and the kind, or its default."""
+    return int(describe()[f"PADDLE_FAST_MAX_{kind}"])
+
+
 def check_memory(what: str, size: int) -> None:
     """The core's limit on a call's memory, for `size` bytes that are not yet allocated."""
-    variable, megabytes = "PADDLE_FAST_MAX_MEGABYTES", -(-size // 10**6)
-    limit = int(describe()[variable])
-    if megabytes > limit:
+    if (megabytes := -(-size // 10**6)) > (most := limit("MEGABYTES")):
         raise MemoryError(
-            f"{what} need at least {megabytes} MB; the limit is {limit}, which {variable} raises"
+            f"{what} need at least {megabytes} MB; the limit is {most}, which "
+            "PADDLE_FAST_MAX_MEGABYTES raises"
         )
 
 
 def check_lengths(kind: str, lengths: Mapping[str, int]) -> None:
     """The core's limit on a SOURCE or an OUTPUT, for rows that are not yet padded into a tensor."""
-    variable = f"PADDLE_FAST_MAX_{kind}"
-    limit = int(describe()[variable])
+    most = limit(kind)
     for name, length in lengths.items():
-        if length > limit:
+        if length > most:
             raise ValueError(
-                f"{name} has {length} tokens; the limit is {limit}, which {variable} raises"
+                f"{name} has {length} tokens; the limit is {most}, which PADDLE_FAST_MAX_{kind} "
+                "raises"
             )
+
+
+def check_text(kind: str, name: str, text: str) -> str:
+    """Tokenising takes many times a text's memory, so one that cannot fit is refused before."""
+    if len(text) > _FEW_CHARACTERS and len(text) > _CHARACTERS_PER_TOKEN * (most := limit(kind)):
+        raise ValueError(
+            f"{name} has {len(text)} characters; the limit is {most} tokens, of at most "
+            f"{_CHARACTERS_PER_TOKEN} characters on average, which PADDLE_FAST_MAX_{kind} raises"
+        )
+    return text

@@ -1,0 +1,86 @@
+"""Tells the control tokens that a template wrote from text that only looks like them."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+_TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+
+
+def secret_word() -> str:
+    """One that no text holds. Digits pass unchanged through normalisers and Jinja's filters."""
+    return str(10**30 + secrets.randbelow(10**30))
+
+
+def any_of(words: Iterable[str]) -> str:
+    """A pattern for the longest of the words that fits."""
+    return "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
+
+
+def _with_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, Mapping):
+        return {_with_strings(k, change): _with_strings(v, change) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+class ControlTokens:
+    """The special tokens, and any other added token that the chat template writes as a tag."""
+
+    def __init__(self, special: Collection[str], added: Collection[str], template: str) -> None:
+        tags = set(_TAG.findall(template))
+        self.names = {*special, *(tags & set(added))}
+        self._any = re.compile(f"({any_of(self.names)})")
+        # A template may join two texts, so each sign that could open a token is hidden too.
+        signs = {name[0] for name in self.names if re.match(r"[^\w\s]", name)}
+        risky = f"({any_of(self.names)}|{any_of(signs)})"
+        # A template looks for tags such as </think>, and the model itself writes some of them.
+        self._in_a_reply = re.compile(f"{any_of(tags - set(special))}|{risky}")
+        self._in_others = re.compile(f"{any_of(tags - self.names)}|{risky}")
+
+    def split(self, text: str) -> list[str]:
+        """Texts, with a control token between each two."""
+        return self._any.split(text)
+
+    def split_rendered(
+        self, render: Callable[[list[Any]], str], messages: Iterable[Mapping[str, Any]]
+    ) -> list[str]:
+        """As `split`, but whatever comes from the messages stays within the texts."""
+        secret, hidden = secret_word(), dict[str, int]()
+
+        def hide(match: re.Match[str]) -> str:
+            if match[1] is None:
+                return match[0]
+            return f"{secret}{hidden.setdefault(match[1], len(hidden)):06}"
+
+        def guarded(message: Mapping[str, Any]) -> Any:
+            pattern = self._in_a_reply if message["role"] == "assistant" else self._in_others
+            return _with_strings(message, lambda text: pattern.sub(hide, text))
+
+        parts = self.split(render([guarded(message) for message in messages]))
+        originals = list(hidden)
+        return [re.sub(rf"{secret}(\d{{6}})", lambda m: originals[int(m[1])], p) for p in parts]
+
+
+def rename_tokens(definition: dict[str, Any], aliases: Mapping[str, str]) -> None:
+    """In a tokenizer.json, keeping each id. No text then leads to one, but only its alias.
+
+    The library's own switch is not enough: a model such as T5's also has </s> among its pieces.
+    """
+    for token in definition["added_tokens"]:
+        if token["content"] in aliases:
+            token.update(content=aliases[token["content"]], normalized=False, single_word=False)
+    model = definition["model"]
+    if isinstance(model["vocab"], list):
+        model["vocab"] = [[aliases.get(piece, piece), score] for piece, score in model["vocab"]]
+    else:
+        model["vocab"] = {aliases.get(piece, piece): i for piece, i in model["vocab"].items()}
+    if model.get("unk_token") in aliases:
+        model["unk_token"] = aliases[model["unk_token"]]
+    if "merges" in model:
+        pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"])
+        model["merges"] = [p for p in pairs if aliases.keys().isdisjoint([*p, "".join(p)])]

@@ -1,0 +1,113 @@
+"""What every tokenizer offers, and the one way from ids to text."""
+
+from __future__ import annotations
+
+import abc
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+# Stands for an unknown token, and for bytes that are no character, or not yet one.
+REPLACEMENT = "\ufffd"
+
+# transformers' clean_up_tokenization_spaces takes the spaces out of these, in this order.
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+_MAY_BECOME_SPACED = re.compile(r" [ 'nvr]*\Z")
+
+
+class Tokenizer(abc.ABC):
+    """A `literal` text is only text: the name of a control token in it is spelt out."""
+
+    pad_id: int | None = None
+    clean_up = False  # of the spaces before punctuation
+    split_special_tokens = False  # whether a plain prompt is literal unless the caller says
+
+    @abc.abstractmethod
+    def encode(self, text: str, literal: bool = False) -> list[int]:
+        """A source's ids, with the special tokens that the tokenizer puts around it."""
+
+    @abc.abstractmethod
+    def encode_output(self, text: str, literal: bool = False, whole: bool = False) -> list[int]:
+        """An output's ids. Only a `whole` one gains special tokens."""
+
+    def encode_after(self, prompt: Sequence[int], text: str, literal: bool) -> list[int]:
+        """The ids with which `text` goes on from the prompt's."""
+        return self.encode_output(text, literal)
+
+    @abc.abstractmethod
+    def has_unknown(self, ids: Sequence[int]) -> bool:
+        """Whether an output has the unknown token, or an id that the tokenizer lacks."""
+
+    def lost_text(self, source: Sequence[int]) -> bool:
+        """Whether a source has the unknown token."""
+        return self.has_unknown(source)
+
+    @abc.abstractmethod
+    def spell(self, vocabulary: int) -> list[bytes]:
+        """The UTF-8 bytes that each id adds in the middle of an output."""
+
+    @abc.abstractmethod
+    def join(self, ids: Sequence[int], special: bool = False) -> str:
+        """The ids as a text of their own, with or without the `special` tokens' names."""
+
+    @abc.abstractmethod
+    def save(self, folder: Path) -> dict[str, Any]:
+        """Writes its files, and returns the arguments with which `read_tokenizer` reads them."""
+
+    def decode(self, ids: Sequence[int], prompt: Sequence[int] = (), special: bool = False) -> str:
+        """What the ids add to the prompt's text. A stream's pieces add up to the same."""
+        return Detokenizer(self, prompt, special).finish(ids)
+
+
+class Detokenizer:
+    """Turns ids into text one at a time, at a cost that does not grow with the text."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], special: bool = False) -> None:
+        self._tokenizer, self._special = tokenizer, special
+        # A token's text depends on what precedes it, so the ids last shown are decoded again. They
+        # start at a whole character.
+        whole = (i for i in reversed(range(len(prompt))) if self._is_whole(prompt[i]))
+        self._shown = list(prompt[next(whole, 0) :])
+        self._held: list[int] = []
+        self._unclean = ""  # text whose spaces the next token may take away
+
+    def _join(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.join(ids, self._special)
+
+    def _is_whole(self, token: int) -> bool:
+        text = self._join([token])
+        return bool(text) and REPLACEMENT not in text
+
+    def _gain(self, ids: list[int]) -> str:
+        before, after = self._join(self._shown), self._join(self._shown + ids)
+        # A prompt of ids may end within a character, which these then complete.
+        for kept in (before, before.rstrip(REPLACEMENT)):
+            if after.startswith(kept):
+                return after[len(kept) :]
+        return self._join(ids)  # One bad fallback byte spoils the good ones before it.
+
+    def _cleaned(self, text: str, last: bool) -> str:
+        if not self._tokenizer.clean_up:
+            return text
+        text = self._unclean + text
+        unsettled = None if last else _MAY_BECOME_SPACED.search(text)
+        end = unsettled.start() if unsettled else len(text)
+        text, self._unclean = text[:end], text[end:]
+        for spaced in _SPACED:
+            text = text.replace(spaced, spaced.strip())
+        return text
+
+    def add(self, token: int, last: bool) -> str:
+        self._held.append(token)
+        text = self._gain(self._held)
+        if not last and (not text or text.endswith(REPLACEMENT)):
+            return ""
+        self._shown, self._held = self._held, []
+        return self._cleaned(text, last)
+
+    def finish(self, ids: Sequence[int]) -> str:
+        """What `add` would give for all the ids. Sound text takes one call of the library."""
+        if REPLACEMENT not in (text := self._gain(list(ids))):
+            return self._cleaned(text, last=True)
+        return "".join(self.add(token, i == len(ids)) for i, token in enumerate(ids, 1))

@@ -1,0 +1,64 @@
+"""The same ids give the same answer in any container, against transformers on the bare rows."""
+
+import json
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_fast as pf
+
+from . import decoders
+from .hugging_face import expected_outputs
+from .test_t5 import saved_model
+
+CONTAINERS = [list, np.array, paddle.to_tensor]
+ROWS = [[5, 0, 9, 1], [7, 1], [8, 0, 0, 6, 3, 1]]  # The pad id is a token within a row.
+
+
+def llama(folder, pad, ends=(2,)):
+    theirs = decoders.save("llama", folder, num_hidden_layers=1)
+    settings = {"pad_token_id": pad, "eos_token_id": ends, "bos_token_id": 4}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    return pf.load(folder), theirs
+
+
+def assert_as_alone(ours, theirs, rows, inputs, mask=None):
+    result = ours.generate(inputs, mask, max_new_tokens=3)
+    for row, sequences, scores in zip(rows, result.sequences, result.scores, strict=True):
+        expected, expected_scores = expected_outputs(theirs, row, max_new_tokens=3)
+        assert sequences == expected
+        np.testing.assert_allclose(scores, expected_scores, atol=1e-4)
+
+
+def padded(rows, pad, left):
+    filler = [[pad] * (7 - len(row)) for row in rows]
+    return [f + row if left else row + f for row, f in zip(rows, filler, strict=True)]
+
+
+@pytest.mark.parametrize("pad", ["T5's", 0, -1, 67])
+def test_only_the_padded_end_is_padding(tmp_path, pad):
+    if pad == "T5's":
+        theirs, ours, pad = saved_model(tmp_path), pf.load(tmp_path), 0
+    else:
+        ours, theirs = llama(tmp_path, pad, ends=(2, 99))
+    assert_as_alone(ours, theirs, ROWS, ROWS)
+    assert_as_alone(ours, theirs, ROWS, [[*ROWS[0], pad], *ROWS[1:]])
+    for container in CONTAINERS:
+        for left in (False, True):
+            assert_as_alone(ours, theirs, ROWS, container(padded(ROWS, pad, left)))
+        with pytest.raises(ValueError, match=r"inputs\[1\] starts .*\[0\] ends .* attention_mask"):
+            ours.generate(container([[5, 1, pad], [pad, 7, 1]]))
+
+
+@pytest.mark.parametrize(("pad", "used"), [(2, 2), (None, 2), (4, 4)])
+def test_pad_that_is_also_a_token(tmp_path, pad, used):
+    ours, theirs = llama(tmp_path, pad)
+    for container in CONTAINERS:
+        for rows in [[[used, 5, used]], [[used, 5, 6], [used, used + 5, 7]]]:
+            assert_as_alone(ours, theirs, rows, container(rows))
+        for rows in [[[used, used, 5]], [[used, 5], [6, 7]], [[6, 7], [5, used]]]:
+            with pytest.raises(ValueError, match="also a start or end token; give attention_mask"):
+                ours.generate(container(rows))
+    ragged, mask = [[used, used, 5], [used, 7]], [[1, 1, 1], [0, 1]]
+    assert_as_alone(ours, theirs, [ragged[0], [7]], ragged, mask)
