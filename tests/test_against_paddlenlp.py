@@ -109,3 +109,17 @@ def test_fast_encoder_inside_their_bert():
     expected = stacks.randomise(model, 0)(sources(0))
     assert type(pf.enable_fast_encoder(model).encoder) is not paddle.nn.TransformerEncoder
     stacks.assert_close(model(sources(0)), expected)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_llama_with_square_matrices(tmp_path, tied):
+    sizes = dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size"], 24)
+    config = nlp.LlamaConfig(
+        **sizes, num_hidden_layers=1, num_attention_heads=4, tie_word_embeddings=tied
+    )
+    theirs = nlp.LlamaForCausalLM(config)
+    stacks.randomise(theirs, 4)
+    theirs.eval()
+    theirs.save_pretrained(str(tmp_path), safe_serialization=True)
+    ids = paddle.to_tensor([[5, 9, 17, 3]])
+    np.testing.assert_allclose(pf.load(tmp_path)(ids).numpy(), theirs(ids)[0].numpy(), atol=1e-4)
