@@ -1,11 +1,8 @@
 """Continues a prompt with a hand-written greedy loop, and prints the text."""
 
 import argparse
-from pathlib import Path
 
 import paddle
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 import paddle_fast as pf
 
@@ -21,22 +18,15 @@ def greedy(model: pf.Model, prompt: list[int], steps: int) -> list[int]:
     return made
 
 
-def read_tokenizer(name: str) -> Tokenizer:
-    file = Path(name, "tokenizer.json")
-    definition = file if file.exists() else Path(hf_hub_download(name, file.name))
-    tokenizer = Tokenizer.from_str(definition.read_text("utf-8"))
-    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from version 1.0
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompt", nargs="?", default="The capital of France is")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=24)
     arguments = parser.parse_args()
-    model, tokenizer = pf.load(arguments.model), read_tokenizer(arguments.model)
-    made = greedy(model, tokenizer.encode(arguments.prompt).ids, arguments.steps)
-    print(arguments.prompt + tokenizer.decode(made))
+    model = pf.load(arguments.model)
+    prompt = model.encode(arguments.prompt, add_special_tokens=True)
+    print(model.decode(prompt + greedy(model, prompt, arguments.steps)))
 
 
 if __name__ == "__main__":

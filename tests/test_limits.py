@@ -136,6 +136,19 @@ def test_caches_of_a_conversation_and_of_the_own_loop(chat_folder, monkeypatch):
     assert chat.generate("the", max_new_tokens=4000, prefix_ids=[2]).sequences == [[[2]]]
 
 
+def test_long_default_length_under_a_small_limit(chat_folder, monkeypatch, capfd):
+    t.write(chat_folder, generation_config={"max_length": 131072, "eos_token_id": 2})
+    monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "20")
+    with pytest.raises(MemoryError, match=r"generation_config\.json, and max_new_tokens overrides"):
+        pf.load(chat_folder).generate(["a"] * 40)
+    (chat_folder / "in").write_text("a\n" * 40)
+    prefix = f"{3 + ord('x')},2"
+    _cli.main(
+        ["translate", str(chat_folder), "--input", str(chat_folder / "in"), "--prefix-ids", prefix]
+    )
+    assert capfd.readouterr().out == "x\n" * 40
+
+
 def test_attentions_are_refused_before_the_generation(t5, monkeypatch):
     monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "20")
     monkeypatch.setattr(_decoding, "Run", None)

@@ -47,7 +47,9 @@ FOLDERS = {
     "added_tokens_decoder": ("llama", t.llama_2_json, {**LLAMA, **ADDED}, {}),
     "no class, added tokens": ("llama", t.llama_2_json, ADDED, {}),
     "special_tokens_map.json": ("llama", t.llama_2_json, PLAIN, {"special_tokens_map": ENDS}),
-    "another class": ("llama", t.llama_2_json, {"tokenizer_class": "CodeLlamaTokenizer"}, {}),
+    "Code Llama": ("llama", t.llama_2_json, {"tokenizer_class": "CodeLlamaTokenizer"}, {}),
+    "Code Llama's model": ("llama", t.llama_pieces, {"tokenizer_class": "CodeLlamaTokenizer"}, {}),
+    "another class": ("bart", t.word_pieces, {"tokenizer_class": "BertTokenizer"}, {}),
     "Gemma's tokenizer.model": ("gemma", t.gemma_pieces, {"add_bos_token": True}, {}),
     "Gemma": ("gemma", t.as_json(t.gemma_pieces, "GemmaTokenizer"), {"chat_template": t.CHAT}, {}),
     "Marian": ("marian", t.marian_pieces, {}, {}),
@@ -73,7 +75,7 @@ def assert_same_text(ours, theirs, count=150):
         ids = theirs(text).input_ids
         assert ours.encode(text, add_special_tokens=True) == ids, repr(text)
         assert ours.encode(text) == theirs(text, add_special_tokens=False).input_ids, repr(text)
-        if theirs.convert_tokens_to_ids("<unk>") not in ids:
+        if not {"<unk>", "[UNK]"} & set(theirs.convert_ids_to_tokens(ids)):
             assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True), repr(text)
         if theirs.chat_template:
             messages = [{"role": "user", "content": text}]

@@ -87,6 +87,12 @@ def byte_level_files(folder):
     tokenizer.save_model(str(folder))
 
 
+def word_pieces(folder):
+    tokenizer = tokenizers.BertWordPieceTokenizer()
+    tokenizer.train_from_iterator(SENTENCES, 200, 1, show_progress=False)
+    tokenizer.save_model(str(folder))
+
+
 def as_json(older_files, name, **parts):
     """Leaves only a tokenizer.json, with `parts` in place of those that its class would build."""
 

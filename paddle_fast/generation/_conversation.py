@@ -98,7 +98,8 @@ class Conversation:
             with self._lock:
                 self._require_current(request)
                 if run is None:
-                    self._make_room(prompt, request.search.fields)
+                    with _decoding.naming_the_length(request.search):
+                        self._make_room(prompt, request.search.fields)
                     run = _decoding.Run(
                         self._model, request, self._caches, cached=len(self._cached)
                     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -94,13 +95,27 @@ def prepare(profile: Profile, sources: Arrays, options: Mapping[str, Any]) -> Re
     return Request(arrays, replace(search, fields=fields))
 
 
+@contextlib.contextmanager
+def naming_the_length(search: _options.Search) -> Iterator[None]:
+    """A caller who gave no length cannot tell that it is what takes the memory."""
+    try:
+        yield
+    except MemoryError as error:
+        if search.length_from is None:
+            raise
+        raise MemoryError(
+            f"{error}; the length comes from the model's {search.length_from}, and max_new_tokens "
+            "overrides it"
+        ) from None
+
+
 class Run:
     """A generation in progress. Nothing is computed between its slices."""
 
     def __init__(
         self, model: Loaded, request: Request, caches: Caches | None = None, **fields: Any
     ) -> None:
-        self._model = model
+        self._model, self._search = model, request.search
         self._caches = (caches.tensors, caches.planes) if caches else ()
         self._fields = {**request.search.fields, "threads": model.threads, **fields}
         self._tensors = model.tensors(request.arrays)
@@ -112,9 +127,10 @@ class Run:
 
     def advance(self, slice_ms: int, **fields: Any) -> Decoded:
         model, fields = self._model, {**self._fields, "slice_ms": slice_ms, **fields}
-        decoded = fusion_decoding(
-            model.description, model.weights, self._tensors, fields, *self._caches
-        )
+        with naming_the_length(self._search):
+            decoded = fusion_decoding(
+                model.description, model.weights, self._tensors, fields, *self._caches
+            )
         self._tensors.setdefault("state", decoded.state)
         return decoded
 

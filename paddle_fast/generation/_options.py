@@ -25,6 +25,7 @@ class Search:
     varying: Sequence[str] = ()  # the options that differ by row
     stop_words: Sequence[Words] = ()  # one list for all rows, or one for each
     stop_texts: Sequence[Words] = ()
+    length_from: str | None = None  # the file whose length limit holds
 
     @property
     def sample(self) -> bool:
@@ -257,7 +258,9 @@ def resolve(profile: Profile, options: Mapping[str, Any], rows: int | None = Non
         for name in ("length_penalty", "early_stopping", "diversity_rate"):
             o.refuse(name, "it needs num_beams above 1")
     fields |= {"beams": beams, "returned": min(returned, beams)}
-    return Search(fields, o.copies, o.varying, stop_words, stop_texts)
+    has_length = profile.max_length or "max_new_tokens" in profile.defaults
+    length_from = profile.defaults_file if has_length and "max_new_tokens" not in o.given else None
+    return Search(fields, o.copies, o.varying, stop_words, stop_texts, length_from)
 
 
 def with_one_hypothesis(profile: Profile, options: Mapping[str, Any], user: str) -> Profile:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,11 @@ def cache_shapes(description: str, batch: int, capacity: int) -> list[tuple[int,
         for kind, a in read_records(description)
         if kind == "self_attention"
     ]
+
+
+def cache_floats(description: str) -> int:
+    """For one token of one row."""
+    return sum(map(math.prod, cache_shapes(description, 1, 1)))
 
 
 def _indices(name: str, array: np.ndarray, count: int, owner: str) -> np.ndarray:

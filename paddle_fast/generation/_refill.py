@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ..ops import _core
 from . import _decoding, _inputs, _options, _results
 from ._loaded import Loaded
+from ._passes import cache_floats
 
 # Rows per step. Beyond about this many a CPU is bound by arithmetic, and only memory grows.
 _BATCH_ROWS = 128
@@ -94,7 +96,10 @@ def decode(
     search = _options.resolve(model.profile, options)
     if search.sample and options.get("seed") is None:
         options = {**options, "seed": _decoding.draw_seed(model.profile)}
-    rows = max(1, _BATCH_ROWS // (search.fields["beams"] * search.copies))
+    # A row reserves its cache for the whole length limit. The caches get half of the memory.
+    reserved = 4 * cache_floats(model.description) * max(search.fields["max_new_tokens"], 1)
+    most = min(_BATCH_ROWS, _core.limit("MEGABYTES") * 10**6 // 2 // reserved)
+    rows = max(1, most // (search.fields["beams"] * search.copies))
     lengths = {key: len(ids) for key, ids in sources.items()}
     # The core refills the rows of an encoder, not prompts.
     for keys, seats in sittings(lengths, rows, refill=not model.profile.decoder_only):

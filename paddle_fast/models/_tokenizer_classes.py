@@ -74,6 +74,12 @@ def _llama(stored: Definition, settings: Config) -> Definition:
     }
 
 
+def _code_llama(stored: Definition, settings: Config) -> Definition:
+    settings.values["legacy"] = False
+    settings.assume(add_bos_token=True)
+    return _llama(stored, settings)
+
+
 def _gemma(stored: Definition, settings: Config) -> Definition:
     return {
         "model": _bpe(stored, fuse_unk=True, byte_fallback=True, unk_token="<unk>"),
@@ -90,6 +96,10 @@ def _byte_level(stored: Definition, settings: Config) -> Definition:
 
 _T5_TOKENS = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
 _ENDS = {"bos_token": "<s>", "eos_token": "</s>"}
+_LLAMA_TOKENS = _ENDS | {"unk_token": "<unk>"}
+_INFILLING = {"prefix": "PRE", "middle": "MID", "suffix": "SUF", "eot": "EOT"}
+_CODE_TOKENS = _LLAMA_TOKENS | {f"{role}_token": f"{SPACE}<{n}>" for role, n in _INFILLING.items()}
+_CODE_TOKENS["fill_token"] = "<FILL_ME>"
 _ROBERTA = TokenizerClass(
     _byte_level,
     _T5_TOKENS | _ENDS | {"sep_token": "</s>", "cls_token": "<s>", "mask_token": "<mask>"},
@@ -102,6 +112,7 @@ CLASSES = {
     "ByT5Tokenizer": TokenizerClass(
         _byt5, _T5_TOKENS, (), ([], ["eos_token"]), 125, {"lstrip": True, "rstrip": True}
     ),
+    "CodeLlamaTokenizer": TokenizerClass(_code_llama, _CODE_TOKENS, ("tokenizer.model",)),
     "GemmaTokenizer": TokenizerClass(
         _gemma,
         _T5_TOKENS | {"bos_token": "<bos>", "eos_token": "<eos>", "mask_token": "<mask>"},
@@ -112,7 +123,7 @@ CLASSES = {
         dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>"),
         ("vocab.json", "merges.txt"),
     ),
-    "LlamaTokenizer": TokenizerClass(_llama, _ENDS | {"unk_token": "<unk>"}, ("tokenizer.model",)),
+    "LlamaTokenizer": TokenizerClass(_llama, _LLAMA_TOKENS, ("tokenizer.model",)),
     "RobertaTokenizer": _ROBERTA,
     "T5Tokenizer": TokenizerClass(_t5, _T5_TOKENS, ("spiece.model",), ([], ["eos_token"]), 100),
 }

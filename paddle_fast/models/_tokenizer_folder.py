@@ -82,14 +82,15 @@ def _by_class(
     count, names = settings.get("extra_ids", kind.sentinels), settings.names()
     sentinels = [f"<extra_id_{i}>" for i in range(count if kind.sentinels else 0)]
     around, more = kind.around, list(map(added_token, sentinels))
+    has_file = stored is not None
     if stored is None:
         stored = _from_older_files([settings.path.with_name(n) for n in kind.files], sentinels)
         more += stored.pop("added_tokens", [])
-        # These two settings count only here, where no file has a post-processor.
-        ends = [[key] * settings.flag(f"add_{key}", False) for key in ("bos_token", "eos_token")]
-        around = around or (ends[0], ends[1])
     definition = {"version": "1.0", **kind.pipeline(stored, settings)}
     definition["post_processor"] = stored.get("post_processor")
+    if not (around or has_file):  # A tokenizer.json outranks these two settings.
+        ends = [[key] * settings.flag(f"add_{key}", False) for key in ("bos_token", "eos_token")]
+        around = ends[0], ends[1]
     added = settings.added(stored.get("added_tokens") or [], more, **kind.flags)
     definition["added_tokens"] = number_tokens(definition["model"]["vocab"], added)
     if around:
