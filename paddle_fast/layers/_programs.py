@@ -50,7 +50,8 @@ def _held_by(program: Any) -> set[str]:
 
 def survey(program: Any) -> tuple[set[str], set[str]]:
     """Those that it holds, and those that it writes. They are found again when it has grown."""
-    program = getattr(program, "_program", program)  # of a CompiledProgram
+    if isinstance(program, paddle.static.CompiledProgram):
+        program = program._program or paddle.base.framework.IrGraph(program._graph).to_program()
     size = len(program.global_block().ops)
     if _surveyed.get(program, [None])[0] != size:
         _surveyed[program] = size, _held_by(program), written_by(program)
