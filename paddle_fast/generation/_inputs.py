@@ -148,7 +148,6 @@ def read_sources(
         name = f"inputs[{i}]"
         if isinstance(row, str) or is_chat(row):
             rows[i] = _read_text(name, row, tokenizer, split)
-            _core.check_lengths("SOURCE", {name: len(rows[i])})
         else:
             rows[i] = _checks.token_ids(name, row, profile.source_vocabulary, profile.pad_id)
             given[i] = np.array(rows[i], np.int64)

@@ -41,6 +41,8 @@ class ControlTokens:
         # A template looks for tags such as </think>, and the model itself writes some of them.
         self._in_a_reply = re.compile(f"{any_of(tags - set(special))}|{risky}")
         self._in_others = re.compile(f"{any_of(tags - self.names)}|{risky}")
+        self._secret = secret_word()
+        self._hidden = re.compile(rf"{self._secret}(\d{{6}})")
 
     def split(self, text: str) -> list[str]:
         """Texts, with a control token between each two."""
@@ -50,12 +52,12 @@ class ControlTokens:
         self, render: Callable[[list[Any]], str], messages: Iterable[Mapping[str, Any]]
     ) -> list[str]:
         """As `split`, but whatever comes from the messages stays within the texts."""
-        secret, hidden = secret_word(), dict[str, int]()
+        hidden: dict[str, int] = {}
 
         def hide(match: re.Match[str]) -> str:
             if match[1] is None:
                 return match[0]
-            return f"{secret}{hidden.setdefault(match[1], len(hidden)):06}"
+            return f"{self._secret}{hidden.setdefault(match[1], len(hidden)):06}"
 
         def guarded(message: Mapping[str, Any]) -> Any:
             pattern = self._in_a_reply if message["role"] == "assistant" else self._in_others
@@ -63,7 +65,7 @@ class ControlTokens:
 
         parts = self.split(render([guarded(message) for message in messages]))
         originals = list(hidden)
-        return [re.sub(rf"{secret}(\d{{6}})", lambda m: originals[int(m[1])], p) for p in parts]
+        return [self._hidden.sub(lambda m: originals[int(m[1])], part) for part in parts]
 
 
 def rename_tokens(definition: dict[str, Any], aliases: Mapping[str, str]) -> None:
