@@ -29,7 +29,7 @@ STAMP = "paddle_fast_ops.paddle"
 FILES = (OP_LIBRARY, _core.LIBRARY.name, STAMP)
 
 # Goes up whenever this package comes to need something that an earlier op library lacks.
-_INTERFACE = "interface 2"
+_INTERFACE = "interface 3"
 
 _SHIP_A_LIBRARY = (
     "make an op library with `paddle-fast build --output FOLDER` under the same Paddle, ship that "
