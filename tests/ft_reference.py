@@ -304,7 +304,7 @@ class T5:
             "position_embedding_type": "absolute" if self.absolute else "relative",
             "t5_with_moe": int(bool(self.moe_layers)),
             **{f"moe_layers_in_{side}": list(self.moe_layers) for side in self.widths},
-            **({"moe_k": self.moe_k} if self.moe_k > 1 else {}),
+            **({"moe_k": self.moe_k} if self.experts else {}),
         }
         with (folder / "config.ini").open("w") as file:
             ini.write(file)

@@ -142,7 +142,9 @@ def test_bad_files_are_named(name, change, message, tmp_path):
         ("t5_with_bias = 1", "t5_with_bias = maybe", "t5_with_bias in .* is 'maybe'"),
         ("decoder = [1]", "decoder = [2]", r"moe_layers_in_decoder in .* is 2"),
         ("gated_activation = false", "gated_activation = true", "experts cannot be gated"),
-        ("[structure]", "[structure]\nmoe_k = 4", "moe_k in .* is 4; it must be from 1 to 3"),
+        ("moe_k = 1", "moe_k = 4", "moe_k in .* is 4; it must be from 1 to 3"),
+        ("moe_k = 1", "", "moe_k in .* is missing"),
+        ("[decoder]", "[decoder]\nq_scaling = 2", "q_scaling in .* would have no effect"),
         ("[encoder]", "[encoder]\nfeed_forward_proj = geglu", "they must agree"),
     ],
 )

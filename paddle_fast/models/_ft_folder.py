@@ -78,6 +78,13 @@ def _stack(side: str, config: Config, structure: Config, memory_width: int) -> S
     if expert_layers and gated:
         raise ValueError(f"{structure.name(key)} lists layers, but experts cannot be gated")
     experts = config.size("num_experts") if expert_layers else 0
+    for key in {"moe_k", "q_scaling"} & config.values.keys():
+        raise ValueError(f"{config.name(key)} would have no effect; move it to [structure]")
+    if experts > 1 and "moe_k" not in structure.values:
+        raise ValueError(
+            f"{structure.name('moe_k')} is missing, and no file shows how many experts each token "
+            "was trained with; add it, as in moe_k = 1"
+        )
     moe_k = structure.get("moe_k", 1) if experts else 1
     adapter_inner = config.get("adapter_inter_size", 0)
     return Stack(
