@@ -179,3 +179,10 @@ def test_every_file_that_paddle_loads(write, tmp_path):
     assert sorted(found) == sorted(expected) == sorted(STATE)
     for name, value in found.items():
         np.testing.assert_array_equal(value, np.array(expected[name]))
+
+
+def test_learned_positions_of_another_length_are_not_replaced():
+    learned = np.random.default_rng(0).normal(size=(70, 64)).astype(np.float32)
+    state = {**STATE, **{f"{s}_pos_embedding.pos_encoder.weight": learned for s in ("src", "trg")}}
+    with pytest.raises(ValueError, match="a position table of its own, with 70 rows"):
+        blank(pf.FasterDecoder).load(state_dict=state)

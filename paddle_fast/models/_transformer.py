@@ -99,10 +99,18 @@ def position_table(length: int, width: int, dtype: str = "float32") -> np.ndarra
 
 
 def fitted_positions(stored: np.ndarray | None, length: int, width: int) -> np.ndarray:
-    """The table is never trained, so one of another length is simply computed again."""
-    if stored is None or stored.shape[:1] != (length,):
+    """PaddleNLP's table is never trained, so one of another length is simply computed again."""
+    if stored is None:
         return position_table(length, width)
-    return stored
+    if stored.shape[1:] != (width,) or len(stored) == length:
+        return stored
+    # bfloat16 rounds by up to 1/512.
+    if not np.allclose(stored.astype(np.float32), position_table(len(stored), width), atol=0.01):
+        raise ValueError(
+            f"the checkpoint has a position table of its own, with {len(stored)} rows, but "
+            f"max_length gives the model {length}; they must be as many"
+        )
+    return position_table(length, width)
 
 
 def translation_model(
