@@ -81,6 +81,17 @@ def test_special_ids_come_from_the_vocabulary(tmp_path, tokens):
     assert model.generate(np.array([[8, 1, 2, 2]])) == model.generate("w7")
 
 
+def test_pad_without_a_vocabulary_is_not_taken_for_bos(tmp_path):
+    config, _ = with_a_pad_token(tmp_path / "run")
+    path = tmp_path / "run/trained_models/step_final/transformer.pdparams"
+    state = pickle.loads(path.read_bytes())
+    state["src_word_embedding.word_embedding.weight"][0] = 1
+    path.write_bytes(pickle.dumps(state, 4))
+    with pytest.raises(ValueError, match=r"row 2 is zero .* pad_idx"):
+        pf.load(config)
+    pf.load(config, pad_idx=2)
+
+
 def test_stale_ids_and_sizes_yield(tmp_path):
     stale = {"bos_idx": 5, "eos_idx": 2, "pad_idx": 7, "src_vocab_size": 10000}
     config, vocabulary = tiny.write_run(tmp_path, **stale)

@@ -63,7 +63,7 @@ def _words(
 ) -> tuple[SpecialIds, WordTokenizer | None]:
     rows = [len(embedding) for embedding in embeddings]
     if paths is None:
-        return stated_ids(config, *rows), None
+        return stated_ids(config, embeddings[0], rows[1]), None
     source, target = (read_vocabulary(*both, config) for both in zip(paths, rows, strict=True))
     if shared and source.words != target.words:
         raise ValueError(

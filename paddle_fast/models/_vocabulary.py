@@ -50,12 +50,19 @@ def read_vocabulary(path: Path, rows: int, config: RunConfig) -> Vocabulary:
     return Vocabulary(path, words)
 
 
-def stated_ids(config: RunConfig, source_rows: int, target_rows: int) -> SpecialIds:
+def stated_ids(config: RunConfig, source: np.ndarray, target_rows: int) -> SpecialIds:
     """For a model without a vocabulary, which takes ids."""
     named = [f"{role}_token" for role in _USUAL]
     config.refuse([*named, "unk_idx", "special_token"], "it needs a vocabulary, as vocab_file")
-    bos, both = config.token("bos_idx", target_rows, 0), min(source_rows, target_rows)
+    bos, both = config.token("bos_idx", target_rows, 0), min(len(source), target_rows)
     eos = config.token("eos_idx", target_rows, 1)
+    # Training leaves the pad's row at zero, unless the projection shares it.
+    zero = np.flatnonzero(~source.any(axis=1))
+    if zero.size and bos not in zero and config.get("pad_idx", None) is None:
+        raise ValueError(
+            f"the embedding's row {zero[0]} is zero and that of bos_idx, {bos}, is not, so "
+            "training had a pad token; give its id as pad_idx, or give the vocabulary"
+        )
     return SpecialIds(bos, eos, 0, config.token("pad_idx", both, bos))
 
 
