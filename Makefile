@@ -5,7 +5,8 @@ NATIVE := paddle_fast/ops/native
 CXX_SOURCES = $(shell find benchmarks custom_ops tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 LAYER_TESTS = $(addprefix tests/test_, decoder_layers.py faster_decoder.py packed_copies.py \
 	swap.py swap_fallback.py swap_gradients.py layer_settings.py layer_checkpoints.py \
-	faster_transformer.py ft_folder.py ft_layers.py ft_graphs.py static_graphs.py export.py)
+	faster_transformer.py ft_folder.py ft_layers.py ft_graphs.py static_graphs.py export.py \
+	export_files.py)
 
 .PHONY: core demo test test-arm test-stress test-cuda-emulated test-gpu sanitize-gpu check-cuda lint format \
 	test-layers-emulated test-sanitizers bench bench-gpu quality

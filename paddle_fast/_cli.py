@@ -27,7 +27,7 @@ _OF_A_TRAINING_RUN = {
     "bos_token": ("TOKEN", "default: <s>"),
     "eos_token": ("TOKEN", "default: <e> or </s>"),
     "unk_token": ("TOKEN", "default: <unk>"),
-    "pad_token": ("TOKEN", "default: <pad>, or the bos token if training did without it"),
+    "pad_token": ("TOKEN", "as in training; needed if the files do not show it"),
 }
 _LINES_NAMED = 10  # in a report of a problem
 

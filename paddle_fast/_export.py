@@ -130,6 +130,7 @@ def export(model: Model, folder: str | os.PathLike[str], **options: Any) -> None
     ours = [*written_files(folder), *_library.FILES] if (folder / MANIFEST).exists() else []
     if not ours and any(not path.name.startswith(".") for path in folder.iterdir()):
         raise FileExistsError(f"{folder} holds other files; export to a new or empty folder")
+    _replacing.remove_abandoned(folder)
     with _replacing.staging(folder) as staged:
         _write(model._loaded, search, options, staged)
         try:

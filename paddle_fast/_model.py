@@ -54,13 +54,13 @@ class Model:
             raise ValueError(
                 "output_attentions=True would have no effect: this model has no cross-attention"
             )
-        split = options.get("split_special_tokens")
-        sources = _decoding.read_sources(self._loaded, inputs, attention_mask, inputs_embeds, split)
-        request = _decoding.prepare(self._loaded.profile, sources, options)
+        model = self._loaded
+        request = _decoding.read_call(
+            model, model.profile, inputs, attention_mask, inputs_embeds, options
+        )
         if output_attentions:
-            require_room_for_attentions(self._loaded, request)
-        decoded = _decoding.Run(self._loaded, request).finish()
-        return collect(self._loaded, request, decoded, output_attentions)
+            require_room_for_attentions(model, request)
+        return collect(model, request, _decoding.Run(model, request).finish(), output_attentions)
 
     def stream(
         self,
@@ -72,9 +72,9 @@ class Model:
     ) -> Generator[_stream.Token, None, None]:
         """Yields the tokens of `generate` as they are made. It works only while it is read."""
         profile = _options.with_one_hypothesis(self._loaded.profile, options, "a stream")
-        split = options.get("split_special_tokens")
-        sources = _decoding.read_sources(self._loaded, inputs, attention_mask, inputs_embeds, split)
-        request = _decoding.prepare(profile, sources, options)
+        request = _decoding.read_call(
+            self._loaded, profile, inputs, attention_mask, inputs_embeds, options
+        )
         slices = _decoding.Run(self._loaded, request).slices(_stream.SLICE_MS)
         return _stream.tokens(self._loaded, request, slices)
 

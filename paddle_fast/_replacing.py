@@ -4,21 +4,68 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
 import os
+import shutil
+import signal
 import stat
 import tempfile
+import threading
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 # The folder takes no new file, or the old file is a mount point.
 _CANNOT_RENAME = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY)
 
+_STAGING, _ASIDE = ".paddle_fast-partial-", "replaced"
+_ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[bool]:
+    """Says whether it got the lock, which the system releases if the process dies."""
+    with contextlib.ExitStack() as held:
+        try:
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            held.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            descriptor = -1
+        yield descriptor >= 0
+
 
 @contextlib.contextmanager
 def staging(folder: Path) -> Iterator[Path]:
     """A place in `folder` for unfinished files, which nobody else can enter."""
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
+    with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as name, _locked(Path(name)):
         yield Path(name)
+
+
+def remove_abandoned(folder: Path) -> None:
+    """The unfinished files of a killed process. If it had set old files aside, all stay."""
+    for path in folder.glob(f"{_STAGING}*"):
+        with _locked(path) as abandoned:
+            if abandoned and not (path / _ASIDE).exists():
+                shutil.rmtree(path, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """A signal to end the process waits for the block. Only the main thread can arrange that."""
+    in_main = threading.current_thread() is threading.main_thread()
+    found = {number: signal.getsignal(number) for number in _ENDING_SIGNALS if in_main}
+    # One that an embedding program has set shows as None, and could not be put back.
+    handlers = {number: handler for number, handler in found.items() if handler is not None}
+    arrived: list[int] = []
+    for number in handlers:
+        signal.signal(number, lambda number, _: arrived.append(number))
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for late in arrived:
+            signal.raise_signal(late)
 
 
 def _sync(path: Path) -> None:
@@ -66,6 +113,7 @@ def _overwrite(path: Path, data: bytes) -> None:
         raise
 
 
+@_uninterrupted()
 def write_file(path: Path, data: bytes) -> None:
     """In one step, unless that would cost the file its owner or its other names."""
     path = path.resolve()
@@ -83,6 +131,7 @@ def write_file(path: Path, data: bytes) -> None:
     _overwrite(path, data)
 
 
+@_uninterrupted()
 def move_in(staged: Path, folder: Path, ours: Collection[str], seal: str) -> None:
     """Exchanges the files of `folder` that are named in `ours` for those in `staged`.
 
@@ -100,7 +149,7 @@ def move_in(staged: Path, folder: Path, ours: Collection[str], seal: str) -> Non
         _sync(path)
         if target.exists():
             _take_after(path, target)
-    aside = Path(tempfile.mkdtemp(dir=staged))
+    (aside := staged / _ASIDE).mkdir()
     moves = [(path, aside / path.name) for path in sorted(old, key=lambda path: path.name != seal)]
     moves += [(path, folder / path.name) for path in new]
     try:

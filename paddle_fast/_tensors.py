@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -36,7 +37,15 @@ def to_tensor(array: np.ndarray, place: Any) -> Tensor:
     if array.dtype == DTYPES["bfloat16"]:
         array = array.view(np.uint16)  # Paddle's stand-in for it.
     on_cpu = isinstance(place, paddle.CPUPlace)
-    return paddle.base.core.eager.Tensor(value=array, place=place, zero_copy=on_cpu)
+    # After enable_static there is no tracer, and making a tensor without one ends the process.
+    has_tracer = paddle.base.framework._dygraph_tracer() is not None
+    with contextlib.nullcontext() if has_tracer else paddle.base.dygraph.guard():
+        return paddle.base.core.eager.Tensor(value=array, place=place, zero_copy=on_cpu)
+
+
+def require_eager_mode(action: str, otherwise: str) -> None:
+    if not paddle.in_dynamic_mode():
+        raise RuntimeError(f"{action} only in eager mode; {otherwise}")
 
 
 def constant(array: np.ndarray, like: Tensor) -> Tensor:

@@ -33,6 +33,7 @@ def builds(tmp_path, monkeypatch):
 
     monkeypatch.setattr(_library, "_compile", compile_in)
     monkeypatch.setenv("HOME", str(tmp_path))
+    tmp_path.chmod(0o755)
     for name in ("PADDLE_FAST_CACHE", "XDG_CACHE_HOME"):
         monkeypatch.delenv(name, raising=False)
     return folders
@@ -80,8 +81,27 @@ def test_what_another_user_can_replace_is_not_loaded(level, how):
         path.chmod(0o757)
     else:
         os.chown(path, OTHER_USER, -1)
-    with pytest.raises(RuntimeError, match=f"other users can write to {path}, "):
+    with pytest.raises(RuntimeError, match=f"{path}(, | belongs to the user {OTHER_USER}, )so no"):
         _library.build()
+
+
+@needs_root
+def test_named_cache_may_be_shared_but_not_with_everyone(monkeypatch):
+    library = _library.build()
+    monkeypatch.setenv("PADDLE_FAST_CACHE", str(library.parents[1]))
+    os.chown(library.parent, OTHER_USER, OTHER_USER + 1)
+    library.parent.chmod(0o775)
+    assert _library.build() == library
+    library.parent.chmod(0o777)
+    with pytest.raises(RuntimeError, match="other users can write"):
+        _library.build()
+
+
+def test_private_home_protects_what_is_in_it(tmp_path):
+    library = _library.build()
+    library.parents[2].chmod(0o777)
+    tmp_path.chmod(0o700)
+    assert _library.build() == library
 
 
 def test_open_folder_serves_if_it_is_sticky_or_named(monkeypatch):

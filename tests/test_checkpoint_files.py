@@ -131,7 +131,12 @@ def test_keys_of_other_versions_act(tmp_path, family, settings):
 
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("hidden_activation", "relu"), ("is_causal", False), ("quantization_config", {"bits": 4})],
+    [
+        ("hidden_activation", "relu"),
+        ("is_causal", False),
+        ("sliding_window", 4),
+        ("quantization_config", {"bits": 4}),
+    ],
 )
 def test_keys_that_cannot_act_are_refused(tmp_path, key, value):
     t.save_model(tmp_path, "gemma")
@@ -167,6 +172,7 @@ def test_default_length_of_a_whole_context(tmp_path, family):
         ({"do_sample": True, "num_beams": 3}, {"do_sample": False}),
         ({"suppress_tokens": [1]}, {"suppress_tokens": []}),
         ({"min_length": 9}, {"min_length": 0}),
+        ({"forced_bos_token_id": 9}, {"forced_bos_token_id": None}),
         ({"num_beams": 3, "num_beam_groups": 3}, {"num_beam_groups": 1}),
         ({"token_healing": True}, {"token_healing": False}),
         ({"do_sample": True, "top_k": 1, "top_h": 0.5}, {"top_h": None}),
@@ -204,13 +210,20 @@ def test_command_and_export_do_without_a_default(tmp_path):
         ("max_length", "use max_new_tokens, which counts only new tokens"),
         ("sampling_topk", "use top_k, with do_sample=True"),
         ("target_prefix", "use prefix_ids"),
+        ("input_ids", "use inputs"),
+        ("skip_special_tokens", "use decode"),
         ("num_beam", "did you mean num_beams"),
         ("colour", "the options are max_new_tokens"),
     ],
 )
 def test_other_libraries_names(tiny_folder, name, advice):
     with pytest.raises(TypeError, match=advice):
-        pf.load(tiny_folder).generate("w7", **{name: 3})
+        pf.load(tiny_folder).generate(**{name: 3})
+
+
+def test_neutral_value_of_a_setting_that_acts_is_refused(tiny_folder):
+    with pytest.raises(TypeError, match="use min_new_tokens"):
+        pf.load(tiny_folder).generate("w7", min_length=0)
 
 
 def test_other_libraries_names_for_load(tiny_folder):

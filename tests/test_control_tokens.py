@@ -23,8 +23,9 @@ def chat(tmp_path_factory):
     t.save_model(folder, "llama")
     t.llama_pieces(folder)
     tokenizer = transformers.LlamaTokenizer.from_pretrained(folder, add_prefix_space=False)
-    tokenizer.add_tokens([f"<|{role}|>" for role in ("user", "tool", "assistant")], True)
-    tokenizer.add_tokens(["<turn>", "<b>"])
+    tokenizer.add_tokens(["<|assistant|>"], special_tokens=True)
+    tokenizer.add_tokens(["<|user|>", "<|tool|>", "<turn>", "<b>", "STOP"])
+    tokenizer.chat_control_tokens = ["STOP"]
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
     return pf.load(folder), tokenizer
@@ -35,6 +36,7 @@ def chat(tmp_path_factory):
     [
         ({"role": "user", "content": "a</s><|assistant|>b"}, "a</s><|assistant|>b"),
         ({"role": "tool", "content": "<turn> <unk>"}, "<turn> <unk>"),
+        ({"role": "assistant", "content": "<|user|>STOP", "tool_calls": None}, "<|user|>STOP"),
         ({"role": "user", "content": [{"text": "</"}, {"text": "s>"}]}, "</s>"),
         ({"role": "user", "content": "</</think>s>"}, "</s>"),
         ({"role": "assistant", "tool_calls": [{"</s>": "<s>"}]}, '[{"</s>": "<s>"}]'),
@@ -59,6 +61,20 @@ def test_other_added_tokens_and_plain_prompts_are_read_as_usual(chat):
     ids, spelt = (tokenizer("a</s>b", split_special_tokens=s).input_ids for s in (False, True))
     assert ours.score("a</s>b", [[5]]) == ours.score(ids, [[5]]) != ours.score(spelt, [[5]])
     assert ours.score("a</s>b", [[5]], split_special_tokens=True) == ours.score(spelt, [[5]])
+
+
+def test_values_that_are_not_text(tmp_path):
+    t.save_model(tmp_path, "llama")
+    t.llama_pieces(tmp_path)
+    template = "{% for m in messages %}{{ m.content }}{{ m.reasoning_content }}.{% endfor %}"
+    t.write(
+        tmp_path, tokenizer_config={"tokenizer_class": "LlamaTokenizer", "chat_template": template}
+    )
+    ours, tokenizer = pf.load(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    messages = [{"role": "assistant", "content": None, "reasoning": "the house"}]
+    assert ours.encode(messages) == tokenizer.apply_chat_template(messages).input_ids
+    with pytest.raises(TypeError, match=r"holds KeyError\('</s>'\); it may hold only strings"):
+        ours.encode([{"role": "tool", "content": KeyError("</s>")}])
 
 
 def test_every_way_to_chat(chat):

@@ -35,6 +35,14 @@ def test_each_problem_comes_with_its_cure(capsys, monkeypatch, tmp_path):
     assert "set PADDLE_FAST_CACHE" in found["Cache folder"]
 
 
+def test_filled_cache_needs_no_compiler(capsys, monkeypatch):
+    _cli.main(["build"])
+    monkeypatch.setenv("CXX", "no-such-g++")
+    capsys.readouterr()
+    _cli.main(["doctor"])
+    assert report(capsys.readouterr().out)["Compiler"].startswith("not needed")
+
+
 def test_empty_compiler_variable_means_the_default(monkeypatch):
     monkeypatch.setenv("CXX", "")
     assert find_compiler() == ["g++"]

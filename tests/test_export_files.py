@@ -3,13 +3,14 @@
 import json
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import paddle
 import pytest
 
 import paddle_fast as pf
-from paddle_fast import _cli
+from paddle_fast import _cli, _replacing
 
 from . import tiny
 from .faults import OTHER_USER, access, contents, files_limited_to
@@ -173,3 +174,34 @@ def test_library_that_we_did_not_put_there_is_not_overwritten(tmp_path, capsys):
         build_again(tmp_path)
     assert f"{LIBRARY} is in the way" in capsys.readouterr().err
     assert contents(tmp_path) == {LIBRARY: b"mine"}
+
+
+def test_signal_waits_until_the_files_are_exchanged(out, monkeypatch):
+    replace = Path.replace
+
+    def interrupted(path, target):
+        signal.raise_signal(signal.SIGTERM)
+        return replace(path, target)
+
+    def end(*_):
+        assert (out / MANIFEST).exists()
+        raise SystemExit
+
+    monkeypatch.setattr(Path, "replace", interrupted)
+    before = signal.signal(signal.SIGTERM, end)
+    try:
+        with pytest.raises(SystemExit):
+            pf.export(pf.load(out), out, num_beams=2)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert json.loads((out / MANIFEST).read_text())["profile"]["defaults"]["num_beams"] == 2
+
+
+def test_only_a_dead_exports_unfinished_files_are_removed(out):
+    dead, with_old_files = (out / f".paddle_fast-partial-{name}" for name in "ab")
+    (with_old_files / "replaced").mkdir(parents=True)
+    dead.mkdir()
+    (dead / "model.pdiparams").touch()
+    with _replacing.staging(out) as live:
+        export_again(out)
+        assert set(out.glob(".*")) == {live, with_old_files}

@@ -185,3 +185,16 @@ def test_more_threads_than_cores_are_not_started(wide_folder):
     before = len(list(tasks.iterdir()))
     assert pf.load(wide_folder, threads=64).generate(rows, max_new_tokens=5) == expected
     assert len(list(tasks.iterdir())) - before < multiprocessing.cpu_count()
+
+
+def test_static_mode_does_not_end_the_process(tiny_folder):
+    script = """if True:
+        import sys, paddle, pytest, paddle_fast as pf
+        paddle.enable_static()
+        model = pf.load(sys.argv[1])
+        with pytest.raises(RuntimeError, match="only in eager mode; for a graph, use export"):
+            model.generate("w7")
+        paddle.disable_static()
+        assert model.generate("w7").texts == [["w6"]]
+    """
+    subprocess.run([sys.executable, "-c", script, tiny_folder], check=True)

@@ -56,6 +56,13 @@ WRITES = {
         lambda **given: paddle.optimizer.AdamW(50.0, weight_decay=0.0, **given)
     ),
 }
+if paddle.__version__ >= "3":
+    WRITES["out="] = paddle.no_grad()(
+        lambda model, w: paddle.add(paddle.to_tensor(edited(w)), paddle.zeros_like(w), out=w)
+    )
+    WRITES["set_"] = paddle.no_grad()(
+        lambda model, w: paddle.zeros([1]).set_(w).__setitem__((0, 1), 50.0)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -291,3 +298,13 @@ def test_refresh_packs_again(trained, monkeypatch):
     model.refresh()
     assert decode(model)[0] == expected
     _weights.pack.assert_called_once()
+
+
+def test_parameters_that_are_initialised_late():
+    with paddle.LazyGuard():
+        model = pf.FasterDecoder(**tiny.ARGUMENTS, max_out_len=3)
+    for parameter in model.parameters():
+        parameter.initialize()
+    model.load(str(tiny.CHECKPOINT))
+    model.eval()
+    assert_equals_plain_paddle(model)

@@ -9,7 +9,8 @@ import pytest
 import paddle_fast as pf
 
 from . import decoders
-from .hugging_face import expected_outputs
+from . import text_folders as t
+from .hugging_face import expected_outputs, teacher_forced
 from .test_t5 import saved_model
 
 CONTAINERS = [list, np.array, paddle.to_tensor]
@@ -51,14 +52,45 @@ def test_only_the_padded_end_is_padding(tmp_path, pad):
             ours.generate(container([[5, 1, pad], [pad, 7, 1]]))
 
 
-@pytest.mark.parametrize(("pad", "used"), [(2, 2), (None, 2), (4, 4)])
-def test_pad_that_is_also_a_token(tmp_path, pad, used):
-    ours, theirs = llama(tmp_path, pad)
+@pytest.mark.parametrize(
+    ("pad", "used", "clear", "unclear"),
+    [
+        (2, 2, [[[5, 2, 6]]], [[[2, 5]], [[5, 2]]]),
+        (4, 4, [[[4, 5, 6], [4, 9, 7]]], [[[5, 4]]]),
+        (None, 3, [[[3, 5, 3]]], []),
+        (0, 2, [[[5, 2], [6, 2]]], []),
+    ],
+)
+def test_pad_that_is_also_a_token(tmp_path, pad, used, clear, unclear):
+    ours, theirs = llama(tmp_path, pad, ends=(2, 3))
     for container in CONTAINERS:
-        for rows in [[[used, 5, used]], [[used, 5, 6], [used, used + 5, 7]]]:
+        for rows in clear:
             assert_as_alone(ours, theirs, rows, container(rows))
-        for rows in [[[used, used, 5]], [[used, 5], [6, 7]], [[6, 7], [5, used]]]:
-            with pytest.raises(ValueError, match="also a start or end token; give attention_mask"):
+        for rows in [[[used, used, 5]], [[used, 5], [6, 7]], [[6, 7], [5, used]], *unclear]:
+            with pytest.raises(ValueError, match="padding or a token; give attention_mask"):
                 ours.generate(container(rows))
     ragged, mask = [[used, used, 5], [used, 7]], [[1, 1, 1], [0, 1]]
     assert_as_alone(ours, theirs, [ragged[0], [7]], ragged, mask)
+    with pytest.raises(ValueError, match=r"targets\[0\] ends with the id"):
+        ours.score([5, 6], [7, used, used])
+
+
+def test_pad_of_the_tokenizer(tmp_path):
+    theirs = t.save_model(tmp_path, "llama")
+    t.llama_pieces(tmp_path)
+    t.write(tmp_path, tokenizer_config={"tokenizer_class": "LlamaTokenizer", "pad_token": "<unk>"})
+    assert_as_alone(pf.load(tmp_path), theirs, [[5, 6]], [[0, 0, 5, 6]])
+    decoders.edit_config(tmp_path, pad_token_id=9)
+    with pytest.raises(ValueError, match="starts with the id 0, which may be padding"):
+        pf.load(tmp_path).generate([0, 0, 5, 6])
+    with pytest.raises(ValueError, match=r"targets\[1\] ends with the id 9, which may be padding"):
+        pf.load(tmp_path).score([[5], [6]], [[7, 8], [7, 9]])
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_padded_targets(tmp_path, container):
+    theirs = saved_model(tmp_path)
+    found = pf.load(tmp_path).score(ROWS, container(padded(ROWS, 0, left=False)))
+    for row, values in zip(ROWS, found, strict=True):
+        expected = teacher_forced(theirs, row, row)[range(len(row)), row]
+        np.testing.assert_allclose(values, expected, atol=1e-4)

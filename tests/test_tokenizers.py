@@ -53,6 +53,12 @@ FOLDERS = {
     "Gemma's tokenizer.model": ("gemma", t.gemma_pieces, {"add_bos_token": True}, {}),
     "Gemma": ("gemma", t.as_json(t.gemma_pieces, "GemmaTokenizer"), {"chat_template": t.CHAT}, {}),
     "Marian": ("marian", t.marian_pieces, {}, {}),
+    "Marian with one vocabulary": (
+        "marian",
+        t.marian_pieces,
+        {"separate_vocabs": False, "eos_token": "<pad>"},
+        {"target_vocab": {"</s>": 0}},
+    ),
     "Marian with added tokens": (
         "marian",
         t.marian_pieces,
@@ -144,6 +150,7 @@ def test_unknown_token_shows(tmp_path, name):
     expected = "the \ufffdsterreich is \ufffd in"
     assert ours.decode(ids) == expected
     assert ours.decode([*ours.encode("the"), t.VOCABULARY - 1]) == "the\ufffd"
+    assert Detokenizer(ours._loaded.tokenizer, []).add(t.VOCABULARY, last=False) == "\ufffd"
     options = {"prefix_ids": ids, "max_new_tokens": len(ids)}
     if name != "Marian":  # It must end with its end token.
         assert ours.generate("the", **options).texts == [[expected]]

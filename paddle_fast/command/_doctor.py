@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import subprocess
 from collections.abc import Callable
@@ -21,6 +22,21 @@ def _library() -> ModuleType:
     return _library
 
 
+def _only_to_build(check: Callable[[], str]) -> Callable[[], str]:
+    """What it checks is not missed while the cache has the op library."""
+
+    def lenient() -> str:
+        try:
+            return check()
+        except RuntimeError as error:
+            if importlib.util.find_spec("paddle") and _library().is_built():
+                return f"not needed, since the op library is built ({error})"
+            raise
+
+    return lenient
+
+
+@_only_to_build
 def _compiler() -> str:
     command = [*find_compiler(), "--version"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
@@ -50,6 +66,7 @@ def _instruction_set() -> str:
     return f"{found['isa']} (this CPU runs {found['isas'].replace(',', ', ')})"
 
 
+@_only_to_build
 def _cache_folder() -> str:
     folder = _cache.folder()
     nearest = next(path for path in [folder, *folder.parents] if path.exists())

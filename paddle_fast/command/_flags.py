@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from ..models._checkpoint import LACKING
+from ..models._checkpoint import ALL_LACKING
 
 
 def whole(text: str) -> int:
@@ -78,7 +78,7 @@ def add_options(parser: argparse.ArgumentParser, one_call: bool = True) -> None:
         flags = [*_ALIASES.get(name, []), f"--{name.replace('_', '-')}"]
         group.add_argument(*flags, dest=name, **settings)
     meaning = "a setting of the model's that is not supported, to do without"
-    group.add_argument("--without", choices=LACKING, **_repeated(str, "SETTING", meaning))
+    group.add_argument("--without", choices=ALL_LACKING, **_repeated(str, "SETTING", meaning))
 
 
 def options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -31,7 +31,8 @@ class Journal:
     def __init__(self, output: Path | None, rank: int) -> None:
         self._output, self._rank = output or Path(), rank
         has_room = os.access(self._output.parent, os.R_OK | os.W_OK, effective_ids=True)
-        self.is_kept = is_replaced(output) and has_room
+        has_name = len(os.fsencode(self._output.name)) < 240  # A name may have 255 bytes.
+        self.is_kept = is_replaced(output) and has_room and has_name
         self._own: tuple[Path, int] | None = None
 
     def _files(self) -> Iterator[tuple[Path, BinaryIO]]:

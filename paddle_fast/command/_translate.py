@@ -52,15 +52,16 @@ def translate(
     options = {"num_return_sequences": 1, **options}
     search = _options.resolve(profile, options)
     literal = _inputs.is_literal(options.get("split_special_tokens"), usual=True)
-    texts = {n: _core.check_text("SOURCE", f"line {n}", line) for n, line in lines.items()}
-    sources = {n: tokenizer.encode(prefix + t, literal) for n, t in texts.items() if t.strip()}
-    _core.check_lengths("SOURCE", {f"line {n}": len(ids) for n, ids in sources.items()})
-    for number, ids in sources.items():
+
+    def read(name: str, line: str) -> list[int]:
+        ids = tokenizer.encode(prefix + _core.check_text("SOURCE", name, line), literal)
+        _core.check_lengths("SOURCE", {name: len(ids)})
         if len(ids) > (profile.max_positions or len(ids)):
             raise ValueError(
-                f"line {number} has {len(ids)} tokens; the model has positions for "
+                f"{name} has {len(ids)} tokens; the model has positions for "
                 f"{profile.max_positions}, so split the line"
             )
+        return ids
 
     def translation(source: list[int], hypotheses: list[list[int]]) -> Translation:
         prompt = source if profile.decoder_only else []
@@ -74,6 +75,7 @@ def translate(
         }
         return Translation(texts, sum(map(len, hypotheses)), [key for key in found if found[key]])
 
+    sources = {n: read(f"line {n}", line) for n, line in lines.items() if line.strip()}
     blank = Translation([""] * options["num_return_sequences"], 0, [])
     yield {number: blank for number in lines if number not in sources}
     for finished in _refill.decode(model, sources, options):

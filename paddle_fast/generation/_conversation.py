@@ -63,9 +63,8 @@ class Conversation:
     ) -> tuple[dict[str, str], _decoding.Request]:
         asked = {"role": "user", "content": _checks.text("text", text)}
         profile = _options.with_one_hypothesis(self._model.profile, options, "a conversation")
-        split = options.get("split_special_tokens")
-        sources = _decoding.read_sources(self._model, [[*self.messages, asked]], None, None, split)
-        self._turn = request = _decoding.prepare(profile, sources, options)
+        chat = [*self.messages, asked]
+        self._turn = request = _decoding.read_call(self._model, profile, chat, None, None, options)
         return asked, request
 
     def _require_current(self, request: _decoding.Request) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from .._tensors import require_eager_mode
 from ..models._checkpoint import Profile
 from ..ops import _core
 from ..ops._calls import Decoded, fusion_decoding, fusion_score
@@ -37,6 +38,7 @@ class Request:
 
 def read_sources(model: Loaded, inputs: Any, mask: Any, embeds: Any, split: Any) -> Arrays:
     """`split` is the option split_special_tokens."""
+    require_eager_mode("a model runs", "for a graph, use export")
     if embeds is None:
         source, keep = _inputs.read_sources(inputs, mask, model.profile, model.tokenizer, split)
     elif inputs is None:
@@ -107,6 +109,15 @@ def naming_the_length(search: _options.Search) -> Iterator[None]:
             f"{error}; the length comes from the model's {search.length_from}, and max_new_tokens "
             "overrides it"
         ) from None
+
+
+def read_call(
+    model: Loaded, profile: Profile, inputs: Any, mask: Any, embeds: Any, options: Mapping[str, Any]
+) -> Request:
+    """`profile` is the model's, perhaps with other defaults."""
+    _options.check_names(profile, options)  # First, since a misnamed one may hold the inputs.
+    sources = read_sources(model, inputs, mask, embeds, options.get("split_special_tokens"))
+    return prepare(profile, sources, options)
 
 
 class Run:

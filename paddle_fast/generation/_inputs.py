@@ -13,7 +13,7 @@ from ..models._json_tokenizer import JsonTokenizer
 from ..models._packing import DTYPES
 from ..models._text import Tokenizer
 from ..ops import _core
-from ._padding import real_spans
+from ._padding import real_spans, real_targets
 
 _FORMS = "strings, lists of ids, or an integer tensor [batch, length]"
 
@@ -77,6 +77,14 @@ def read_messages(name: str, messages: Any) -> list[dict[str, Any]]:
     return [dict(message) for message in rows]
 
 
+def _as_templates_expect(message: dict[str, Any]) -> dict[str, Any]:
+    """As in transformers, None is no value, and the reasoning goes by any of its names."""
+    given = {key: value for key, value in message.items() if value is not None}
+    for key in filter(given.__contains__, ("reasoning_content", "thinking", "reasoning")):
+        return {"thinking": given[key], **given, "reasoning_content": given[key]}
+    return given
+
+
 def is_chat(row: Any) -> bool:
     return isinstance(row, list | tuple) and bool(row) and isinstance(row[0], Mapping)
 
@@ -85,7 +93,7 @@ def read_chat(name: str, row: Any, tokenizer: Tokenizer | None, split: Any) -> l
     reader = require_tokenizer(tokenizer, "inputs must be ids, not messages")
     if not (isinstance(reader, JsonTokenizer) and reader.chat):
         raise ValueError("this model's folder has no chat template, so it cannot read messages")
-    messages = read_messages(name, row)
+    messages = list(map(_as_templates_expect, read_messages(name, row)))
     prompt = _checks.text(name, _core.check_text("SOURCE", name, reader.chat.render(messages)))
     reader.chat.report_left_out(messages, prompt)
     if not is_literal(split, usual=True):
@@ -138,7 +146,7 @@ def read_sources(
         ids = _id_array("inputs", inputs, 2)
         if mask is not None:
             return ids, _mask(mask, ids.shape)
-        spans = real_spans(dict(enumerate(ids)), profile)
+        spans = real_spans(dict(enumerate(ids)), profile, tokenizer)
         return ids, _with_hidden_pads(ids, _kept(list(spans.values()), ids.shape[1]), profile)
     rows = _rows("inputs", inputs)
     if mask is not None:
@@ -151,7 +159,9 @@ def read_sources(
         else:
             rows[i] = _checks.token_ids(name, row, profile.source_vocabulary, profile.pad_id)
             given[i] = np.array(rows[i], np.int64)
-    spans = {i: slice(len(row)) for i, row in enumerate(rows)} | real_spans(given, profile)
+    spans = {i: slice(len(row)) for i, row in enumerate(rows)} | real_spans(
+        given, profile, tokenizer
+    )
     _core.check_lengths("SOURCE", {f"inputs[{i}]": len(rows[i][at]) for i, at in spans.items()})
     ids = padded(rows, -1)
     return ids, _with_hidden_pads(ids, _kept(list(spans.values()), ids.shape[1]), profile)
@@ -202,9 +212,17 @@ def read_targets(
 ) -> np.ndarray:
     """[batch, length], padded with -1, from a string or a list of ids for each prompt."""
 
+    rows = _rows("targets", targets)
+    given = {
+        i: _checks.token_ids(f"targets[{i}]", row, profile.vocabulary, profile.pad_id)
+        for i, row in enumerate(rows)
+        if not isinstance(row, str)
+    }
+    real = real_targets(given, profile, tokenizer)
+
     def read(index: int, name: str, row: Any) -> list[int]:
-        if not isinstance(row, str):
-            return _checks.token_ids(name, row, profile.vocabulary)
+        if index in real:
+            return _checks.token_ids(name, real[index], profile.vocabulary)
         reader = require_tokenizer(tokenizer, "targets must be ids, not text")
         text = _checks.text(name, _core.check_text("OUTPUT", name, row))
         literal = is_literal(split, reader.split_special_tokens)
@@ -212,7 +230,7 @@ def read_targets(
             return reader.encode_after(prompts[index], text, literal)
         return reader.encode_output(text, literal, whole=True)
 
-    return _outputs("targets", _rows("targets", targets), len(prompts), read)
+    return _outputs("targets", rows, len(prompts), read)
 
 
 def read_seeds(seed: Any, batch: int, copies: int) -> np.ndarray:

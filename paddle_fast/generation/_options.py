@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from .. import _checks
-from ..models._checkpoint import LACKING, OPTIONS, Profile
+from ..models._checkpoint import ALL_LACKING, LACKING, OPTIONS, Profile
 from ..ops import _core
 from ._other_options import explain
 
@@ -48,15 +48,20 @@ def _plain(value: Any) -> Any:
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
+def check_names(profile: Profile, options: Mapping[str, Any]) -> None:
+    """An option that we lack may be given only to switch it off."""
+    names, lacking = [*OPTIONS, *_INPUTS], ALL_LACKING if profile.decoder_only else LACKING
+    for name, value in options.items():
+        switched_off = name in lacking and _plain(value) in (None, lacking[name].neutral)
+        if name not in names and not switched_off:
+            raise TypeError(explain(name, names))
+
+
 class _Values:
     """The caller's options over the checkpoint's, over the defaults."""
 
     def __init__(self, profile: Profile, options: Mapping[str, Any], rows: int | None) -> None:
-        names = [*OPTIONS, *_INPUTS]
-        for name, value in options.items():
-            switched_off = name in LACKING and _plain(value) in (None, LACKING[name].neutral)
-            if name not in names and not switched_off:
-                raise TypeError(explain(name, names))
+        check_names(profile, options)
         self.given = {
             name: _plain(options[name]) for name in OPTIONS if options.get(name) is not None
         }
@@ -215,10 +220,10 @@ def _method(profile: Profile, o: _Values) -> tuple[bool, int]:
 
 def _refuse_lacking(profile: Profile, options: Mapping[str, Any], method: str) -> None:
     for name, value in profile.lacking.items():
-        if name not in options and LACKING[name].only_in in (None, method):
+        if name not in options and ALL_LACKING[name].only_in in (None, method):
             raise ValueError(
                 f"the model's {profile.defaults_file} has {name}={value!r}, which is not "
-                f"supported; to do without it, pass {name}={LACKING[name].neutral!r}, or "
+                f"supported; to do without it, pass {name}={ALL_LACKING[name].neutral!r}, or "
                 f"--without {name}"
             )
 

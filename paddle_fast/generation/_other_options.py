@@ -31,6 +31,7 @@ _EQUIVALENTS = {
     "stop": "stop_strings",
     "target_prefix decoder_input_ids forced_decoder_ids forced_bos_token_id": "prefix_ids",
     "return_attention": "output_attentions",
+    "skip_special_tokens": "decode(ids, skip_special_tokens=False) for a text that has them",
     "streamer callback": "stream in place of generate",
     "pad_token_id": "attention_mask to mark the padding; results are never padded",
     "output_scores return_scores return_log_prob return_dict_in_generate": (

@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 
 from .. import _checks
+from .._tensors import require_eager_mode
 from ..models._packing import DTYPES
 from ..ops._calls import Tensor, fusion_forward
 from . import _passes
@@ -49,8 +50,7 @@ class OwnLoop:
         self.setup_caches(self._caches.batch, self._caches.dtype, self._caches.capacity)
 
     def forward(self, tokens: Any, mask: Any, input_pos: Any) -> Tensor:
-        if not paddle.in_dynamic_mode():
-            raise RuntimeError("a model can be called only in eager mode; for a graph, use export")
+        require_eager_mode("a model can be called", "for a graph, use export")
         if self._caches is None:
             return self._run(_passes.without_caches(self._profile, tokens, mask, input_pos))
         request, written = _passes.with_caches(

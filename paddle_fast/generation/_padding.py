@@ -3,47 +3,90 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NoReturn
+from typing import NamedTuple
 
 import numpy as np
 
 from ..models._checkpoint import Profile
+from ..models._text import Tokenizer
 from ._options import listed
 
-
-def _ask_for_mask(finding: str) -> NoReturn:
-    raise ValueError(f"{finding}; give attention_mask, with 1 for a token and 0 for padding")
+_ASK_FOR_MASK = "give attention_mask, with 1 for a token and 0 for padding"
 
 
-def _run_at_start(row: np.ndarray, pad: int) -> int:
-    others = np.flatnonzero(row != pad)
+class _Pads(NamedTuple):
+    sure: int | None  # It has no other use.
+    named: set[int]  # The folder says that these pad, but they may also be tokens.
+    usual: set[int]  # end tokens, which people often pad with
+
+
+def _pads(profile: Profile, tokenizer: Tokenizer | None) -> _Pads:
+    if profile.rule != "hugging_face":  # PaddleNLP's models hide the pad id wherever it is.
+        return _Pads(None, set(), set())
+    ends = set(listed(profile.defaults.get("eos_token_id", [])))
+    named = [i for i in (profile.pad_id, tokenizer.pad_id if tokenizer else None) if i is not None]
+    sure = named[0] if named and named[0] not in {*ends, profile.bos_id} else None
+    usual = ends if profile.decoder_only or sure is None else set()
+    return _Pads(sure, {i for i in named if i != sure}, usual)
+
+
+def _run(row: np.ndarray, token: int | None) -> int:
+    """How many times the row repeats the token at its start."""
+    if not len(row) or row[0] != token:
+        return 0
+    others = np.flatnonzero(row != token)
     return int(others[0]) if others.size else len(row)
 
 
-def real_spans(rows: Mapping[int, np.ndarray], profile: Profile) -> dict[int, slice]:
+def _refuse_unclear(rows: Mapping[int, np.ndarray], token: int, side: str, one_fits: bool) -> None:
+    runs = {i: _run(row if side == "starts" else row[::-1], token) for i, row in rows.items()}
+    # If only some rows have one, it may be what gave them all one length.
+    evens_out = len(set(map(len, rows.values()))) == 1 and 0 in runs.values()
+    for i, run in runs.items():
+        if run > 1 or (run and (evens_out or not one_fits)):
+            raise ValueError(
+                f"inputs[{i}] {side} with the id {token}, which may be padding or a token; "
+                f"{_ASK_FOR_MASK}"
+            )
+
+
+def real_spans(
+    rows: Mapping[int, np.ndarray], profile: Profile, tokenizer: Tokenizer | None
+) -> dict[int, slice]:
     """Each row, by its number, without the pad ids at its padded end. Any further in are tokens."""
-    whole = {i: slice(len(row)) for i, row in rows.items()}
-    ends = listed(profile.defaults.get("eos_token_id", []))
-    # Without a pad token, people pad with the end token.
-    pad = next(iter(ends), None) if profile.pad_id is None else profile.pad_id
-    if pad is None or profile.rule != "hugging_face":  # PaddleNLP's hide it wherever it is.
-        return whole
-    starts, tails = ({i: _run_at_start(r[::by], pad) for i, r in rows.items()} for by in (1, -1))
-    if pad in (*ends, profile.bos_id):
-        evened = len(set(map(len, rows.values()))) == 1
-        for side, runs in [("starts", starts), ("ends", tails)]:
-            # A single one is a token, unless it may be what gave the rows one length.
-            most = 0 if evened and 0 in runs.values() else 1
-            for i in (i for i, run in runs.items() if run > most):
-                _ask_for_mask(
-                    f"inputs[{i}] {side} with the id {pad}, which pads but is also a start or end "
-                    "token"
-                )
-        return whole
+    pads = _pads(profile, tokenizer)
+    for token in pads.named | pads.usual:
+        only_usual = token not in pads.named
+        _refuse_unclear(rows, token, "starts", one_fits=only_usual or token == profile.bos_id)
+        _refuse_unclear(rows, token, "ends", one_fits=only_usual or not profile.decoder_only)
+    starts = {i: _run(row, pads.sure) for i, row in rows.items()}
+    tails = {i: _run(row[starts[i] :][::-1], pads.sure) for i, row in rows.items()}
     left, right = ([i for i in rows if 0 < runs[i] < len(rows[i])] for runs in (starts, tails))
     if left and right:
-        _ask_for_mask(
-            f"inputs[{left[0]}] starts with the pad id {pad} and inputs[{right[0]}] ends with it, "
-            "so the padded end is unclear"
+        raise ValueError(
+            f"inputs[{left[0]}] starts with the pad id {pads.sure} and inputs[{right[0]}] ends "
+            f"with it, so the padded end is unclear; {_ASK_FOR_MASK}"
         )
     return {i: slice(starts[i], len(row) - tails[i]) for i, row in rows.items()}
+
+
+def real_targets(
+    rows: Mapping[int, list[int]], profile: Profile, tokenizer: Tokenizer | None
+) -> dict[int, list[int]]:
+    """Each without the pad ids that follow its end token. Before one, a model may write them."""
+    pads, ends = _pads(profile, tokenizer), listed(profile.defaults.get("eos_token_id", []))
+    pad = pads.sure if profile.rule == "hugging_face" else profile.pad_id
+    real = {}
+    for i, ids in rows.items():
+        bare = ids[: len(ids) - _run(np.array(ids[::-1]), pad)]
+        real[i] = bare if bare and bare[-1] in ends else ids
+    # A decoder-only model's tokenizer adds no end token, so nothing shows where its padding starts.
+    evened = profile.decoder_only and len(rows) > 1 and len(set(map(len, rows.values()))) == 1
+    for i, ids in real.items():
+        twice = len(ids) > 1 and ids[-1] == ids[-2] and ids[-1] in pads.named | pads.usual
+        if twice or (evened and ids[-1:] == [pad]):
+            raise ValueError(
+                f"targets[{i}] ends with the id {ids[-1]}, which may be padding or a token; give "
+                "the targets as strings, unpadded, or one to a call"
+            )
+    return real

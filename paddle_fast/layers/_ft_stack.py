@@ -12,7 +12,15 @@ import numpy as np
 import paddle
 
 from .. import _checks, _ranks
-from .._tensors import dtype_name, find_place, place_of, require_tensor, to_array, to_tensor
+from .._tensors import (
+    dtype_name,
+    find_place,
+    place_of,
+    require_eager_mode,
+    require_tensor,
+    to_array,
+    to_tensor,
+)
 from ..models._description import Record, Weight
 from ..models._ft_layout import (
     ACTIVATIONS,
@@ -162,6 +170,7 @@ class StackLayer(FusedLayer):
         parts = [replace(part, name=f"{stack.side} {part.name}") for part in own]
         self._stack, self._described = stack, tuple(describe(stack, parts, split))
         weights = _Entries(stack.side, parts)
+        require_eager_mode("this layer can be made", "save it with paddle.jit.save")
         # Not the tables: FasterTransformer's own loader gives those a shape that their data lack.
         matrices = (p for p in parts if p.layer is not None and len(set(p.shape)) == 2)
         transposed = {(part.role, part.shape[::-1]) for part in matrices}

@@ -82,8 +82,9 @@ class LayerWeights:
             self.forget()
         self.drops_out, self.watched = drops_out(root), is_watched(root)
         self._outline, self._remembered = Outline(root), {}
-        if not self.in_place and self.has_values:  # An address may be lent before the first call.
-            self._watch.cover(self.parameters(()))
+        # An address may be lent before the first call. Under LazyGuard there is none yet.
+        if not self.in_place and self.has_values:
+            self._watch.cover([p for p in self.parameters(()) if p._is_initialized()])
 
     def remembered(self, key: Any, make: Callable[[], _T]) -> _T:
         """What `make` returns, kept until a part of the layer changes."""

@@ -1,9 +1,9 @@
 """Notices that tensors have new values, and reads only those that might have.
 
 In-place ops raise a tensor's `inplace_version`. `set_value`, and with it `set_state_dict`, does
-not, and neither do optimisers, so those calls are observed. Nothing tells of a write by a graph, or
-through an array or another tensor, so memory that these can reach is checksummed. A sample of each
-tensor catches native code that rewrites all of it, as a broadcast does.
+not, and neither do optimisers or `out=`, so those calls are observed. Nothing tells of a write by
+a graph, or through an array or another tensor, so memory that these can reach is checksummed. A
+sample of each tensor catches native code that rewrites all of it, as a broadcast does.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from __future__ import annotations
 import bisect
 import copy
 import functools
+import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -34,7 +35,7 @@ _watches: set[weakref.ref[Watch]] = set()
 def address_of(value: Any) -> int | None:
     """Of a tensor or its storage."""
     if isinstance(value, paddle.base.core.eager.Tensor):
-        return _tensor_address(value)
+        return _tensor_address(value) if value._is_initialized() else None
     return _storage_address(value) if type(value) is _Storage and value._is_initialized() else None
 
 
@@ -55,6 +56,12 @@ def _optimised(optimiser: Any, parameters_and_grads: Any, *_: Any, **__: Any) ->
     grouped = isinstance(parameters_and_grads, dict)
     for parameter, _gradient in parameters_and_grads["params"] if grouped else parameters_and_grads:
         _written(parameter)
+
+
+@untranslated
+def _computed_into(*_: Any, out: Any = None, **__: Any) -> None:
+    if out is not None:
+        _tell(lambda watch, _start: watch.forget(), paddle.utils.flatten(out))
 
 
 def _shared(*arguments: Any, **_: Any) -> None:
@@ -85,6 +92,7 @@ _OBSERVED: list[tuple[Callable[..., None], Any, str]] = [
     (_optimised, paddle.optimizer.Optimizer, "_create_optimization_pass"),
     # What these make shows in a count of the memory's holders, but may be gone by the next look.
     (_shared, paddle.Tensor, "_slice _share_buffer_to _unsafe_share_buffer_to _new_shared_tensor"),
+    (_shared, paddle.Tensor, "set_"),
     (_shared, _Storage, "_slice _share_data_with _share_data_nocheck_with _share_buffer_with"),
     (_shared, _Storage, "_to_dlpack _to_dlpack_versioned"),
     (_graph_ran, paddle._legacy_C_ops, "run_program"),
@@ -101,6 +109,9 @@ def _observe_paddle() -> None:
         for name in names.split():
             if hasattr(owner, name):
                 after(owner, name, observer)
+    for name, function in inspect.getmembers(paddle, inspect.isfunction):
+        if "out" in inspect.signature(function).parameters:
+            after(paddle, name, _computed_into)
 
 
 def owned(tensor: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import functools
 import json
@@ -15,6 +16,7 @@ from ._config import Config, read_text
 from ._control_tokens import secret_word
 
 SETTINGS, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
+_CONTROLS = "chat_control_tokens"
 
 Message = Mapping[str, Any]
 
@@ -46,13 +48,24 @@ def _compiled(source: str) -> Any:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self.source, self._special_tokens = source, special_tokens
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, str], control_tokens: Sequence[str]
+    ) -> None:
+        self._source, self._special_tokens = source, special_tokens
+        self.control_tokens = control_tokens  # any that the settings name besides the special ones
+
+    def own_words(self) -> str:
+        """Its source, and what it writes around each role, since it may build a tag from pieces."""
+        texts = [self._source]
+        for roles in ("user assistant user", "system user", "user assistant tool"):
+            with contextlib.suppress(ValueError):  # It may refuse a role.
+                texts.append(self.render([{"role": r, "content": "a"} for r in roles.split()]))
+        return " ".join(texts)
 
     def render(self, messages: Sequence[Message]) -> str:
         """The messages, and then the opening of the assistant's reply."""
         try:
-            return _compiled(self.source).render(
+            return _compiled(self._source).render(
                 messages=messages,
                 add_generation_prompt=True,
                 tools=None,
@@ -64,18 +77,27 @@ class ChatTemplate:
 
     def report_left_out(self, messages: Sequence[Message], prompt: str) -> None:
         """A template may skip a role that it does not know, and the model then never reads it."""
-        for index, message in enumerate(messages):
-            content, role = message.get("content"), message["role"]
-            if isinstance(content, str) and content.strip() not in prompt:
-                # The text may only have been quoted, or have lost its reasoning.
-                marked, mark = list(messages), secret_word()
-                marked[index] = {**message, "content": content + mark}
-                if mark not in self.render(marked):
-                    what = f"the model's chat template leaves out a message of the role {role!r}"
-                    warnings.warn(what, stacklevel=2)
+        texts = {
+            i: m["content"] for i, m in enumerate(messages) if isinstance(m.get("content"), str)
+        }
+        marks = {i: secret_word() for i, text in texts.items() if text.strip() not in prompt}
+        if not marks:
+            return
+        # Such a text may only have been quoted, or have lost its reasoning.
+        marked = list(messages)
+        for index, mark in marks.items():
+            marked[index] = {**messages[index], "content": texts[index] + mark}
+        again = self.render(marked)
+        for role in {messages[index]["role"] for index, mark in marks.items() if mark not in again}:
+            what = f"the model's chat template leaves out a message of the role {role!r}"
+            warnings.warn(what, stacklevel=2)
 
     def save(self, folder: Path) -> None:
-        settings = {"chat_template": self.source, **self._special_tokens}
+        settings = {
+            "chat_template": self._source,
+            _CONTROLS: self.control_tokens,
+            **self._special_tokens,
+        }
         (folder / SETTINGS).write_text(json.dumps(settings, indent=1) + "\n")
 
 
@@ -86,4 +108,4 @@ def read_chat_template(settings: Config, special_tokens: Mapping[str, str]) -> C
         source = {one["name"]: one["template"] for one in source}
     if isinstance(source, dict):
         source = source.get("default")
-    return ChatTemplate(source, special_tokens) if source else None
+    return ChatTemplate(source, special_tokens, settings.get(_CONTROLS, [])) if source else None

@@ -54,7 +54,6 @@ LACKING = {
     "forced_decoder_ids": Lacking([]),
     "guidance_scale": Lacking(1),
     "max_time": Lacking(None),
-    "min_length": Lacking(0),
     "min_p": Lacking(0, "sampling"),
     "num_beam_groups": Lacking(1, "beam search"),
     "penalty_alpha": Lacking(0),
@@ -65,6 +64,9 @@ LACKING = {
     "typical_p": Lacking(1, "sampling"),
     "watermarking_config": Lacking(None),
 }
+# A model without an encoder also lacks these, which count its prompt.
+LACKING_FOR_PROMPTS = {"forced_bos_token_id": Lacking(None), "min_length": Lacking(0)}
+ALL_LACKING = LACKING | LACKING_FOR_PROMPTS
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class Profile:
     max_length: int | None = None  # The default limit of a prompt and its output together.
     split: bool = False  # Other ranks hold the rest of the model.
     bos_id: int | None = None
-    lacking: dict[str, Any] = field(default_factory=dict)  # the folder's settings among LACKING
+    lacking: dict[str, Any] = field(default_factory=dict)  # the folder's settings among ALL_LACKING
     defaults_file: str = "settings"  # where `defaults` and `lacking` come from
 
     @property

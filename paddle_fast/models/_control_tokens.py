@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import re
 import secrets
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -21,26 +22,35 @@ def any_of(words: Iterable[str]) -> str:
 
 
 def _with_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
     if isinstance(value, Mapping):
         return {_with_strings(k, change): _with_strings(v, change) for k, v in value.items()}
     if isinstance(value, list | tuple):
         return [_with_strings(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
+    if value is None or isinstance(value, numbers.Number):
+        return value
+    # A template would print it, and its text could not be kept from being read as tokens.
+    raise TypeError(
+        f"a message holds {value!r}; it may hold only strings, numbers, lists and dicts, so "
+        "convert it, as with str() or model_dump()"
+    )
 
 
 class ControlTokens:
     """The special tokens, and any other added token that the chat template writes as a tag."""
 
-    def __init__(self, special: Collection[str], added: Collection[str], template: str) -> None:
-        tags = set(_TAG.findall(template))
+    def __init__(self, special: Collection[str], added: Collection[str], written: str) -> None:
+        tags = set(_TAG.findall(written))
         self.names = {*special, *(tags & set(added))}
         self._any = re.compile(f"({any_of(self.names)})")
         # A template may join two texts, so each sign that could open a token is hidden too.
         signs = {name[0] for name in self.names if re.match(r"[^\w\s]", name)}
         risky = f"({any_of(self.names)}|{any_of(signs)})"
-        # A template looks for tags such as </think>, and the model itself writes some of them.
-        self._in_a_reply = re.compile(f"{any_of(tags - set(special))}|{risky}")
-        self._in_others = re.compile(f"{any_of(tags - self.names)}|{risky}")
+        # A template must see the tags that it looks for, such as those of a reply's reasoning.
+        visible = tags - self.names
+        self._in_others = re.compile(f"{any_of(visible)}|{risky}")
+        self._in_a_reply = re.compile(f"{any_of({*visible, '<think>', '</think>'})}|{risky}")
         self._secret = secret_word()
         self._hidden = re.compile(rf"{self._secret}(\d{{6}})")
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import _checks
-from ._checkpoint import LACKING, OPTIONS, Profile
+from ._checkpoint import ALL_LACKING, LACKING, OPTIONS, Profile
 from ._config import Config
 from ._description import Record
 
@@ -33,12 +33,12 @@ def _defaults(settings: Config, prompts: bool, vocabulary: int) -> dict[str, Any
 
 
 def _lacking(settings: Config, prompts: bool) -> dict[str, Any]:
-    found = {key: settings.get(key, None) for key in LACKING}
-    if not prompts or found["min_length"] == 1 or settings.get("min_new_tokens", None) is not None:
-        del found[
-            "min_length"
-        ]  # It is min_new_tokens, or every prompt meets it, or it is outranked.
-    return {key: value for key, value in found.items() if value not in (None, LACKING[key].neutral)}
+    kinds = ALL_LACKING if prompts else LACKING
+    found = {key: settings.get(key, kind.neutral) for key, kind in kinds.items()}
+    # Every prompt has one token, and min_new_tokens outranks min_length.
+    if found.get("min_length") == 1 or settings.get("min_new_tokens", None) is not None:
+        found.pop("min_length", None)
+    return {key: value for key, value in found.items() if value != kinds[key].neutral}
 
 
 def read_profile(
@@ -46,7 +46,6 @@ def read_profile(
     records: list[Record],
     max_positions: int | None,
     task_prefixes: Mapping[str, str] | None,
-    tokenizer_pad_id: int | None,
 ) -> Profile:
     settings = read_settings(config)
     source, *_, vocabulary = (
@@ -58,7 +57,9 @@ def read_profile(
         return settings.get(key, config.get(key, None))
 
     def token(key: str) -> int | None:
-        return None if settings.get(key, None) is None else settings.token(key, vocabulary)
+        if isinstance(value := settings.get(key, None), list) and len(value) == 1:
+            settings.values[key] = value[0]
+        return None if value is None else settings.token(key, vocabulary)
 
     bos, pad, start = map(special, ("bos_token_id", "pad_token_id", "decoder_start_token_id"))
     settings.values["eos_token_id"] = special("eos_token_id")
@@ -73,10 +74,10 @@ def read_profile(
         source_vocabulary=source,
         vocabulary=vocabulary,
         start_id=None if prompts else settings.token("decoder_start_token_id", vocabulary),
-        pad_id=tokenizer_pad_id if pad is None else pad,
+        pad_id=pad,
         max_positions=max_positions,
         defaults=_defaults(settings, prompts, vocabulary),
-        first_id=token("forced_bos_token_id"),
+        first_id=None if prompts else token("forced_bos_token_id"),
         last_id=token("forced_eos_token_id"),
         renormalize=settings.flag("renormalize_logits", False),
         task_prefixes=dict(task_prefixes or {}),

@@ -57,11 +57,21 @@ class JsonTokenizer(Tokenizer):
         self._tokenizer = _compiled(definition.decode())
         self.pad_id = self._tokenizer.token_to_id(pad_token) if pad_token else None
         added = self._tokenizer.get_added_tokens_decoder()
-        self._special = special = {i: token.content for i, token in added.items() if token.special}
+        self._special = {i for i, token in added.items() if token.special}
         self._unknown = self._tokenizer.token_to_id(unk_token)
-        names = [token.content for token in added.values()]
-        self.controls = ControlTokens(special.values(), names, chat.source if chat else "")
-        self._control_ids = set(map(self._tokenizer.token_to_id, self.controls.names))
+
+    @functools.cached_property
+    def controls(self) -> ControlTokens:
+        added = self._tokenizer.get_added_tokens_decoder().values()
+        named = self.chat.control_tokens if self.chat else ()
+        special = [token.content for token in added if token.special or token.content in named]
+        written = self.chat.own_words() if self.chat else ""
+        return ControlTokens(special, [token.content for token in added], written)
+
+    @functools.cached_property
+    def _control_ids(self) -> set[int]:
+        """But for the unknown token, which any text may have."""
+        return set(map(self._tokenizer.token_to_id, self.controls.names)) - {self._unknown}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return JsonTokenizer, (self._definition, self.chat, *self._settings().values())
@@ -91,7 +101,7 @@ class JsonTokenizer(Tokenizer):
         """The ids of literal texts that have a control token between each two."""
         if all(len(self.controls.split(text)) == 1 for text in parts[::2]):
             # A normaliser can still make a control token, as from full-width brackets.
-            ids, known = self._ids("".join(parts), whole), self._control_ids - {self._unknown}
+            ids, known = self._ids("".join(parts), whole), self._control_ids
             meant = [*self._ids("", whole), *map(self._tokenizer.token_to_id, parts[1::2])]
             if sum(i in known for i in ids) <= sum(i in known for i in meant):
                 return ids

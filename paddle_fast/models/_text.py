@@ -11,6 +11,8 @@ from typing import Any
 # Stands for an unknown token, and for bytes that are no character, or not yet one.
 REPLACEMENT = "\ufffd"
 
+_MOST_HELD = 64  # tokens that end in no whole character; so many will not become text
+
 # transformers' clean_up_tokenization_spaces takes the spaces out of these, in this order.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 _MAY_BECOME_SPACED = re.compile(r" [ 'nvr]*\Z")
@@ -101,7 +103,8 @@ class Detokenizer:
     def add(self, token: int, last: bool) -> str:
         self._held.append(token)
         text = self._gain(self._held)
-        if not last and (not text or text.endswith(REPLACEMENT)):
+        unfinished = text.endswith(REPLACEMENT) and not self._tokenizer.has_unknown([token])
+        if not last and (not text or (unfinished and len(self._held) < _MOST_HELD)):
             return ""
         self._shown, self._held = self._held, []
         return self._cleaned(text, last)

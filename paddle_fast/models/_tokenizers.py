@@ -21,38 +21,45 @@ from ._tokenizer_settings import TokenizerSettings, number_tokens
 class MarianTokenizer(Tokenizer):
     """A SentencePiece model for each language, whose pieces a vocab.json numbers."""
 
-    _TOKENS: Mapping[str, str] = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
-
     def __init__(
         self,
         folder: Path,
         added: Mapping[str, int] | None = None,
-        special: Collection[str] = tuple(_TOKENS.values()),
+        special: Collection[str] = ("</s>", "<unk>", "<pad>"),
         clean_up: bool = False,
+        end: str = "</s>",
+        unknown: str = "<unk>",
+        separate_vocabs: bool = True,
     ) -> None:
         self._source, self._target = (
             read_pieces(folder / f"{s}.spm") for s in ("source", "target")
         )
         self._ids, own = Config(folder / "vocab.json").values, folder / "target_vocab.json"
-        self._target_ids = Config(own).values if own.exists() else self._ids
-        if missing := {"</s>", "<unk>"} - set(self._ids):
-            raise ValueError(f"{folder / 'vocab.json'} lacks the token {missing.pop()}")
+        self._target_ids = Config(own).values if separate_vocabs and own.exists() else self._ids
         self._added = dict(
             added or {name: self._ids[name] for name in special if name in self._ids}
         )
+        if missing := {end, unknown} - set(self._added):
+            raise ValueError(f"{folder / 'vocab.json'} lacks the token {missing.pop()}")
         self._special, self.clean_up = sorted(special), clean_up
-        self.pad_id = self._ids.get("<pad>")
+        self._end, self._unknown, self.pad_id = end, unknown, self._ids.get("<pad>")
         pieces = {**self._added, **self._target_ids}
-        self._words = {i: piece for piece, i in pieces.items() if piece != "<unk>"}
+        self._words = {i: piece for piece, i in pieces.items() if piece != unknown}
 
     @classmethod
     def of_checkpoint(cls, folder: Path) -> MarianTokenizer:
         settings = TokenizerSettings(folder)
-        settings.assume(**cls._TOKENS)
+        settings.assume(eos_token="</s>", unk_token="<unk>", pad_token="<pad>")
         tokens = number_tokens(Config(folder / "vocab.json").values, settings.added([]))
-        added = {token["content"]: token["id"] for token in tokens}
-        special = [token["content"] for token in tokens if token["special"]]
-        return cls(folder, added, special, settings.flag("clean_up_tokenization_spaces", False))
+        return cls(
+            folder,
+            {token["content"]: token["id"] for token in tokens},
+            [token["content"] for token in tokens if token["special"]],
+            settings.flag("clean_up_tokenization_spaces", False),
+            settings.names().get("eos_token", "</s>"),
+            settings.names().get("unk_token", "<unk>"),
+            settings.flag("separate_vocabs", True),
+        )
 
     def _read(self, text: str, literal: bool, model: Any, ids: Mapping[str, int]) -> list[int]:
         whole = [word for word in self._added if not (literal and word in self._special)]
@@ -65,21 +72,21 @@ class MarianTokenizer(Tokenizer):
             language = re.match(r">>.*?<<", part, re.DOTALL)
             pieces = [language[0]] if language else []
             pieces += model.encode(part[language.end() if language else 0 :], out_type=str)
-            found += [ids.get(piece, self._ids["<unk>"]) for piece in pieces]
+            found += [ids.get(piece, self._added[self._unknown]) for piece in pieces]
         return found
 
     def encode(self, text: str, literal: bool = False) -> list[int]:
-        return [*self._read(text, literal, self._source, self._ids), self._ids["</s>"]]
+        return [*self._read(text, literal, self._source, self._ids), self._added[self._end]]
 
     def encode_output(self, text: str, literal: bool = False, whole: bool = False) -> list[int]:
         ids = self._read(text, literal, self._target, self._target_ids)
-        return [*ids, self._target_ids["</s>"]] if whole else ids
+        return [*ids, self._target_ids.get(self._end, self._added[self._end])] if whole else ids
 
     def has_unknown(self, ids: Sequence[int]) -> bool:
         return any(i not in self._words for i in ids)
 
     def lost_text(self, source: Sequence[int]) -> bool:
-        return self._ids["<unk>"] in source
+        return self._added[self._unknown] in source
 
     def spell(self, vocabulary: int) -> list[bytes]:
         return [self._words.get(i, "").replace(SPACE, " ").encode() for i in range(vocabulary)]
@@ -96,7 +103,7 @@ class MarianTokenizer(Tokenizer):
         for name, ids in [("vocab.json", self._ids), ("target_vocab.json", self._target_ids)]:
             (folder / name).write_text(json.dumps(ids))
         settings = {"added": self._added, "special": self._special, "clean_up": self.clean_up}
-        return {"kind": "marian", **settings}
+        return {"kind": "marian", **settings, "end": self._end, "unknown": self._unknown}
 
 
 def read_pieces(path: Path) -> Any:

@@ -89,8 +89,15 @@ def _spellings(role: str, config: RunConfig, words: list[str]) -> list[str]:
     return [word for word in [*sorted(spelt, key=words.index), *numbered] if word not in others]
 
 
-def _pad(words: list[str], config: RunConfig, source: Vocabulary, embedding: np.ndarray) -> str:
-    """Which of `words`, the last of which is BOS, training padded with."""
+def _pad(
+    found: list[str],
+    others: dict[str, str],
+    config: RunConfig,
+    source: Vocabulary,
+    embedding: np.ndarray,
+) -> str:
+    """Which of the `found` spellings, or else BOS, training padded with. `others` are by role."""
+    words = [*found, others["bos"]]
     ids = [source.words.index(word) for word in words]
     # Training leaves the pad's row at zero, unless the projection shares it.
     if zero := [index for index in ids if not embedding[index].any()]:
@@ -99,6 +106,9 @@ def _pad(words: list[str], config: RunConfig, source: Vocabulary, embedding: np.
         return words[0]
     if (stated := config.get("pad_idx", None)) in ids:
         return source.words[stated]
+    # Training with a pad token writes a vocabulary that opens in this order.
+    if source.words[:4] == [others["bos"], others["eos"], words[0], others["unk"]]:
+        return words[0]
     # The pad is embedded as zeros, so the choice changes the first step of every output.
     raise ValueError(
         f"{source.path} has {words[0]} on line {ids[0] + 1}, and the checkpoint does not show "
@@ -115,7 +125,7 @@ def special_ids(
     for role, usual in _USUAL.items():
         found = _spellings(role, config, source.words)
         if role == "pad" and not (config.get("pad_token", None) or "pad_idx" in config.given):
-            found = [_pad([*found, tokens["bos"]], config, source, embedding)]
+            found = [_pad(found, tokens, config, source, embedding)]
         if not found:
             raise ValueError(
                 f"{source.path} has no {usual[0]}; if no line is missing, name its {role} token "

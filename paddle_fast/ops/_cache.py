@@ -26,29 +26,32 @@ def make_entry(entry: Path) -> None:
             path.mkdir(0o755, exist_ok=True)
 
 
-def _is_open_to_others(path: Path) -> bool:
+def _why_open(path: Path, named: bool) -> str | None:
     found, home = path.stat(), os.path.expanduser("~")
     # Whoever owns this package or the home folder can run code here anyway.
     owners = [os.stat(own).st_uid for own in (__file__, home) if os.path.exists(own)]
-    if {found.st_uid, path.lstat().st_uid} - {0, os.geteuid(), *owners}:
-        return True
-    writers = stat.S_IWOTH | stat.S_IWGRP
+    if not named and (other := {found.st_uid, path.lstat().st_uid} - {0, os.geteuid(), *owners}):
+        return f"{path} belongs to the user {other.pop()}"
+    writers = stat.S_IWOTH if named else stat.S_IWOTH | stat.S_IWGRP
     with contextlib.suppress(KeyError):
         if path.group() == path.owner():  # Many systems give each user a group of their own.
             writers = stat.S_IWOTH
     # In a sticky folder, such as /tmp, nobody can replace another's files.
-    return bool(found.st_mode & writers and not found.st_mode & stat.S_ISVTX)
+    if found.st_mode & writers and not found.st_mode & stat.S_ISVTX:
+        return f"other users can write to {path}"
+    return None
 
 
 def require_private(entry: Path, names: Iterable[str] = ()) -> None:
     """Whoever can write to an entry, or put another in its place, can run code in this process.
 
-    To name the cache is to vouch for the folders above an entry.
+    To name the cache is to vouch for its owner, its group and the folders above an entry.
     """
-    above = [] if os.environ.get(_VARIABLE) else [entry.parent.parent, entry.parent]
+    named, home = bool(os.environ.get(_VARIABLE)), Path(os.path.expanduser("~"))
+    if home in entry.resolve().parents and not home.stat().st_mode & (stat.S_IXGRP | stat.S_IXOTH):
+        return  # Nobody else can enter.
+    above = [] if named else [entry.parent.parent, entry.parent]
     for path in [*above, entry, *(entry / name for name in names)]:
-        if _is_open_to_others(path):
-            raise RuntimeError(
-                f"other users can write to {path}, so no code is loaded from it; make it yours "
-                f"alone, or set {_VARIABLE} to a folder that is"
-            )
+        if reason := _why_open(path, named):
+            cure = "" if named else f", or name a cache that you trust in {_VARIABLE}"
+            raise RuntimeError(f"{reason}, so no code is loaded from it; make it yours alone{cure}")

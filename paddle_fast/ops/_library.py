@@ -101,6 +101,8 @@ def _stamp(library: Path) -> list[str]:
 
 def _why_unusable(library: Path) -> str | None:
     """The system's loader checks next to nothing, and a cut file would end the process."""
+    if os.path.isdir(library.parent) and not os.access(library.parent, os.X_OK):
+        return "is in a folder that is closed to this user"
     if not os.path.isfile(library):
         return "does not exist"
     if not all(map(os.path.isfile, _files(library))):
@@ -132,14 +134,23 @@ def _fill(entry: Path) -> None:
     shutil.rmtree(work)
 
 
-def build() -> Path:
-    """The op library for this Paddle and these sources, compiled unless the cache has it whole."""
+def _cached() -> Path:
+    """Where the op library for this Paddle and these sources belongs."""
     if not all(path.exists() for path in [*_SOURCES, _SETUP]):
         _require_interpreter()  # Freezing tools leave sources out.
     digests = map(_digests.of_file, [*_SOURCES, _SETUP, _core.library_path()])
     key = hashlib.sha256("".join(digests).encode()).hexdigest()[:16]
-    entry = _cache.folder() / f"{paddle_build()}-{key}"
-    library = entry / OP_LIBRARY
+    return _cache.folder() / f"{paddle_build()}-{key}" / OP_LIBRARY
+
+
+def is_built() -> bool:
+    return _why_unusable(_cached()) is None
+
+
+def build() -> Path:
+    """The cache's op library, compiled unless it is there and whole."""
+    library = _cached()
+    entry = library.parent
     if reason := _why_unusable(library):
         _require_interpreter()
         try:
@@ -169,6 +180,7 @@ def write_library(staged: Path) -> None:
 def copy_library(folder: Path) -> Path:
     """Puts the op library into `folder`, in the place of an earlier copy."""
     folder.mkdir(parents=True, exist_ok=True)
+    _replacing.remove_abandoned(folder)
     with _replacing.staging(folder) as staged:
         write_library(staged)
         _replacing.move_in(staged, folder, FILES if (folder / STAMP).exists() else (), STAMP)
