@@ -72,7 +72,7 @@ def test_pad_that_is_also_a_token(tmp_path, pad, used, clear, unclear):
     ragged, mask = [[used, used, 5], [used, 7]], [[1, 1, 1], [0, 1]]
     assert_as_alone(ours, theirs, [ragged[0], [7]], ragged, mask)
     with pytest.raises(ValueError, match=r"targets\[0\] ends with the id"):
-        ours.score([5, 6], [7, used, used])
+        ours.score([[5], [6]], [[7, used, used], [7, 8, 9]])
 
 
 def test_pad_of_the_tokenizer(tmp_path):

@@ -151,7 +151,7 @@ def seeds(chosen, rows):
 def test_scores_follow_from_tokens_cached_or_not(folder, drawn, sources, chosen):
     model, logits_of = build(folder, drawn)
     result = model.generate(sources, **chosen, **seeds(chosen, range(len(sources))))
-    # A random model writes the pad id, which would pass for padding if all had one length.
+    # A random model writes ids that would pass for padding if all targets had one length.
     uncached = model.score([*sources, [3]], [*(row[0] for row in result.sequences), []])
     for row, source in enumerate(sources):
         for k, made in enumerate(result.sequences[row]):

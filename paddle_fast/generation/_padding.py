@@ -81,12 +81,12 @@ def real_targets(
         bare = ids[: len(ids) - _run(np.array(ids[::-1]), pad)]
         real[i] = bare if bare and bare[-1] in ends else ids
     # A decoder-only model's tokenizer adds no end token, so nothing shows where its padding starts.
-    evened = profile.decoder_only and len(rows) > 1 and len(set(map(len, rows.values()))) == 1
-    for i, ids in real.items():
-        twice = len(ids) > 1 and ids[-1] == ids[-2] and ids[-1] in pads.named | pads.usual
-        if twice or (evened and ids[-1:] == [pad]):
-            raise ValueError(
-                f"targets[{i}] ends with the id {ids[-1]}, which may be padding or a token; give "
-                "the targets as strings, unpadded, or one to a call"
-            )
+    if profile.decoder_only and len(rows) > 1 and len(set(map(len, rows.values()))) == 1:
+        endings = [[pad], *([token, token] for token in pads.named | pads.usual)]
+        for i, ids in real.items():
+            if ids[-1:] in endings or ids[-2:] in endings:
+                raise ValueError(
+                    f"targets[{i}] ends with the id {ids[-1]}, which may be padding or a token; "
+                    "give the targets as strings, unpadded, or one to a call"
+                )
     return real
