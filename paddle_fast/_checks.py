@@ -104,9 +104,11 @@ def token_ids(name: str, value: Any, vocabulary: int, pad_id: int | None = None)
     ids = sequence(name, value)
     if all(type(token) is int and 0 <= token < vocabulary for token in ids):
         return ids  # Ten times as fast as naming each.
-    return [
-        pad_id
-        if pad_id is not None and token == pad_id
-        else integer(f"{name}[{i}]", token, 0, vocabulary - 1)
-        for i, token in enumerate(ids)
-    ]
+
+    def checked(i: int, token: Any) -> int:
+        low, high = (
+            (pad_id, pad_id) if pad_id is not None and token == pad_id else (0, vocabulary - 1)
+        )
+        return integer(f"{name}[{i}]", token, low, high)
+
+    return [checked(i, token) for i, token in enumerate(ids)]

@@ -14,7 +14,7 @@ import paddle
 from . import _checks, _ranks
 from ._names import right_name, unknown
 from ._tensors import to_tensor
-from .generation import _decoding, _inputs, _options, _stream
+from .generation import _decoding, _inputs, _options, _stream, _texts
 from .generation._conversation import Conversation
 from .generation._loaded import Loaded
 from .generation._own_loop import OwnLoop
@@ -110,17 +110,17 @@ class Model:
 
         With `add_special_tokens`, and for chat messages, the ids that `generate` reads as an input.
         """
-        tokenizer = _inputs.require_tokenizer(self._loaded.tokenizer, "it cannot encode text")
-        if _inputs.is_chat(text):
-            return _inputs.read_chat("text", text, tokenizer, split_special_tokens)
+        tokenizer = _texts.require_tokenizer(self._loaded.tokenizer, "it cannot encode text")
+        if _texts.is_chat(text):
+            return _texts.read_chat("text", text, tokenizer, split_special_tokens)
         as_input = _checks.flag("add_special_tokens", add_special_tokens)
-        literal = _inputs.is_literal(split_special_tokens, tokenizer.split_special_tokens)
+        literal = _texts.is_literal(split_special_tokens, tokenizer.split_special_tokens)
         read = tokenizer.encode if as_input else tokenizer.encode_output
         return read(_checks.text("text", text), literal)
 
     def decode(self, ids: Any, skip_special_tokens: bool = True) -> str:
         """The text of an output's ids."""
-        tokenizer = _inputs.require_tokenizer(self._loaded.tokenizer, "it cannot decode ids")
+        tokenizer = _texts.require_tokenizer(self._loaded.tokenizer, "it cannot decode ids")
         special = not _checks.flag("skip_special_tokens", skip_special_tokens)
         return tokenizer.decode(_checks.token_ids("ids", ids, 2**31), special=special)
 

@@ -193,3 +193,14 @@ def test_continuation_is_read_and_written_in_context(tmp_path, name):
     assert len(tokenizer.tokenize("is the")) < len(tokenizer.tokenize("is th"))
     e = tokenizer.convert_tokens_to_ids("e")
     assert ours.score("is th", "e") == ours.score("is th", [[e]])
+
+
+def test_code_of_the_folders_own_tokenizer_is_not_run(tmp_path):
+    t.save_model(tmp_path, "llama")
+    (tmp_path / "vocab.own").touch()
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    t.write(tmp_path, tokenizer_config=own)
+    with pytest.raises(ValueError, match=r"has no tokenizer.* add its tokenizer\.json"):
+        pf.load(tmp_path).generate("the")
+    assert not (tmp_path / "ran").exists()

@@ -15,8 +15,8 @@ import numpy as np
 from tqdm import tqdm
 
 from .. import _digests, _ranks
-from ..generation._inputs import require_tokenizer
 from ..generation._loaded import Loaded
+from ..generation._texts import require_tokenizer
 from ..ops import _collectives
 from . import _files
 from ._journal import Journal

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..generation import _inputs, _options
+from ..generation import _options, _texts
 
 if TYPE_CHECKING:
     from .._model import Model
@@ -26,7 +26,7 @@ def say(message: str) -> None:
 
 def _report(model: Model, text: str, made: Iterable[int], reasons: Iterable[Any]) -> None:
     """What was lost between the user's text and the ids of the reply."""
-    tokenizer = _inputs.require_tokenizer(model._loaded.tokenizer, "it cannot read text")
+    tokenizer = _texts.require_tokenizer(model._loaded.tokenizer, "it cannot read text")
     if tokenizer.lost_text(tokenizer.encode(text)):
         say("the model cannot read some characters of the prompt")
     if tokenizer.has_unknown(list(made)):
@@ -53,7 +53,7 @@ def reply(
 
     Several hypotheses cannot be streamed, so they are shown at the end.
     """
-    _inputs.require_tokenizer(model._loaded.tokenizer, "it cannot read text")
+    _texts.require_tokenizer(model._loaded.tokenizer, "it cannot read text")
     inputs = text if opening is None else [*opening, {"role": "user", "content": text}]
     search = _options.resolve(model._loaded.profile, options)
     if search.copies == search.fields["beams"] == 1:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..generation import _inputs, _options, _refill
+from ..generation import _options, _refill, _texts
 from ..generation._endings import finish_reason
 from ..generation._loaded import Loaded
 from ..ops import _core
@@ -48,10 +48,10 @@ def translate(
 ) -> Iterator[dict[int, Translation]]:
     """Yields the lines, by their numbers, as they finish. Blank lines stay blank."""
     profile = model.profile
-    tokenizer = _inputs.require_tokenizer(model.tokenizer, "it cannot read text")
+    tokenizer = _texts.require_tokenizer(model.tokenizer, "it cannot read text")
     options = {"num_return_sequences": 1, **options}
     search = _options.resolve(profile, options)
-    literal = _inputs.is_literal(options.get("split_special_tokens"), usual=True)
+    literal = _texts.is_literal(options.get("split_special_tokens"), usual=True)
 
     def read(name: str, line: str) -> list[int]:
         ids = tokenizer.encode(prefix + _core.check_text("SOURCE", name, line), literal)

@@ -10,7 +10,7 @@ from typing import Any
 from .. import _checks
 from ..models._json_tokenizer import JsonTokenizer
 from ..ops._calls import Decoded
-from . import _decoding, _inputs, _options, _results, _stream
+from . import _decoding, _options, _results, _stream, _texts
 from ._caches import Caches
 from ._loaded import Loaded
 
@@ -19,10 +19,10 @@ class Conversation:
     """Made by `Model.conversation`. A turn computes only the tokens that the cache lacks."""
 
     def __init__(self, model: Loaded, messages: Any) -> None:
-        reader = _inputs.require_tokenizer(model.tokenizer, "it cannot hold a conversation")
+        reader = _texts.require_tokenizer(model.tokenizer, "it cannot hold a conversation")
         if not (isinstance(reader, JsonTokenizer) and reader.chat and model.profile.decoder_only):
             raise ValueError("a conversation needs a decoder-only model with a chat template")
-        self.messages = _inputs.read_messages("messages", messages)
+        self.messages = _texts.read_messages("messages", messages)
         """The turns so far. They may be edited: the cache is kept as far as it still fits."""
         self._model = model
         self._caches: Caches | None = None

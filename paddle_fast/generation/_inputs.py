@@ -9,11 +9,11 @@ import numpy as np
 
 from .. import _checks
 from ..models._checkpoint import Profile
-from ..models._json_tokenizer import JsonTokenizer
 from ..models._packing import DTYPES
 from ..models._text import Tokenizer
 from ..ops import _core
 from ._padding import real_spans, real_targets
+from ._texts import is_chat, read_target, read_text
 
 _FORMS = "strings, lists of ids, or an integer tensor [batch, length]"
 
@@ -51,62 +51,6 @@ def _rows(name: str, value: Any) -> list[Any]:
     """One string, one flat list of ids or one list of messages is a batch of one."""
     rows = [value] if isinstance(value, str) else _checks.sequence(name, value)
     return [rows] if rows and isinstance(rows[0], int | np.integer | Mapping) else rows
-
-
-def require_tokenizer(tokenizer: Tokenizer | None, consequence: str) -> Tokenizer:
-    if tokenizer is None:
-        raise ValueError(
-            f"this model's folder has no tokenizer, so {consequence}; add its tokenizer.json or, "
-            "for a PaddleNLP model, name the vocabulary as vocab_file, or with --vocab-file"
-        )
-    return tokenizer
-
-
-def is_literal(split_special_tokens: Any, usual: bool) -> bool:
-    if split_special_tokens is None:
-        return usual
-    return _checks.flag("split_special_tokens", split_special_tokens)
-
-
-def read_messages(name: str, messages: Any) -> list[dict[str, Any]]:
-    rows = _checks.sequence(name, messages)
-    for i, message in enumerate(rows):
-        keys = message.keys() if isinstance(message, Mapping) else ()
-        if "role" not in keys or not ("content" in keys or "tool_calls" in keys):
-            raise TypeError(f"{name}[{i}] is {message!r}; a message has a 'role' and a 'content'")
-    return [dict(message) for message in rows]
-
-
-def _as_templates_expect(message: dict[str, Any]) -> dict[str, Any]:
-    """As in transformers, None is no value, and the reasoning goes by any of its names."""
-    given = {key: value for key, value in message.items() if value is not None}
-    for key in filter(given.__contains__, ("reasoning_content", "thinking", "reasoning")):
-        return {"thinking": given[key], **given, "reasoning_content": given[key]}
-    return given
-
-
-def is_chat(row: Any) -> bool:
-    return isinstance(row, list | tuple) and bool(row) and isinstance(row[0], Mapping)
-
-
-def read_chat(name: str, row: Any, tokenizer: Tokenizer | None, split: Any) -> list[int]:
-    reader = require_tokenizer(tokenizer, "inputs must be ids, not messages")
-    if not (isinstance(reader, JsonTokenizer) and reader.chat):
-        raise ValueError("this model's folder has no chat template, so it cannot read messages")
-    messages = list(map(_as_templates_expect, read_messages(name, row)))
-    prompt = _checks.text(name, _core.check_text("SOURCE", name, reader.chat.render(messages)))
-    reader.chat.report_left_out(messages, prompt)
-    if not is_literal(split, usual=True):
-        return reader.encode_output(prompt)
-    return reader.encode_parts(reader.controls.split_rendered(reader.chat.render, messages))
-
-
-def _read_text(name: str, row: Any, tokenizer: Tokenizer | None, split: Any) -> list[int]:
-    if is_chat(row):
-        return read_chat(name, row, tokenizer, split)
-    reader = require_tokenizer(tokenizer, "inputs must be ids, not text")
-    text = _checks.text(name, _core.check_text("SOURCE", name, row))
-    return reader.encode(text, is_literal(split, reader.split_special_tokens))
 
 
 def _with_hidden_pads(ids: np.ndarray, keep: np.ndarray, profile: Profile) -> np.ndarray:
@@ -151,17 +95,18 @@ def read_sources(
     rows = _rows("inputs", inputs)
     if mask is not None:
         return _masked_rows(rows, mask)
-    given = {}
+    given, spans, longest = {}, {}, _core.limit("SOURCE")
     for i, row in enumerate(rows):
         name = f"inputs[{i}]"
         if isinstance(row, str) or is_chat(row):
-            rows[i] = _read_text(name, row, tokenizer, split)
+            rows[i] = read_text(name, row, tokenizer, split)
+            if len(rows[i]) > longest:  # Before the other texts are tokenised.
+                _core.check_lengths("SOURCE", {name: len(rows[i])})
         else:
             rows[i] = _checks.token_ids(name, row, profile.source_vocabulary, profile.pad_id)
             given[i] = np.array(rows[i], np.int64)
-    spans = {i: slice(len(row)) for i, row in enumerate(rows)} | real_spans(
-        given, profile, tokenizer
-    )
+        spans[i] = slice(len(rows[i]))
+    spans |= real_spans(given, profile, tokenizer)
     _core.check_lengths("SOURCE", {f"inputs[{i}]": len(rows[i][at]) for i, at in spans.items()})
     ids = padded(rows, -1)
     return ids, _with_hidden_pads(ids, _kept(list(spans.values()), ids.shape[1]), profile)
@@ -211,7 +156,6 @@ def read_targets(
     split: Any,
 ) -> np.ndarray:
     """[batch, length], padded with -1, from a string or a list of ids for each prompt."""
-
     rows = _rows("targets", targets)
     given = {
         i: _checks.token_ids(f"targets[{i}]", row, profile.vocabulary, profile.pad_id)
@@ -223,12 +167,8 @@ def read_targets(
     def read(index: int, name: str, row: Any) -> list[int]:
         if index in real:
             return _checks.token_ids(name, real[index], profile.vocabulary)
-        reader = require_tokenizer(tokenizer, "targets must be ids, not text")
-        text = _checks.text(name, _core.check_text("OUTPUT", name, row))
-        literal = is_literal(split, reader.split_special_tokens)
-        if profile.decoder_only:
-            return reader.encode_after(prompts[index], text, literal)
-        return reader.encode_output(text, literal, whole=True)
+        prompt = prompts[index] if profile.decoder_only else None
+        return read_target(name, row, prompt, tokenizer, split)
 
     return _outputs("targets", rows, len(prompts), read)
 

@@ -13,7 +13,7 @@ from .._tensors import Portable, place_of, to_tensor
 from ..models._checkpoint import Profile
 from ..models._text import Tokenizer
 from ..ops._calls import Tensor
-from ._inputs import require_tokenizer
+from ._texts import require_tokenizer
 
 
 @dataclass(frozen=True, eq=False)

@@ -102,7 +102,12 @@ def _converted(settings: TokenizerSettings) -> Definition | None:
     """By transformers, for a class that is not described here."""
     import transformers
 
-    made = transformers.AutoTokenizer.from_pretrained(settings.path.parent, trust_remote_code=False)
+    try:
+        made = transformers.AutoTokenizer.from_pretrained(
+            settings.path.parent, trust_remote_code=False
+        )
+    except Exception:  # It may need the folder's own code. The model still takes ids.
+        return None
     settings.assume(**made.special_tokens_map)
     return json.loads(made.backend_tokenizer.to_str()) if made.is_fast else None
 
@@ -132,11 +137,8 @@ def _definition(name: str | None, settings: TokenizerSettings) -> Definition | N
 def _unknown_token(definition: Definition, settings: TokenizerSettings) -> str:
     """Some tokenizers that never need one give the role to a special token such as the end's."""
     model, special = definition["model"], {t["content"] for t in definition["added_tokens"]}
-    own = (
-        model.get("unk_token")
-        if model.get("unk_id") is None
-        else model["vocab"][model["unk_id"]][0]
-    )
+    index = model.get("unk_id")
+    own = model.get("unk_token") if index is None else model["vocab"][index][0]
     names = filter(None, [own, settings.names().get("unk_token")])
     return next((name for name in names if "unk" in name.lower() or name not in special), "<unk>")
 
