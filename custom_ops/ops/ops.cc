@@ -13,8 +13,14 @@
 #include <vector>
 
 #include "paddle/extension.h"
-#include "paddle/phi/core/dense_tensor.h"
 #include "paddle_fast.h"
+
+// With CUDA this header would ask for those of cuDNN and others, which a user may lack. The class
+// is the same either way.
+#pragma push_macro("PADDLE_WITH_CUDA")
+#undef PADDLE_WITH_CUDA
+#include "paddle/phi/core/dense_tensor.h"
+#pragma pop_macro("PADDLE_WITH_CUDA")
 
 // Paddle's libraries have it, but its wheels lack the header.
 namespace paddle {
