@@ -300,6 +300,7 @@ def test_refresh_packs_again(trained, monkeypatch):
     _weights.pack.assert_called_once()
 
 
+@pytest.mark.skipif(paddle.__version__ < "3", reason="its Embedding with a pad cannot be lazy")
 def test_parameters_that_are_initialised_late():
     with paddle.LazyGuard():
         model = pf.FasterDecoder(**tiny.ARGUMENTS, max_out_len=3)
