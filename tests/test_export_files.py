@@ -72,7 +72,7 @@ def test_full_disk_leaves_the_old_export(out, monkeypatch):
     """The tiny weights are smaller than the core, so only Paddle's writes meet the limit."""
 
     def save(*arguments, save=paddle.jit.save):
-        with files_limited_to(500_000):
+        with files_limited_to((out / "model.pdiparams").stat().st_size // 2):
             save(*arguments)
 
     monkeypatch.setattr(paddle.jit, "save", save)
