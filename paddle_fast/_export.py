@@ -59,13 +59,7 @@ class _Graph(paddle.nn.Layer):
 
 
 def _checked(model: Model, options: dict[str, Any]) -> _options.Search:
-    for name in (
-        "seed",
-        "prefix_ids",
-        "inputs_embeds",
-        "output_attentions",
-        "split_special_tokens",
-    ):
+    for name in (*_options.INPUTS, "inputs_embeds", "output_attentions"):
         if name in options:
             raise TypeError(f"{name} belongs to one call of generate, so it cannot be exported")
     search = _options.resolve(model._loaded.profile, options)

@@ -52,10 +52,11 @@ def translate(
     options = {"num_return_sequences": 1, **options}
     search = _options.resolve(profile, options)
     literal = _texts.is_literal(options.get("split_special_tokens"), usual=True)
+    check_length = _core.length_check("SOURCE")
 
     def read(name: str, line: str) -> list[int]:
         ids = tokenizer.encode(prefix + _core.check_text("SOURCE", name, line), literal)
-        _core.check_lengths("SOURCE", {name: len(ids)})
+        check_length(name, len(ids))
         if len(ids) > (profile.max_positions or len(ids)):
             raise ValueError(
                 f"{name} has {len(ids)} tokens; the model has positions for "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from ..models._packing import DTYPES, Slab
 from ..ops import _core
 from ..ops._calls import Plane
 from ._loaded import Loaded
-from ._passes import cache_floats, cache_shapes
+from ._passes import cache_shapes
 
 
 class Caches:
@@ -32,12 +33,7 @@ class Caches:
     def _zeros(self, capacity: int, place: Any) -> list[np.ndarray]:
         slab, shapes = Slab(), cache_shapes(self._description, self.batch, capacity)
         if isinstance(place, paddle.CPUPlace):
-            size = (
-                cache_floats(self._description)
-                * self.batch
-                * capacity
-                * DTYPES[self.dtype].itemsize
-            )
+            size = sum(map(math.prod, shapes)) * DTYPES[self.dtype].itemsize
             _core.check_memory(f"caches for {self.batch} row(s) of {capacity} tokens", size)
         try:
             return [slab.take(shape, DTYPES[self.dtype]) for shape in shapes]

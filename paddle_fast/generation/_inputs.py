@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,23 +53,20 @@ def _rows(name: str, value: Any) -> list[Any]:
     return [rows] if rows and isinstance(rows[0], int | np.integer | Mapping) else rows
 
 
-def _with_hidden_pads(ids: np.ndarray, keep: np.ndarray, profile: Profile) -> np.ndarray:
-    """PaddleNLP's models never attend to the pad id, wherever it is."""
-    hides = profile.rule != "hugging_face"
-    return (keep & (ids != profile.pad_id) if hides else keep).astype(np.int32)
-
-
-def _kept(spans: Sequence[slice], width: int) -> np.ndarray:
-    keep = np.zeros((len(spans), width), bool)
+def _mask_of(ids: np.ndarray, spans: Iterable[slice], profile: Profile) -> np.ndarray:
+    """1 within each row's span. PaddleNLP's models never attend to the pad id, wherever it is."""
+    keep = np.zeros(ids.shape, np.int32)
     for row, span in zip(keep, spans, strict=True):
-        row[span] = True
+        row[span] = 1
+    if profile.rule != "hugging_face":
+        keep[ids == profile.pad_id] = 0
     return keep
 
 
 def ragged(rows: Sequence[Sequence[int]], profile: Profile) -> tuple[np.ndarray, np.ndarray]:
     """For a tokenizer's ids, which have no padding."""
     ids = padded(rows, -1)
-    return ids, _with_hidden_pads(ids, ids != -1, profile)
+    return ids, _mask_of(ids, (slice(len(row)) for row in rows), profile)
 
 
 def _masked_rows(rows: list[Any], mask: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -83,7 +80,7 @@ def _masked_rows(rows: list[Any], mask: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def read_sources(
-    inputs: Any, mask: Any, profile: Profile, tokenizer: Tokenizer | None, split: Any = None
+    inputs: Any, mask: Any, profile: Profile, tokenizer: Tokenizer | None, split: Any
 ) -> tuple[np.ndarray, np.ndarray]:
     """ids and mask, both [batch, length]. `split` is the option split_special_tokens."""
     if hasattr(inputs, "shape") and _checks.array("inputs", inputs).dtype.kind not in "OU":
@@ -91,25 +88,25 @@ def read_sources(
         if mask is not None:
             return ids, _mask(mask, ids.shape)
         spans = real_spans(dict(enumerate(ids)), profile, tokenizer)
-        return ids, _with_hidden_pads(ids, _kept(list(spans.values()), ids.shape[1]), profile)
+        return ids, _mask_of(ids, spans.values(), profile)
     rows = _rows("inputs", inputs)
     if mask is not None:
         return _masked_rows(rows, mask)
-    given, spans, longest = {}, {}, _core.limit("SOURCE")
+    given, spans, check_length = {}, {}, _core.length_check("SOURCE")
     for i, row in enumerate(rows):
         name = f"inputs[{i}]"
         if isinstance(row, str) or is_chat(row):
             rows[i] = read_text(name, row, tokenizer, split)
-            if len(rows[i]) > longest:  # Before the other texts are tokenised.
-                _core.check_lengths("SOURCE", {name: len(rows[i])})
+            check_length(name, len(rows[i]))  # Before the other texts are tokenised.
         else:
             rows[i] = _checks.token_ids(name, row, profile.source_vocabulary, profile.pad_id)
             given[i] = np.array(rows[i], np.int64)
         spans[i] = slice(len(rows[i]))
-    spans |= real_spans(given, profile, tokenizer)
-    _core.check_lengths("SOURCE", {f"inputs[{i}]": len(rows[i][at]) for i, at in spans.items()})
+    for i, span in real_spans(given, profile, tokenizer).items():
+        check_length(f"inputs[{i}]", len(given[i][span]))
+        spans[i] = span
     ids = padded(rows, -1)
-    return ids, _with_hidden_pads(ids, _kept(list(spans.values()), ids.shape[1]), profile)
+    return ids, _mask_of(ids, spans.values(), profile)
 
 
 def read_embeddings(embeds: Any, mask: Any, profile: Profile) -> tuple[np.ndarray, np.ndarray]:
@@ -134,7 +131,9 @@ def _outputs(
 ) -> np.ndarray:
     _checks.one_for_each(name, rows, batch)
     ids = [read(i, f"{name}[{i}]", row) for i, row in enumerate(rows)]
-    _core.check_lengths("OUTPUT", {f"{name}[{i}]": len(row) for i, row in enumerate(ids)})
+    check_length = _core.length_check("OUTPUT")
+    for i, row in enumerate(ids):
+        check_length(f"{name}[{i}]", len(row))
     return padded(ids, -1)
 
 

@@ -13,7 +13,7 @@ from ..ops import _core
 from ._other_options import explain
 
 # These options shape the tensors of the call, not the fields of its request.
-_INPUTS = ("seed", "prefix_ids", "split_special_tokens")
+INPUTS = ("seed", "prefix_ids", "split_special_tokens")
 
 Words = Sequence[Sequence[int]]
 
@@ -50,7 +50,7 @@ def _plain(value: Any) -> Any:
 
 def check_names(profile: Profile, options: Mapping[str, Any]) -> None:
     """An option that we lack may be given only to switch it off."""
-    names, lacking = [*OPTIONS, *_INPUTS], ALL_LACKING if profile.decoder_only else LACKING
+    names, lacking = [*OPTIONS, *INPUTS], ALL_LACKING if profile.decoder_only else LACKING
     for name, value in options.items():
         switched_off = name in lacking and _plain(value) in (None, lacking[name].neutral)
         if name not in names and not switched_off:

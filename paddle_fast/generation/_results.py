@@ -83,10 +83,8 @@ def collect(
 
     lengths, tokenizer = decoded.lengths.numpy(), model.tokenizer
     sequences = trimmed(decoded.ids.numpy(), lengths)
-    prompts, returned = (
-        _decoding.prompts(model.profile, request.arrays),
-        request.search.fields["returned"],
-    )
+    prompts = _decoding.prompts(model.profile, request.arrays)
+    returned = request.search.fields["returned"]
     made = [(i // returned, prompts[i // returned], ids) for i, ids in enumerate(sequences)]
     reasons = [finish_reason(model, request.search, row, len(p), ids) for row, p, ids in made]
     return Generation(

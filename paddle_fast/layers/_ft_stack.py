@@ -138,12 +138,10 @@ class _Entries(LayerWeights):
         self._by_role[role] = root._parameters[f"w_{SLOTS[self._side].index(role)}"]
         return self._by_role[role]
 
-    def _stretch(self, role: str, start: int, size: int) -> Tensor:
-        return self._by_role[role].detach().reshape([-1])._slice(start, start + size)
-
     def _read(self, part: Part, expert: int) -> np.ndarray:
         size = part.size // (part.experts or 1)
-        return to_array(self._stretch(part.role, self._starts[part] + expert * size, size))
+        start = self._starts[part] + expert * size
+        return to_array(self._by_role[part.role].detach().reshape([-1])._slice(start, start + size))
 
     def _arrays(self) -> Mapping[str, np.ndarray]:
         return Pieces(self._by_name)

@@ -61,7 +61,8 @@ def _optimised(optimiser: Any, parameters_and_grads: Any, *_: Any, **__: Any) ->
 @untranslated
 def _computed_into(*_: Any, out: Any = None, **__: Any) -> None:
     if out is not None:
-        _tell(lambda watch, _start: watch.forget(), paddle.utils.flatten(out))
+        for tensor in paddle.utils.flatten(out):
+            _written(tensor)
 
 
 def _shared(*arguments: Any, **_: Any) -> None:

@@ -66,13 +66,14 @@ def describe(
         return d.matrix(name, width, vocabulary, transposed=True)
 
     if target_vocabulary:
-        tables = [table(size, own[0]), table(target_vocabulary, tied(stored, own[1], own[1], head))]
-        head = tied(stored, head, own[1]) if is_tied else head
+        target, output_name = tied(stored, own[1], head)
+        tables = [table(size, own[0]), table(target_vocabulary, target)]
+        head = output_name if is_tied else head
     elif is_tied:
-        *names, head = (tied(stored, name, shared, *own, head) for name in [*own, head])
+        _, *names, head = tied(stored, shared, *own, head)
         tables = [table(size, name) for name in names]
     else:
-        tables = [table(size, tied(stored, name, shared)) for name in own]
+        tables = [table(size, tied(stored, shared, name)[1]) for name in own]
     records = []
     for side, words in zip(SIDES, tables, strict=True):
         places, norm = positions(root + side)

@@ -65,8 +65,7 @@ LACKING = {
     "watermarking_config": Lacking(None),
 }
 # A model without an encoder also lacks these, which count its prompt.
-LACKING_FOR_PROMPTS = {"forced_bos_token_id": Lacking(None), "min_length": Lacking(0)}
-ALL_LACKING = LACKING | LACKING_FOR_PROMPTS
+ALL_LACKING = LACKING | {"forced_bos_token_id": Lacking(None), "min_length": Lacking(0)}
 
 
 @dataclass(frozen=True)

@@ -37,8 +37,7 @@ def read_torch_weights(config: Config) -> Mapping[str, np.ndarray]:
 
 def _refuse_windows(config: Config, max_positions: int | None) -> None:
     """transformers' cache applies such a key even to a family whose layers ignore it."""
-    keys = ("sliding_window", "attention_chunk_size") if "layer_types" not in config.values else ()
-    for key in keys:
+    for key in ("sliding_window", "attention_chunk_size"):
         if (window := config.get(key, None)) and window < (max_positions or window + 1):
             raise ValueError(
                 f"{config.name(key)} is {window}, but {config.get('model_type')} has no such "
@@ -55,7 +54,9 @@ def checkpoint(
     task_prefixes: Mapping[str, str] | None = None,
 ) -> Checkpoint:
     """A family's records, with the tokenizer and generation settings that lie beside `config`."""
-    if not any(fields.get("window") for _, fields in records):
+    if "layer_types" not in config.values and not any(
+        fields.get("window") for _, fields in records
+    ):
         _refuse_windows(config, max_positions)
     profile = read_profile(config, records, max_positions, task_prefixes)
     return Checkpoint(records, tensors, spare, profile, read_folder_tokenizer(config))

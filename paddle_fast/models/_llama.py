@@ -89,7 +89,7 @@ def decoder(config: Config, tensors: Mapping[str, np.ndarray], variant: Variant)
     root = stored(_FIRST_NORM, "model.").removesuffix(_FIRST_NORM)
     words, output = f"{root}embed_tokens.weight", stored("lm_head.weight", "")
     if config.flag("tie_word_embeddings", False):
-        words, output = (tied(tensors, name, words, output) for name in (words, output))
+        words, output = tied(tensors, words, output)
     table, head = (d.matrix(name, width, vocabulary, transposed=True) for name in (words, output))
 
     records = [

@@ -45,9 +45,9 @@ def check_buckets(name: str, buckets: int, reach: int) -> None:
 
 def scales_logits(config: Config) -> bool:
     """transformers 5 always writes tie_word_embeddings: true, and has another key for this."""
-    tied = config.flag("tie_word_embeddings", True)
+    is_tied = config.flag("tie_word_embeddings", True)
     switch = config.get("model_type", None) == _SWITCH  # It never reads that key.
-    return tied if switch else config.flag("scale_decoder_outputs", tied)
+    return is_tied if switch else config.flag("scale_decoder_outputs", is_tied)
 
 
 def task_prefixes(config: Config) -> dict[str, str]:
@@ -144,10 +144,10 @@ def _stack(config: Config, side: str, layers: int, table: d.Matrix) -> list[d.Re
 def describe(config: Config, stored: Mapping[str, np.ndarray]) -> list[d.Record]:
     width, vocabulary = config.size("d_model"), config.size("vocab_size")
     layers = config.size("num_layers")
-    is_tied = config.flag("tie_word_embeddings", True)
-    names = [*_EMBEDDINGS, _HEAD] if is_tied else _EMBEDDINGS
-    chosen = [tied(stored, name, *names) for name in _EMBEDDINGS[1:]]
-    chosen.append(tied(stored, _HEAD, *names) if is_tied else _HEAD)
+    if config.flag("tie_word_embeddings", True):
+        _, *chosen = tied(stored, *_EMBEDDINGS, _HEAD)
+    else:
+        _, *chosen = *tied(stored, *_EMBEDDINGS), _HEAD
     source, target, output = (d.matrix(name, width, vocabulary, transposed=True) for name in chosen)
     return [
         *_stack(config, "encoder", layers, source),

@@ -26,8 +26,8 @@ def _from_sentencepiece(path: Path, sentinels: list[str]) -> Definition:
     kinds = schema.ModelProto.SentencePiece
     is_bpe = model.trainer_spec.model_type == schema.TrainerSpec.BPE
     added = [
-        {"id": i, **added_token(piece.piece, piece.type == kinds.CONTROL, normalized=False)}
-        for i, piece in enumerate(model.pieces)
+        added_token(piece.piece, piece.type == kinds.CONTROL, normalized=False)
+        for piece in model.pieces
         if piece.type == kinds.CONTROL or (is_bpe and piece.type == kinds.USER_DEFINED)
     ]
     if is_bpe:
@@ -129,9 +129,9 @@ def _definition(name: str | None, settings: TokenizerSettings) -> Definition | N
     if kind and (stored or all((folder / file).exists() for file in kind.files)):
         return _by_class(kind, stored, settings)
     has_vocabulary = any(path for pattern in _VOCABULARIES for path in folder.glob(pattern))
-    if not kind and has_vocabulary and importlib.util.find_spec("transformers"):
-        return _converted(settings) or (stored and _as_stored(stored, settings))
-    return stored and _as_stored(stored, settings)
+    converts = not kind and has_vocabulary and importlib.util.find_spec("transformers")
+    converted = _converted(settings) if converts else None
+    return converted or (stored and _as_stored(stored, settings))
 
 
 def _unknown_token(definition: Definition, settings: TokenizerSettings) -> str:

@@ -81,12 +81,13 @@ def paddle_sign(config: Config, tensors: Mapping[str, np.ndarray]) -> str | None
     return next((sign for sign, present in signs.items() if present), None)
 
 
-def tied(tensors: Mapping[str, np.ndarray], own: str, *others: str) -> str:
-    """The name under which to read `own`, which the settings tie to the first of `others`.
+def tied(tensors: Mapping[str, np.ndarray], *names: str) -> list[str]:
+    """For each of the tensors that the settings tie together, the name under which to read it.
 
-    Tied tensors are saved under any of their names, or several. As in transformers, one that is
-    stored with values of its own keeps them.
+    They are saved under any of their names, or several, and the first of those counts. As in
+    transformers, one that is stored with values of its own keeps them.
     """
-    shared = next((name for name in [*others, own] if name in tensors), others[0])
-    differs = own != shared and own in tensors and not np.array_equal(tensors[own], tensors[shared])
-    return own if differs else shared
+    shared, *copies = [name for name in names if name in tensors] or names[:1]
+    values = tensors[shared] if copies else np.empty(0)
+    own = [name for name in copies if not np.array_equal(tensors[name], values)]
+    return [name if name in own else shared for name in names]

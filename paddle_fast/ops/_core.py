@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -109,15 +109,18 @@ def check_memory(what: str, size: int) -> None:
         )
 
 
-def check_lengths(kind: str, lengths: Mapping[str, int]) -> None:
-    """The core's limit on a SOURCE or an OUTPUT, for rows that are not yet padded into a tensor."""
+def length_check(kind: str) -> Callable[[str, int], None]:
+    """The core's limit on a SOURCE or an OUTPUT, for each named row before it joins a tensor."""
     most = limit(kind)
-    for name, length in lengths.items():
+
+    def check(name: str, length: int) -> None:
         if length > most:
             raise ValueError(
                 f"{name} has {length} tokens; the limit is {most}, which PADDLE_FAST_MAX_{kind} "
                 "raises"
             )
+
+    return check
 
 
 def check_text(kind: str, name: str, text: str) -> str:
