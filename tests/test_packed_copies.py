@@ -60,6 +60,14 @@ if paddle.__version__ >= "3":
     WRITES["out="] = paddle.no_grad()(
         lambda model, w: paddle.add(paddle.to_tensor(edited(w)), paddle.zeros_like(w), out=w)
     )
+    WRITES["out= of a method"] = paddle.no_grad()(
+        lambda model, w: paddle.to_tensor(edited(w)).clip(-99, 99, out=w)
+    )
+    WRITES["out= in linalg"] = paddle.no_grad()(
+        lambda model, w: paddle.linalg.matmul(
+            paddle.to_tensor(edited(w)), paddle.eye(w.shape[1]), out=w
+        )
+    )
     WRITES["set_"] = paddle.no_grad()(
         lambda model, w: paddle.zeros([1]).set_(w).__setitem__((0, 1), 50.0)
     )

@@ -74,7 +74,7 @@ class FusedLayer(nn.Layer):
         return self._weights.description, self._weights.tensors()
 
     def refresh(self) -> None:
-        """Makes the op's copies of the weights again, if it has any. Writes do that anyway."""
+        """Makes the op's copies of the weights again, if it has any, after an unreported write."""
         self._weights.forget()
         if self._weights.in_graph:
             self._model()

@@ -9,6 +9,7 @@ sample of each tensor catches native code that rewrites all of it, as a broadcas
 from __future__ import annotations
 
 import bisect
+import contextlib
 import copy
 import functools
 import inspect
@@ -102,6 +103,16 @@ _OBSERVED: list[tuple[Callable[..., None], Any, str]] = [
     (_lent, paddle.Tensor, "data_ptr"),
     (_lent, _Storage, "_ptr _share_cuda"),
 ]
+# Each has its own names for functions that take `out=`.
+_WITH_OUT = ("Tensor", "tensor", "linalg", "fft", "compat", "functional", "special")
+
+
+def _takes_out(member: Any) -> bool:
+    if inspect.isbuiltin(member):  # An op that is exported as it is shows no signature.
+        return not member.__name__.startswith("_")
+    with contextlib.suppress(ValueError):  # Nor does a method that is already observed.
+        return inspect.isfunction(member) and "out" in inspect.signature(member).parameters
+    return False
 
 
 @functools.cache
@@ -110,9 +121,13 @@ def _observe_paddle() -> None:
         for name in names.split():
             if hasattr(owner, name):
                 after(owner, name, observer)
-    for name, function in inspect.getmembers(paddle, inspect.isfunction):
-        if "out" in inspect.signature(function).parameters:
-            after(paddle, name, _computed_into)
+    for owner in [
+        paddle,
+        *(getattr(paddle, name, None) for name in _WITH_OUT),
+        paddle.nn.functional,
+    ]:
+        for name, _ in inspect.getmembers(owner, _takes_out):
+            after(owner, name, _computed_into)
 
 
 def owned(tensor: Tensor) -> Tensor:
