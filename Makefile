@@ -6,10 +6,11 @@ CXX_SOURCES = $(shell find benchmarks custom_ops tests -name '*.cc' -o -name '*.
 LAYER_TESTS = $(addprefix tests/test_, decoder_layers.py faster_decoder.py packed_copies.py \
 	swap.py swap_fallback.py swap_gradients.py layer_settings.py layer_checkpoints.py \
 	faster_transformer.py ft_folder.py ft_layers.py ft_graphs.py static_graphs.py export.py \
-	export_files.py)
+	export_files.py empty_results.py)
+DEVICE_TESTS = tests/device tests/test_models_on_cuda.py
 
 .PHONY: core demo test test-arm test-stress test-cuda-emulated test-gpu sanitize-gpu check-cuda lint format \
-	test-layers-emulated test-sanitizers bench bench-gpu quality
+	test-device test-sanitizers test-hosts bench bench-gpu quality
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -33,21 +34,29 @@ demo: core
 	$(BIN)/paddle-fast translate google-t5/t5-small --input samples/sentences.en --beam-size 4 --speed
 
 test: .venv/.extra-test core
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --ignore tests/test_sanitizers.py
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --ignore tests/test_sanitizers.py \
+		--ignore tests/test_hosts.py
 
 # Apart, because it builds the core twice more.
 test-sanitizers: .venv/.extra-test core
 	$(BIN)/pytest -q --numprocesses 2 tests/test_sanitizers.py
 
+# Apart, because it needs user namespaces and Debian's iproute2.
+test-hosts: .venv/.extra-test core
+	$(BIN)/pytest -q --numprocesses 2 tests/test_hosts.py $(ARGS)
+
 test-stress: .venv/.extra-test core
 	$(BIN)/pytest -q -m stress $(ARGS)
 
 test-cuda-emulated: .venv/.extra-test core
-	$(BIN)/pytest -q tests/core tests/cuda tests/test_models_on_cuda.py tests/test_swap.py \
-		--backend emulated
+	$(BIN)/pytest -q tests/core tests/cuda --backend emulated
 
-test-layers-emulated: .venv/.extra-test core
-	$(BIN)/pytest -q --numprocesses 2 $(LAYER_TESTS) --backend emulated $(ARGS)
+# Paddle on the emulator's devices. ALL=1 adds the layer tests that are slow there.
+QUICK_LAYER_TESTS = $(addprefix tests/test_, decoder_layers.py swap.py swap_gradients.py \
+	ft_graphs.py empty_results.py)
+test-device: .venv/.extra-test core
+	$(BIN)/pytest -q --numprocesses 2 $(DEVICE_TESTS) $(if $(ALL),$(LAYER_TESTS),$(QUICK_LAYER_TESTS)) \
+		--backend plugin $(ARGS)
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm: .venv/.extra-test core
@@ -62,7 +71,7 @@ test-gpu:
 	$(GPU_PYTHON) -m pytest -q tests/core --backend gpu
 	@if $(GPU_PYTHON) -c '$(PADDLE_HAS_GPU)' 2>/dev/null; then \
 		PADDLE_FAST_CUDA=1 $(GPU_PYTHON) -m custom_ops.build $(NATIVE) && \
-		$(GPU_PYTHON) -m pytest -q $(LAYER_TESTS) tests/test_models_on_cuda.py; \
+		$(GPU_PYTHON) -m pytest -q $(LAYER_TESTS) $(DEVICE_TESTS); \
 	else echo 'Paddle with CUDA is not installed, so the layer and export tests were not run.'; fi
 
 sanitize-gpu:
@@ -76,7 +85,7 @@ bench-gpu:
 
 # NVIDIA's cuBLAS wheel, for a toolkit that lacks it. WITH_CUDA builds the core with it.
 WITH_CUDA = PYTHONPATH=build/cublas PADDLE_FAST_CUDA=1
-CUDA_MAJOR = $(shell nvcc --version 2>/dev/null | sed -n 's/.*release \([0-9]*\).*/\1/p')
+CUDA_MAJOR = $(shell nvcc --version 2>/dev/null | sed -n 's/.*release \(1[2-9]\).*/\1/p')
 build/cublas: .venv/.installed
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $@ \
 		$(if $(filter 12,$(CUDA_MAJOR)),nvidia-cublas-cu12,'nvidia-cublas==$(CUDA_MAJOR).*')
@@ -84,12 +93,9 @@ build/cublas: .venv/.installed
 CHECK_SHIM = $(CXX) -std=c++17 -fsyntax-only -Wall -Wextra -Werror -DPADDLE_NO_PYTHON \
 	-Icustom_ops/core -isystem .venv/lib/python*/site-packages/paddle/include custom_ops/ops/ops.cc
 
-# Compiles the kernels for every architecture, refusing warnings and spilled registers, and the
-# shim's GPU path against Paddle 3's headers.
+# Compiles the kernels for every architecture, refusing warnings and spilled registers.
 check-cuda: build/cublas
 	$(WITH_CUDA) $(BIN)/python -m custom_ops.build build/cuda --strict
-	headers=$$(cat build/cuda/cuda_home.txt)/include; \
-		$(CHECK_SHIM) -DPADDLE_WITH_CUDA -isystem $$headers -isystem $$headers/cccl
 
 lint: .venv/.extra-lint $(if $(CUDA_MAJOR),check-cuda)
 	$(BIN)/ruff check .

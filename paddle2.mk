@@ -2,13 +2,16 @@
 # The GPU build of Paddle runs them on the CPU where there is no GPU. It needs Python 3.10 to 3.12.
 # Where there is nvcc, the core and the ops are built with CUDA.
 PADDLE2_TESTS = $(LAYER_TESTS) $(addprefix tests/test_, load.py samples.py against_paddlenlp.py \
-	paddlenlp_samples.py gpu_build.py)
+	paddlenlp_samples.py gpu_build.py nvidia_wheels.py doctor_trials.py)
 
-.PHONY: test-paddle2
+# The gpu extra adds cuDNN and cuBLAS, 1.8 GB that only a machine with a GPU can use.
+PADDLE2 = $(if $(shell command -v nvidia-smi),--editable '.[gpu]',paddlepaddle-gpu==2.6.2)
+
+.PHONY: test-paddle2 test-paddle2-quick
 
 .venv-paddle2/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-paddle2
-	.venv-paddle2/bin/pip install --quiet --editable '.[gpu,paddlenlp]' hypothesis pytest
+	.venv-paddle2/bin/pip install --quiet --editable '.[paddlenlp]' $(PADDLE2) hypothesis pytest
 	touch $@
 
 test-paddle2: .venv-paddle2/.installed $(if $(CUDA_MAJOR),build/cublas)
@@ -16,3 +19,7 @@ test-paddle2: .venv-paddle2/.installed $(if $(CUDA_MAJOR),build/cublas)
 	@# The tests that need PaddleNLP would be skipped if it did not import.
 	.venv-paddle2/bin/python -c 'import zlib, paddlenlp'
 	.venv-paddle2/bin/pytest -q --disable-warnings $(PADDLE2_TESTS) $(ARGS)
+
+test-paddle2-quick: PADDLE2_TESTS = $(addprefix tests/test_, gpu_build.py nvidia_wheels.py \
+	empty_results.py decoder_layers.py swap.py export.py against_paddlenlp.py)
+test-paddle2-quick: test-paddle2

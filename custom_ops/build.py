@@ -17,12 +17,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from .toolkit import NoToolkit, Toolkit, find_toolkit
+from .toolkit import NoToolkit, Toolkit, find_toolkit, first_error
 
 SOURCES = Path(__file__).resolve().parent
 OBJECTS = SOURCES.parent / "build" / "objects"
 LIBRARY = "libpaddle_fast_core.so"
-CUDA_HOME = "cuda_home.txt"  # Tells the shim's build where CUDA's headers are.
+NO_CUDA = "no_cuda.txt"  # Why the back end was left out, since pip hides what a build prints.
+PADDLE_2_LIBRARIES = ["libcublasLt.so.11", "libcublas.so.11", "libcudnn.so.8"]
 WARNINGS = ["-Wall", "-Wextra"]
 
 # By machine, beyond the portable one.
@@ -133,9 +134,9 @@ def cuda_units(toolkit: Toolkit) -> list[Unit]:
     targets = [f"-gencode=arch=compute_{name},code=sm_{name}" for name in toolkit.architectures]
     targets.append("-gencode=arch=compute_{0},code=compute_{0}".format(toolkit.architectures[-1]))
     host = ",".join(["-fPIC", "-fvisibility=hidden", *WARNINGS])
-    device = [toolkit.nvcc, "-ccbin", compiler()[-1], "-std=c++17", "-O3", f"-I{SOURCES}", *targets]
-    device += ["-Xcompiler", host, "-Xptxas", "-v", "-Wno-deprecated-gpu-targets"]
-    headers = [f"-isystem{toolkit.root / 'include'}", f"-isystem{toolkit.cublas_headers}"]
+    device = [toolkit.nvcc, "-ccbin", toolkit.host_compiler, "-std=c++17", "-O3", f"-I{SOURCES}"]
+    device += [*targets, "-Xcompiler", host, "-Xptxas", "-v", "-Wno-deprecated-gpu-targets"]
+    headers = [f"-isystem{folder}" for folder in toolkit.headers]
     plain = cpp_command([*headers, f'-DPF_CUBLAS_PATH="{toolkit.cublas}"'])
     return [Unit(s, tuple(device) if s.suffix == ".cu" else plain) for s in cuda_sources()]
 
@@ -175,6 +176,16 @@ def build_with_cuda(output: Path, toolkit: Toolkit) -> list[Unit]:
     return units
 
 
+def link_aliases(folder: Path) -> None:
+    """For ops/_nvidia_wheels.py: libraries that only pass each symbol on to a versioned one."""
+    for versioned in PADDLE_2_LIBRARIES:
+        name = versioned.rpartition(".")[0]
+        partial = folder / f"{name}.{os.getpid()}.partial"
+        options = ["-shared", "-nostdlib", f"-Wl,-soname,{name},--filter,{versioned}"]
+        run([*compiler(), *options, "-x", "c++", os.devnull, "-o", str(partial)])
+        partial.replace(folder / f"{versioned}.alias")
+
+
 def build(folder: Path, strict: bool = False) -> str:
     """Fills `folder` with the core and the op shim's sources, and says what was built.
 
@@ -183,20 +194,22 @@ def build(folder: Path, strict: bool = False) -> str:
     wanted = os.environ.get("PADDLE_FAST_CUDA")
     try:
         if wanted == "0":
-            raise NoToolkit("PADDLE_FAST_CUDA is 0")
-        toolkit = find_toolkit()
+            raise NoToolkit("PADDLE_FAST_CUDA was 0")
+        toolkit = find_toolkit(compiler()[-1])
         units = build_with_cuda(folder / LIBRARY, toolkit)
         cuda = f"and the CUDA {toolkit.version} back end (sm_{', sm_'.join(toolkit.architectures)})"
-        (folder / CUDA_HOME).write_text(str(toolkit.root))
+        (folder / NO_CUDA).unlink(missing_ok=True)
     except (NoToolkit, BuildError) as error:
         if wanted == "1" or (strict and isinstance(error, BuildError)):
             raise BuildError(str(error)) from None
         units = cpu_units(with_cuda=False)
         link(units, folder / LIBRARY, [])
         cuda = f"without CUDA: {error}"
-        (folder / CUDA_HOME).unlink(missing_ok=True)
+        failed = f"its CUDA sources did not compile ({first_error(str(error))})"
+        (folder / NO_CUDA).write_text(failed if isinstance(error, BuildError) else str(error))
     if strict:
         refuse_warnings(units)
+    link_aliases(folder)
     for source in [SOURCES / "core" / "paddle_fast.h", *SOURCES.glob("ops/*")]:
         shutil.copyfile(source, folder / source.name)
     return f"paddle_fast: built the CPU back end ({', '.join(instruction_sets())}) {cuda}"

@@ -10,6 +10,7 @@ import importlib.util
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from .ops._nvidia_wheels import offer_to_paddle as _offer_to_paddle
 from .ops._saved_graphs import watch_loaders as _watch_loaders
 
 if TYPE_CHECKING:
@@ -88,6 +89,7 @@ _NO_PADDLE = (
 
 if importlib.util.find_spec("paddle") is None:
     warnings.warn(_NO_PADDLE, stacklevel=2)
+_offer_to_paddle()
 _watch_loaders()
 
 

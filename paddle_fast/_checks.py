@@ -69,9 +69,25 @@ def choice(name: str, value: _T, choices: Collection[Any]) -> _T:
     return value
 
 
+def _on_host(value: Any) -> Any:
+    """An array for a tensor of Paddle's, whose own conversions may not wait for its device."""
+    if not hasattr(value, "place"):
+        return value
+    from ._devices import download  # Nothing else here needs Paddle.
+
+    return download(value)
+
+
+def plain(value: Any) -> Any:
+    """Python's numbers and lists, from arrays and tensors at any depth."""
+    if hasattr(value, "tolist"):
+        return _on_host(value).tolist()
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
 def sequence(name: str, value: Any) -> list[Any]:
     """A list, tuple, array or tensor, as a list."""
-    listed = value.tolist() if hasattr(value, "tolist") else value
+    listed = plain(value) if hasattr(value, "tolist") else value
     if not isinstance(listed, list | tuple):
         raise TypeError(f"{name} is {value!r}; it must be a list")
     return list(listed)
@@ -91,10 +107,12 @@ def from_paddle(found: np.ndarray) -> np.ndarray:
 
 def array(name: str, value: Any) -> np.ndarray:
     """A tensor, an array or nested lists, as an array."""
+    if hasattr(value, "place"):
+        return from_paddle(_on_host(value))
     if hasattr(value, "numpy"):
         return from_paddle(value.numpy())
     try:
-        return np.asarray(value)
+        return np.asarray([*map(_on_host, value)] if isinstance(value, list | tuple) else value)
     except ValueError:
         raise ValueError(f"the rows of {name} differ in length; pad them") from None
 

@@ -99,7 +99,7 @@ def _run_export(arguments: argparse.Namespace) -> None:
 
 
 def _run_doctor(arguments: argparse.Namespace) -> None:
-    if failed := _doctor.examine():
+    if failed := _doctor.examine(arguments.gpu):
         raise RuntimeError(f"there are problems with: {', '.join(failed)}")
 
 
@@ -147,6 +147,8 @@ def _parser() -> argparse.ArgumentParser:
 
     doctor = commands.add_parser("doctor", help="check the installation, and name each cure")
     doctor.set_defaults(run=_run_doctor)
+    add = doctor.add_argument
+    add("--gpu", action="store_true", help="also check the GPU's answers, and report its speeds")
 
     build = commands.add_parser("build", help="compile the op library and print its path")
     build.set_defaults(run=_run_build)

@@ -9,9 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import paddle
+import numpy as np
 
 from . import _checks, _ranks
+from ._devices import download, is_cpu, name_of
 from ._names import right_name, unknown
 from ._tensors import to_tensor
 from .generation import _decoding, _inputs, _options, _stream, _texts
@@ -24,8 +25,8 @@ from .models._exported import MANIFEST, Exported
 from .models._locate import find_model, read_checkpoint, refuse_settings
 from .models._packing import PRECISIONS, check_names, pack
 from .models._split import Pieces, share
-from .ops import _library
-from .ops._calls import Tensor
+from .ops import _core, _library
+from .ops._calls import Tensor, fingerprint
 
 
 class Model:
@@ -97,7 +98,7 @@ class Model:
         prompts = _decoding.prompts(model.profile, arrays)
         ids = _inputs.read_targets(targets, prompts, model.profile, model.tokenizer, split)
         values, _ = _decoding.score(model, arrays, ids[:, None])
-        return trimmed(values.numpy(), (ids != -1).sum(1))
+        return trimmed(download(values), (ids != -1).sum(1))
 
     def encode(
         self,
@@ -177,6 +178,7 @@ def load(
             raise TypeError(unknown("load", key, own))
     settings.update(vocab_file=vocab_file, src_vocab=src_vocab, trg_vocab=trg_vocab)
     settings = {key: value for key, value in settings.items() if value is not None}
+    _require_usable(place)
     folder = find_model(name)
     if (folder / MANIFEST).exists():
         refuse_settings(folder, settings)
@@ -195,12 +197,23 @@ def load(
     if split.world > 1:
         split = _ranks.connect(split, place, precision=precision, model=description)
         description, weights = serialise(share(checkpoint.records, split), byte_inputs=dynamic)
-    on_gpu = not isinstance(place, paddle.CPUPlace)
-    stored = "16-bit" if precision == "auto" and on_gpu else precision.removesuffix("_dynamic")
+    halved = precision == "auto" and not is_cpu(place)
+    stored = "16-bit" if halved else precision.removesuffix("_dynamic")
     arrays = pack(weights, Pieces(checkpoint.tensors), stored)
     tensors = [to_tensor(array, place) for array in arrays]
     profile = replace(checkpoint.profile, split=split.world > 1)
     return Model(Loaded(description, tensors, profile, checkpoint.tokenizer, precision, threads))
+
+
+def _require_usable(place: Any) -> None:
+    """Runs one small op, so that a GPU that cannot be used is known before a model is fetched."""
+    if is_cpu(place):
+        return
+    try:
+        download(fingerprint([to_tensor(np.zeros(1, np.float32), place)], whole=False)[0])
+    except (ValueError, RuntimeError) as error:
+        cause = _core.why_no_cuda() if "built without CUDA" in str(error) else error
+        raise type(error)(f"device is {name_of(place)!r}, but {cause}") from None
 
 
 def _load_exported(folder: Path, precision: str, place: Any, threads: int | None) -> Loaded:

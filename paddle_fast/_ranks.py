@@ -6,11 +6,10 @@ import os
 from dataclasses import replace
 from typing import Any
 
-import paddle
 import paddle.distributed as dist
 
 from . import _checks
-from ._tensors import find_place
+from ._devices import find_place, is_cpu
 from .models._split import WHOLE, Split
 from .ops import _collectives, _core
 
@@ -24,6 +23,7 @@ def join() -> tuple[int, int]:
     if dist.get_world_size() > 1:
         if not dist.is_initialized():
             dist.init_parallel_env()
+        _collectives.connect_lifelines()  # Before anything that can fail on one machine alone.
         # Ranks on one machine share its cores.
         share = int(_core.describe()["threads"]) // int(os.environ.get("PADDLE_LOCAL_SIZE", 1))
         os.environ.setdefault("PADDLE_FAST_THREADS", str(max(share, 1)))
@@ -57,7 +57,7 @@ def connect(split: Split, place: Any, **facts: Any) -> Split:
     """
     if split.world == 1:
         return split
-    on_cpu = isinstance(place, paddle.CPUPlace)
+    on_cpu = is_cpu(place)
     # Every rank runs the search, and they stay in step only if they round alike.
     arithmetic = _core.describe()["isa"] if on_cpu else "gpu"
     sizes = {"the number of tensor ranks": split.tensor, "the instruction set": arithmetic}

@@ -3,44 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 
+from ._devices import download, find_place, is_cpu, name_of, place_of
 from .models._packing import DTYPES, STORED_DTYPES, Slab
 from .ops._calls import Tensor
 
 _TENSORS = (paddle.Tensor, paddle.static.Variable)
 
 
-def find_place(device: str | None) -> Any:
-    """Paddle's current device unless one is named."""
-    name = paddle.get_device() if device is None else device
-    match = re.fullmatch(r"cpu|gpu(?::(\d+))?", name) if isinstance(name, str) else None
-    if match is None:
-        raise ValueError(f"device is {name!r}; it must be 'cpu', 'gpu' or 'gpu:N'")
-    if name == "cpu":
-        return paddle.CPUPlace()
-    if not paddle.is_compiled_with_cuda():
-        raise ValueError(f"device is {name!r}, but this Paddle has no CUDA; use paddlepaddle-gpu")
-    index, count = int(match[1] or 0), paddle.device.cuda.device_count()
-    if index >= count:
-        raise ValueError(f"device is {name!r}, but Paddle sees {count} GPU(s)")
-    return paddle.CUDAPlace(index)
-
-
 def to_tensor(array: np.ndarray, place: Any) -> Tensor:
     """An eager tensor, even while a graph is being built. On the CPU it shares the memory."""
     if array.dtype == DTYPES["bfloat16"]:
         array = array.view(np.uint16)  # Paddle's stand-in for it.
-    on_cpu = isinstance(place, paddle.CPUPlace)
     # After enable_static there is no tracer, and making a tensor without one ends the process.
     has_tracer = paddle.base.framework._dygraph_tracer() is not None
     with contextlib.nullcontext() if has_tracer else paddle.base.dygraph.guard():
-        return paddle.base.core.eager.Tensor(value=array, place=place, zero_copy=on_cpu)
+        return paddle.base.core.eager.Tensor(value=array, place=place, zero_copy=is_cpu(place))
 
 
 def require_eager_mode(action: str, otherwise: str) -> None:
@@ -54,7 +37,7 @@ def constant(array: np.ndarray, like: Tensor) -> Tensor:
 
 
 def to_array(tensor: Tensor) -> np.ndarray:
-    array = tensor.numpy()
+    array = download(tensor)
     return array.view(DTYPES["bfloat16"]) if tensor.dtype == paddle.bfloat16 else array
 
 
@@ -68,8 +51,7 @@ class Portable:
         self._tensors = tensors
 
     def __reduce__(self) -> tuple[Any, ...]:
-        place = self._tensors[0].place
-        device = f"gpu:{place.gpu_device_id()}" if place.is_gpu_place() else "cpu"
+        device = name_of(place_of(self._tensors[0]))
         return _unpickled, ([to_array(tensor) for tensor in self._tensors], device)
 
 
@@ -96,11 +78,6 @@ def dtype_name(tensor: Tensor) -> str:
     return next(name for name in STORED_DTYPES if tensor.dtype == getattr(paddle, name))
 
 
-def place_of(tensor: Tensor) -> Any:
-    place = tensor.place
-    return paddle.CUDAPlace(place.gpu_device_id()) if place.is_gpu_place() else paddle.CPUPlace()
-
-
 def is_tensor(value: Any) -> bool:
     """Eager, or in either kind of static graph."""
     return isinstance(value, _TENSORS) or paddle.is_tensor(value)
@@ -117,11 +94,21 @@ def may_equal(shape: Sequence[Any], other: Sequence[Any]) -> bool:
     return len(shape) == len(other) and all(a == b or -1 in (a, b) for a, b in sizes)
 
 
-def zeros(shape: list[Any], like: Tensor) -> Tensor:
-    """With the dtype of `like` and on its device, which need not be Paddle's current one."""
+def zeros(shape: list[Any], like: Tensor, beside: Tensor | None = None) -> Tensor:
+    """With the dtype of `like`, on the device of `beside` or else of `like`."""
     if paddle.in_dynamic_mode():
-        return paddle._C_ops.full(shape, 0.0, like.dtype, place_of(like))
+        return paddle._C_ops.full(
+            shape, 0.0, like.dtype, place_of(like if beside is None else beside)
+        )
     return paddle.zeros(shape, like.dtype)
+
+
+def moved(tensors: Sequence[Tensor], beside: Tensor) -> Sequence[Tensor]:
+    """Tensors of one device on that of `beside`, unless autograd or a graph follows them."""
+    if not (tensors and paddle.in_dynamic_mode()) or tensors[0].place._equals(beside.place):
+        return tensors
+    place = place_of(beside)
+    return [to_tensor(to_array(t), place) if t.stop_gradient else t for t in tensors]
 
 
 def without_gradient(tensor: Tensor) -> Tensor:

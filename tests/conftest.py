@@ -1,15 +1,15 @@
 import pytest
 
 from . import tiny
-from .cuda.libraries import bridge_paddle
+from .device import plugin
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--backend",
-        choices=["cpu", "neon", "emulated", "gpu"],
+        choices=["cpu", "neon", "emulated", "plugin", "gpu"],
         default="cpu",
-        help="where the tests in tests/core run; emulated takes Paddle's ops there too",
+        help="where the tests in tests/core run; plugin gives Paddle the emulator's devices",
     )
     parser.addoption(
         "--sanitizer", help="set by tests/core/sanitizers.py for the run that it starts"
@@ -17,16 +17,16 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if config.getoption("backend") == "emulated":
-        bridge_paddle()
+    if config.getoption("backend") == "plugin":
+        plugin.install()
 
 
 @pytest.fixture
-def on_cuda(request):
+def on_cuda():
     """Whether Paddle's ops compute with the CUDA back end."""
     import paddle
 
-    return request.config.getoption("backend") == "emulated" or paddle.get_device() != "cpu"
+    return paddle.get_device() != "cpu"
 
 
 @pytest.fixture

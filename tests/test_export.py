@@ -38,8 +38,10 @@ results = [[[t.tolist() for t in layer(*map(paddle.to_tensor, b.values()))] for 
 for optimise in (True, False):
     config = inference.Config(str(graph), str(folder / "model.pdiparams"))
     config.switch_ir_optim(optimise)
-    if paddle.get_device() != "cpu":
+    if paddle.get_device() == "gpu:0":
         config.enable_use_gpu(64, 0)
+    elif paddle.get_device() != "cpu":
+        config.enable_custom_device("emulated", 0)
     predictor = inference.create_predictor(config)
     results.append([])
     for batch in batches:

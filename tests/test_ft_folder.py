@@ -180,4 +180,4 @@ def test_casts_reach_every_entry(tmp_path):
             weights.to_cuda()
     else:
         weights.to_cuda()
-        assert all(entry.place.is_gpu_place() for entry in weights.w)
+        assert all(not entry.place.is_cpu_place() for entry in weights.w)

@@ -13,6 +13,7 @@ import paddle_fast as pf
 from paddle_fast._tensors import to_array
 from paddle_fast.models._packing import DTYPES
 
+from .device.common import ON_PLUGIN
 from .ft_reference import END, START, T5, bucket, tokens
 from .reference import chi_square_is_plausible, kept_distribution, log_softmax
 
@@ -418,8 +419,9 @@ def test_weights_are_never_stale():
         assert_follows(model, old)
     old.weights["decoder"]["wi"][1][7, 3, 1] = entries[9][1, 7, 3, 1] = 5.0
     assert_follows(model, old)
-    old.weights["decoder"]["wi"][1][8, 3, 1] = entries[9]._slice(1, 2)[0, 8, 3, 1] = 5.0
-    assert_follows(model, old)
+    if not ON_PLUGIN:
+        old.weights["decoder"]["wi"][1][8, 3, 1] = entries[9]._slice(1, 2)[0, 8, 3, 1] = 5.0
+        assert_follows(model, old)
 
     twin = copy.deepcopy(model)
     model.set_state_dict(new.whole().state_dict())

@@ -20,8 +20,11 @@ from . import tiny
 def test_gpu_ops_build_link_and_load(tiny_folder):
     assert _core.describe()["cuda"] == "1"
     library = _library.build()
-    # paddle::Tensor::stream(), which only the GPU path calls.
-    assert b"_ZNK6paddle6Tensor6streamEv" in library.read_bytes()
+    # phi::GPUContext::stream() is a weak symbol, so no linker would miss it.
+    stream = "_ZNK3phi10GPUContext6streamEv"
+    assert stream.encode() in library.read_bytes() and hasattr(ctypes.CDLL(library), stream)
+    # This Paddle's DenseTensor is larger than its headers show, so a constructor would overflow.
+    assert b"_ZN3phi11DenseTensorC" not in library.read_bytes()
     model = pf.load(tiny_folder, device="cpu")
     assert _library._registered.read_bytes() == library.read_bytes()
     expected = [tiny.until_eos(row[0]) for row in tiny.CASES["beam"]["v1_beam4"]["hypotheses"]]
@@ -31,5 +34,5 @@ def test_gpu_ops_build_link_and_load(tiny_folder):
 def test_core_without_cuda_given_a_gpu_names_the_cause(tmp_path):
     build.link(build.cpu_units(with_cuda=False), tmp_path / "libcpu_only.so", [])
     library = ctypes.CDLL(str(tmp_path / "libcpu_only.so"))
-    with pytest.raises(ValueError, match=r"on GPU 1, but .* built without CUDA; reinstall"):
+    with pytest.raises(ValueError, match=r"on gpu:1, but .* built without CUDA"):
         _core.Call(model=b"", request=b"generate", device=1).run(library, "pf_generate")

@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 import paddle
 import pytest
@@ -10,7 +11,7 @@ from paddle_fast import _cli
 from paddle_fast.command import _job
 
 from . import tiny
-from .faults import OTHER_USER, needs_root
+from .faults import OTHER_USER, needs_root, ordinary_user
 from .launcher import COMMAND, launch
 from .test_translate_command import BEAM, LINES
 
@@ -146,6 +147,18 @@ def test_progress_that_is_not_our_own_file_is_not_believed(run, tmp_path, how):
         os.chown(journal, OTHER_USER, OTHER_USER)
     assert len(run()) == len(TEXT)
     assert journal.exists()
+
+
+@pytest.mark.parametrize(
+    ("make", "mode"), [(Path.touch, 0o700), (Path.mkdir, 0o000), (Path.mkdir, 0o600)]
+)
+def test_no_progress_is_kept_in_what_cannot_be_entered(make, mode):
+    """As on a second machine, where nothing else looks at the output's folder."""
+    with ordinary_user() as folder:
+        make(folder / "results", mode)
+        journal = _job.Journal(folder / "results/out", 1)
+        journal.add({"key": "entry"})
+        assert (journal.is_kept, journal.read()) == (False, {})
 
 
 # The second rank is killed when it has finished its first lines.

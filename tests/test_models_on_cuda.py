@@ -24,7 +24,7 @@ FAMILIES = ["t5", "mt5", "switch", "bart", "marian", *decoders.FAMILIES]
 @pytest.fixture(autouse=True)
 def only_on_cuda(on_cuda):
     if not on_cuda:
-        pytest.skip("needs a GPU, or --backend emulated")
+        pytest.skip("needs a GPU, or --backend plugin")
 
 
 def saved(family, folder):

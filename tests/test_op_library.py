@@ -68,9 +68,9 @@ def test_cached_library_is_not_used_after_a_change(change, tmp_path, monkeypatch
     if change == "paddle":
         monkeypatch.setattr(paddle.version, "full_version", "9.0.0")
     else:
-        shim, header = _library._SOURCES
+        *others, header = _library._SOURCES
         (tmp_path / header.name).write_text(header.read_text() + "\n")
-        monkeypatch.setattr(_library, "_SOURCES", [shim, tmp_path / header.name])
+        monkeypatch.setattr(_library, "_SOURCES", [*others, tmp_path / header.name])
     with pytest.raises(RuntimeError, match="compiles its ops on first use"):
         _library.build()
 

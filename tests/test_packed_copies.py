@@ -10,15 +10,19 @@ import pytest
 from paddle import nn
 
 import paddle_fast as pf
-from paddle_fast._tensors import place_of
+from paddle_fast._devices import place_of
 from paddle_fast.layers import _weights, _writes
 from paddle_fast.ops._calls import fingerprint
 
 from . import tiny
+from .device.common import ON_PLUGIN
 from .ft_reference import T5, tokens
 from .test_faster_decoder import assert_equals_plain_paddle, decode, loaded
 
 NAME = "transformer.decoder.layers.1.cross_attn.out_proj.weight"
+
+
+IN_PLACE = pytest.mark.skipif(ON_PLUGIN, reason="the plug-in lacks this op")
 
 
 def edited(weight):
@@ -68,6 +72,7 @@ if paddle.__version__ >= "3":
             paddle.to_tensor(edited(w)), paddle.eye(w.shape[1]), out=w
         )
     )
+if paddle.__version__ >= "3" and not ON_PLUGIN:
     WRITES["set_"] = paddle.no_grad()(
         lambda model, w: paddle.zeros([1]).set_(w).__setitem__((0, 1), 50.0)
     )
@@ -158,6 +163,7 @@ ALIASES = [
 ]
 
 
+@IN_PLACE
 @pytest.mark.parametrize("alias_of", ALIASES)
 def test_write_through_what_shares_the_memory(alias_of):
     model = loaded(max_out_len=3)
@@ -200,6 +206,7 @@ def write_an_input(model):
     paddle.jit.to_static(write, full_graph=True)(paddle.to_tensor(edited(weight)), weight)
 
 
+@IN_PLACE
 @pytest.mark.parametrize(
     "write", [lambda m: run_writer(m, None), lambda m: run_writer(m, "first"), write_an_input]
 )
@@ -212,6 +219,7 @@ def test_write_by_a_graph(trained, write):
     assert_equals_plain_paddle(model)
 
 
+@IN_PLACE
 def test_write_by_a_loaded_graph(trained, tmp_path):
     class Setter(nn.Layer):
         def __init__(self):

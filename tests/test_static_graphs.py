@@ -24,13 +24,16 @@ def input_spec(specs):
     return [InputSpec(*spec) for spec in specs]
 
 
-def predictor_for(prefix, optimise):
+def predictor_for(prefix, optimise, device=None):
     (graph,) = (f"{prefix}{s}" for s in (".json", ".pdmodel") if prefix.with_suffix(s).exists())
     config = inference.Config(graph, f"{prefix}.pdiparams")
     config.switch_ir_optim(optimise)
     config.disable_glog_info()
-    if paddle.get_device() != "cpu":
-        config.enable_use_gpu(64, 0)
+    kind, _, index = (device or paddle.get_device()).partition(":")
+    if kind == "gpu":
+        config.enable_use_gpu(64, int(index))
+    elif kind != "cpu":
+        config.enable_custom_device(kind, int(index))
     return inference.create_predictor(config)
 
 

@@ -15,13 +15,19 @@ constexpr bool kWithCuda = true;
 constexpr bool kWithCuda = false;
 #endif
 
+#ifndef PF_WITH_CUDA
+[[noreturn]] void refuse_device(const char* type, int device) {
+  fail(PF_INVALID, "the weights are on ", type, ":", device,
+       ", but this paddle_fast was built without CUDA; `paddle-fast doctor` says why");
+}
+#endif
+
 std::unique_ptr<Backend> make_backend(const pf_call& call, int threads) {
   if (call.device == PF_CPU) return make_cpu_backend(call, threads);
 #ifdef PF_WITH_CUDA
   return make_cuda_backend(call);
 #else
-  fail(PF_INVALID, "the tensors are on GPU ", call.device,
-       ", but paddle_fast was built without CUDA; reinstall it where nvcc and cuBLAS are found");
+  refuse_device("gpu", call.device);
 #endif
 }
 
@@ -93,6 +99,16 @@ pf_status pf_fingerprint(pf_call* call) { return pf::run(call, pf::fingerprint);
 pf_status pf_kernel(pf_call* call) { return pf::run(call, pf::run_kernel); }
 
 void pf_set_collectives(const pf_collectives* table) { pf::set_collectives(*table); }
+
+pf_status pf_swap_device(pf_call* call) {
+  return pf::guarded(call, [&] {
+#ifdef PF_WITH_CUDA
+    call->device = pf::swap_cuda_device(call->request, call->device);
+#else
+    pf::refuse_device(call->request, call->device);
+#endif
+  });
+}
 
 pf_status pf_describe(pf_call* call) {
   return pf::guarded(call, [&] {

@@ -12,16 +12,16 @@ void* Backend::allocate(int output, const Tensor& like) {
   memory_limit_.check(megabytes, "this batch, beam and length need at least ", megabytes, " MB");
   void* memory = call_.allocate(call_.owner, output, &like);
   if (!memory && bytes > 0) {
-    fail(PF_OUT_OF_MEMORY, "out of ", call_.device == PF_CPU ? "host" : "GPU", " memory for ",
-         bytes, " bytes; use a smaller batch, beam or length limit");
+    fail(PF_OUT_OF_MEMORY, "out of ", is_host() ? "host" : "GPU", " memory for ", bytes,
+         " bytes; use a smaller batch, beam or length limit");
   }
   return memory;
 }
 
 std::vector<int64_t> Backend::download_integers(std::string_view name, const Tensor& tensor) {
+  require_integer(name, tensor);
   const int64_t count = element_count(tensor);
   if (tensor.dtype == PF_INT64) return download(static_cast<const int64_t*>(tensor.data), count);
-  require(tensor.dtype == PF_INT32, name, " is ", tensor, "; it must be int32 or int64");
   const auto narrow = download(static_cast<const int32_t*>(tensor.data), count);
   return {narrow.begin(), narrow.end()};
 }

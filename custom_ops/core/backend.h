@@ -58,8 +58,11 @@ class Backend {
   virtual void normalize(const Normalize&) = 0;
   virtual void rotate(const Rotate&) = 0;
   virtual void linear(const Linear&) = 0;
-  virtual void routed(const Routed&) = 0;
   virtual void admit(const Admit&) = 0;
+  virtual void group(const Routing&) = 0;
+  virtual void routed(const Routed&) = 0;
+  virtual void mix(const Mix&) = 0;
+  virtual void shorten(const Shorten&) = 0;
   virtual void append(const Append&) = 0;
   virtual void attend(const Attend&) = 0;
   virtual void weigh(const Weigh&) = 0;
@@ -93,6 +96,9 @@ class Backend {
   // The host buffer is free to change, or complete, when these return.
   virtual void copy_to_device(void* to, const void* from, int64_t bytes) = 0;
   virtual void copy_to_host(void* to, const void* from, int64_t bytes) = 0;
+
+  // If not, a download waits for all the kernels before it.
+  bool is_host() const { return call_.device == PF_CPU; }
 
   void* allocate(int output, const Tensor& like);
 
@@ -134,7 +140,7 @@ class Backend {
 
  private:
   const pf_call& call_;
-  const Limit memory_limit_ = Limit::megabytes(call_.device == PF_CPU);
+  const Limit memory_limit_ = Limit::megabytes(is_host());
   int64_t allocated_ = 0;
 };
 
@@ -157,5 +163,6 @@ std::unique_ptr<Backend> make_cpu_backend(const pf_call& call, int threads);
 std::string describe_cpu();
 
 std::unique_ptr<Backend> make_cuda_backend(const pf_call& call);
+int swap_cuda_device(std::string_view type, int device);
 
 }  // namespace pf

@@ -9,7 +9,8 @@
 namespace pf {
 namespace {
 
-// The first cache position that the pass writes. Unless told, it writes the last ones.
+// The first cache position that the pass writes. Unless told, it writes the last ones. The host
+// must know it, since step 0 runs other kernels than the later ones.
 int read_step(const Job& job, int capacity, int tokens) {
   int64_t step = std::max(capacity - tokens, 0);
   if (const Tensor* tensor = job.request().optional_tensor("step_tensor", job.inputs)) {
@@ -86,6 +87,13 @@ Placement place_tokens(const Job& job, const Caches& caches, int batch, int toke
   return p;
 }
 
+// A download would drain a GPU's stream, so after the first step only `shorten` sees the values.
+void check_lengths(Backend& backend, const std::string& noun, const Tensor* lengths, int batch,
+                   int max_keys, bool first_step) {
+  if (lengths && !first_step && !backend.is_host()) return require_lengths(noun, *lengths, batch);
+  read_lengths(backend, noun, lengths, batch, max_keys);
+}
+
 std::vector<int32_t> read_positions(const Job& job, const Stack& stack, const Placement& placement,
                                     int batch, int tokens) {
   const int limit = stack.embedding ? stack.embedding->max_positions : kMaxSize;
@@ -147,8 +155,10 @@ void forward(const Job& job) {
   require(caches.memory_capacity || !stack.reads_memory(), "cross-attention needs caches");
   Placement placement = place_tokens(job, caches, batch, tokens);
   const int keys = placement.max_keys, memory_length = caches.memory_capacity.value_or(0);
-  if (const Tensor* tensor = request.optional_tensor("lengths", job.inputs)) {
-    placement.keys = read_lengths(backend, "length", tensor, batch, keys);
+  const Tensor* lengths = request.optional_tensor("lengths", job.inputs);
+  if (lengths) {
+    check_lengths(backend, "length", lengths, batch, keys, placement.first_step);
+    placement.keys.assign(batch, keys);
   }
   const std::vector<int32_t> positions = read_positions(job, stack, placement, batch, tokens);
   const std::vector<int32_t> ids = read_tokens(job, stack, input);
@@ -161,11 +171,11 @@ void forward(const Job& job) {
   pass.self.in_runs = pass.memory.in_runs = tokens >= 8;
   pass.memory.mask = read_mask(job, "memory_mask", attentions, true, batch, tokens, memory_length);
   const bool causal = request.flag("causal");
-  const Tensor* memory = nullptr;
-  std::vector<int32_t> memory_lengths(batch);
+  const Tensor *memory = nullptr, *memory_lengths = nullptr;
   if (caches.memory_capacity) {
-    const Tensor* lengths = request.optional_tensor("memory_lengths", job.inputs);
-    memory_lengths = read_lengths(backend, "memory length", lengths, batch, memory_length);
+    memory_lengths = request.optional_tensor("memory_lengths", job.inputs);
+    check_lengths(backend, "memory length", memory_lengths, batch, memory_length,
+                  placement.first_step);
     memory = request.optional_tensor("memory", job.inputs);
     if (memory) require_shape("the memory", *memory, {batch, memory_length, stack.memory_width});
   }
@@ -189,7 +199,7 @@ void forward(const Job& job) {
   for (int r = 0; r < pass.rows; ++r) {
     const int b = r / tokens, place = placement.place[r];
     table.add({ids[r], place, positions[r], pass.caches.empty() ? b * tokens : b,
-               std::min(placement.keys[b], causal ? place + 1 : keys), b, memory_lengths[b],
+               std::min(placement.keys[b], causal ? place + 1 : keys), b, memory_length,
                r % tokens});
   }
   for (int b = 0; b < batch; ++b) pass.cuts.push_back(b * tokens);
@@ -203,6 +213,14 @@ void forward(const Job& job) {
   } else {
     backend.convert({input.data, hidden.data, input.dtype, PF_FLOAT32, count});
   }
+  const auto shorten = [&](Span& span, const Tensor& given) {
+    int32_t* shortened = backend.temporary<int32_t>(pass.rows);
+    backend.shorten({hidden, pass.rows, stack.width, tokens, span.max_keys, given.data, given.dtype,
+                     span.visible, shortened});
+    span.visible = shortened;
+  };
+  if (lengths) shorten(pass.self, *lengths);
+  if (memory_lengths) shorten(pass.memory, *memory_lengths);
   runner.run(pass);
   if (stack.head) return runner.project(0, pass.rows, {static_cast<float*>(output), width});
   runner.finish(pass.rows, hidden);

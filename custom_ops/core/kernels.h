@@ -91,31 +91,70 @@ struct Linear {
   bool y_has_whole_panels = false;  // Then the columns from `out` to the panel's end may be spoilt.
 };
 
-// A Linear without a norm, in which each row has an expert of its own, and no other is read. Expert
-// e's columns start at panel e * ceil(out / 64) of a packed matrix, and its bias at e * out.
-struct Routed {
-  Linear linear;  // Of expert 0.
-  int experts;
-  // Row r's expert and its router logit are at r * stride.
-  const int32_t* expert;
-  const float* logit;
-  int stride;
-  const float* log_sum_exp;  // If given, results are multiplied by e^(logit - log_sum_exp[r]).
+// The rows' choices of experts. The kernel `group` sorts them by expert, in any order within one:
+// each choice that has an expert becomes a sorted row.
+struct Routing {
+  int rows, experts, chosen;
+  const int32_t* expert;  // [rows, chosen]
+  const float* logit;     // [rows, chosen]
+  int32_t* offsets;       // [experts + 1]: expert e has the sorted rows from offsets[e] to the next
+  int32_t* sorted_row;    // [rows, chosen]: of each choice that has an expert
+  int32_t* source_row;    // [rows * chosen]: whose choice each sorted row is
 
-  // A router that saw NaN lists no valid expert. Its log-sum-exp passes the NaN on.
-  PF_SHARED int expert_of(int row) const {
-    const int e = expert[int64_t{row} * stride];
-    return e >= 0 && e < experts ? e : 0;
+  PF_SHARED int choices() const { return rows * chosen; }
+
+  // Negative for none: a router that saw NaN lists no valid expert, and Admit turns choices away.
+  PF_SHARED int expert_of(int choice) const {
+    const int e = expert[choice];
+    return e < experts && logit[choice] != -INFINITY ? e : -1;
   }
-  PF_SHARED float share_of(int row) const {
-    return log_sum_exp ? expf(logit[int64_t{row} * stride] - log_sum_exp[row]) : 1;
+  PF_SHARED void place(int choice, int sorted) const {
+    sorted_row[choice] = sorted;
+    source_row[sorted] = choice / chosen;
   }
+};
+
+// A Linear that stores, without a norm, each sorted row times its expert. An expert's weights are
+// read once for all its rows, and not at all if it has none. Expert e's columns start at panel
+// e * ceil(out / 64) of a packed matrix, and its bias at e * out.
+struct Routed {
+  Linear linear;  // Of expert 0. The rows of y are the sorted ones.
+  Routing routing;
+  bool gathers;  // x has the source rows, not the sorted ones.
+
   PF_SHARED Linear linear_of(int e) const {
     Linear own = linear;
     const int out = linear.weight.out;
     own.weight = linear.weight.columns(e * ceil_div(out, kPanel), out);
     if (own.bias) own.bias += int64_t{e} * out;
     return own;
+  }
+};
+
+// y[r] (= or +=) the sum of the results of row r's choices, in their order, each times its share
+// e^(logit - log_sum_exp[r]). A choice without an expert has a result of zeros, so a router's NaN
+// still reaches y through the share.
+struct Mix {
+  Rows results, y;  // The results are sorted rows.
+  int width;
+  Routing routing;
+  const float* log_sum_exp;  // [rows]
+  Combine combine;
+
+  // The `lanes` share a row.
+  PF_SHARED void apply(int row, int lane, int lanes) const {
+    float* to = y[row];
+    for (int i = 0; i < routing.chosen; ++i) {
+      const int choice = row * routing.chosen + i;
+      const float share = expf(routing.logit[choice] - log_sum_exp[row]);
+      const float* from =
+          routing.expert_of(choice) < 0 ? nullptr : results[routing.sorted_row[choice]];
+      const bool adds = i > 0 || combine == Combine::kAdd;
+      for (int c = lane; c < width; c += lanes) {
+        const float value = (from ? from[c] : 0) * share;
+        to[c] = adds ? to[c] + value : value;
+      }
+    }
   }
 };
 
@@ -198,6 +237,27 @@ struct Span {
 
   PF_SHARED int holder(int own_sequence, int position) const {
     return ancestry ? ancestry[int64_t{own_sequence} * max_keys + position] : own_sequence;
+  }
+};
+
+// shortened[r] = min(visible[r], lengths[r / tokens]). The host may not have seen the lengths, so a
+// row whose length is not from 1 to `max_keys` sees no key, and its row of x becomes NaN.
+struct Shorten {
+  Rows x;
+  int rows, width, tokens, max_keys;
+  const void* lengths;  // [rows / tokens]
+  int dtype;            // Of the lengths: int32 or int64.
+  const int32_t* visible;
+  int32_t* shortened;
+
+  // The `lanes` share a row.
+  PF_SHARED void apply(int row, int lane, int lanes) const {
+    const int64_t length = dtype == PF_INT64 ? static_cast<const int64_t*>(lengths)[row / tokens]
+                                             : static_cast<const int32_t*>(lengths)[row / tokens];
+    const int keys = length >= 1 && length <= max_keys ? static_cast<int>(length) : 0;
+    if (lane == 0) shortened[row] = keys < visible[row] ? keys : visible[row];
+    if (keys > 0) return;
+    for (int i = lane; i < width; i += lanes) x[row][i] = NAN;
   }
 };
 

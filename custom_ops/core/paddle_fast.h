@@ -91,6 +91,10 @@ typedef struct {
 /* Copies the table, which is the whole process's. Not during a call of a split model. */
 PF_API void pf_set_collectives(const pf_collectives* table);
 
+/* Makes `device` this thread's current one, and leaves the one that was in `device`. `request` is
+ * the caller's name for that type of device; any but "gpu" is refused. Reads no other field. */
+PF_API pf_status pf_swap_device(pf_call* call);
+
 /* Writes "key=value ..." about this build and machine into `message`. Reads no other field. */
 PF_API pf_status pf_describe(pf_call* call);
 

@@ -20,7 +20,7 @@ class Probe {
     if (kernel == "embed") return launch(&Backend::embed, embed());
     if (kernel == "normalize") return launch(&Backend::normalize, normalize());
     if (kernel == "rotate") return launch(&Backend::rotate, rotate());
-    if (kernel == "routed") return launch(&Backend::routed, routed());
+    if (kernel == "routed") return route();
     if (kernel == "linear") return launch(&Backend::linear, linear());
     if (kernel == "append") return launch(&Backend::append, append());
     if (kernel == "attend") return launch(&Backend::attend, attend());
@@ -100,15 +100,29 @@ class Probe {
             integers("position", {rows_})};
   }
 
-  Routed routed() {
-    const int experts = request_.size("experts");
-    const bool shared = request_.has("logit");
-    return {linear(experts),
-            experts,
-            integers("expert", {rows_}),
-            shared ? floats("logit", {rows_}) : nullptr,
-            1,
-            shared ? floats("log_sum_exp", {rows_}) : nullptr};
+  // The three kernels that take rows to their experts and back.
+  void route() {
+    Backend& backend = job_.backend;
+    const int experts = request_.size("experts"), chosen = request_.size("chosen");
+    const int choices = checked_size("rows x chosen", {rows_, chosen});
+    const Routing routing{rows_,
+                          experts,
+                          chosen,
+                          integers("expert", {rows_, chosen}),
+                          floats("logit", {rows_, chosen}),
+                          backend.temporary<int32_t>(experts + 1),
+                          backend.temporary<int32_t>(choices),
+                          backend.temporary<int32_t>(choices)};
+    Linear sorted = linear(experts);
+    const int out = sorted.weight.out;
+    const Rows results{backend.temporary<float>(product({choices, out})), out};
+    const Mix mix{results, sorted.y, out, routing, floats("log_sum_exp", {rows_}), sorted.combine};
+    sorted.y = results;
+    sorted.rows = choices;
+    sorted.combine = Combine::kStore;
+    launch(&Backend::group, routing);
+    backend.routed({sorted, routing, true});
+    backend.mix(mix);
   }
 
   Linear linear(int experts = 0) {

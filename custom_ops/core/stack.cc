@@ -80,15 +80,17 @@ const int32_t* PassTable::upload(Backend& backend, Pass& pass) {
 
 StackRunner::StackRunner(Backend& backend, const Stack& stack, int max_rows)
     : backend_(backend), stack_(stack), ranks_(backend, stack.split, stack.width) {
-  int wide = 0, attended = 0, branch = 0, spare = 0, chosen = 0;
+  int wide = 0, attended = 0, branch = 0, spare = 0, chosen = 0, most_experts = 0;
   int64_t experts = 0;
   for (const Sublayer& sublayer : stack.sublayers) {
     if (const auto* a = std::get_if<Attention>(&sublayer.body)) {
       wide = std::max(wide, a->query_width() + 2 * a->cache_width());
       attended = std::max(attended, a->query_width());
     } else if (const auto* e = std::get_if<Experts>(&sublayer.body)) {
-      wide = std::max({wide, e->up.weight.out, e->count});
+      const int inner = checked_size("chosen x inner", {e->chosen, e->up.weight.out});
+      wide = std::max({wide, inner, e->count});
       chosen = std::max(chosen, e->chosen);
+      most_experts = std::max(most_experts, e->count);
       experts += e->count;
       spare = stack.width;
     } else {
@@ -105,9 +107,14 @@ StackRunner::StackRunner(Backend& backend, const Stack& stack, int max_rows)
   attended_ = buffer(backend, max_rows, attended);
   branch_ = buffer(backend, max_rows, branch);
   spare_ = buffer(backend, max_rows, spare);
+  const int choices = checked_size("tokens x chosen experts", {max_rows, chosen});
+  results_ = buffer(backend, choices, stack.width);
+  routing_.offsets = backend.temporary<int32_t>(most_experts + (chosen > 0));
+  routing_.sorted_row = backend.temporary<int32_t>(choices);
+  routing_.source_row = backend.temporary<int32_t>(choices);
   choices_.logits = wide_;
-  choices_.ids = backend.temporary<int32_t>(product({max_rows, chosen}));
-  choices_.values = buffer(backend, max_rows, chosen).data;
+  routing_.expert = choices_.ids = backend.temporary<int32_t>(choices);
+  routing_.logit = choices_.values = backend.temporary<float>(choices);
   choices_.log_sum_exp = buffer(backend, max_rows, chosen > 0).data;
   taken_ = backend.temporary<int32_t>(experts);
 }
@@ -223,23 +230,21 @@ void StackRunner::route(const Experts& e, const Norm& norm, const Pass& pass, in
   const int rows = pass.rows;
   backend_.normalize({hidden_, spare_, rows, stack_.width, norm});
   backend_.linear(linear_of(e.router, spare_, choices_.logits, rows));
-  choices_.rows = rows;
-  choices_.vocabulary = e.count;
-  choices_.count = e.chosen;
+  routing_.rows = choices_.rows = rows;
+  routing_.experts = choices_.vocabulary = e.count;
+  routing_.chosen = choices_.count = e.chosen;
   backend_.top_k(choices_);
   if (e.capacity > 0 && pass.turn) {
     backend_.admit(
         {rows, e.count, e.chosen, e.capacity, pass.turn, choices_.ids, choices_.values, taken});
   }
-  Linear up = linear_of(e.up, spare_, wide_, rows);
+  backend_.group(routing_);
+  const Rows inner{wide_.data, wide_.stride / e.chosen};
+  Linear up = linear_of(e.up, spare_, inner, routing_.choices());
   up.activation = e.activation;
-  Linear down = linear_of(e.down, wide_, target.y, rows, {}, target.combine);
-  for (int i = 0; i < e.chosen; ++i) {
-    backend_.routed({up, e.count, choices_.ids + i, nullptr, e.chosen, nullptr});
-    backend_.routed(
-        {down, e.count, choices_.ids + i, choices_.values + i, e.chosen, choices_.log_sum_exp});
-    down.combine = Combine::kAdd;
-  }
+  backend_.routed({up, routing_, true});
+  backend_.routed({linear_of(e.down, inner, results_, routing_.choices()), routing_, false});
+  backend_.mix({results_, target.y, stack_.width, routing_, choices_.log_sum_exp, target.combine});
 }
 
 void StackRunner::adapt(const Adapter& a, int rows) {

@@ -86,7 +86,9 @@ class StackRunner {
   Rows hidden_, wide_, attended_;
   Rows branch_;     // A body's result, where more happens to it before the residual sum.
   Rows spare_;      // The experts' input, or an adapter's result before its norm.
+  Rows results_;    // Of experts, a sorted row for each choice.
   TopK choices_{};  // Of experts.
+  Routing routing_{};
   int32_t* taken_;  // Admit's counts, for one Experts after another.
 };
 

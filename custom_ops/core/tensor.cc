@@ -67,6 +67,11 @@ void require_float(std::string_view name, const Tensor& tensor) {
           "; it must be float32, float16 or bfloat16");
 }
 
+void require_integer(std::string_view name, const Tensor& tensor) {
+  require(tensor.dtype == PF_INT32 || tensor.dtype == PF_INT64, name, " is ", tensor,
+          "; it must be int32 or int64");
+}
+
 TensorList::TensorList(const char* noun, const Tensor* tensors, int count)
     : noun_(noun), tensors_(tensors), used_(std::max(count, 0)) {}
 

@@ -41,6 +41,7 @@ Tensor tensor_like(int dtype, Shape shape);
 bool has_shape(const Tensor& tensor, Shape shape);
 void require_shape(std::string_view name, const Tensor& tensor, Shape shape);
 void require_float(std::string_view name, const Tensor& tensor);
+void require_integer(std::string_view name, const Tensor& tensor);
 
 // The weights or the inputs of a call.
 class TensorList {

@@ -110,13 +110,18 @@ Grid::Grid(int batch, int width, int first_position) {
   }
 }
 
+void require_lengths(const std::string& noun, const Tensor& lengths, int batch) {
+  const std::string name = "the " + noun + "s";
+  if (!has_shape(lengths, {batch, 1})) require_shape(name, lengths, {batch});
+  require_integer(name, lengths);
+}
+
 std::vector<int32_t> read_lengths(Backend& backend, const std::string& noun, const Tensor* lengths,
                                   int batch, int width) {
   std::vector<int64_t> values(batch, width);
   if (lengths) {
-    const std::string name = "the " + noun + "s";
-    if (!has_shape(*lengths, {batch, 1})) require_shape(name, *lengths, {batch});
-    values = backend.download_integers(name, *lengths);
+    require_lengths(noun, *lengths, batch);
+    values = backend.download_integers(noun, *lengths);
   }
   for (int b = 0; b < batch; ++b) {
     require(values[b] >= 1 && values[b] <= width, "the ", noun, " of row ", b, " is ", values[b],

@@ -33,6 +33,9 @@ struct Grid {
   Grid(int batch, int width, int first_position);
 };
 
+// All that can be checked without a download: the dtype, and one length per batch entry.
+void require_lengths(const std::string& noun, const Tensor& lengths, int batch);
+
 // One length per batch entry, each from 1 to `width`; without a tensor, all are `width`.
 std::vector<int32_t> read_lengths(Backend& backend, const std::string& noun, const Tensor* lengths,
                                   int batch, int width);

@@ -52,35 +52,51 @@ class CpuBackend final : public Backend {
     });
   }
 
-  // An expert's rows are gathered, so that its weights are read once for all of them.
-  void routed(const Routed& a) override {
-    const Linear& all = a.linear;
-    const int in = all.weight.in, out = all.weight.out;
-    std::vector<int> order(all.rows);
-    std::iota(order.begin(), order.end(), 0);
-    std::sort(order.begin(), order.end(),
-              [&](int i, int j) { return a.expert_of(i) < a.expert_of(j); });
-    for (auto first = order.begin(), last = first; first != order.end(); first = last) {
-      const int expert = a.expert_of(*first);
-      last = std::find_if(first, order.end(), [&](int row) { return a.expert_of(row) != expert; });
-      Linear own = a.linear_of(expert);
-      own.rows = static_cast<int>(last - first);
-      gathered_.resize(std::max<size_t>(gathered_.size(), int64_t{own.rows} * (in + out)));
-      own.x = {gathered_.data(), in};
-      own.y = {own.x[own.rows], out};
-      own.combine = Combine::kStore;
-      for (int r = 0; r < own.rows; ++r) std::copy_n(all.x[first[r]], in, own.x[r]);
-      linear(own);
-      for (int r = 0; r < own.rows; ++r) {
-        const float share = a.share_of(first[r]);
-        float* y = all.y[first[r]];
-        for (int i = 0; i < out; ++i) y[i] = combined(all.combine, y[i], own.y[r][i] * share);
-      }
+  void admit(const Admit& a) override {
+    for_rows(a.experts, a.rows, [&](int expert) { a.serve(expert); });
+  }
+
+  // A counting sort: each expert's offset goes down from its end to its start.
+  void group(const Routing& a) override {
+    std::fill_n(a.offsets, a.experts + 1, 0);
+    for (int choice = 0; choice < a.choices(); ++choice) {
+      if (const int e = a.expert_of(choice); e >= 0) ++a.offsets[e];
+    }
+    std::partial_sum(a.offsets, a.offsets + a.experts + 1, a.offsets);
+    for (int choice = a.choices() - 1; choice >= 0; --choice) {
+      if (const int e = a.expert_of(choice); e >= 0) a.place(choice, --a.offsets[e]);
     }
   }
 
-  void admit(const Admit& a) override {
-    for_rows(a.experts, a.rows, [&](int expert) { a.serve(expert); });
+  void routed(const Routed& a) override {
+    const Routing& routing = a.routing;
+    const int in = a.linear.weight.in;
+    for (int e = 0; e < routing.experts; ++e) {
+      const int first = routing.offsets[e], rows = routing.offsets[e + 1] - first;
+      if (rows == 0) continue;
+      Linear own = a.linear_of(e);
+      own.rows = rows;
+      own.y.data = own.y[first];
+      if (a.gathers) {
+        gathered_.resize(std::max<size_t>(gathered_.size(), int64_t{rows} * in));
+        own.x = {gathered_.data(), in};
+        for (int r = 0; r < rows; ++r) {
+          std::copy_n(a.linear.x[routing.source_row[first + r]], in, own.x[r]);
+        }
+      } else {
+        own.x.data = own.x[first];
+      }
+      linear(own);
+    }
+  }
+
+  void mix(const Mix& a) override {
+    for_rows(a.routing.rows, int64_t{a.routing.chosen} * a.width,
+             [&](int row) { a.apply(row, 0, 1); });
+  }
+
+  void shorten(const Shorten& a) override {
+    for (int row = 0; row < a.rows; ++row) a.apply(row, 0, 1);
   }
 
   void append(const Append& a) override {

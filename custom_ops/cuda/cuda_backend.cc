@@ -6,6 +6,11 @@
 #include "cuda/blas.h"
 #include "cuda/replay.h"
 
+// What callers name the devices of this runtime. One that only imitates CUDA's has its own name.
+#ifndef PF_DEVICE_TYPE
+#define PF_DEVICE_TYPE "gpu"
+#endif
+
 namespace pf::cuda {
 namespace {
 
@@ -49,8 +54,7 @@ class CudaBackend final : public Backend {
         doing);
     check(cudaDeviceGetAttribute(&launcher_.capability, cudaDevAttrComputeCapabilityMajor, device_),
           doing);
-    check(cudaGetDevice(&callers_device_), doing);
-    check(cudaSetDevice(device_), doing);
+    callers_device_ = swap_cuda_device(PF_DEVICE_TYPE, device_);
     launcher_.starts_early = kernels_may_start_early();
     handles_ = HandlePool::instance().borrow(device_);
     launcher_.stream = static_cast<cudaStream_t>(call.stream);
@@ -68,6 +72,9 @@ class CudaBackend final : public Backend {
   void normalize(const Normalize& a) override { cuda::normalize(a, launcher_); }
   void rotate(const Rotate& a) override { cuda::rotate(a, launcher_); }
   void admit(const Admit& a) override { cuda::admit(a, launcher_); }
+  void group(const Routing& a) override { cuda::group(a, launcher_); }
+  void mix(const Mix& a) override { cuda::mix(a, launcher_); }
+  void shorten(const Shorten& a) override { cuda::shorten(a, launcher_); }
   void append(const Append& a) override { cuda::append(a, launcher_); }
   void weigh(const Weigh& a) override { cuda::weigh(a, launcher_); }
   void top_k(const TopK& a) override { cuda::top_k(a, launcher_); }
@@ -148,6 +155,15 @@ class CudaBackend final : public Backend {
 
 }  // namespace
 }  // namespace pf::cuda
+
+int pf::swap_cuda_device(std::string_view type, int device) {
+  require(type == PF_DEVICE_TYPE, "the weights are on ", type, ":", device,
+          "; paddle_fast runs only on the CPU and on NVIDIA GPUs");
+  int earlier = 0;
+  cuda::check(cudaGetDevice(&earlier), "opening the GPU");
+  cuda::check(cudaSetDevice(device), "opening the GPU");
+  return earlier;
+}
 
 std::unique_ptr<pf::Backend> pf::make_cuda_backend(const pf_call& call) {
   return std::make_unique<cuda::CudaBackend>(call);

@@ -57,7 +57,7 @@ inline bool is_aligned(const Matrix& w) { return reinterpret_cast<uintptr_t>(w.d
 void embed(const Embed&, Launcher&);
 void normalize(const Normalize&, Launcher&);
 void rotate(const Rotate&, Launcher&);
-void admit(const Admit&, Launcher&);
+void shorten(const Shorten&, Launcher&);
 void append(const Append&, Launcher&);
 void convert(const Convert&, Launcher&);
 void fingerprint(const Fingerprint&, Launcher&);
@@ -67,7 +67,11 @@ void sample(const Sample&, Launcher&);
 
 void linear_of_few_rows(const Linear&, Launcher&);
 void linear_of_many_rows(const Linear&, Launcher&);
+
+void admit(const Admit&, Launcher&);
+void group(const Routing&, Launcher&);
 void routed(const Routed&, Launcher&);
+void mix(const Mix&, Launcher&);
 
 // With `fresh`, which needs a span that is `alone` and a float32 cache of whole heads, it appends
 // too.

@@ -84,9 +84,9 @@ struct Output {
     if (a.combine != Combine::kStore) old = *y;
   }
 
-  PF_DEVICE void store(const Linear& a, float sum, float share = 1) const {
+  PF_DEVICE void store(const Linear& a, float sum) const {
     const float value = activate(a.activation, sum * a.scale + bias);
-    *y = combined(a.combine, old, share * (a.cap > 0 ? a.cap * tanhf(value / a.cap) : value));
+    *y = combined(a.combine, old, a.cap > 0 ? a.cap * tanhf(value / a.cap) : value);
   }
 };
 

@@ -55,10 +55,9 @@ __global__ void rotate_heads(const Rotate a) {
   }
 }
 
-__global__ void admit_rows(const Admit a) {
+__global__ void shorten_rows(const Shorten a) {
   take_turn();
-  const int expert = blockIdx.x * thread_count() + thread_index();
-  if (expert < a.experts) a.serve(expert);
+  a.apply(blockIdx.x, lane_index(), kWarp);
 }
 
 template <class T>
@@ -111,9 +110,8 @@ void rotate(const Rotate& a, Launcher& launcher) {
                   sizeof(float) * kWarp, a);
 }
 
-void admit(const Admit& a, Launcher& launcher) {
-  const int threads = threads_for(a.experts);
-  launcher.launch(admit_rows, ceil_div(a.experts, threads), threads, 0, a);
+void shorten(const Shorten& a, Launcher& launcher) {
+  launcher.launch(shorten_rows, a.rows, kWarp, 0, a);
 }
 
 void append(const Append& a, Launcher& launcher) {

@@ -12,15 +12,8 @@
 #include <typeinfo>
 #include <vector>
 
-#include "paddle/extension.h"
-#include "paddle_fast.h"
-
-// With CUDA this header would ask for those of cuDNN and others, which a user may lack. The class
-// is the same either way.
-#pragma push_macro("PADDLE_WITH_CUDA")
-#undef PADDLE_WITH_CUDA
-#include "paddle/phi/core/dense_tensor.h"
-#pragma pop_macro("PADDLE_WITH_CUDA")
+#include "devices.h"
+#include "errors.h"
 
 // Paddle's libraries have it, but its wheels lack the header.
 namespace paddle {
@@ -39,20 +32,6 @@ using Dtypes = std::vector<Dtype>;
 const Dtype kDtypes[] = {Dtype::FLOAT32, Dtype::FLOAT16, Dtype::BFLOAT16,
                          Dtype::INT32,   Dtype::INT64,   Dtype::UINT8};
 
-// Paddle aborts on any exception type but its own, and passes on only the text. The Python side
-// reads the status back from that.
-template <class... Parts>
-[[noreturn]] void fail(pf_status status, const Parts&... parts) {
-  std::ostringstream message;
-  message << "[paddle_fast " << status << "] ";
-  (message << ... << parts) << "\n";
-#ifdef PADDLE_THROW  // Paddle 3, whose graph executor drops the text of a PD_THROW.
-  PADDLE_THROW(common::errors::InvalidArgument("%s", message.str()));
-#else
-  PD_THROW(message.str());
-#endif
-}
-
 template <class T>
 const T& first(const std::vector<T>& list) {
   if (list.empty()) fail(PF_INVALID, "an op needs at least one weight and one input");
@@ -68,42 +47,46 @@ int64_t number_in(const std::string& text, const std::string& record, const std:
   return at == std::string::npos ? -1 : std::atoi(&text[at + key.size() + 2]);
 }
 
-// Paddle 2 refuses an output that has no memory, so a tensor without elements gets some too.
-paddle::Tensor new_tensor(const Shape& shape, Dtype dtype, const paddle::Place& place) {
-  if (std::find(shape.begin(), shape.end(), 0) == shape.end())
-    return paddle::empty(shape, dtype, place);
-  paddle::Tensor tensor = paddle::empty({1}, dtype, place);
-  // The deleter keeps that memory alive.
-  return paddle::from_blob(tensor.data(), shape, dtype, phi::DataLayout::NCHW, place,
-                           [tensor](void*) {});
+// Whether the request names an input as a cache or a state, which the core may write.
+bool is_written(const std::string& request, size_t input) {
+  std::istringstream fields(request);
+  const std::string is_input = "=" + std::to_string(input);
+  for (std::string field; fields >> field;) {
+    for (const char* key : {"keys", "values", "state"}) {
+      if (field == key + is_input) return true;
+    }
+  }
+  return false;
 }
 
-// One call into the core, which takes all its memory from Paddle.
+// One call into the core, on the device of the weights. The core takes all its memory from Paddle.
 class Call {
  public:
-  Call(const Tensors& weights, const Tensors& inputs) {
-    place_ = first(weights).place();
-    for (const auto& tensor : weights) weights_.push_back(view(tensor));
-    for (const auto& tensor : inputs) inputs_.push_back(view(tensor));
-    call_.device = PF_CPU;
-    if (weights[0].is_cpu()) return;
-#ifdef PADDLE_WITH_CUDA
-    if (weights[0].is_gpu()) {
-      call_.device = place_.GetDeviceId();
-      call_.stream = weights[0].stream();
-      return;
+  Call(const Tensors& weights, const std::string& model, const std::string& request)
+      : device(first(weights).place()), model_(model), request_(request) {
+    for (const auto& tensor : weights) {
+      weights_.push_back(view(tensor));
+      require_here("a weight", tensor);
     }
-#endif
-    fail(PF_INVALID, "the tensors are on ", place_,
-         ", but this op library runs only on the CPU and, if built with CUDA, on NVIDIA GPUs; "
-         "`paddle-fast doctor` says what is missing");
   }
 
-  void move_input(size_t index, void* data) { inputs_[index].data = data; }
+  // Appends an input. If it is elsewhere, the core gets a copy.
+  void add(const paddle::Tensor& tensor) {
+    inputs_.push_back(view(held_.emplace_back(device.fetch(tensor))));
+  }
 
-  Tensors run(pf_status (*entry)(pf_call*), const std::string& model, const std::string& request) {
-    call_.model = model.c_str();
-    call_.request = request.c_str();
+  // The core may write those of `inputs` that the request says.
+  Tensors run(pf_status (*entry)(pf_call*), const Tensors& inputs = {}) {
+    for (const auto& tensor : inputs) {
+      if (device.is_elsewhere(tensor) && is_written(request_, inputs_.size())) {
+        require_here("a cache, which is written in place,", tensor);
+      }
+      add(tensor);
+    }
+    call_.model = model_.c_str();
+    call_.request = request_.c_str();
+    call_.device = device.ordinal();
+    call_.stream = device.stream();
     call_.weights = weights_.data();
     call_.weight_count = static_cast<int32_t>(weights_.size());
     call_.inputs = inputs_.data();
@@ -114,8 +97,16 @@ class Call {
     return outputs_;
   }
 
+  const Device device;
+
  private:
-  pf_tensor view(const paddle::Tensor& tensor) const {
+  void require_here(const char* what, const paddle::Tensor& tensor) const {
+    if (!device.is_elsewhere(tensor)) return;
+    fail(PF_INVALID, what, " is on ", tensor.place(), " and the first weight on ", device.place,
+         "; they must be on one device");
+  }
+
+  static pf_tensor view(const paddle::Tensor& tensor) {
     const Shape shape = tensor.shape();
     const Dtype* dtype = std::find(std::begin(kDtypes), std::end(kDtypes), tensor.dtype());
     if (dtype == std::end(kDtypes)) {
@@ -128,10 +119,6 @@ class Call {
     std::copy(shape.begin(), shape.end(), result.shape);
     if (tensor.numel() == 0) return result;
     if (!tensor.initialized()) fail(PF_INVALID, "a tensor holds no values");
-    if (tensor.place() != place_) {
-      fail(PF_INVALID, "one tensor is on ", tensor.place(), " and the first weight on ", place_,
-           "; weights and inputs must be on one device");
-    }
     result.data = const_cast<void*>(tensor.data());
     return result;
   }
@@ -139,10 +126,10 @@ class Call {
   static void* allocate(void* owner, int32_t output, const pf_tensor* like) {
     Call& self = *static_cast<Call*>(owner);
     try {
-      paddle::Tensor tensor = new_tensor(Shape(like->shape, like->shape + like->rank),
-                                         kDtypes[like->dtype], self.place_);
+      paddle::Tensor tensor = self.device.new_tensor(Shape(like->shape, like->shape + like->rank),
+                                                     kDtypes[like->dtype]);
       if (output == PF_SCRATCH) {
-        self.scratch_.push_back(tensor);
+        self.held_.push_back(tensor);
       } else {
         self.outputs_.resize(std::max<size_t>(self.outputs_.size(), output + 1));
         self.outputs_[output] = tensor;
@@ -154,16 +141,16 @@ class Call {
   }
 
   pf_call call_{};
-  paddle::Place place_;
+  const std::string model_, request_;
   std::vector<pf_tensor> weights_, inputs_;
-  Tensors outputs_, scratch_;
+  Tensors outputs_, held_;
 };
 
 // ---- fusion_decoding: a whole generation
 
 Tensors decoding(const Tensors& weights, const Tensors& inputs, const std::string& model,
                  const std::string& request) {
-  return Call(weights, inputs).run(pf_generate, model, request);
+  return Call(weights, model, request).run(pf_generate, inputs);
 }
 
 Shapes decoding_shapes(const Shapes&, const Shapes& inputs, const std::string&,
@@ -181,7 +168,7 @@ Dtypes decoding_dtypes(const Dtypes&, const Dtypes&) {
 
 Tensors score(const Tensors& weights, const Tensors& inputs, const std::string& model,
               const std::string& request) {
-  return Call(weights, inputs).run(pf_score, model, request);
+  return Call(weights, model, request).run(pf_score, inputs);
 }
 
 Shapes score_shapes(const Shapes&, const Shapes& inputs, const std::string&, const std::string&) {
@@ -197,8 +184,7 @@ Dtypes score_dtypes(const Dtypes&, const Dtypes&) { return {Dtype::FLOAT32, Dtyp
 // does, and neither Paddle handles a list that is declared in-place. So there the last `copied`
 // inputs are left alone, and come back written, end to end, as the second output.
 
-// Some of a tensor's elements, as a plain vector. A tensor from a oneDNN op would make Paddle pick
-// oneDNN's kernel for the copy, and that one throws when it is called from here.
+// A view of some of a tensor's elements, as a plain vector.
 paddle::Tensor elements(const paddle::Tensor& tensor, int64_t start, int64_t count) {
   char* data = static_cast<char*>(const_cast<void*>(tensor.data()));
   return paddle::from_blob(data + start * phi::SizeOf(tensor.dtype()), {count}, tensor.dtype(),
@@ -210,21 +196,30 @@ Tensors forward(const Tensors& weights, const Tensors& inputs, const std::string
   if (copied < 0 || static_cast<size_t>(copied) >= inputs.size()) {
     fail(PF_INVALID, "copied is ", copied, ", but there are ", inputs.size(), " inputs");
   }
-  Call call(weights, inputs);
-  Tensors flat;
-  for (auto cache = inputs.end() - copied; cache != inputs.end(); ++cache) {
-    if (cache->dtype() != inputs.back().dtype()) fail(PF_INVALID, "the caches' dtypes differ");
-    if (cache->numel() > 0) flat.push_back(elements(*cache, 0, cache->numel()));
+  Call call(weights, model, request);
+  if (copied == 0) {
+    return {call.run(pf_forward, inputs)[0], call.device.new_tensor({1}, inputs.back().dtype())};
   }
-  const paddle::Tensor caches = flat.empty()
-                                    ? paddle::empty({1}, inputs.back().dtype(), weights[0].place())
-                                    : paddle::experimental::concat(flat, 0);
-  char* data = static_cast<char*>(const_cast<void*>(caches.data()));
-  for (size_t i = inputs.size() - copied; i < inputs.size(); ++i) {
-    call.move_input(i, data);
-    data += inputs[i].numel() * phi::SizeOf(caches.dtype());
+  std::for_each(inputs.begin(), inputs.end() - copied, [&](const auto& input) { call.add(input); });
+  const Tensors originals(inputs.end() - copied, inputs.end());
+  int64_t size = 0, start = 0;
+  for (const paddle::Tensor& cache : originals) {
+    if (cache.dtype() != inputs.back().dtype()) fail(PF_INVALID, "the caches' dtypes differ");
+    size += cache.numel();
   }
-  return {call.run(pf_forward, model, request)[0], caches};
+  const paddle::Tensor caches =
+      call.device.new_tensor({std::max<int64_t>(size, 1)}, inputs.back().dtype());
+  for (const paddle::Tensor& cache : originals) {
+    if (cache.numel() == 0) {
+      call.add(cache);
+      continue;
+    }
+    paddle::Tensor own = elements(caches, start, cache.numel());
+    call.device.copy(cache, own);
+    call.add(own);
+    start += cache.numel();
+  }
+  return {call.run(pf_forward)[0], caches};
 }
 
 Shapes forward_shapes(const Shapes&, const Shapes& inputs, const std::string& model,
@@ -254,15 +249,17 @@ const T& entry(const std::vector<T>& list, int index) {
 
 Tensors cache(const paddle::Tensor& written, const Tensors& originals, int index) {
   const paddle::Tensor& like = entry(originals, index);
-  if (like.numel() == 0) return {new_tensor(like.shape(), written.dtype(), written.place())};
+  const Device device(written.place());
+  if (like.numel() == 0) return {device.new_tensor(like.shape(), written.dtype())};
   int64_t start = 0;
   for (int i = 0; i < index; ++i) start += originals[i].numel();
   if (written.shape().size() != 1 || start + like.numel() > written.numel()) {
     fail(PF_INVALID, "the written caches do not match the original ones");
   }
-  // A list of one is concatenated by copying it, so the result owns its memory.
-  const auto own = paddle::experimental::concat({elements(written, start, like.numel())}, 0);
-  return {paddle::experimental::reshape(own, like.shape())};
+  const paddle::Tensor own = device.new_tensor({like.numel()}, written.dtype());
+  device.copy(elements(written, start, like.numel()), own);
+  dense(own).Resize(like.dims());
+  return {own};
 }
 
 Shapes cache_shapes(const Shape&, const Shapes& originals, int index) {
@@ -327,8 +324,8 @@ Tensors decoder(const paddle::Tensor& input, const paddle::Tensor& memory,
       "forward hidden=0 memory=1 memory_lengths=2 step=" + std::to_string(step) +
       "\ncache keys=3 values=4 " + layouts +
       "\ncache keys=5 values=5 keys.layout=btw values.layout=btw values.plane=1";
-  return Call(weights, {input, memory, memory_lengths, keys, values, memory_cache})
-      .run(pf_forward, model.str(), request);
+  return Call(weights, model.str(), request)
+      .run(pf_forward, {input, memory, memory_lengths, keys, values, memory_cache});
 }
 
 Shapes decoder_shapes(const Shape& input, const Shape&, const Shape&, const Shapes&, const Shape&,
@@ -345,14 +342,14 @@ Dtypes decoder_dtypes(Dtype input, Dtype, Dtype, const Dtypes&, Dtype, Dtype, Dt
 // Paddle 2's headers have no getter for a tensor's memory.
 struct Memory : phi::DenseTensor {
   static const std::shared_ptr<phi::Allocation>& of(const paddle::Tensor& tensor) {
-    return static_cast<const phi::DenseTensor&>(*tensor.impl()).*&Memory::holder_;
+    return dense(tensor).*&Memory::holder_;
   }
 };
 
 // The second output counts what holds each weight's memory: tensors, and the array that it was made
 // from, which shows in a kind of allocation that is not Paddle's own.
 Tensors fingerprint(const Tensors& weights, const std::string& request) {
-  const paddle::Tensor taken = Call(weights, {}).run(pf_fingerprint, "", request)[0];
+  const paddle::Tensor taken = Call(weights, "", request).run(pf_fingerprint)[0];
   const phi::Allocation& own = *Memory::of(taken);
   paddle::Tensor holders = paddle::empty({taken.shape()[0]}, Dtype::INT64, paddle::CPUPlace());
   std::transform(weights.begin(), weights.end(), holders.data<int64_t>(), [&](const auto& weight) {
@@ -375,10 +372,12 @@ Dtypes fingerprint_dtypes(const Dtypes&) { return {Dtype::INT32, Dtype::INT64}; 
 // hands each its own. No graph stores this op.
 
 Tensors link_forward(const Tensors& sources, int64_t size) {
-  return {paddle::experimental::full({size}, 0, Dtype::FLOAT32, first(sources).place())};
+  const Device device(first(sources).place());
+  return {paddle::experimental::full({size}, 0, Dtype::FLOAT32, device.place)};
 }
 
 Tensors link_backward(const Tensors& sources, const paddle::Tensor& joined) {
+  const Device device(joined.place());
   Tensors gradients;
   for (size_t i = 0; i < sources.size(); ++i) {
     const paddle::Tensor own = cache(joined, sources, static_cast<int>(i))[0];

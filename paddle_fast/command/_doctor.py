@@ -6,12 +6,14 @@ import importlib.util
 import os
 import subprocess
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 
 import paddle_fast
 
 from ..ops import _cache, _core
 from ..ops._compiler import find_compiler
+from . import _child
 
 
 def _library() -> ModuleType:
@@ -43,22 +45,27 @@ def _compiler() -> str:
     return done.stdout.partition("\n")[0]
 
 
-def _cuda() -> str:
-    in_core = _core.describe()["cuda"] == "1"
+def _paddle() -> ModuleType:
     paddle_fast._require_paddle()
-    import paddle
+    return importlib.import_module("paddle")
 
+
+def _cuda() -> str:
+    paddle = _paddle()
     if not paddle.is_compiled_with_cuda():
         return "not used: this Paddle runs on the CPU; for a GPU, install paddlepaddle-gpu instead"
     count = paddle.device.cuda.device_count()
     if not count:
         return "not used: Paddle sees no GPU; check the driver and CUDA_VISIBLE_DEVICES"
-    if not in_core:
-        raise RuntimeError(
-            f"Paddle sees {count} GPU(s), but paddle_fast was built without CUDA; reinstall it "
-            "where nvcc and cuBLAS are found"
-        )
     return f"{count} GPU(s), CUDA {paddle.version.cuda()}"
+
+
+def _cuda_back_end() -> str:
+    if _core.describe()["cuda"] == "1":
+        return "built"
+    if _paddle().get_device().startswith("gpu"):  # A plug-in's device brings its own core.
+        raise RuntimeError(_core.why_no_cuda())
+    return f"not needed without a GPU ({_core.no_cuda_reason() or 'not built'})"
 
 
 def _instruction_set() -> str:
@@ -83,27 +90,55 @@ def _op_library() -> str:
     return str(library)
 
 
+def _device(needs_gpu: bool) -> str:
+    if (device := _paddle().get_device()) != "cpu":
+        return _child.run("first_ops", device)
+    if needs_gpu:
+        raise RuntimeError("--gpu needs a GPU, but Paddle's device is the CPU; see CUDA")
+    return device
+
+
+def _trial(name: str) -> str:
+    return _child.run(name, _paddle().get_device())
+
+
 _CHECKS: dict[str, Callable[[], str]] = {
     "Paddle": lambda: _library().paddle_build(),
     "Compiler": _compiler,
     "CUDA": _cuda,
+    "CUDA back end": _cuda_back_end,
     "Instruction set": _instruction_set,
     "Threads": lambda: _core.describe()["threads"],
     "Cache folder": _cache_folder,
     "Op library": _op_library,
 }
+_TRIALS: dict[str, Callable[[], str]] = {
+    "Generation": partial(_trial, "generation"),
+    "Swap": partial(_trial, "swap"),
+    "Export, jit": partial(_trial, "jit_load"),
+    "Export, predict": partial(_trial, "predictor"),
+}
 
 
-def examine() -> list[str]:
-    """Prints a line for each check, and returns the names of those that failed."""
-    failed: dict[str, str] = {}
-    for name, check in _CHECKS.items():
+def _report(checks: dict[str, Callable[[], str]], failed: dict[str, str]) -> None:
+    """Adds to `failed`. If that has something already, the checks are not worth making."""
+    obstacle = next(iter(failed), None)
+    for name, check in checks.items():
         try:
-            finding = check()
+            finding = f"unknown; see {obstacle}" if obstacle else check()
         except Exception as error:  # A broken installation can raise anything.
             cause = next((other for other, text in failed.items() if text == str(error)), None)
             finding = f"unknown; see {cause}" if cause else f"PROBLEM: {error}"
             if cause is None:
                 failed[name] = str(error)
         print(f"{name + ':':17}{finding}", flush=True)
+
+
+def examine(gpu: bool) -> list[str]:
+    """Prints a line for each check, and returns the names of those that failed."""
+    failed: dict[str, str] = {}
+    _report(_CHECKS, failed)
+    _report({"Device": partial(_device, gpu)}, failed)
+    if gpu:
+        _report(_TRIALS, failed)
     return list(failed)

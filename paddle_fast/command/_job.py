@@ -6,6 +6,7 @@ import hashlib
 import json
 import tempfile
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -53,6 +54,17 @@ def _of_all_ranks(own: dict[str, Any], world: int) -> dict[str, Any]:
     return {key: entry for part in parts for key, entry in json.loads(part.tobytes()).items()}
 
 
+def _warn_of_unkept_progress(journal: Journal, output: Path | None, rank: int, world: int) -> None:
+    """Only the first rank's machine needs the output's folder, so it is easy to miss elsewhere."""
+    keeps = _of_all_ranks({str(rank): journal.is_kept}, world)
+    if keeps["0"] and (others := [number for number in keeps if not keeps[number]]):
+        warnings.warn(
+            f"rank(s) {', '.join(others)} cannot keep progress beside {output}, so a resumed job "
+            "would do their lines again; each machine needs that folder, and it must be writable",
+            stacklevel=1,
+        )
+
+
 def run(
     model: Loaded,
     lines: Sequence[str],
@@ -75,6 +87,7 @@ def run(
     keys = {n: hashlib.sha256(f"{job}{n} {texts[n]!a}".encode()).hexdigest()[:24] for n in texts}
 
     with _files.open_output(output if rank == 0 else None) as stream:
+        _warn_of_unkept_progress(journal, output, rank, world)
         done = _of_all_ranks(journal.read(), world)
         # Dealt by length, so that the ranks finish together.
         waiting = sorted((n for n in texts if keys[n] not in done), key=lambda n: len(texts[n]))
@@ -87,6 +100,8 @@ def run(
                 journal.add(entries)
                 made |= entries
                 progress.update(len(entries))
+                if world > 1:
+                    _collectives.require_all_ranks()
         done |= _of_all_ranks(made, world)
         seconds = time.perf_counter() - started
         found = {n: Translation(*done[keys[n]]) for n in texts}

@@ -30,9 +30,10 @@ class Journal:
 
     def __init__(self, output: Path | None, rank: int) -> None:
         self._output, self._rank = output or Path(), rank
-        has_room = os.access(self._output.parent, os.R_OK | os.W_OK, effective_ids=True)
+        folder, rights = self._output.parent, os.R_OK | os.W_OK | os.X_OK
+        has_room = os.path.isdir(folder) and os.access(folder, rights, effective_ids=True)
         has_name = len(os.fsencode(self._output.name)) < 240  # A name may have 255 bytes.
-        self.is_kept = is_replaced(output) and has_room and has_name
+        self.is_kept = has_room and has_name and is_replaced(output)
         self._own: tuple[Path, int] | None = None
 
     def _files(self) -> Iterator[tuple[Path, BinaryIO]]:

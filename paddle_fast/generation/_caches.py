@@ -6,9 +6,9 @@ import math
 from typing import Any
 
 import numpy as np
-import paddle
 
-from .._tensors import Portable, place_of, to_array, to_tensor
+from .._devices import is_cpu, place_of
+from .._tensors import Portable, to_array, to_tensor
 from ..models._packing import DTYPES, Slab
 from ..ops import _core
 from ..ops._calls import Plane
@@ -32,7 +32,7 @@ class Caches:
 
     def _zeros(self, capacity: int, place: Any) -> list[np.ndarray]:
         slab, shapes = Slab(), cache_shapes(self._description, self.batch, capacity)
-        if isinstance(place, paddle.CPUPlace):
+        if is_cpu(place):
             size = sum(map(math.prod, shapes)) * DTYPES[self.dtype].itemsize
             _core.check_memory(f"caches for {self.batch} row(s) of {capacity} tokens", size)
         try:

@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 from .. import _checks
+from .._devices import download
 from ..models._json_tokenizer import JsonTokenizer
 from ..ops._calls import Decoded
 from . import _decoding, _options, _results, _stream, _texts
@@ -103,8 +104,8 @@ class Conversation:
                         self._model, request, self._caches, cached=len(self._cached)
                     )
                 decoded = run.advance(slice_ms)
-                if made := _results.trimmed(decoded.ids.numpy(), decoded.lengths.numpy())[0]:
+                if made := _results.trimmed(download(decoded.ids), download(decoded.lengths))[0]:
                     self._cached = prompt + made[:-1]
             yield decoded
-            if not decoded.running.numpy().any():
+            if not download(decoded.running).any():
                 return

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from .._devices import download
 from .._tensors import require_eager_mode
 from ..models._checkpoint import Profile
 from ..ops import _core
@@ -56,7 +57,7 @@ def prompts(profile: Profile, sources: Arrays) -> list[list[int]]:
 
 def draw_seed(profile: Profile) -> int:
     """Follows paddle.seed; for a split model, the first rank's."""
-    seed = paddle.randint(0, 2**31 - 1, [1]).item()
+    seed = download(paddle.randint(0, 2**31 - 1, [1])).item()
     return agree({"seed": "left out"}, offer=seed) if profile.split else seed
 
 
@@ -148,7 +149,7 @@ class Run:
     def slices(self, slice_ms: int) -> Iterator[Decoded]:
         while True:
             yield (decoded := self.advance(slice_ms))
-            if not decoded.running.numpy().any():
+            if not download(decoded.running).any():
                 return
 
     def finish(self) -> Decoded:

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .._tensors import Portable, place_of, to_tensor
+from .._devices import place_of
+from .._tensors import Portable, to_tensor
 from ..models._checkpoint import Profile
 from ..models._text import Tokenizer
 from ..ops._calls import Tensor

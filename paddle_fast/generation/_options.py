@@ -42,17 +42,11 @@ def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
-
-
 def check_names(profile: Profile, options: Mapping[str, Any]) -> None:
     """An option that we lack may be given only to switch it off."""
     names, lacking = [*OPTIONS, *INPUTS], ALL_LACKING if profile.decoder_only else LACKING
     for name, value in options.items():
-        switched_off = name in lacking and _plain(value) in (None, lacking[name].neutral)
+        switched_off = name in lacking and _checks.plain(value) in (None, lacking[name].neutral)
         if name not in names and not switched_off:
             raise TypeError(explain(name, names))
 
@@ -63,7 +57,7 @@ class _Values:
     def __init__(self, profile: Profile, options: Mapping[str, Any], rows: int | None) -> None:
         check_names(profile, options)
         self.given = {
-            name: _plain(options[name]) for name in OPTIONS if options.get(name) is not None
+            name: _checks.plain(options[name]) for name in OPTIONS if options.get(name) is not None
         }
         self._values = {**OPTIONS, **profile.defaults, **self.given}
         self._rows, self.copies = rows, 1

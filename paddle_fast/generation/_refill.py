@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .._devices import download
 from ..ops import _core
 from . import _decoding, _inputs, _options, _results
 from ._loaded import Loaded
@@ -70,14 +71,15 @@ def _sit(
     while busy:
         pause = int(len(seated) * (1 - _FREE_SHARE)) * copies if waiting else None
         decoded = run.advance(_decoding.SLICE_MS, pause_at_running=pause, restart=restart)
-        running = decoded.running.numpy().reshape(-1, copies).any(1)
-        ids = decoded.ids.numpy().reshape(len(seated), copies * returned, -1)
-        lengths = decoded.lengths.numpy().reshape(len(seated), -1)
+        flags = download(decoded.running)
+        running: Any = flags.reshape(-1, copies).any(1)
+        ids = download(decoded.ids).reshape(len(seated), copies * returned, -1)
+        lengths = download(decoded.lengths).reshape(len(seated), -1)
         if done := [seat for seat in sorted(busy) if not running[seat]]:
             yield {seated[seat]: _results.trimmed(ids[seat], lengths[seat]) for seat in done}
         busy.difference_update(done)
         restart = None
-        if pause is not None and np.count_nonzero(decoded.running.numpy()) <= pause:
+        if pause is not None and np.count_nonzero(flags) <= pause:
             free = np.flatnonzero(~running)[: len(waiting)].tolist()
             for seat in free:
                 seated[seat] = waiting.popleft()

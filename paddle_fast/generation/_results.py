@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .._devices import download
 from ..ops import _core
 from ..ops._calls import Decoded
 from ..ops._records import read_records
@@ -66,9 +67,9 @@ def require_room_for_attentions(model: Loaded, request: _decoding.Request) -> No
 
 def _cross_attentions(model: Loaded, request: _decoding.Request, decoded: Decoded) -> list[Any]:
     """A pass over the returned ids gives each hypothesis its own, whichever beams it came by."""
-    ids, lengths = decoded.ids.numpy(), decoded.lengths.numpy()
+    ids, lengths = download(decoded.ids), download(decoded.lengths)
     targets = np.where(np.arange(ids.shape[2]) < lengths[..., None], ids, -1)
-    found = _decoding.score(model, request.arrays, targets, attentions=True)[1].numpy()
+    found = download(_decoding.score(model, request.arrays, targets, attentions=True)[1])
     kept = request.arrays["source_mask"].sum(1)
     return [found[:, b, k, :, :n, : kept[b]] for (b, k), n in np.ndenumerate(lengths)]
 
@@ -81,17 +82,17 @@ def collect(
     def by_input(flat: list[Any]) -> list[list[Any]]:
         return [flat[first : first + per_input] for first in range(0, len(flat), per_input)]
 
-    lengths, tokenizer = decoded.lengths.numpy(), model.tokenizer
-    sequences = trimmed(decoded.ids.numpy(), lengths)
+    lengths, tokenizer = download(decoded.lengths), model.tokenizer
+    sequences = trimmed(download(decoded.ids), lengths)
     prompts = _decoding.prompts(model.profile, request.arrays)
     returned = request.search.fields["returned"]
     made = [(i // returned, prompts[i // returned], ids) for i, ids in enumerate(sequences)]
     reasons = [finish_reason(model, request.search, row, len(p), ids) for row, p, ids in made]
     return Generation(
         by_input(sequences),
-        by_input(decoded.scores.numpy().ravel().tolist()),
+        by_input(download(decoded.scores).ravel().tolist()),
         by_input([tokenizer.decode(ids, prompt) for _, prompt, ids in made]) if tokenizer else None,
-        by_input(trimmed(decoded.log_probabilities.numpy(), lengths)),
+        by_input(trimmed(download(decoded.log_probabilities), lengths)),
         by_input(_cross_attentions(model, request, decoded)) if attentions else None,
         by_input(reasons),
     )

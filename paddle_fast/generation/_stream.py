@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
+from .._devices import download
 from ..models._text import Detokenizer
 from ..ops._calls import Decoded
 from . import _decoding
@@ -43,8 +44,8 @@ def tokens(
     detokenizers = [Detokenizer(tokenizer, prompt) for prompt in prompts] if tokenizer else None
     first = 0
     for decoded in slices:
-        ids, values = decoded.ids.numpy()[:, 0], decoded.log_probabilities.numpy()[:, 0]
-        lengths, running = decoded.lengths.numpy()[:, 0].tolist(), decoded.running.numpy()
+        ids, values = download(decoded.ids)[:, 0], download(decoded.log_probabilities)[:, 0]
+        lengths, running = download(decoded.lengths)[:, 0].tolist(), download(decoded.running)
         for step in range(first, steps := max(lengths, default=0)):
             for row in (row for row in range(len(prompts)) if step < lengths[row]):
                 token, last = int(ids[row, step]), step + 1 == lengths[row] and not running[row]

@@ -13,6 +13,7 @@ from .._names import names_keywords
 from .._tensors import (
     cast,
     is_tensor,
+    moved,
     require_tensor,
     shape_of,
     zeros,
@@ -21,7 +22,7 @@ from ..models._description import Record
 from ..models._packing import DTYPES
 from ..ops._calls import Plane, Tensor, fusion_decoder, fusion_forward
 from ..ops._tracing import untranslated
-from ._fused import FusedLayer
+from ._fused import FusedLayer, fused_call
 from ._inspect import describe_stack
 from ._weights import LayerWeights
 
@@ -156,7 +157,7 @@ class InferTransformerDecoder(FusedLayer):
     def _records(self) -> list[Record]:
         return describe_stack(self._root(), nn.TransformerDecoder, final_norm=False)
 
-    @untranslated
+    @fused_call
     def forward(
         self,
         from_tensor: Tensor,
@@ -202,8 +203,12 @@ class InferTransformerDecoder(FusedLayer):
                     f"{name} has the shape {shape}; it needs {rank} axes, the first of them for "
                     f"the {layers} layers"
                 )
+        # A step that waited for a GPU would leave it idle while the host prepares the next.
+        description, weights = self._model(may_wait=not fields["step"])
         caches = [
-            _writable(name, cache) if batch_major else _one_position_longer(cache)
+            _writable(name, cache)
+            if batch_major
+            else _one_position_longer(*moved([cache], weights[0]))
             for name, cache in [
                 ("self_cache_key", self_cache_key),
                 ("self_cache_value", self_cache_value),
@@ -217,7 +222,7 @@ class InferTransformerDecoder(FusedLayer):
             planes.append((Plane(0, key_layout, i), Plane(1, value_layout, i)))
             planes.append((Plane(2, "btw", 2 * i), Plane(2, "btw", 2 * i + 1)))
         output, (keys, values, memory) = fusion_forward(
-            *self._model(), inputs, fields, caches, planes
+            description, weights, inputs, fields, caches, planes
         )
         return output, keys, values, memory
 

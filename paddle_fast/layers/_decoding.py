@@ -9,9 +9,8 @@ from .._names import names_keywords
 from .._tensors import require_tensor
 from ..models._description import Record
 from ..ops._calls import Tensor
-from ..ops._tracing import untranslated
 from ._embeddings import TiedProjection, describe_embedding, describe_head, word_table
-from ._fused import FusedLayer
+from ._fused import FusedLayer, fused_call
 from ._inspect import describe_stack
 from ._search import Search
 from ._settings import FUSED_SETTINGS, HasSettings
@@ -96,7 +95,7 @@ class InferTransformerDecoding(HasSettings, FusedLayer):
             describe_head(parts.linear, tied),
         ]
 
-    @untranslated
+    @fused_call
     def forward(
         self, enc_output: Tensor, memory_seq_lens: Tensor, trg_word: Tensor | None = None
     ) -> Tensor:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from .._names import names_keywords
 from ..ops._calls import Tensor
-from ..ops._tracing import untranslated
 from ._decoder import InferTransformerDecoder, get_op_cache_config
+from ._fused import fused_call
 from ._search import Search, strategy_of
 from ._translation_model import TranslationModel
 from ._weights import LayerWeights
@@ -82,7 +82,7 @@ class FasterDecoder(TranslationModel):
         step._decoder = (self.transformer.decoder,)
         return step
 
-    @untranslated
+    @fused_call
     def forward(self, src_word: Tensor) -> tuple[Tensor, Tensor]:
         """From ids [B, S], padded with `bos_id`, to ids int64 [B, K, T] and scores float32 [B, K].
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from .._names import names_keywords
 from ..ops._calls import Tensor
-from ..ops._tracing import untranslated
 from ._decoding import InferTransformerDecoding
+from ._fused import fused_call
 from ._settings import FUSED_SETTINGS
 from ._translation_model import TranslationModel
 from ._weights import LayerWeights
@@ -114,7 +114,7 @@ class FasterTransformer(TranslationModel):
     def decoding_linear(self) -> Any:
         return self.linear
 
-    @untranslated
+    @fused_call
     def forward(self, src_word: Tensor, trg_word: Tensor | None = None) -> Tensor:
         """From ids [B, S], padded with `pad_id`, to ids int32 [T, B, K], best beam first.
 

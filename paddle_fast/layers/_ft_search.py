@@ -37,7 +37,7 @@ def _plain(name: str, value: Any) -> Any:
         raise TypeError(
             f"{name} is a tensor of the static graph; there it must be a constant, such as a list"
         )
-    return value.tolist() if hasattr(value, "tolist") else value
+    return _checks.plain(value)
 
 
 def _option(name: str, value: Any) -> Any:
@@ -193,7 +193,7 @@ class Arguments:
         seeds = None
         if fields.get("sample"):
             fields["seed_per_row"] = given is None or len(given) != 1
-            seeds = draw_seeds(first, weights[0]) if given is None else _seeds(given, weights[0])
+            seeds = draw_seeds(first) if given is None else _seeds(given, weights[0])
         decoded = fusion_decoding(description, weights, {**sources, "seeds": seeds}, fields)
         width = max(listed(fields["max_new_tokens"]))
         ids = _filled(decoded.ids, width, paddle.full_like(decoded.lengths, fields["fill_id"]))

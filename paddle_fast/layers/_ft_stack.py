@@ -12,15 +12,8 @@ import numpy as np
 import paddle
 
 from .. import _checks, _ranks
-from .._tensors import (
-    dtype_name,
-    find_place,
-    place_of,
-    require_eager_mode,
-    require_tensor,
-    to_array,
-    to_tensor,
-)
+from .._devices import find_place, place_of
+from .._tensors import dtype_name, require_eager_mode, require_tensor, to_array, to_tensor
 from ..models._description import Record, Weight
 from ..models._ft_layout import (
     ACTIVATIONS,

@@ -11,18 +11,19 @@ import paddle
 from paddle import nn
 
 from .. import _checks, _ranks
-from .._tensors import constant, is_tensor, without_gradient
+from .._devices import download
+from .._tensors import constant, is_tensor, moved, without_gradient
 from ..models._checkpoint import Profile
 from ..models._description import serialise
 from ..models._ft_layout import SLOTS
 from ..ops._calls import Tensor, fusion_forward
-from ..ops._tracing import untranslated
 from ._ft_search import Arguments
 from ._ft_stack import StackLayer, read_entries, read_stack
+from ._fused import fused_call
 
 
 def _tensor(name: str, value: Any, rank: int, like: Tensor) -> Tensor:
-    """Arrays and lists, as tokenizers give them, go to the device of `like`."""
+    """On the device of `like`. Tokenizers give arrays and lists."""
     if not is_tensor(value):
         array = _checks.array(name, value).copy()
         if array.dtype.kind not in "iufb":
@@ -30,7 +31,7 @@ def _tensor(name: str, value: Any, rank: int, like: Tensor) -> Tensor:
         value = constant(array, like)
     if len(value.shape) != rank:
         raise ValueError(f"{name} has the shape {list(value.shape)}; it must have {rank} axes")
-    return value
+    return moved([value], like)[0]
 
 
 def _source(ids: Any, embeddings: Any, like: Tensor) -> Tensor:
@@ -112,7 +113,7 @@ class FTT5Encoder(StackLayer):
         super().__init__("encoder_weight_list", entries, stack, split, lib_path)
         self._zero_padding = _checks.switch("is_remove_padding", is_remove_padding)
 
-    @untranslated
+    @fused_call
     def forward(self, input: Any, seq_len: Any, inputs_embeds: Any = None) -> Tensor:
         """From right-padded ids [B, S], or embeddings [B, S, D], to [B, S, D]."""
         description, weights = self._model()
@@ -198,7 +199,7 @@ class FTT5Decoding(StackLayer):
             split=split.world > 1,
         )
 
-    @untranslated
+    @fused_call
     def forward(
         self,
         beam_width: int | None,
@@ -269,6 +270,9 @@ class FTT5(nn.Layer):
         self.encoder, self.decoding = encoder, decoding
         self._joined: tuple[tuple[str, str], str] | None = None
 
+    def _place(self) -> Any:
+        return self.decoding._place()
+
     def _model(self) -> tuple[str, list[Tensor]]:
         (first, encoder), (second, decoder) = self.encoder._model(), self.decoding._model()
         if self._joined is None or self._joined[0] != (first, second):
@@ -282,7 +286,7 @@ class FTT5(nn.Layer):
         self.encoder.refresh()
         self.decoding.refresh()
 
-    @untranslated
+    @fused_call
     def forward(
         self,
         input_token: Any,
@@ -341,4 +345,4 @@ class FTT5(nn.Layer):
             stop_words_list,
             beam_name="beam_size",
         ).run(description, weights, self.decoding._profile, sources)
-        return tuple(output.numpy() if paddle.in_dynamic_mode() else output for output in outputs)
+        return tuple(download(output) if paddle.in_dynamic_mode() else output for output in outputs)

@@ -14,7 +14,8 @@ import numpy as np
 from paddle import nn
 
 from .. import _checks, _ranks
-from .._tensors import cast, find_place, is_tensor, to_array, to_tensor
+from .._devices import find_place, is_cpu
+from .._tensors import cast, is_tensor, to_array, to_tensor
 from ..models._ft_files import Files, stored_dtype
 from ..models._ft_layout import SLOTS, Part, Stack, list_parts, own_parts, own_values
 from ..models._packing import DTYPES, check_names
@@ -189,7 +190,7 @@ class _WeightList(nn.Layer):
 
     def to_cuda(self) -> None:
         place = find_place(None)
-        place = place if hasattr(place, "get_device_id") else find_place("gpu")
+        place = find_place("gpu") if is_cpu(place) else place
         self.w[:] = [to_tensor(to_array(tensor), place) for tensor in self.w]
 
     def _state_dict_impl(

@@ -7,17 +7,21 @@ import os
 import sys
 import warnings
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import paddle
 from paddle import nn
 
+from .._devices import as_current, has_gpus, is_cpu, place_of
 from ..models._description import Record
 from ..ops import _library
 from ..ops._calls import Tensor
 from ..ops._tracing import untranslated
 from ..ops._wrapping import before
 from ._weights import LayerWeights
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 # The layers whose packed copies a graph holds.
 _traced: set[weakref.ref[FusedLayer]] = set()
@@ -40,6 +44,19 @@ def _observe_graphs() -> None:
             before(module.PartialProgramLayer, "__call__", _update_copies)
 
 
+def fused_call(method: _F) -> _F:
+    """For a method that calls the ops: `untranslated`, and run on the layer's own device."""
+
+    @functools.wraps(method)
+    def wrapper(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not (has_gpus() and paddle.in_dynamic_mode()) or is_cpu(place := self._place()):
+            return method(self, *arguments, **keywords)
+        with as_current(place):
+            return method(self, *arguments, **keywords)
+
+    return untranslated(cast(_F, wrapper))
+
+
 class FusedLayer(nn.Layer):
     """A subclass gives `_records`, and calls `_start` once the parts that they describe exist."""
 
@@ -55,8 +72,12 @@ class FusedLayer(nn.Layer):
         _library.load_ops_preferring(library)
         self._weights = weights
 
-    def _model(self) -> tuple[str, list[Tensor]]:
-        """An op's description and weights, as they are now."""
+    def _place(self) -> Any:
+        self._weights.follow(self._root(), self._records)
+        return place_of(self._weights.parameters(())[0])
+
+    def _model(self, may_wait: bool = True) -> tuple[str, list[Tensor]]:
+        """An op's description and weights, as they are now. `may_wait` is `Watch.look`'s."""
         self._weights.follow(self._root(), self._records)
         if self._weights.watched:
             # An error would keep those functions from ever removing their hooks.
@@ -65,13 +86,13 @@ class FusedLayer(nn.Layer):
                 "paddle.flops do not see them",
                 stacklevel=2,
             )
-        return self._model_as_described()
+        return self._model_as_described(may_wait)
 
-    def _model_as_described(self) -> tuple[str, list[Tensor]]:
+    def _model_as_described(self, may_wait: bool = True) -> tuple[str, list[Tensor]]:
         if not (self._weights.in_place or paddle.in_dynamic_mode()):
             _observe_graphs()
             _traced.add(weakref.ref(self, _traced.discard))
-        return self._weights.description, self._weights.tensors()
+        return self._weights.description, self._weights.tensors(may_wait)
 
     def refresh(self) -> None:
         """Makes the op's copies of the weights again, if it has any, after an unreported write."""

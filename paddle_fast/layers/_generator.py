@@ -9,8 +9,8 @@ import numpy as np
 
 from .._names import names_keywords
 from ..ops._calls import Tensor
-from ..ops._tracing import untranslated
 from ._faster_transformer import FasterTransformer
+from ._fused import fused_call
 from ._infer_model import InferTransformerModel
 from ._loading import Path, TakesCheckpoints
 from ._search import strategy_of
@@ -95,6 +95,9 @@ class TransformerGenerator(HasSettings, TakesCheckpoints):
         """Loads a TransformerModel's .pdparams file, or its state dict."""
         self._load(path, state_dict)
 
+    def _place(self) -> Any:
+        return self.transformer._place()
+
     def _fill(self, arrays: Mapping[str, np.ndarray], place: Any) -> None:
         self.transformer._fill(arrays, place)
 
@@ -102,7 +105,7 @@ class TransformerGenerator(HasSettings, TakesCheckpoints):
         """Makes the op's copies of the weights again; see FasterTransformer.refresh."""
         self.transformer.refresh()
 
-    @untranslated
+    @fused_call
     def forward(self, src_word: Tensor, trg_word: Tensor | None = None) -> Tensor:
         """Ids [T, B, beams] or, without `output_time_major`, [B, T, beams]."""
         ids = self.transformer(src_word, trg_word)

@@ -138,7 +138,7 @@ def differentiable_pass(
     # Like a norm, hardtanh has no second derivative, so asking for one fails as it does in Paddle.
     zeros = nn.functional.hardtanh(link).astype(call.hidden.dtype)
     blank, *blanks = zeros.reshape([count, *call.hidden.shape]).unbind()
-    caches = lengthened(call, blanks)
+    caches = lengthened(call, model[1][0], blanks)
     with paddle.no_grad():
         output, _ = run_pass(model, layers, call, caches)
 

@@ -10,7 +10,7 @@ from .. import _checks
 from .._names import names_keywords
 from .._tensors import may_equal, require_tensor
 from ..ops._calls import Tensor
-from ..ops._tracing import untranslated
+from ._fused import fused_call
 from ._search import Search, strategy_of
 from ._settings import PLAIN_SETTINGS
 from ._translation_model import TranslationModel
@@ -90,7 +90,7 @@ class InferTransformerModel(TranslationModel):
         )
         self._start(LayerWeights("float16" if use_fp16_decoding else "auto"), None)
 
-    @untranslated
+    @fused_call
     def forward(self, src_word: Tensor, trg_word: Tensor | None = None) -> Tensor:
         """From ids [B, S] to ids [B, T, K], best beam first. v2's start with BOS.
 
@@ -108,7 +108,7 @@ class InferTransformerModel(TranslationModel):
             ids, _ = self.beam_search_v2(src_word, *search, trg_word, lengths)
         return ids.transpose([2, 0, 1] if self.output_time_major else [0, 2, 1])
 
-    @untranslated
+    @fused_call
     def beam_search_v2(
         self,
         src_word: Tensor,

@@ -12,7 +12,7 @@ import paddle
 from paddle import nn
 
 from .. import _checks
-from .._tensors import find_place
+from .._devices import find_place
 from ..models import _transformer as t
 from ..models._packing import DTYPES, check_names
 from ..models._pdparams import NAME_MAP, read_pdparams

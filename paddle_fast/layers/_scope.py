@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import paddle
 
-from .._tensors import place_of, to_array, to_tensor
+from .._devices import place_of
+from .._tensors import to_array, to_tensor
 from ..models._lazy import LazyArrays
 from ..ops._calls import Tensor
 from ..ops._wrapping import before

@@ -9,18 +9,17 @@ from typing import Any
 import paddle
 
 from .. import _checks
-from .._tensors import constant, require_tensor
+from .._tensors import require_tensor
 from ..models._paddlenlp import BEAM_RULES, STRATEGIES, sampling_cuts
 from ..ops._calls import Decoded, Tensor, fusion_decoding
 
 
-def draw_seeds(rows: Tensor, weight: Tensor) -> Tensor:
+def draw_seeds(rows: Tensor) -> Tensor:
     """Drawn by an op, so that they follow paddle.seed.
 
     One for each row, since a predictor would fold a draw that depends on no input into a constant.
     """
-    seeds = paddle.randint(0, 2**31 - 1, paddle.shape(rows)[:1])
-    return constant(seeds.numpy(), weight) if paddle.in_dynamic_mode() else seeds
+    return paddle.randint(0, 2**31 - 1, paddle.shape(rows)[:1])
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
@@ -135,7 +134,7 @@ class Search:
             inputs["prefix"] = require_tensor("trg_word", trg_word)
             fields["prefix_pad_id"] = self.prefix_pad_id
         if fields.get("sample"):
-            inputs["seeds"] = draw_seeds(next(iter(inputs.values())), weights[0])
+            inputs["seeds"] = draw_seeds(next(iter(inputs.values())))
         return fusion_decoding(description, weights, inputs, fields)
 
     def fused_layout(self, ids: Tensor) -> Tensor:

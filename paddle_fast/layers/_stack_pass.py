@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle import nn
 
-from .._tensors import may_equal, require_tensor, shape_of, zeros
+from .._tensors import may_equal, moved, require_tensor, shape_of, zeros
 from ..ops._calls import Plane, Tensor, fusion_forward
 
 Cache = nn.MultiHeadAttention.Cache
@@ -126,21 +126,23 @@ def pairs(tensors: Sequence[Tensor], kind: type = Cache) -> list[Any]:
     return [kind(*tensors[i : i + 2]) for i in range(0, len(tensors), 2)]
 
 
-def lengthened(call: Pass, blanks: Sequence[Tensor] | None = None) -> list[Tensor]:
+def lengthened(call: Pass, weight: Tensor, blanks: Sequence[Tensor] | None = None) -> list[Tensor]:
     """New caches with room for the pass. They are copies, so they are as independent as Paddle's.
 
-    `blanks` has the room for each, flat.
+    They are on the device of `weight`. `blanks` has the room for each, flat.
     """
     batch, length, _ = shape_of(call.hidden)
     shapes = [(batch, heads, length, size) for _, heads, _, size in (c.shape for c in call.past)]
     if blanks is None:
         # By the number of heads, which all layers usually share.
         distinct = {shape[1]: shape for shape in shapes}
-        made = {heads: zeros(list(shape), call.hidden) for heads, shape in distinct.items()}
+        made = {heads: zeros(list(shape), call.hidden, weight) for heads, shape in distinct.items()}
         blanks = [made[shape[1]] for shape in shapes]
     else:
         blanks = [blank.reshape(shape) for blank, shape in zip(blanks, shapes, strict=True)]
-    return [paddle.concat(list(both), 2) for both in zip(call.past, blanks, strict=True)]
+    return [
+        paddle.concat(list(both), 2) for both in zip(moved(call.past, weight), blanks, strict=True)
+    ]
 
 
 def _without_copy(cache: Tensor) -> tuple[Tensor, str]:
@@ -158,6 +160,7 @@ def run_pass(
     model: tuple[str, list[Tensor]], layers: int, call: Pass, caches: Sequence[Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
     """The output and the `lengthened` caches, filled. In eager mode they are written in place."""
+    weight = model[1][0]
     inputs = {
         "hidden": call.hidden,
         "self_mask": call.self_mask,
@@ -168,14 +171,14 @@ def run_pass(
         # The op needs caches for a memory, so it gets some to throw away.
         batch, length, width = shape_of(call.hidden)
         lengths = length, shape_of(call.memory)[1]
-        scratch = [zeros([2 * layers, batch, n, width], call.hidden) for n in lengths]
+        scratch = [zeros([2 * layers, batch, n, width], call.hidden, weight) for n in lengths]
         planes = [
             (Plane(which, "btw", i), Plane(which, "btw", i + 1))
             for i in range(0, 2 * layers, 2)
             for which in (0, 1)
         ]
         return fusion_forward(*model, inputs, {}, scratch, planes)[0], []
-    static = [_without_copy(cache) for cache in call.static]
+    static = [_without_copy(cache) for cache in moved(call.static, weight)]
     layouts = ["bhtd"] * len(caches) + [layout for _, layout in static]
     each = [Plane(i, layout) for i, layout in enumerate(layouts)]
     planes = [

@@ -117,7 +117,8 @@ class FusedStack(FusedLayer):
                     model, layers, call, stack, parameters, unwritten
                 )
                 return output, pairs(caches)
-        output, caches = run_pass(self._model_as_described(), layers, call, lengthened(call))
+        model = self._model_as_described()
+        output, caches = run_pass(model, layers, call, lengthened(call, model[1][0]))
         return output, pairs(caches)
 
 

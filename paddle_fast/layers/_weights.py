@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 import paddle
 
-from .._tensors import dtype_name, place_of, to_array, to_tensor
+from .._devices import place_of
+from .._tensors import dtype_name, to_array, to_tensor
 from ..models._description import Record, Weight, serialise
 from ..models._lazy import LazyArrays
 from ..models._packing import DTYPES, pack
@@ -125,14 +126,14 @@ class LayerWeights:
         """Parameters that were made under `paddle.enable_static` have none."""
         return isinstance(next(iter(self._parameters.values())), paddle.base.core.eager.Tensor)
 
-    def tensors(self) -> list[Tensor]:
+    def tensors(self, may_wait: bool = True) -> list[Tensor]:
         if not paddle.in_dynamic_mode() and not self.in_graph:
             self.in_graph, self._packed = True, []
             self.forget()
         if self.in_place:
             return [self._parameters[weight.names[0]] for weight in self._weights]
         if paddle.in_dynamic_mode():
-            return self._fresh_copies()
+            return self._fresh_copies(may_wait)
         self._refuse_earlier_writes()
         if self.has_values:
             with paddle.base.dygraph.guard():
@@ -159,10 +160,10 @@ class LayerWeights:
 
         return pack(self._weights, arrays, precision)
 
-    def _fresh_copies(self) -> list[Tensor]:
+    def _fresh_copies(self, may_wait: bool = True) -> list[Tensor]:
         live = self.parameters(())
         with _packing:
-            state = self._watch.look(live)
+            state = self._watch.look(live, may_wait=may_wait)
             if state != self._packed_state:
                 place = place_of(live[0])
                 made = [to_tensor(array, place) for array in self._pack(self._arrays())]

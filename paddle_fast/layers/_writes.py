@@ -21,6 +21,7 @@ from typing import Any
 import paddle
 from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer
 
+from .._devices import download
 from ..ops._calls import Tensor, fingerprint
 from ..ops._tracing import untranslated
 from ..ops._wrapping import after
@@ -175,15 +176,20 @@ class Watch:
             self._covered = addresses
         return addresses
 
-    def look(self, tensors: Sequence[Tensor], own_holders: int = 1) -> Any:
+    def look(self, tensors: Sequence[Tensor], own_holders: int = 1, may_wait: bool = True) -> Any:
         """Differs once the tensors have been written. It is for one thread at a time.
 
         It comes before they are read, so a write during the reading shows in the next look.
+        Reading a sample waits for a GPU. Unless it `may_wait`, the last sample stands while nothing
+        else shows a write.
         """
         versions = [tensor.inplace_version for tensor in tensors]
         addresses, writes = self.cover(tensors), self.writes
         samples, holders = fingerprint(tensors, whole=False)
-        signs = addresses, writes, versions, samples.tobytes()
+        signs: Any = addresses, writes, versions
+        would_wait = not (may_wait or samples.place.is_cpu_place())
+        stands = would_wait and self._signs is not None and signs == self._signs[:-1]
+        signs = self._signs if stands else (*signs, download(samples).tobytes())
         if signs != self._signs:
             self._sums, self._signs = {}, signs
         exposed = {*self._lent, *itertools.compress(addresses, (holders > own_holders).tolist())}
@@ -192,6 +198,6 @@ class Watch:
         sums = dict(self._sums)
         if unread := {at: t for at, t in zip(addresses, tensors, strict=True) if at not in sums}:
             rows, _ = fingerprint(list(unread.values()), whole=True)
-            sums.update(zip(unread, map(bytes, rows), strict=True))
+            sums.update(zip(unread, map(bytes, download(rows)), strict=True))
             self._sums.update({at: sums[at] for at in unread if at not in exposed})
         return signs, sums

@@ -11,6 +11,7 @@ import numpy as np
 import paddle
 from paddle.base.layer_helper import LayerHelper
 
+from .._devices import as_current, has_gpus, is_cpu, place_of
 from . import _collectives
 from ._core import ERRORS
 from ._exit import unless_exiting
@@ -22,6 +23,14 @@ Tensor = Any  # paddle.Tensor in eager mode; a Variable or a Value in a static g
 _MARKED_ERROR = re.compile(r"\[paddle_fast (\d)\] (.*)")
 
 
+def _dense(tensor: Tensor) -> Tensor:
+    """Paddle would copy a strided view itself, but on the current GPU, whichever the view is on."""
+    if tensor.is_contiguous() or is_cpu(place := place_of(tensor)):
+        return tensor
+    with as_current(place):
+        return tensor.contiguous()
+
+
 def _run(
     op: str, inputs: Mapping[str, Any], attributes: Mapping[str, Any], outputs: Mapping[str, Any]
 ) -> list[Tensor]:
@@ -31,6 +40,11 @@ def _run(
     """
     load_ops()  # A layer that was unpickled has run no constructor in this process.
     if paddle.in_dynamic_mode():
+        if has_gpus():
+            inputs = {
+                name: list(map(_dense, given)) if isinstance(given, list) else _dense(given)
+                for name, given in inputs.items()
+            }
         try:
             run = paddle.base.core.eager._run_custom_op
             return unless_exiting(run, op, *inputs.values(), *attributes.values())
@@ -210,14 +224,14 @@ def fusion_decoder(
     )
 
 
-def fingerprint(weights: Sequence[Tensor], whole: bool) -> tuple[np.ndarray, np.ndarray]:
+def fingerprint(weights: Sequence[Tensor], whole: bool) -> tuple[Tensor, np.ndarray]:
     """A row for each weight, and how many things hold its memory. Eager mode only.
 
     The row differs when one of 64 evenly spaced elements does or, if `whole`, when any does.
     """
     request = {"request": record("fingerprint", {"whole": whole})}
     rows, holders = _run("fusion_fingerprint", {"Weights@VECTOR": list(weights)}, request, {})
-    return rows.numpy(), holders.numpy()
+    return rows, holders.numpy()
 
 
 def fusion_link(sources: Sequence[Tensor], size: int) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import ctypes
 import functools
@@ -17,7 +16,9 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
+from .._devices import download, is_cpu
 from . import _core, _store
+from ._lifelines import Lifelines
 from ._records import read_records
 
 # The launcher shows the log of the first rank that it finds ended. One that has only lost a peer
@@ -53,30 +54,22 @@ def _explaining_a_lost_peer() -> Iterator[None]:
         ) from error
 
 
-class _Meetings:
-    """Gloo waits only 30 s for a peer, so ranks first wait for each other in Paddle's store."""
-
-    _KEY = "paddle_fast/arrivals"
-    _LEFT = 1 << 50  # added by a rank that exits
-    _PATIENCE = 3600  # seconds
-
-    def __init__(self) -> None:
-        self._store, self._due = paddle.base.core.create_or_get_global_tcp_store(), 0
-        atexit.register(self._leave)
-
-    def _leave(self) -> None:
-        with contextlib.suppress(Exception):  # The first rank may have gone, and the store with it.
-            self._store.add(self._KEY, self._LEFT)
-
-    def wait_for_all(self) -> None:
-        self._due += dist.get_world_size()
-        started, arrivals = time.monotonic(), self._store.add(self._KEY, 1)
-        while arrivals < self._due and (waited := time.monotonic() - started) < self._PATIENCE:
-            time.sleep(min(waited / 10, 0.05))
-            arrivals = self._store.add(self._KEY, 0)
+@functools.cache
+def _lifelines() -> Lifelines:
+    store = paddle.base.core.create_or_get_global_tcp_store()
+    return Lifelines(store, dist.get_rank(), dist.get_world_size())
 
 
-_meetings = functools.cache(_Meetings)
+def connect_lifelines() -> None:
+    """Once this is done, an exchange or `require_all_ranks` raises if a rank has gone."""
+    with _turn, _explaining_a_lost_peer():
+        _lifelines()
+
+
+def require_all_ranks() -> None:
+    """Raises if a rank has gone. For long work between two exchanges."""
+    with _turn, _explaining_a_lost_peer():
+        _lifelines().check()
 
 
 def _gather_equal(own: np.ndarray) -> np.ndarray:
@@ -87,7 +80,7 @@ def _gather_equal(own: np.ndarray) -> np.ndarray:
         for a in (every, own)
     ]
     with _explaining_a_lost_peer():
-        _meetings().wait_for_all()
+        _lifelines().meet()
         dist.stream.all_gather(*tensors, group=_group(range(len(every)), "gloo"))
     return every
 
@@ -104,7 +97,7 @@ def join_attentions(own: Any, description: str) -> Any:
     """[layers, B, K, heads, T, S], from each rank's layers and heads."""
     *_, decoder = (fields for kind, fields in read_records(description) if kind == "stack")
     tensor, layers = int(decoder["tensor_ranks"]), gather(np.array(own.shape[:1]))
-    shares = zip(gather(own.numpy()), layers, strict=True)
+    shares = zip(gather(download(own)), layers, strict=True)
     parts = [share.reshape(count[0], *own.shape[1:]) for share, count in shares]
     stages = [np.concatenate(parts[i : i + tensor], 3) for i in range(0, len(parts), tensor)]
     return paddle.to_tensor(np.concatenate(stages), place=own.place)
@@ -112,7 +105,7 @@ def join_attentions(own: Any, description: str) -> Any:
 
 def _summary(value: Any) -> str:
     if isinstance(value, paddle.Tensor):
-        return f"{list(value.shape)} with the checksum {_checksum(value.numpy().tobytes()):x}"
+        return f"{list(value.shape)} with the checksum {_checksum(download(value).tobytes()):x}"
     text = repr(value)
     return (
         text if len(text) < 60 else f"{text[:40]}... with the checksum {_checksum(text.encode()):x}"
@@ -209,7 +202,7 @@ def _installed_table() -> _core.Collectives:
 def connect(groups: Iterable[range], place: Any) -> None:
     """Makes the groups that a model's calls will name."""
     for members in groups:
-        _group(members, "gloo" if isinstance(place, paddle.CPUPlace) else "nccl")
+        _group(members, "gloo" if is_cpu(place) else "nccl")
 
 
 @contextlib.contextmanager

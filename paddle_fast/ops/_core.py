@@ -95,6 +95,22 @@ def describe() -> dict[str, str]:
     return dict(field.split("=") for field in call.message.decode().split())
 
 
+def no_cuda_reason() -> str:
+    """For a core whose description has cuda=0: what the build recorded."""
+    record = NATIVE / "no_cuda.txt"
+    return record.read_text() if record.exists() else ""  # Freezing tools leave it out.
+
+
+def why_no_cuda() -> str:
+    """That reason, and how to go on."""
+    reason = f": {recorded}" if (recorded := no_cuda_reason()) else ""
+    return (
+        f"paddle_fast was built without CUDA{reason}. To use a GPU, put that right and run "
+        "`PADDLE_FAST_CUDA=1 pip install --force-reinstall --no-deps --no-cache-dir .` in "
+        'the source folder; to use the CPU, pass device="cpu"'
+    )
+
+
 def limit(kind: str) -> int:
     """The value of PADDLE_FAST_MAX_ and the kind, or its default."""
     return int(describe()[f"PADDLE_FAST_MAX_{kind}"])

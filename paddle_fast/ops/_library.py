@@ -37,7 +37,7 @@ _SHIP_A_LIBRARY = (
 )
 
 _SETUP = Path(__file__).with_name("_setup_shim.py")
-_SOURCES = [_core.NATIVE / "ops.cc", _core.NATIVE / "paddle_fast.h"]
+_SOURCES = [_core.NATIVE / name for name in ("ops.cc", "devices.h", "errors.h", "paddle_fast.h")]
 
 _registering = threading.Lock()
 _registered: Path | None = None
@@ -46,17 +46,6 @@ _registered: Path | None = None
 def paddle_build() -> str:
     kind = f"cuda{paddle.version.cuda()}" if paddle.is_compiled_with_cuda() else "cpu"
     return f"{paddle.version.full_version}-{kind}-{paddle.version.commit[:12]}"
-
-
-def _cuda_flags() -> list[str]:
-    """The shim asks Paddle for its stream, and that part of Paddle's headers needs CUDA's."""
-    built_with = _core.NATIVE / "cuda_home.txt"
-    if not (paddle.is_compiled_with_cuda() and built_with.exists()):
-        return []
-    headers = Path(os.environ.get("CUDA_HOME") or built_with.read_text(), "include")
-    if not (headers / "cuda_runtime.h").exists():
-        raise RuntimeError(f"{headers} has no cuda_runtime.h; set CUDA_HOME to a CUDA toolkit")
-    return ["-DPADDLE_WITH_CUDA", f"-isystem{headers}", f"-isystem{headers / 'cccl'}"]
 
 
 def _require_interpreter() -> None:
@@ -77,7 +66,7 @@ def _compile(folder: Path) -> None:
     for source in [*_SOURCES, _core.library_path(), _SETUP]:
         shutil.copyfile(source, folder / source.name)
     done = subprocess.run(
-        [sys.executable, _SETUP.name, *_cuda_flags()],
+        [sys.executable, _SETUP.name],
         cwd=folder,
         # Paddle keeps build records under the home folder unless it is told otherwise.
         env={**os.environ, "CXX": compiler, "PADDLE_EXTENSION_DIR": str(folder)},

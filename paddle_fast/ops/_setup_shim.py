@@ -1,7 +1,7 @@
 """Run as a script in a folder that holds ops.cc and the core: compiles the op library there.
 
 `cpp_extension.load` would do the same through a shell with unquoted paths, and drop the compiler's
-messages. The arguments are extra compiler flags.
+messages.
 """
 
 import re
@@ -11,7 +11,7 @@ import paddle
 from paddle.utils.cpp_extension import BuildExtension, CppExtension, setup
 
 if __name__ == "__main__":
-    flags = ["-std=c++17", "-O1", "-g0", "-DPADDLE_NO_PYTHON", *sys.argv[1:]]
+    flags = ["-std=c++17", "-O1", "-g0", "-DPADDLE_NO_PYTHON"]
     if commit := re.search(r"commit: (\w+)", paddle.inference.get_version()):
         flags.append(f"-DPF_PADDLE_COMMIT={commit[1]}")
     sys.argv[1:] = ["build"]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from paddle_fast.models._description import serialise
+from paddle_fast.ops._records import number_inputs, record
 
 from .. import reference
 from . import models, varied
@@ -25,26 +26,74 @@ def test_encoder_pass_with_a_padding_mask(core):
     np.testing.assert_allclose(y.read()[1, :4], EXACT.stack(x[1, :4]), atol=2e-5)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float16, 1e-2)])
-def test_decoder_passes_of_several_tokens_then_one_equal_an_uncached_pass(core, dtype, tolerance):
-    rng = np.random.default_rng(0)
-    x, memory = (rng.normal(size=(2, n, 24)).astype(dtype) for n in (6, 5))
-    lengths = np.array([5, 2], np.int32)
-    own, others = core.empty((2, 2, 2, 3, 8, 8), dtype), core.empty((2, 2, 2, 5, 24), dtype)
-    caches = "".join(
-        f"\ncache keys={n} values={n} keys.layout={layout} values.layout={layout} "
-        f"keys.plane={2 * layer} values.plane={2 * layer + 1}"
-        for layer in range(2)
-        for n, layout in [(3, "bhtd"), (4, "btw")]
-    )
-    parts = []
-    for first, last in [(0, 3), (3, 4), (4, 6)]:
-        request = f"forward hidden=0 memory=1 memory_lengths=2 causal=1 step={first}{caches}"
-        inputs = [x[:, first:last], memory, lengths, own, others]
-        parts.append(core.call("pf_forward", *in_place("decoder"), request, inputs)[0].read())
+class Decoder:
+    """Passes over parts of `x`, three rows of six tokens, with the caches that they share."""
+
+    def __init__(self, core, dtype=np.float32):
+        rng = np.random.default_rng(0)
+        self.x, self.memory = (rng.normal(size=(3, n, 24)).astype(dtype) for n in (6, 5))
+        self._core, self._model = core, in_place("decoder")
+        self._caches = [core.empty((2, 2, 3, 3, 8, 8), dtype), core.empty((2, 2, 3, 5, 24), dtype)]
+
+    def run(self, first, last, **lengths):
+        names, tensors = number_inputs(
+            {"hidden": self.x[:, first:last], "memory": self.memory, **lengths}
+        )
+        request = record("forward", {**names, "causal": True, "step": first}) + "".join(
+            f"\ncache keys={n} values={n} keys.layout={layout} values.layout={layout} "
+            f"keys.plane={2 * layer} values.plane={2 * layer + 1}"
+            for layer in range(2)
+            for n, layout in enumerate(["bhtd", "btw"], len(tensors))
+        )
+        (y,) = self._core.call("pf_forward", *self._model, request, [*tensors, *self._caches])
+        return y.read()
+
+    def exact(self, row, memory_length):
+        x, memory = self.x[row], self.memory[row, :memory_length]
+        return EXACT.stack(x.astype(float), memory.astype(float))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance", "integer"), [(np.float32, 2e-5, np.int32), (np.float16, 1e-2, np.int64)]
+)
+def test_decoder_passes_of_several_tokens_then_one_equal_an_uncached_pass(
+    core, dtype, tolerance, integer
+):
+    decoder, lengths = Decoder(core, dtype), np.array([5, 2, 1], integer)
+    parts = [decoder.run(*span, memory_lengths=lengths) for span in [(0, 3), (3, 4), (4, 6)]]
     for row, y in enumerate(np.concatenate(parts, axis=1)):
-        expected = EXACT.stack(x[row].astype(float), memory[row, : lengths[row]].astype(float))
-        np.testing.assert_allclose(y, expected, atol=tolerance)
+        np.testing.assert_allclose(y, decoder.exact(row, lengths[row]), atol=tolerance)
+
+
+# As an int32, the last would be a good length.
+@pytest.mark.parametrize("bad", [np.int32(0), np.int32(-1), np.int32(6), np.int64(2**32 + 2)])
+@pytest.mark.parametrize("key", ["memory_lengths", "lengths"])
+def test_bad_length_is_an_error_or_in_a_gpus_later_step_nan(core, key, bad):
+    decoder, lengths = Decoder(core), {key: np.array([5, bad, 5], bad.dtype)}
+    message = f"length of row 1 is {bad}; it must be from 1 to the 5 positions"
+    with pytest.raises(ValueError, match=message):
+        decoder.run(0, 5, **lengths)
+    decoder.run(0, 3)
+    if not core.is_cuda:
+        with pytest.raises(ValueError, match=message):
+            decoder.run(3, 5, **lengths)
+        return
+    y = decoder.run(3, 5, **lengths)
+    assert np.isnan(y[1]).all()
+    for row in (0, 2):
+        np.testing.assert_allclose(y[row], decoder.exact(row, 5)[3:5], atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "message"),
+    [
+        (np.ones(2, np.int32), r"lengths is int32 \[2\]; its shape must be \[3\]"),
+        (np.ones(3, np.uint8), r"lengths is uint8 \[3\]; it must be int32 or int64"),
+    ],
+)
+def test_shape_and_dtype_of_lengths_are_checked_in_a_later_step(core, lengths, message):
+    with pytest.raises(ValueError, match=message):
+        Decoder(core).run(1, 2, memory_lengths=lengths)
 
 
 TOKENS = np.random.default_rng(0).integers(0, varied.VOCABULARY, (2, 21))

@@ -1,4 +1,4 @@
-"""Conformance of the kernels rotate and routed, and of the options that only some models use."""
+"""Conformance of rotation, of the experts' kernels, and of options that only some models use."""
 
 import numpy as np
 import pytest
@@ -32,32 +32,68 @@ def test_rotate(core, size, turned, normed):
     assert np.isnan(y[:, -3:]).all()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int8"])
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 50, 37), (9, 70, 130), (2, 2100, 8)])
-@pytest.mark.parametrize("weighted", [False, True])
-def test_routed(core, rows, inputs, outputs, dtype, weighted):
+WEIGHT_TYPES = ["float32", "float16", "bfloat16", "int8"]
+
+
+def check_experts(core, expert, experts, shape, dtype="float32", combine="add", router=None):
+    """`expert` is [rows, chosen], and `router` its logits and their log-sum-exps.
+
+    Returns the buffer of the weights.
+    """
+    expert, (inputs, outputs) = np.array(expert, np.int32), shape
+    rows, wide = len(expert), -(-outputs // 64) * 64
     rng = np.random.default_rng(rows)
-    wide = -(-outputs // 64) * 64
-    weight, values = stored(rng.normal(size=(inputs, 4 * wide)) / inputs**0.5, dtype, True)
-    x, before, bias, (logit, total) = (
-        rng.normal(size=shape).astype(np.float32)
-        for shape in [(rows, inputs), (rows, outputs), (4, outputs), (2, rows)]
+    weight, values = stored(rng.normal(size=(inputs, experts * wide)) / inputs**0.5, dtype, True)
+    x, before, bias, logit = (
+        rng.normal(size=size).astype(np.float32)
+        for size in [(rows, inputs), (rows, outputs), (experts, outputs), expert.shape]
     )
-    total = logit + np.abs(total)
-    expert = rng.choice(np.array([0, 1, 3], np.int32), rows)
-    tensors = {"x": with_margin(x), "y": with_margin(before), "expert": expert}
-    tensors |= {"weight": weight, "weight.bias": bias.ravel()}
-    tensors |= {"logit": logit, "log_sum_exp": total} if weighted else {}
-    fields = {"rows": rows, "inputs": inputs, "outputs": outputs, "experts": 4}
-    fields |= {"activation": "relu", "combine": "add" if weighted else "store"}
+    logit, total = (np.array(a, np.float32) for a in router or (logit, logit.max(1) + 0.5))
+    tensors = {"x": with_margin(x), "y": with_margin(before), "weight": core.put(weight)}
+    tensors |= {"weight.bias": bias.ravel(), "expert": expert, "logit": logit, "log_sum_exp": total}
+    fields = {"rows": rows, "inputs": inputs, "outputs": outputs, "experts": experts}
+    fields |= {"chosen": expert.shape[1], "activation": "relu", "combine": combine}
     y = core.kernel("routed", tensors, fields)["y"]
 
-    own = values.reshape(inputs, 4, wide)[:, expert, :outputs]
-    expected = np.maximum(np.einsum("ri,iro->ro", x, own) + bias[expert], 0)
-    if weighted:
-        expected = before + np.exp(logit - total)[:, None] * expected
+    every = np.maximum((x @ values).reshape(rows, experts, wide)[..., :outputs] + bias, 0)
+    shares = np.exp(logit.astype(np.float64) - total[:, None])
+    expected = np.einsum("rc,rco->ro", shares, every[np.arange(rows)[:, None], expert])
+    expected += before if combine == "add" else 0
     np.testing.assert_allclose(y[:, :-3], expected, atol=3e-4 if dtype == "int8" else 3e-5)
     assert np.isnan(y[:, -3:]).all()
+    return tensors["weight"]
+
+
+def choices(rows, chosen, among):
+    return np.random.default_rng(0).permuted(np.tile(among, (rows, 1)), axis=1)[:, :chosen]
+
+
+# A GPU takes 2,100 inputs in two chunks, and an expert's rows in fours.
+@pytest.mark.parametrize("dtype", WEIGHT_TYPES)
+@pytest.mark.parametrize(
+    ("expert", "experts", "shape", "combine"),
+    [
+        pytest.param([[3]], 4, (50, 37), "add", id="one row"),
+        pytest.param([[2, 0, 1]], 3, (50, 37), "store", id="one row takes all experts"),
+        pytest.param([[6, 2], [2, 0], [6, 2]], 7, (50, 37), "add", id="fewer choices than experts"),
+        pytest.param(choices(23, 2, [0, 1, 3]), 4, (70, 130), "store", id="many rows"),
+        pytest.param([[1]] * 37, 3, (9, 5), "store", id="one expert takes all rows"),
+        pytest.param([[1]] * 5 + [[0]], 2, (2100, 8), "add", id="long rows"),
+    ],
+)
+def test_experts(core, expert, experts, shape, combine, dtype):
+    check_experts(core, expert, experts, shape, dtype, combine)
+
+
+@pytest.mark.parametrize("combine", ["store", "add"])
+@pytest.mark.parametrize("experts", [3, 9])
+def test_choice_without_an_expert_adds_nothing_and_a_routers_nan_stays_in_its_row(
+    core, experts, combine
+):
+    out = -np.inf  # Turned away for want of capacity, or not listed.
+    expert = [[2, 1], [-1, -1], [1, 2], [2, 1]]
+    router = [[out, 0], [out, out], [1, 0], [out, out]], [1, np.nan, 2, 1]
+    check_experts(core, expert, experts, (20, 20), combine=combine, router=router)
 
 
 @pytest.mark.parametrize("rows", [2, 20])

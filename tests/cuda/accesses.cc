@@ -85,7 +85,9 @@ void check(const void* pointer, size_t bytes) {
     return note<kWrite>(shared, pointer, bytes);
   }
   if (!kWrite && pointer >= __ehdr_start && pointer < _end) return;
-  note<kWrite>(device_memory(pointer, bytes, kWrite), pointer, bytes);
+  Allocation& memory = device_memory(pointer, bytes, kWrite);
+  if (!kWrite) memory.loaded += bytes;
+  note<kWrite>(memory, pointer, bytes);
 }
 
 }  // namespace
@@ -113,6 +115,8 @@ void emulation::leave_thread(bool done) {
   overwrites.clear();
   if (done && !waited[threadIdx.x]) fault("a thread ended without the wait for the predecessor");
 }
+
+int64_t emulatedLoadedBytes(const void* pointer) { return allocation_of(pointer, 1)->loaded; }
 
 void cudaGridDependencySynchronize() { waited[threadIdx.x] = true; }
 

@@ -49,6 +49,7 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
                     : a_type == CUDA_R_16BF ? PF_BFLOAT16
                                             : PF_FLOAT32;
   const int64_t size = a_type == CUDA_R_32F ? 4 : 2;
+  const emulation::Lock lock(emulation::mutex());
   const auto memory = [&](const void* first, int64_t stride, int64_t last, int64_t element_bytes) {
     return emulation::allocation_of(first, ((batch - 1) * stride + last) * element_bytes);
   };
@@ -60,7 +61,7 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
   }
   output->computed = true;
   char* last_of_workspace = static_cast<char*>(handle->workspace) + handle->workspace_bytes - 1;
-  emulation::enqueue(handle->stream, [=] {
+  emulation::enqueue_launch(handle->stream, [=] {
     *last_of_workspace = -1;
     pf::cpu::with_type(dtype, [&](auto type) {
       using T = decltype(type);

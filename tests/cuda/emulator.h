@@ -3,9 +3,11 @@
 
 #include <cuda_runtime.h>
 
+#include <mutex>
+
 namespace emulation {
 
-constexpr int kWarp = 32, kMaxThreads = 1024;
+constexpr int kDevices = 2, kWarp = 32, kMaxThreads = 1024;
 constexpr size_t kSharedBytes = 48 << 10;
 
 // Prints the message and ends the test process.
@@ -13,9 +15,19 @@ constexpr size_t kSharedBytes = 48 << 10;
 
 // ---- runtime.cc
 
-// Runs `work` in stream order, when the host next waits; or records it, during a capture.
+// Held by each function of the runtime: the devices run on whichever thread waits for them.
+using Lock = std::lock_guard<std::recursive_mutex>;
+std::recursive_mutex& mutex();
+
+// This thread's; while work runs, that of its stream.
+int current_device();
+
+// Runs `work` in stream order, when the host waits for it; or records it, during a capture.
 void enqueue(cudaStream_t stream, std::function<void()> work);
-void run_all();
+// The same for a kernel, which only a stream of the current device takes.
+void enqueue_launch(cudaStream_t stream, std::function<void()> work);
+// Runs what the streams of a device hold, without counting that as a wait.
+void run_all(int device);
 bool is_recording(cudaStream_t stream);
 int capability();
 
@@ -31,6 +43,7 @@ struct Allocation {
   size_t bytes;
   Shadow* shadow;
   bool computed = false;  // A kernel or cuBLAS has written to it.
+  int64_t loaded = 0;     // Bytes that kernels have read.
 
   bool holds(const void* pointer, size_t count) const {
     const size_t offset = reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(first);
@@ -38,7 +51,7 @@ struct Allocation {
   }
 };
 
-// Null unless the bytes lie within one allocation of device or mapped memory.
+// Null unless the bytes lie within one allocation, of the current device or of mapped memory.
 Allocation* allocation_of(const void* pointer, size_t bytes);
 
 // Device memory can be touched only while `work` runs.

@@ -18,17 +18,21 @@ namespace {
 // Unmapped space on both sides of every allocation.
 constexpr size_t kMoat = 1 << 20;
 constexpr unsigned char kPoison = 0xff;
+constexpr int kMapped = -1;  // Host memory that every device reaches.
 
 struct Mapping : Allocation {
   unsigned char* pages;
   size_t page_bytes;
+  int device;         // Or kMapped.
   bool fresh = true;  // Not yet poisoned.
 };
 
-std::map<const void*, Mapping> mappings;  // By their pages.
-std::array<Mapping*, 64> recent;          // By megabyte: every load of a kernel is looked up.
-std::vector<Mapping*> opened;
-bool device_runs = false;
+// By their pages. Never destroyed, since Paddle frees memory at exit.
+auto& mappings = *new std::map<const void*, Mapping>;
+auto& opened = *new std::vector<Mapping*>;
+// By megabyte, since every load of a kernel is looked up. All are of one device.
+std::array<Mapping*, 64> recent;
+thread_local bool device_runs = false;
 struct sigaction earlier_handler;
 
 size_t shadow_bytes(const Mapping& m) { return m.page_bytes / 2 * sizeof(Shadow); }
@@ -57,11 +61,13 @@ void on_segmentation_fault(int, siginfo_t* info, void*) {
   sigaction(SIGSEGV, &earlier_handler, nullptr);
 }
 
+// Python's faulthandler puts an earlier handler back when pytest ends, and work may run after that.
 void catch_segmentation_faults() {
-  struct sigaction handler{};
+  struct sigaction handler{}, found;
   handler.sa_sigaction = on_segmentation_fault;
   handler.sa_flags = SA_SIGINFO;
-  sigaction(SIGSEGV, &handler, &earlier_handler);
+  sigaction(SIGSEGV, &handler, &found);
+  if (found.sa_sigaction != on_segmentation_fault) earlier_handler = found;
 }
 
 void* reserve(size_t bytes, int protection) {
@@ -73,18 +79,27 @@ void* reserve(size_t bytes, int protection) {
 Allocation* emulation::allocation_of(const void* pointer, size_t bytes) {
   Mapping*& m = recent[reinterpret_cast<uintptr_t>(pointer) / kMoat % recent.size()];
   if (m && m->holds(pointer, bytes)) return m;
-  m = mapping_of(pointer);
-  return m && m->holds(pointer, bytes) ? m : nullptr;
+  Mapping* found = mapping_of(pointer);
+  if (!found || !found->holds(pointer, bytes)) return nullptr;
+  if (found->device != current_device() && found->device != kMapped) {
+    fault("an access to another device's memory");
+  }
+  if (device_runs) m = found;
+  return found;
 }
 
 void emulation::as_device(const std::function<void()>& work) {
+  catch_segmentation_faults();
   // Paddle Inference makes its thread flush subnormals, which a GPU does not notice.
   std::fenv_t hosts;
   std::fegetenv(&hosts);
   std::fesetenv(FE_DFL_ENV);
-  device_runs = true;
+  // A stream that waits for an event runs the other stream's work within its own.
+  const bool outer = std::exchange(device_runs, true);
+  recent = {};
   work();
-  device_runs = false;
+  recent = {};
+  device_runs = outer;
   std::fesetenv(&hosts);
   for (Mapping* m : opened) mprotect(m->pages, m->page_bytes, PROT_NONE);
   opened.clear();
@@ -92,10 +107,12 @@ void emulation::as_device(const std::function<void()>& work) {
 
 // The block is aligned to no more than 16 bytes, like a view into a tensor.
 cudaError_t cudaMalloc(void** pointer, size_t bytes) {
-  [[maybe_unused]] static const bool once = (catch_segmentation_faults(), true);
+  const Lock lock(mutex());
+  catch_segmentation_faults();
   const size_t page = getpagesize(), rounded = (bytes + 15) / 16 * 16;
   Mapping m;
   m.bytes = bytes;
+  m.device = current_device();
   m.page_bytes = (rounded / page + 1) * page;
   void* whole = reserve(m.page_bytes + 2 * kMoat, PROT_NONE);
   if (whole == MAP_FAILED) return cudaErrorMemoryAllocation;
@@ -109,24 +126,27 @@ cudaError_t cudaMalloc(void** pointer, size_t bytes) {
 }
 
 cudaError_t cudaFree(void* pointer) {
-  run_all();
+  const Lock lock(mutex());
   Mapping* m = mapping_of(static_cast<char*>(pointer) - 1);  // An empty block lies on its moat.
   if (!m || m->first != pointer) return cudaErrorInvalidValue;
+  run_all(m->device);
   munmap(m->pages - kMoat, m->page_bytes + 2 * kMoat);
   munmap(m->shadow, shadow_bytes(*m));
   mappings.erase(m->pages);
-  recent = {};
   return cudaSuccess;
 }
 
 // Its pages stay open.
 cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned) {
-  const cudaError_t status = cudaMalloc(pointer, bytes);
-  if (status == cudaSuccess) open_pages(*mapping_of(*pointer));
-  return status;
+  const Lock lock(mutex());
+  if (const cudaError_t status = cudaMalloc(pointer, bytes); status != cudaSuccess) return status;
+  mapping_of(*pointer)->device = kMapped;
+  open_pages(*mapping_of(*pointer));
+  return cudaSuccess;
 }
 
 cudaError_t cudaMemsetAsync(void* pointer, int value, size_t bytes, cudaStream_t stream) {
+  const Lock lock(mutex());
   if (bytes > 0 && !allocation_of(pointer, bytes)) return cudaErrorInvalidValue;
   enqueue(stream, [=] { memset(pointer, value, bytes); });
   return cudaSuccess;
@@ -138,10 +158,14 @@ cudaError_t cudaMemset(void* pointer, int value, size_t bytes) {
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
-  const bool upload = kind == cudaMemcpyHostToDevice;
-  if (bytes > 0 && (!allocation_of(upload ? to : from, bytes) || mapping_of(upload ? from : to))) {
-    return cudaErrorInvalidValue;
-  }
+  const Lock lock(mutex());
+  const bool upload = kind == cudaMemcpyHostToDevice, download = kind == cudaMemcpyDeviceToHost;
+  // A copy may reach either device.
+  const auto lies = [&](const void* pointer, bool on_host) {
+    const Mapping* m = mapping_of(pointer);
+    return on_host ? !m : m && m->holds(pointer, bytes);
+  };
+  if (bytes > 0 && !(lies(to, download) && lies(from, upload))) return cudaErrorInvalidValue;
   if (is_recording(stream)) return cudaErrorStreamCaptureUnsupported;  // The memory is pageable.
   const auto* first = static_cast<const char*>(from);
   if (upload) {
@@ -154,8 +178,11 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   return cudaSuccess;
 }
 
+// It comes after the work of the current device's streams, as on CUDA's legacy stream.
 cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) {
+  const Lock lock(mutex());
+  run_all(current_device());
   const cudaError_t status = cudaMemcpyAsync(to, from, bytes, kind, nullptr);
-  run_all();
+  run_all(current_device());
   return status;
 }

@@ -1,9 +1,11 @@
-// Streams, events and graphs, for one host thread.
+// Two devices, with their streams, events and graphs.
 //
-// Work waits in a queue until the host synchronises, as late as CUDA would allow. So a result that
-// is read without waiting for it, or an argument that dies too soon, shows as a wrong value.
+// Work waits in its stream until the host synchronises with that, as late as CUDA would allow. So a
+// result that is read without waiting for it, work on the wrong stream, or an argument that dies
+// too soon, shows as a wrong value.
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdio>
 #include <deque>
 #include <utility>
@@ -19,29 +21,54 @@ struct CUgraph_st {
 };
 struct CUgraphExec_st : CUgraph_st {};
 struct CUstream_st {
+  int device;
+  std::deque<Work> queue{};
+  size_t finished = 0;
   cudaGraph_t recording = nullptr;
+
+  size_t issued() const { return finished + queue.size(); }
 };
 struct CUevent_st {
-  size_t after = 0;  // It is reached when this much work has run.
+  cudaStream_t stream = nullptr;
+  size_t after = 0;  // It is reached when this much of that stream's work has run.
 };
 
 namespace {
 
-std::deque<Work> queue;
-size_t finished = 0;
-int executables = 0, waits = 0, major = 9;
+// The first ones are the devices' null streams. Never destroyed, since Paddle frees memory at exit.
+auto& streams = *new std::deque<CUstream_st>{{0}, {1}};
+thread_local int current = 0;
+std::atomic<int> executables = 0;
+int waits = 0, major = 9;
 
-void run_until(size_t count) {
+CUstream_st& named(cudaStream_t stream) { return stream ? *stream : streams[current]; }
+
+void run_until(CUstream_st& stream, size_t count) {
+  const int callers = std::exchange(current, stream.device);
   as_device([&] {
-    for (; finished < count; ++finished, queue.pop_front()) queue.front()();
+    for (; stream.finished < count; ++stream.finished, stream.queue.pop_front()) {
+      stream.queue.front()();
+    }
   });
+  current = callers;
 }
 
 }  // namespace
 
-void emulation::run_all() { run_until(finished + queue.size()); }
+std::recursive_mutex& emulation::mutex() {
+  static std::recursive_mutex one;
+  return one;
+}
+
+int emulation::current_device() { return current; }
 bool emulation::is_recording(cudaStream_t stream) { return stream && stream->recording; }
 int emulation::capability() { return major; }
+
+void emulation::run_all(int device) {
+  for (CUstream_st& stream : streams) {
+    if (stream.device == device && !stream.queue.empty()) run_until(stream, stream.issued());
+  }
+}
 
 void emulation::fault(const char* message) {
   std::fprintf(stderr, "emulated GPU fault: %s, in block (%u, %u), thread %u\n", message,
@@ -50,13 +77,26 @@ void emulation::fault(const char* message) {
 }
 
 void emulation::enqueue(cudaStream_t stream, Work work) {
+  const Lock lock(mutex());
   if (is_recording(stream)) return stream->recording->nodes.push_back(std::move(work));
-  queue.push_back(std::move(work));
+  named(stream).queue.push_back(std::move(work));
+}
+
+void emulation::enqueue_launch(cudaStream_t stream, Work work) {
+  if (stream && stream->device != current) fault("a launch on another device's stream");
+  enqueue(stream, std::move(work));
 }
 
 int emulatedExecutables() { return executables; }
 int emulatedWaits() { return waits; }
 void emulateCapability(int version) { major = version; }
+
+int emulatedBacklog() {
+  const Lock lock(mutex());
+  size_t count = 0;
+  for (const CUstream_st& stream : streams) count += stream.queue.size();
+  return static_cast<int>(count);
+}
 
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 
@@ -67,27 +107,51 @@ const char* cudaGetErrorString(cudaError_t error) {
   return kTexts[error];
 }
 
-cudaError_t cudaGetDevice(int* device) {
-  *device = 0;
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = kDevices;
   return cudaSuccess;
 }
 
-cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidDevice; }
+cudaError_t cudaGetDevice(int* device) {
+  *device = current;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) {
+  if (device < 0 || device >= kDevices) return cudaErrorInvalidDevice;
+  current = device;
+  return cudaSuccess;
+}
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   *value = attribute == cudaDevAttrMultiProcessorCount ? 16 : major;
-  return cudaSetDevice(device);
+  return device >= 0 && device < kDevices ? cudaSuccess : cudaErrorInvalidDevice;
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  const Lock lock(mutex());
+  ++waits;
+  run_all(current);
+  return cudaSuccess;
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
-  *stream = new CUstream_st;
+  const Lock lock(mutex());
+  *stream = &streams.emplace_back(CUstream_st{current});
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  const Lock lock(mutex());
   if (is_recording(stream)) return cudaErrorStreamCaptureUnsupported;
   ++waits;
-  run_all();
+  run_until(named(stream), named(stream).issued());
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event) {
+  const Lock lock(mutex());
+  if (event->stream) enqueue(stream, [at = *event] { run_until(*at.stream, at.after); });
   return cudaSuccess;
 }
 
@@ -108,15 +172,23 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
   return cudaSuccess;
 }
 
-cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t) {
-  event->after = finished + queue.size();
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  const Lock lock(mutex());
+  *event = {&named(stream), named(stream).issued()};
   return cudaSuccess;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  const Lock lock(mutex());
+  if (!event->stream) return cudaSuccess;
   // Waiting for the newest work would leave a real device idle.
-  waits += event->after == finished + queue.size();
-  run_until(event->after);
+  waits += event->after == event->stream->issued();
+  run_until(*event->stream, event->after);
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
   return cudaSuccess;
 }
 
@@ -146,6 +218,6 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t target) {
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t target, cudaStream_t stream) {
-  for (const Work& node : target->nodes) enqueue(stream, node);
+  for (const Work& node : target->nodes) enqueue_launch(stream, node);
   return cudaSuccess;
 }

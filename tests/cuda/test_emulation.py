@@ -5,9 +5,7 @@ import ctypes
 import numpy as np
 import pytest
 
-import paddle_fast as pf
-
-from .. import reference, tiny
+from .. import reference
 from ..core import models
 from ..core.test_linear import check_linear
 from . import libraries
@@ -33,13 +31,6 @@ def test_host_waits_no_more_often_for_more_steps(decode):
         assert len(decode(1, steps)[0][0][0]) == steps
         waits.append(runtime().emulatedWaits() - before)
     assert waits[0] == waits[1] > 0
-
-
-def test_paddles_ops_reach_the_emulator(tiny_folder):
-    model, before = pf.load(tiny_folder, "float32"), runtime().emulatedWaits()
-    found = model.generate(tiny.ROWS, num_return_sequences=4).sequences
-    assert found == tiny.CASES["beam"]["v1_beam4"]["hypotheses"]
-    assert runtime().emulatedWaits() > before
 
 
 def test_graph_cache_is_bounded(decode):

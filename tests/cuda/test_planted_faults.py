@@ -17,10 +17,11 @@ from tests import reference
 from tests.core import models
 from tests.core.driver import Core
 from tests.core.test_linear import check_linear, test_normalize
+from tests.core.test_rotation_and_experts import check_experts
 core = Core(sys.argv[1], sys.argv[1])
 """
 NORMALIZE = 'test_normalize(core, 2, 1031, "layer")'
-LINEAR = 'check_linear(core, (4, 200, 136), "float16", True)'
+EXPERTS = "check_experts(core, [[0]] * 5, 1, (200, 8))"
 CUBLAS = 'check_linear(core, (17, 24, 64), "float16", True)'
 SEARCH = """
 model = models.translator(core, reference.random_state(0, 9, 8, 8), 1)
@@ -30,9 +31,9 @@ models.search(core, model, np.full((2, 2), 3), max_new_tokens=3, beams=2, end_id
 # The source, its text before and after, what is run, and the emulator's message.
 FAULTS = {
     "removed barrier": (
-        "linear_few.cu",
-        ("__syncthreads();\n  if (!output.y)", "if (!output.y)"),
-        LINEAR,
+        "experts.cu",
+        ("      __syncthreads();", ""),
+        EXPERTS,
         "a race in shared memory",
     ),
     "removed warp barrier": (

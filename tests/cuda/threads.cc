@@ -162,6 +162,6 @@ cudaError_t emulation::launch(const cudaLaunchConfig_t& config, const Kernel* ma
       config.dynamicSmemBytes > kSharedBytes) {
     return cudaErrorInvalidConfiguration;
   }
-  enqueue(config.stream, [=] { run_grid(config, *kernel); });
+  enqueue_launch(config.stream, [=] { run_grid(config, *kernel); });
   return cudaSuccess;
 }

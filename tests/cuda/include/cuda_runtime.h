@@ -9,6 +9,7 @@
 #include <functional>
 
 #define CUDART_VERSION 13000
+#define PF_DEVICE_TYPE "emulated"
 #define __CUDA_ARCH__ 900
 #define __global__
 #define __device__
@@ -74,7 +75,11 @@ enum cudaError_t {
   cudaErrorInvalidDevice,
   cudaErrorStreamCaptureUnsupported,
 };
-enum cudaMemcpyKind { cudaMemcpyHostToDevice = 1, cudaMemcpyDeviceToHost = 2 };
+enum cudaMemcpyKind {
+  cudaMemcpyHostToDevice = 1,
+  cudaMemcpyDeviceToHost,
+  cudaMemcpyDeviceToDevice
+};
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrComputeCapabilityMajor };
 enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed };
 enum { cudaStreamNonBlocking, cudaEventDisableTiming, cudaHostAllocMapped };
@@ -105,8 +110,10 @@ struct cudaLaunchConfig_t {
 extern "C" {
 cudaError_t cudaGetLastError();
 const char* cudaGetErrorString(cudaError_t error);
+cudaError_t cudaGetDeviceCount(int* count);
 cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaSetDevice(int device);
+cudaError_t cudaDeviceSynchronize();
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
 cudaError_t cudaMalloc(void** pointer, size_t bytes);
 cudaError_t cudaFree(void* pointer);
@@ -118,11 +125,13 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
                             cudaStream_t stream);
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event);
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode);
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph);
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags);
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
 cudaError_t cudaEventSynchronize(cudaEvent_t event);
+cudaError_t cudaEventDestroy(cudaEvent_t event);
 cudaError_t cudaGraphDestroy(cudaGraph_t graph);
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* made, cudaGraph_t graph,
                                           unsigned long long flags);
@@ -134,7 +143,11 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t target, cudaStream_t stream);
 // For tests: how many graphs are executable now, and how often the host has waited for the device.
 int emulatedExecutables();
 int emulatedWaits();
+// For tests: how much work the streams still hold.
+int emulatedBacklog();
 void emulateCapability(int major);
+// The bytes that the kernels run so far have loaded from the allocation that holds `pointer`.
+int64_t emulatedLoadedBytes(const void* pointer);
 }
 #pragma GCC visibility pop
 

@@ -1,0 +1,47 @@
+"""`paddle-fast doctor --gpu` on the plug-in's device."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+
+from custom_ops import build
+
+from ..cuda import libraries
+from ..test_doctor import report
+from . import plugin
+
+SEARCHES = ["Generation", "Export, jit", "Export, predict"]
+
+
+def doctor(**variables):
+    command = [sys.executable, "-m", "paddle_fast", "doctor", "--gpu"]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    return done.returncode, report(done.stdout)
+
+
+def test_device_agrees_with_the_cpu(emulator):
+    status, found = doctor()
+    assert status == 0, found
+    assert found["Device"] == "emulated:0 runs Paddle's ops and ours"
+    for name in [*SEARCHES, "Swap"]:
+        assert found[name].startswith("agrees with the CPU; tokens/s:")
+
+
+def test_kernel_that_confuses_the_beams_is_caught(emulator, tmp_path, monkeypatch):
+    right, text = (
+        "a.span.holder(sequence, position)",
+        (build.SOURCES / "cuda/attend_row.cu").read_text(),
+    )
+    assert text.count(right) == 1
+    (wrong := tmp_path / "attend_row.cu").write_text(
+        text.replace(right, "a.span.holder(sequence, 0)")
+    )
+    with_fault = partial(libraries.emulated_library, replacement=wrong)
+    monkeypatch.setattr(libraries, "emulated_library", with_fault)
+    monkeypatch.setattr(plugin, "LIBRARY", tmp_path / "plugin" / build.LIBRARY)
+    status, found = doctor(CUSTOM_DEVICE_ROOT=str(plugin.build_plugin()))
+    assert status == 1
+    assert found["Generation"].startswith("PROBLEM: the log-probabilities at beam 4 differ")
+    assert not any(found[name].startswith("agrees") for name in SEARCHES)
+    assert found["Swap"].startswith("agrees")  # It has no beams.

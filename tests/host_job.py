@@ -1,0 +1,27 @@
+"""`paddle-fast` as test_hosts.py runs it: in small batches, which the test can watch and hold.
+
+It lists each line that it has finished in the file `made`. Once it has kept the first lines that
+are not blank, it makes the file `held`, and waits for as long as there is a file `hold`.
+"""
+
+import time
+from pathlib import Path
+
+from paddle_fast import _cli
+from paddle_fast.command import _job
+from paddle_fast.generation import _refill
+
+
+def watched(*arguments, translate=_job.translate):
+    for finished in translate(*arguments):
+        with open("made", "a") as made:
+            made.writelines(f"{number}\n" for number in finished)
+        yield finished
+        while Path("hold").exists() and any(line.tokens for line in finished.values()):
+            Path("held").touch()
+            time.sleep(0.1)
+
+
+if __name__ == "__main__":
+    _job.translate, _refill._BATCH_ROWS = watched, 8
+    _cli.main()
