@@ -91,7 +91,7 @@ build/cublas: .venv/.installed
 		$(if $(filter 12,$(CUDA_MAJOR)),nvidia-cublas-cu12,'nvidia-cublas==$(CUDA_MAJOR).*')
 
 CHECK_SHIM = $(CXX) -std=c++17 -fsyntax-only -Wall -Wextra -Werror -DPADDLE_NO_PYTHON \
-	-Icustom_ops/core -isystem .venv/lib/python*/site-packages/paddle/include custom_ops/ops/ops.cc
+	-Icustom_ops/include -isystem .venv/lib/python*/site-packages/paddle/include custom_ops/ops/ops.cc
 
 # Compiles the kernels for every architecture, refusing warnings and spilled registers.
 check-cuda: build/cublas

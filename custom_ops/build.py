@@ -116,7 +116,7 @@ def isa_flags(name: str) -> list[str]:
 def cpu_units(with_cuda: bool) -> list[Unit]:
     per_set = sorted(SOURCES.glob("cpu/*.isa.cc"))
     units = []
-    for source in [*sorted(SOURCES.glob("core/*.cc")), *sorted(SOURCES.glob("cpu/*.cc"))]:
+    for source in [*sorted(SOURCES.glob("core/*/*.cc")), *sorted(SOURCES.glob("cpu/*.cc"))]:
         if source not in per_set:
             switch = ["-DPF_WITH_CUDA"] if with_cuda and source.name == "api.cc" else []
             units.append(Unit(source, cpp_command(switch)))
@@ -210,7 +210,7 @@ def build(folder: Path, strict: bool = False) -> str:
     if strict:
         refuse_warnings(units)
     link_aliases(folder)
-    for source in [SOURCES / "core" / "paddle_fast.h", *SOURCES.glob("ops/*")]:
+    for source in [SOURCES / "include" / "paddle_fast.h", *SOURCES.glob("ops/*")]:
         shutil.copyfile(source, folder / source.name)
     return f"paddle_fast: built the CPU back end ({', '.join(instruction_sets())}) {cuda}"
 

@@ -1,7 +1,7 @@
 // Reads one column of a matrix, which is how a token's embedding is stored.
 #pragma once
 
-#include "core/matrix.h"
+#include "core/kernels/matrix.h"
 #include "cpu/half.h"
 
 namespace pf::cpu {

@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/backend.h"
-#include "core/search_rules.h"
-#include "core/weigh.h"
+#include "core/kernels/backend.h"
+#include "core/kernels/weigh.h"
+#include "core/search/search_rules.h"
 #include "cpu/column.h"
 #include "cpu/half.h"
 #include "cpu/machine.h"

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "core/paddle_fast.h"
+#include "include/paddle_fast.h"
 
 namespace pf::cpu {
 

@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "core/backend.h"
-#include "core/limit.h"
+#include "core/base/limit.h"
+#include "core/kernels/backend.h"
 #include "cpu/thread_pool.h"
 
 namespace pf::cpu {

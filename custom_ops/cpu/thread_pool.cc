@@ -13,7 +13,7 @@
 #include <system_error>
 #include <thread>
 
-#include "core/cgroup.h"
+#include "core/base/cgroup.h"
 
 namespace pf::cpu {
 namespace {

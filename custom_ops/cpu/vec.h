@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "core/kernels.h"
+#include "core/kernels/kernels.h"
 
 #include PF_ISA_HEADER
 

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "core/kernels.h"
+#include "core/kernels/kernels.h"
 
 namespace pf::cpu {
 

@@ -2,7 +2,7 @@
 #include <map>
 #include <mutex>
 
-#include "core/backend.h"
+#include "core/kernels/backend.h"
 #include "cuda/blas.h"
 #include "cuda/replay.h"
 

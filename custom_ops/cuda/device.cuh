@@ -5,7 +5,7 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
-#include "core/kernels.h"
+#include "core/kernels/kernels.h"
 
 #define PF_DEVICE __device__ __forceinline__
 

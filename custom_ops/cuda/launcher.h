@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <functional>
 
-#include "core/error.h"
-#include "core/kernels.h"
-#include "core/search.h"
+#include "core/base/error.h"
+#include "core/kernels/kernels.h"
+#include "core/search/search.h"
 
 namespace pf::cuda {
 

@@ -1,6 +1,6 @@
 // The linear kernel for many rows: cuBLAS, between a kernel that normalises and narrows its input
 // and one that applies the epilogue. 8-bit weights are widened to float16, some panels at a time.
-#include "core/backend.h"
+#include "core/kernels/backend.h"
 #include "cuda/blas.h"
 #include "cuda/row_math.cuh"
 #include "cuda/weights.cuh"

@@ -3,7 +3,7 @@
 
 #include <list>
 
-#include "core/backend.h"
+#include "core/kernels/backend.h"
 #include "cuda/launcher.h"
 
 namespace pf::cuda {

@@ -1,5 +1,5 @@
 // The kernels that only move or rescale rows.
-#include "core/tensor.h"
+#include "core/base/tensor.h"
 #include "cuda/launcher.h"
 #include "cuda/row_math.cuh"
 #include "cuda/weights.cuh"

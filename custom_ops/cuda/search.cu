@@ -1,6 +1,6 @@
 // The kernels that the core writes for a Team, run by blocks of threads.
-#include "core/search_rules.h"
-#include "core/weigh.h"
+#include "core/kernels/weigh.h"
+#include "core/search/search_rules.h"
 #include "cuda/device.cuh"
 #include "cuda/launcher.h"
 

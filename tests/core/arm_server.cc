@@ -9,7 +9,7 @@
 #include <iostream>
 #include <string>
 
-#include "core/paddle_fast.h"
+#include "include/paddle_fast.h"
 
 namespace {
 

@@ -1,0 +1,118 @@
+// The C interface: picks the back end, and keeps exceptions from crossing.
+#include <cfenv>
+#include <cstdio>
+#include <new>
+
+#include "core/model/ranks.h"
+#include "core/runtime/entries.h"
+
+namespace pf {
+namespace {
+
+#ifdef PF_WITH_CUDA
+constexpr bool kWithCuda = true;
+#else
+constexpr bool kWithCuda = false;
+#endif
+
+#ifndef PF_WITH_CUDA
+[[noreturn]] void refuse_device(const char* type, int device) {
+  fail(PF_INVALID, "the weights are on ", type, ":", device,
+       ", but this paddle_fast was built without CUDA; `paddle-fast doctor` says why");
+}
+#endif
+
+std::unique_ptr<Backend> make_backend(const pf_call& call, int threads) {
+  if (call.device == PF_CPU) return make_cpu_backend(call, threads);
+#ifdef PF_WITH_CUDA
+  return make_cuda_backend(call);
+#else
+  refuse_device("gpu", call.device);
+#endif
+}
+
+void set_message(pf_call* call, const char* text) {
+  std::snprintf(call->message, sizeof call->message, "%s", text);
+}
+
+template <class Work>
+pf_status guarded(pf_call* call, Work work) {
+  try {
+    work();
+    return PF_OK;
+  } catch (const Error& error) {
+    set_message(call, error.what());
+    return error.status;
+  } catch (const std::bad_alloc&) {
+    set_message(call, "out of host memory");
+    return PF_OUT_OF_MEMORY;
+  } catch (const std::exception& error) {
+    set_message(call, error.what());
+    return PF_FAILED;
+  }
+}
+
+// Paddle Inference flushes subnormals on the calling thread, which would zero small float16
+// weights there and not on the workers.
+class DefaultArithmetic {
+ public:
+  DefaultArithmetic() {
+    std::fegetenv(&callers_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultArithmetic() { std::fesetenv(&callers_); }
+
+ private:
+  std::fenv_t callers_;
+};
+
+pf_status run(pf_call* call, void (*entry)(const Job&)) {
+  const DefaultArithmetic arithmetic;
+  return guarded(call, [&] {
+    std::vector<Record> records = parse_records(call->request);
+    TensorList inputs("input", call->inputs, call->input_count);
+    const auto backend = make_backend(*call, records[0].integer("threads", 1, kMaxSize, 0));
+    entry({*call, *backend, records, inputs});
+  });
+}
+
+void fingerprint(const Job& job) {
+  const bool whole = job.request().flag("whole");
+  job.require_all_read();
+  TensorList list("weight", job.call.weights, job.call.weight_count);
+  std::vector<Tensor> weights;
+  for (int i = 0; i < list.size(); ++i)
+    require_float("a weight", weights.emplace_back(list.take(i)));
+  require(!weights.empty(), "there is no weight to fingerprint");
+  void* out = job.backend.allocate(0, tensor_like(PF_INT32, {list.size(), kFingerprintSize}));
+  job.backend.fingerprint(
+      {job.backend.upload(weights), list.size(), whole, static_cast<uint32_t*>(out)});
+}
+
+}  // namespace
+}  // namespace pf
+
+pf_status pf_forward(pf_call* call) { return pf::run(call, pf::forward); }
+pf_status pf_generate(pf_call* call) { return pf::run(call, pf::generate); }
+pf_status pf_score(pf_call* call) { return pf::run(call, pf::score); }
+pf_status pf_fingerprint(pf_call* call) { return pf::run(call, pf::fingerprint); }
+pf_status pf_kernel(pf_call* call) { return pf::run(call, pf::run_kernel); }
+
+void pf_set_collectives(const pf_collectives* table) { pf::set_collectives(*table); }
+
+pf_status pf_swap_device(pf_call* call) {
+  return pf::guarded(call, [&] {
+#ifdef PF_WITH_CUDA
+    call->device = pf::swap_cuda_device(call->request, call->device);
+#else
+    pf::refuse_device(call->request, call->device);
+#endif
+  });
+}
+
+pf_status pf_describe(pf_call* call) {
+  return pf::guarded(call, [&] {
+    const std::string cuda = pf::kWithCuda ? " cuda=1" : " cuda=0";
+    pf::set_message(call, (pf::describe_cpu() + cuda + pf::describe_limits()).c_str());
+  });
+}

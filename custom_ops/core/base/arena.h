@@ -1,0 +1,28 @@
+#pragma once
+
+#include "core/base/basics.h"
+#include "core/base/tensor.h"
+
+namespace pf {
+
+// Carves one block into arrays. Without a block it only measures.
+class Arena {
+ public:
+  explicit Arena(void* block = nullptr) : block_(static_cast<char*>(block)) {}
+
+  template <class T>
+  T* take(Shape shape) {
+    constexpr int kLine = 64;
+    const int64_t offset = used_;
+    used_ = product({used_ + round_up(product({product(shape), sizeof(T)}), kLine)});
+    return block_ ? reinterpret_cast<T*>(block_ + offset) : nullptr;
+  }
+
+  int64_t used() const { return used_; }
+
+ private:
+  char* block_;
+  int64_t used_ = 0;
+};
+
+}  // namespace pf

@@ -1,0 +1,46 @@
+#include "core/base/limit.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "core/base/cgroup.h"
+#include "core/base/record.h"
+
+namespace pf {
+
+int size_from_environment(const char* variable, int fallback) {
+  const char* text = std::getenv(variable);
+  if (!text || !*text) return fallback;
+  const std::string line = std::string("environment ") + variable + "=" + text;
+  return Record(line).size(variable);
+}
+
+Limit::Limit(const char* variable, int fallback, pf_status status)
+    : variable_(variable), value_(size_from_environment(variable, fallback)), status_(status) {}
+
+// Attention is quadratic: at this length t5-small's encoder alone is 13 TFLOP.
+Limit Limit::source() { return {"PADDLE_FAST_MAX_SOURCE", 32768}; }
+Limit Limit::output() { return {"PADDLE_FAST_MAX_OUTPUT", 32768}; }
+
+// A step compares beams x offers candidates with each other.
+Limit Limit::beams() { return {"PADDLE_FAST_MAX_BEAMS", 1024}; }
+
+// Linux grants more memory than it has, and kills the process that uses it. A GPU refuses.
+Limit Limit::megabytes(bool on_host) {
+  static const int64_t installed = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  const int allowed = std::min(installed, cgroup_allowance().bytes) / 1000000;
+  return {"PADDLE_FAST_MAX_MEGABYTES", on_host ? allowed : kMaxSize, PF_OUT_OF_MEMORY};
+}
+
+std::string describe_limits() {
+  std::string text;
+  for (const Limit& limit :
+       {Limit::source(), Limit::output(), Limit::beams(), Limit::megabytes(true)}) {
+    text += std::string(" ") + limit.variable_ + "=" + std::to_string(limit.value_);
+  }
+  return text;
+}
+
+}  // namespace pf

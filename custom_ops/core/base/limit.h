@@ -1,0 +1,41 @@
+// The stated limits of one call. Each has an environment variable, read at every call.
+#pragma once
+
+#include <string>
+
+#include "core/base/error.h"
+
+namespace pf {
+
+class Limit {
+ public:
+  static Limit source();  // tokens of one row's source or prompt
+  static Limit output();  // new tokens of one hypothesis
+  static Limit beams();
+  static Limit megabytes(bool on_host);  // all that one call allocates
+
+  // `parts` say what is too large, as in "the source has 9 tokens".
+  template <class... Parts>
+  void check(int64_t found, const Parts&... parts) const {
+    if (found > value_) {
+      fail(status_, parts..., "; the limit is ", value_, ", which ", variable_, " raises");
+    }
+  }
+
+  friend std::string describe_limits();
+
+ private:
+  Limit(const char* variable, int fallback, pf_status status = PF_INVALID);
+
+  const char* variable_;
+  int value_;
+  pf_status status_;
+};
+
+// " VARIABLE=value" for each limit on the host.
+std::string describe_limits();
+
+// An environment variable's positive value or, if it has none, the fallback.
+int size_from_environment(const char* variable, int fallback);
+
+}  // namespace pf

@@ -1,0 +1,59 @@
+// The text format of descriptions and requests: one record per line, "kind key=value key=value".
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "core/base/tensor.h"
+
+namespace pf {
+
+// Views into the parsed text, which must outlive it. A getter without a fallback needs its field.
+class Record {
+ public:
+  explicit Record(std::string_view line);
+
+  std::string_view kind() const { return kind_; }
+  bool has(std::string_view key) const;
+  int integer(std::string_view key, int low, int high, std::optional<int> fallback = {});
+  int size(std::string_view key) { return integer(key, 1, kMaxSize); }
+  bool flag(std::string_view key) { return integer(key, 0, 1, 0); }
+  float real(std::string_view key, std::optional<float> fallback = {});
+
+  // A comma-separated list; an absent field is an empty one.
+  std::vector<int32_t> integers(std::string_view key, int low, int high);
+  std::vector<float> reals(std::string_view key);
+
+  // `names` are in the order of the enumerators.
+  template <class Enum>
+  Enum choice(std::string_view key, std::initializer_list<std::string_view> names) {
+    return static_cast<Enum>(index_of(key, names));
+  }
+
+  const Tensor& tensor(std::string_view key, TensorList& list);
+  const Tensor* optional_tensor(std::string_view key, TensorList& list);
+
+  // A field that nobody asked for is a setting that would be ignored.
+  void require_all_read() const;
+
+ private:
+  struct Field {
+    std::string_view key, value;
+    bool read;
+  };
+
+  std::string_view text(std::string_view key);
+  int parse_integer(std::string_view key, std::string_view digits, int low, int high) const;
+  float parse_real(std::string_view key, std::string_view text) const;
+  int index_of(std::string_view key, std::initializer_list<std::string_view> names);
+
+  std::string_view kind_;
+  std::vector<Field> fields_;
+};
+
+// At least one record.
+std::vector<Record> parse_records(const char* text);
+
+}  // namespace pf

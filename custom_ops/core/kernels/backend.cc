@@ -1,0 +1,47 @@
+#include "core/kernels/backend.h"
+
+#include <algorithm>
+
+namespace pf {
+
+void* Backend::allocate(int output, const Tensor& like) {
+  const int64_t bytes = product({element_count(like), element_size(like.dtype)});
+  if (bytes == 0 && output == PF_SCRATCH) return nullptr;
+  allocated_ += bytes;
+  const int64_t megabytes = ceil_div(allocated_, 1000000);
+  memory_limit_.check(megabytes, "this batch, beam and length need at least ", megabytes, " MB");
+  void* memory = call_.allocate(call_.owner, output, &like);
+  if (!memory && bytes > 0) {
+    fail(PF_OUT_OF_MEMORY, "out of ", is_host() ? "host" : "GPU", " memory for ", bytes,
+         " bytes; use a smaller batch, beam or length limit");
+  }
+  return memory;
+}
+
+std::vector<int64_t> Backend::download_integers(std::string_view name, const Tensor& tensor) {
+  require_integer(name, tensor);
+  const int64_t count = element_count(tensor);
+  if (tensor.dtype == PF_INT64) return download(static_cast<const int64_t*>(tensor.data), count);
+  const auto narrow = download(static_cast<const int32_t*>(tensor.data), count);
+  return {narrow.begin(), narrow.end()};
+}
+
+float* Backend::as_float32(std::string_view name, const Tensor& tensor) {
+  require_float(name, tensor);
+  const int64_t count = element_count(tensor);
+  if (tensor.dtype == PF_FLOAT32 || count == 0) return static_cast<float*>(tensor.data);
+  float* wide = temporary<float>(count);
+  convert({tensor.data, wide, tensor.dtype, PF_FLOAT32, count});
+  return wide;
+}
+
+char* Scratch::operator()(int64_t bytes) {
+  if (bytes > bytes_) {
+    bytes_ = std::max(bytes, bytes_ * 3 / 2);
+    char* block = backend_.temporary<char>(bytes_ + kAlignment);
+    memory_ = block + -reinterpret_cast<uintptr_t>(block) % kAlignment;
+  }
+  return memory_;
+}
+
+}  // namespace pf

@@ -1,0 +1,168 @@
+// What the core asks of a device: memory, the kernels, and a way to repeat a step.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "core/base/limit.h"
+#include "core/base/tensor.h"
+#include "core/kernels/kernels.h"
+#include "core/search/search.h"
+
+namespace pf {
+
+// When a slice should pause; by default, never.
+class Deadline {
+ public:
+  Deadline() = default;
+  explicit Deadline(int milliseconds)
+      : at_(Clock::now() + std::chrono::milliseconds(milliseconds)) {}
+
+  // Passes when it is asked for the n-th time, which is the same moment on every rank.
+  static Deadline after_checks(int n) {
+    Deadline deadline;
+    deadline.checks_left_ = n;
+    return deadline;
+  }
+
+  bool passed() const { return --checks_left_ <= 0 || Clock::now() >= at_; }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point at_ = Clock::time_point::max();
+  mutable int64_t checks_left_ = INT64_MAX;
+};
+
+// At least one step runs.
+struct Loop {
+  // Issues the same kernels with the same arguments every time, so a GPU may record and replay it.
+  std::function<void()> step;
+  const int32_t* running;  // Back-end memory. Steps after it reaches zero change nothing.
+  int pause_at_running;    // The loop ends at this value, or a step later.
+  int max_steps;
+  Deadline deadline;
+  size_t signature;  // Equal for steps that issue the same kernels.
+};
+
+// Lives for one call, on one thread. Kernels run in order, perhaps after their method returns, and
+// are never given zero rows.
+class Backend {
+ public:
+  explicit Backend(const pf_call& call) : call_(call) {}
+  Backend(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  virtual void embed(const Embed&) = 0;
+  virtual void normalize(const Normalize&) = 0;
+  virtual void rotate(const Rotate&) = 0;
+  virtual void linear(const Linear&) = 0;
+  virtual void admit(const Admit&) = 0;
+  virtual void group(const Routing&) = 0;
+  virtual void routed(const Routed&) = 0;
+  virtual void mix(const Mix&) = 0;
+  virtual void shorten(const Shorten&) = 0;
+  virtual void append(const Append&) = 0;
+  virtual void attend(const Attend&) = 0;
+  virtual void weigh(const Weigh&) = 0;
+  virtual void top_k(const TopK&) = 0;
+  virtual void sample(const Sample&) = 0;
+  virtual void convert(const Convert&) = 0;
+  virtual void fingerprint(const Fingerprint&) = 0;
+
+  // The two have one cache, and each row writes its own last key. A back end may fuse them.
+  virtual void append_and_attend(const Append& fresh, const Attend& attention) {
+    append(fresh);
+    attend(attention);
+  }
+
+  // The three kernels of search_rules.h. `schedule` returns the step's number of rows.
+  virtual int schedule(const Search&) = 0;
+  virtual void edit(Edit, const Search&, Rows logits, int rows) = 0;
+  virtual void advance(const Search&) = 0;
+
+  virtual void repeat(const Loop&) = 0;
+
+  // How many tokens to give a stack that multiplies each by so many weights.
+  virtual int rows_per_pass(int64_t weights) const = 0;
+
+  // How many more rows a step of one row can take at little cost. Above zero, back-end memory is
+  // the host's, and steps may differ.
+  virtual int spare_rows() const { return 0; }
+
+  virtual void clear(void* memory, int64_t bytes) = 0;
+
+  // The host buffer is free to change, or complete, when these return.
+  virtual void copy_to_device(void* to, const void* from, int64_t bytes) = 0;
+  virtual void copy_to_host(void* to, const void* from, int64_t bytes) = 0;
+
+  // If not, a download waits for all the kernels before it.
+  bool is_host() const { return call_.device == PF_CPU; }
+
+  void* allocate(int output, const Tensor& like);
+
+  // Uninitialised memory that lasts for the call.
+  template <class T>
+  T* temporary(int64_t count) {
+    const int64_t bytes = product({count, sizeof(T)});
+    return static_cast<T*>(allocate(PF_SCRATCH, tensor_like(PF_UINT8, {bytes})));
+  }
+
+  template <class T>
+  void upload(T* to, const std::vector<T>& values) {
+    if (!values.empty()) copy_to_device(to, values.data(), values.size() * sizeof(T));
+  }
+
+  template <class T>
+  T* upload(const std::vector<T>& values) {
+    T* to = temporary<T>(values.size());
+    upload(to, values);
+    return to;
+  }
+
+  template <class T>
+  void write_output(int output, const Tensor& like, const std::vector<T>& values) {
+    upload(static_cast<T*>(allocate(output, like)), values);
+  }
+
+  template <class T>
+  std::vector<T> download(const T* from, int64_t count) {
+    std::vector<T> values(count);
+    if (count > 0) copy_to_host(values.data(), from, count * sizeof(T));
+    return values;
+  }
+
+  std::vector<int64_t> download_integers(std::string_view name, const Tensor& tensor);
+
+  // The tensor's own data if it is float32, else a widened copy.
+  float* as_float32(std::string_view name, const Tensor& tensor);
+
+ private:
+  const pf_call& call_;
+  const Limit memory_limit_ = Limit::megabytes(is_host());
+  int64_t allocated_ = 0;
+};
+
+// Working memory of one kernel at a time. It only grows, so a loop soon stops allocating.
+class Scratch {
+ public:
+  static constexpr int kAlignment = 256;  // cuBLAS asks this of its workspace.
+
+  explicit Scratch(Backend& backend) : backend_(backend) {}
+  char* operator()(int64_t bytes);
+
+ private:
+  Backend& backend_;
+  char* memory_ = nullptr;
+  int64_t bytes_ = 0;
+};
+
+// `threads` of zero asks for the default.
+std::unique_ptr<Backend> make_cpu_backend(const pf_call& call, int threads);
+std::string describe_cpu();
+
+std::unique_ptr<Backend> make_cuda_backend(const pf_call& call);
+int swap_cuda_device(std::string_view type, int device);
+
+}  // namespace pf

@@ -1,0 +1,109 @@
+#include "core/model/ranks.h"
+
+namespace pf {
+namespace {
+
+pf_collectives collectives{};
+
+float* checked(float* result) {
+  if (!result) fail(PF_FAILED, "an exchange between the ranks failed");
+  return result;
+}
+
+}  // namespace
+
+Split read_split(Record& stack) {
+  Split split;
+  split.tensor_ranks = stack.integer("tensor_ranks", 1, kMaxSize, 1);
+  split.stages = stack.integer("stages", 1, kMaxSize, 1);
+  const int world = checked_size("the number of ranks", {split.tensor_ranks, split.stages});
+  split.rank = stack.integer("rank", 0, world - 1, 0);
+  split.micro_batch = stack.integer("micro_batch", 1, kMaxSize, 1);
+  require(world == 1 || collectives.buffer, "the model is split across ", world,
+          " ranks, but this process has joined no others");
+  return split;
+}
+
+void set_collectives(const pf_collectives& table) { collectives = table; }
+
+Ranks::Ranks(Backend& backend, const Split& split, int width)
+    : backend_(backend), split_(split), width_(width) {}
+
+Rows Ranks::buffer(int rows, int width) const {
+  return {checked(collectives.buffer(product({rows, width}))), width};
+}
+
+// Without a norm, `normalize` is a copy between strides.
+void Ranks::exchange(pf_collective collective, pf_group group, const Rows* from, const Rows* to,
+                     int rows) const {
+  if (group.size == 1) return;
+  const Rows own = buffer(rows, width_);
+  if (from) backend_.normalize({*from, own, rows, width_, {}});
+  const Rows result{checked(collective(group)), width_};
+  if (to) backend_.normalize({result, *to, rows, width_, {}});
+}
+
+pf_group Ranks::pipeline() const {
+  return {split_.rank % split_.tensor_ranks, split_.tensor_ranks, split_.stages};
+}
+
+void Ranks::sum_over_stage(Rows x, int rows) const {
+  const pf_group stage{split_.stage() * split_.tensor_ranks, 1, split_.tensor_ranks};
+  exchange(collectives.sum, stage, &x, &x, rows);
+}
+
+void Ranks::sum_over_world(Rows x, int rows) const {
+  exchange(collectives.sum, {0, 1, split_.world()}, &x, &x, rows);
+}
+
+void Ranks::receive_from_previous_stage(Rows x, int rows) const {
+  if (split_.stage() > 0) exchange(collectives.receive, pipeline(), nullptr, &x, rows);
+}
+
+void Ranks::send_to_next_stage(Rows x, int rows) const {
+  if (split_.stage() < split_.stages - 1) exchange(collectives.send, pipeline(), &x, nullptr, rows);
+}
+
+void Ranks::copy_from_last_stage(Rows x, int rows) const {
+  const bool last = split_.stage() == split_.stages - 1;
+  exchange(collectives.broadcast, pipeline(), last ? &x : nullptr, last ? nullptr : &x, rows);
+}
+
+void Ranks::project(Linear head, int vocabulary) const {
+  const int world = split_.world(), rows = head.rows;
+  if (world == 1) {
+    head.y_has_whole_panels = head.y.stride % kPanel == 0;
+    return backend_.linear(head);
+  }
+  const Rows logits = head.y;
+  const int widest = static_cast<int>(ceil_div(vocabulary, world));
+  head.y = buffer(rows, widest);
+  backend_.linear(head);
+  const Rows every{checked(collectives.gather({0, 1, world})), widest};
+  for (int rank = 0; rank < world; ++rank) {
+    backend_.normalize({{every[int64_t{rank} * rows], widest},
+                        logits.from_column(split_.first_token(vocabulary, rank)),
+                        rows,
+                        split_.tokens(vocabulary, rank),
+                        {}});
+  }
+}
+
+Deadline end_of_slice(const Split& split, int milliseconds) {
+  if (milliseconds < 0) return {};
+  // Ranks have no common clock. A model that is worth splitting takes about this long for a step.
+  constexpr int kStepMs = 20;
+  return split.world() == 1 ? Deadline(milliseconds)
+                            : Deadline::after_checks(1 + milliseconds / kStepMs);
+}
+
+void repeat(Backend& backend, const Split& split, const Loop& loop) {
+  if (split.world() == 1) return backend.repeat(loop);
+  for (int step = 0; step < loop.max_steps; ++step) {
+    loop.step();
+    if (backend.download(loop.running, 1)[0] <= loop.pause_at_running) break;
+    if (loop.deadline.passed()) break;
+  }
+}
+
+}  // namespace pf

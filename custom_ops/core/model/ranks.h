@@ -1,0 +1,61 @@
+// A stack that is split across processes, and what they exchange. With one rank, nothing.
+#pragma once
+
+#include "core/base/record.h"
+#include "core/kernels/backend.h"
+
+namespace pf {
+
+// `tensor_ranks` neighbouring ranks share each stage's layers. All ranks share the vocabulary.
+struct Split {
+  int tensor_ranks = 1, stages = 1, rank = 0;
+  int micro_batch = 1;  // A pass is not cut into parts of fewer rows.
+
+  int world() const { return tensor_ranks * stages; }
+  int stage() const { return rank / tensor_ranks; }
+  int first_token(int vocabulary, int of_rank) const {
+    return static_cast<int>(int64_t{vocabulary} * of_rank / world());
+  }
+  int tokens(int vocabulary, int of_rank) const {
+    return first_token(vocabulary, of_rank + 1) - first_token(vocabulary, of_rank);
+  }
+};
+
+Split read_split(Record& stack);
+
+void set_collectives(const pf_collectives& table);
+
+// Every rank calls these in the same order.
+class Ranks {
+ public:
+  Ranks(Backend& backend, const Split& split, int width);
+
+  // In place, on `rows` rows of the stack's width.
+  void sum_over_stage(Rows x, int rows) const;
+  void sum_over_world(Rows x, int rows) const;
+  void receive_from_previous_stage(Rows x, int rows) const;
+  void send_to_next_stage(Rows x, int rows) const;
+  void copy_from_last_stage(Rows x, int rows) const;
+
+  // `head` computes this rank's share of the vocabulary. Fills its `y` with every rank's, and may
+  // spoil the padding after each row.
+  void project(Linear head, int vocabulary) const;
+
+ private:
+  Rows buffer(int rows, int width) const;
+  void exchange(pf_collective collective, pf_group group, const Rows* from, const Rows* to,
+                int rows) const;
+  pf_group pipeline() const;
+
+  Backend& backend_;
+  const Split split_;
+  const int width_;
+};
+
+// When a slice of about so many milliseconds ends; never if they are negative.
+Deadline end_of_slice(const Split& split, int milliseconds);
+
+// Backend::repeat, unless the steps exchange anything: that cannot be recorded for replay.
+void repeat(Backend& backend, const Split& split, const Loop& loop);
+
+}  // namespace pf

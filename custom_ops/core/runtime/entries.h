@@ -1,0 +1,30 @@
+// The work behind each function of the C interface.
+#pragma once
+
+#include "core/base/record.h"
+#include "core/kernels/backend.h"
+
+namespace pf {
+
+// A call with its request parsed and its back end chosen.
+struct Job {
+  const pf_call& call;
+  Backend& backend;
+  std::vector<Record>& records;
+  TensorList& inputs;
+
+  Record& request() const { return records[0]; }
+
+  // Called before any work: whatever the caller passed has taken effect.
+  void require_all_read() const {
+    for (const Record& record : records) record.require_all_read();
+    inputs.require_all_used();
+  }
+};
+
+void forward(const Job& job);
+void generate(const Job& job);
+void score(const Job& job);
+void run_kernel(const Job& job);
+
+}  // namespace pf

@@ -1,0 +1,265 @@
+#include "core/runtime/generation_request.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/search/search_rules.h"
+
+namespace pf {
+namespace {
+
+constexpr int kMaxEndIds = 64;
+
+// A field's one value, or its value for each sentence. `values` is empty if the field is absent.
+template <class T>
+std::vector<T> spread(const char* key, std::vector<T> values, int sentences, T fallback) {
+  if (values.size() <= 1) return std::vector<T>(sentences, values.empty() ? fallback : values[0]);
+  require(static_cast<int>(values.size()) == sentences, key, " has ", values.size(),
+          " values; it needs one, or one for each of the ", sentences, " rows");
+  return values;
+}
+
+class Reader {
+ public:
+  Reader(const Job& job, const std::vector<Stack>& stacks)
+      : job_(job), request_(job.request()), decoder_(stacks.back()) {
+    r_.sources = read_sources(job, stacks);
+    batch_ = r_.sources.sentences();
+    r_.sentences.resize(batch_);
+  }
+
+  GenerationRequest read() {
+    read_search();
+    read_lengths();
+    read_penalties();
+    read_words();
+    read_prefix();
+    if (o_.sample) read_sampling();
+    read_caches();
+    read_slicing();
+    job_.require_all_read();
+    return std::move(r_);
+  }
+
+ private:
+  template <class T>
+  void set(T SentenceOptions::* field, const char* key, std::vector<T> given, T fallback) {
+    const std::vector<T> values = spread(key, std::move(given), batch_, fallback);
+    for (int b = 0; b < batch_; ++b) r_.sentences[b].*field = values[b];
+  }
+
+  void set_count(int32_t SentenceOptions::* field, const char* key) {
+    set(field, key, request_.integers(key, 0, kMaxSize), 0);
+  }
+
+  void set_real(float SentenceOptions::* field, const char* key) {
+    set(field, key, request_.reals(key), 0.0f);
+  }
+
+  // A number above 0 that changes nothing at 1.
+  void set_factor(float SentenceOptions::* field, const char* key, bool at_most_one = false) {
+    const std::vector<float> given = request_.reals(key);
+    for (float value : given) {
+      require(value > 0 && (value <= 1 || !at_most_one), key, " is ", value, "; it must be above 0",
+              at_most_one ? " and at most 1" : "");
+    }
+    set(field, key, given, 1.0f);
+  }
+
+  Words keep(const int32_t* first, int64_t size) {
+    const int start = checked_size("the size of the word lists", {int64_t(r_.words.size())});
+    r_.words.insert(r_.words.end(), first, first + size);
+    return {start, static_cast<int32_t>(r_.words.size())};
+  }
+
+  void read_search() {
+    o_.vocabulary = decoder_.vocabulary();
+    const int top_id = o_.vocabulary - 1;
+    const std::vector<int32_t> end_ids = request_.integers("end_ids", 0, top_id);
+    const int ends = static_cast<int>(end_ids.size());
+    require(ends <= kMaxEndIds, "there are ", ends, " end ids; at most ", kMaxEndIds,
+            " are supported");
+    for (int32_t id : end_ids) r_.words.insert(r_.words.end(), {1, id});
+    o_.end_ids = {0, 2 * ends};
+
+    o_.rule = request_.choice<BeamRule>("rule", {"v1", "v2", "hugging_face"});
+    o_.beams = request_.integer("beams", 1, kMaxSize, 1);
+    Limit::beams().check(o_.beams, "there are ", o_.beams, " beams");
+    // Enough that K offers remain when every beam's end tokens are among the best.
+    const int offers_per_beam = o_.rule == BeamRule::kV1 ? 1 : 1 + std::max(ends, 1);
+    checked_size("beams x offers", {o_.beams, o_.beams, offers_per_beam});
+    checked_size("batch x beams", {batch_, o_.beams});
+    o_.offers = o_.beams * offers_per_beam;
+    r_.returned = request_.integer("returned", 1, o_.beams, o_.beams);
+
+    o_.fill_id = request_.integer("fill_id", 0, top_id);
+    o_.first_id = request_.integer("first_id", 0, top_id, -1);
+    o_.last_id = request_.integer("last_id", 0, top_id, -1);
+    if (request_.has("early_stopping")) {
+      o_.early_stopping = request_.choice<EarlyStopping>("early_stopping", {"0", "1", "never"});
+    }
+    o_.renormalize = request_.flag("renormalize");
+    o_.sample = request_.flag("sample");
+    set_real(&SentenceOptions::length_penalty, "length_penalty");
+    set_real(&SentenceOptions::diversity_rate, "diversity_rate");
+  }
+
+  void read_lengths() {
+    const bool relative = request_.flag("relative_length");
+    const int table = decoder_.embedding->max_positions;
+    const int context = request_.integer("max_positions", 2, kMaxSize, kMaxSize);
+    const std::vector<int32_t> given = request_.integers("max_new_tokens", !relative, kMaxSize);
+    require(!given.empty() || batch_ == 0, "generate lacks the field 'max_new_tokens'");
+    for (int limit : given) {
+      require(limit <= table || request_.has("max_positions"), "the output limit is ", limit,
+              " tokens; the model has positions for ", table);
+      limit = std::min(limit, context);
+      Limit::output().check(limit, "the output limit is ", limit, " tokens");
+    }
+    set(&SentenceOptions::max_new_tokens, "max_new_tokens", given, 1);
+    set_count(&SentenceOptions::min_new_tokens, "min_new_tokens");
+
+    o_.max_new_tokens = o_.max_tokens = 1;
+    for (int b = 0; b < batch_; ++b) {
+      int32_t& limit = r_.sentences[b].max_new_tokens;
+      const int prompt = r_.sources.prompt(b).size;
+      // PaddleNLP's default sizes put any relative limit past the table, which few outputs reach.
+      if (relative) limit = std::min(limit + std::max(r_.sources.width, 1), table);
+      require(prompt < context, "prompt row ", b, " has ", prompt,
+              " tokens, which leaves no room for a new one in the model's ", context, " positions");
+      limit = std::min(limit, context - prompt);
+      require(prompt - 1 + limit <= table, "row ", b, " has ", prompt, " token(s) and may get ",
+              limit, " more; the model has positions for ", table);
+      o_.max_new_tokens = std::max(o_.max_new_tokens, limit);
+      o_.max_tokens = std::max(o_.max_tokens, prompt + limit);
+    }
+  }
+
+  void read_penalties() {
+    set_factor(&SentenceOptions::temperature, "temperature");
+    set_factor(&SentenceOptions::repetition_penalty, "repetition_penalty");
+    set_real(&SentenceOptions::presence_penalty, "presence_penalty");
+    set_count(&SentenceOptions::no_repeat_ngram_size, "no_repeat_ngram_size");
+  }
+
+  // One list for all sentences or, by its `.sizes`, one for each.
+  void read_word_lists(Words SentenceOptions::* field, const std::string& key, int values) {
+    const std::vector<int32_t> all = request_.integers(key, 0, kMaxSize);
+    std::vector<int32_t> sizes = request_.integers(key + ".sizes", 0, kMaxSize);
+    if (sizes.empty()) sizes = {static_cast<int32_t>(all.size())};
+    require(std::accumulate(sizes.begin(), sizes.end(), size_t{0}) == all.size(), key,
+            ".sizes must add up to the ", all.size(), " numbers of ", key);
+    std::vector<Words> lists;
+    const int32_t* list = all.data();
+    for (int size : sizes) {
+      for (int at = 0; at < size; at += 1 + list[at]) {
+        require(list[at] > 0 && at + list[at] < size, key, " has an empty or cut-off word");
+        for (int i = 1; i <= list[at]; ++i) {
+          require(list[at + i] < values, key, " holds the id ", list[at + i], "; ids go from 0 to ",
+                  values - 1);
+        }
+      }
+      lists.push_back(keep(list, size));
+      list += size;
+    }
+    set(field, key.c_str(), lists, {});
+  }
+
+  void read_words() {
+    read_word_lists(&SentenceOptions::bad_words, "bad_words", o_.vocabulary);
+    read_word_lists(&SentenceOptions::stop_words, "stop_words", o_.vocabulary);
+    read_word_lists(&SentenceOptions::stop_texts, "stop_texts", 256);
+    if (!request_.has("stop_texts")) return;
+    const Tensor& bytes = request_.tensor("token_bytes", job_.inputs);
+    const Tensor& starts = request_.tensor("token_starts", job_.inputs);
+    require(bytes.dtype == PF_UINT8 && starts.dtype == PF_INT32, "token_bytes is ", bytes,
+            " and token_starts ", starts, "; they must be uint8 and int32");
+    require_shape("token_starts", starts, {o_.vocabulary + 1});
+    r_.token_texts = {static_cast<const uint8_t*>(bytes.data),
+                      static_cast<const int32_t*>(starts.data),
+                      checked_size("token_bytes", {element_count(bytes)})};
+  }
+
+  // A row's prefix ends before its trailing pads.
+  void read_prefix() {
+    const Tensor* prefix = request_.optional_tensor("prefix", job_.inputs);
+    if (!prefix) return;
+    const int pad_id = request_.integer("prefix_pad_id", -1, kMaxSize);
+    require_shape("the forced prefix", *prefix, {batch_, kAny});
+    const int width = checked_size("the forced prefix", {prefix->shape[1]});
+    const std::vector<int64_t> ids = job_.backend.download_integers("the forced prefix", *prefix);
+    for (int b = 0; b < batch_; ++b) {
+      const int64_t* row = ids.data() + int64_t{b} * width;
+      int length = width;
+      while (length > 0 && row[length - 1] == pad_id) --length;
+      require(length <= r_.sentences[b].max_new_tokens, "the forced prefix of row ", b, " has ",
+              length, " tokens; the output limit is ", r_.sentences[b].max_new_tokens);
+      for (int t = 0; t < length; ++t) require_token(row[t], o_.vocabulary, "prefix", b, t);
+      r_.sentences[b].prefix = keep(std::vector<int32_t>(row, row + length).data(), length);
+    }
+  }
+
+  // A scalar seed gives every row another stream; with a seed per row, a row ignores its batch.
+  void read_sampling() {
+    require(o_.rule == BeamRule::kV1 && o_.beams == 1, "sampling takes one beam, not ", o_.beams);
+    set_factor(&SentenceOptions::top_p, "top_p", true);
+    set_count(&SentenceOptions::top_k, "top_k");
+    const Tensor& tensor = request_.tensor("seeds", job_.inputs);
+    const bool per_row = request_.flag("seed_per_row");
+    require_shape("the seeds", tensor, {per_row ? batch_ : 1});
+    const std::vector<int64_t> seeds = job_.backend.download_integers("the seeds", tensor);
+    for (int b = 0; b < batch_; ++b) {
+      r_.seeds.push_back(per_row ? random_word(seeds[b], 0) : random_word(seeds[0], b));
+    }
+  }
+
+  void read_caches() {
+    r_.cached.assign(batch_, 0);
+    if (r_.sources.kind != Sources::Kind::kPrompts) {
+      require(job_.records.size() == 1,
+              "only a model without an encoder takes the caller's caches");
+      return;
+    }
+    r_.caches = view_caches(job_, decoder_.attentions(), batch_ * o_.beams);
+    if (!r_.caches.self_capacity) return;
+    require(o_.max_tokens - 1 <= *r_.caches.self_capacity, "the prompt and the output need ",
+            o_.max_tokens - 1, " positions; the cache has ", *r_.caches.self_capacity);
+    r_.cached = spread("cached", request_.integers("cached", 0, kMaxSize), batch_, 0);
+    for (int b = 0; b < batch_; ++b) {
+      require(r_.cached[b] < r_.sources.length[b], "cached is ", r_.cached[b], " for row ", b,
+              "; it must be less than the prompt's ", r_.sources.length[b], " tokens");
+    }
+  }
+
+  void read_slicing() {
+    r_.slice_ms = request_.integer("slice_ms", 0, kMaxSize, -1);
+    r_.pause_at_running = request_.integer("pause_at_running", 0, kMaxSize, 0);
+    r_.state = request_.optional_tensor("state", job_.inputs);
+    if (r_.sources.kind != Sources::Kind::kToEncode || !request_.has("seats")) return;
+    const int seats = r_.sources.seats = request_.size("seats");
+    checked_size("batch x seats", {batch_, seats});
+    for (int b = 0; b < batch_; ++b) {
+      require(r_.sources.length[b] <= seats, "source row ", b, " has ", r_.sources.length[b],
+              " tokens, but seats is ", seats);
+    }
+    if (!r_.state) return;
+    r_.restart = request_.integers("restart", 0, batch_ - 1);
+    std::sort(r_.restart.begin(), r_.restart.end());
+    r_.restart.erase(std::unique(r_.restart.begin(), r_.restart.end()), r_.restart.end());
+  }
+
+  const Job& job_;
+  Record& request_;
+  const Stack& decoder_;
+  GenerationRequest r_{};
+  SearchOptions& o_ = r_.options;
+  int batch_ = 0;
+};
+
+}  // namespace
+
+GenerationRequest read_generation_request(const Job& job, const std::vector<Stack>& stacks) {
+  return Reader(job, stacks).read();
+}
+
+}  // namespace pf

@@ -1,0 +1,144 @@
+#include "core/runtime/search_state.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/search/search_rules.h"
+
+namespace pf {
+namespace {
+
+// The slots [first, first + count), best first.
+std::vector<int> by_score(const Hypothesis* hypotheses, int first, int count) {
+  std::vector<int> order(count);
+  std::iota(order.begin(), order.end(), first);
+  std::stable_sort(order.begin(), order.end(),
+                   [&](int a, int b) { return hypotheses[a].score > hypotheses[b].score; });
+  return order;
+}
+
+Search lay_out_carried(const GenerationRequest& r, Arena& arena) {
+  Search s{};
+  s.options = r.options;
+  s.sentences = r.sources.sentences();
+  const int slots = s.slots(), made = s.options.max_new_tokens;
+  s.progress = arena.take<Progress>({1});
+  s.sentence = arena.take<Sentence>({s.sentences});
+  s.live = arena.take<Hypothesis>({slots});
+  s.pool = arena.take<Hypothesis>({slots});
+  s.history = arena.take<int32_t>({slots, s.options.max_tokens});
+  s.ancestry = arena.take<int32_t>({slots, s.options.max_tokens});
+  s.gains = arena.take<float>({slots, made});
+  s.pooled = arena.take<Link>({s.options.rule == BeamRule::kV1 ? 0 : slots, made});
+  return s;
+}
+
+}  // namespace
+
+Search lay_out_search(const GenerationRequest& r, Arena& arena) {
+  Search s = lay_out_carried(r, arena);
+  const int slots = s.slots(), offers = s.options.offers;
+  for (int32_t** column : {&s.rows.token, &s.rows.position, &s.rows.slot, &s.rows.visible,
+                           &s.rows.memory_start, &s.rows.memory_length, &s.row_of}) {
+    *column = arena.take<int32_t>({slots});
+  }
+  s.rows.draw = arena.take<Draw>({slots});
+  s.top_ids = arena.take<int32_t>({slots, offers});
+  s.top_values = arena.take<float>({slots, offers});
+  s.log_sum_exp = arena.take<float>({slots});
+  s.offer = arena.take<Hypothesis>({slots, offers});
+  s.offer_key = arena.take<float>({slots, offers});
+  s.shortlist = arena.take<Hypothesis>({s.sentences, offers});
+  s.penalised = arena.take<float>({slots, s.options.max_tokens});
+  s.spare = arena.take<Link>({slots, s.options.max_new_tokens});
+  return s;
+}
+
+void give_options(Backend& backend, const GenerationRequest& r, Search& s) {
+  s.sentence_options = backend.upload(r.sentences);
+  s.words = backend.upload(r.words);
+  s.token_texts = r.token_texts;
+}
+
+SearchCopy::SearchCopy(Backend& backend, const GenerationRequest& request, const Search& search)
+    : backend_(backend), request_(request), device_(search.progress) {
+  Arena measure;
+  lay_out_carried(request, measure);
+  image_.resize(measure.used());
+  Arena arena(image_.data());
+  host_ = lay_out_carried(request, arena);
+  for (int b = 0; b < host_.sentences; ++b) host_.sentence[b].done = 1;
+}
+
+void SearchCopy::download() { backend_.copy_to_host(image_.data(), device_, image_.size()); }
+void SearchCopy::upload() const { backend_.copy_to_device(device_, image_.data(), image_.size()); }
+
+void SearchCopy::start(int b) {
+  const Sources& sources = request_.sources;
+  const auto [prompt, length] = sources.prompt(b);
+  progress().running += host_.sentence[b].done;
+  host_.sentence[b] = {request_.seeds.empty() ? 0 : request_.seeds[b],
+                       sources.memory_start(b),
+                       sources.memory_length(b),
+                       length,
+                       0,
+                       0,
+                       0};
+  // Only the first beam is alive, and its cache holds the prompt for them all.
+  const int first = b * host_.options.beams;
+  for (int slot = first; slot < first + host_.options.beams; ++slot) {
+    host_.live[slot] = host_.pool[slot] = no_hypothesis();
+    std::copy_n(prompt, length, host_.history_of(slot));
+    std::fill_n(host_.ancestry_of(slot), length, first);
+  }
+  host_.live[first].score = 0;
+  host_.live[first].token = prompt[length - 1];
+}
+
+void SearchCopy::write_outputs() const {
+  const Search& s = host_;
+  const int beams = s.options.beams, returned = request_.returned;
+  struct Chosen {
+    int slot;
+    bool pooled;
+  };
+  // The pool comes first; a place that it leaves empty takes the live hypothesis of that rank.
+  std::vector<Chosen> chosen;
+  std::vector<int32_t> lengths, running;
+  std::vector<float> scores;
+  for (int b = 0; b < s.sentences; ++b) {
+    const std::vector<int> pooled = by_score(s.pool, b * beams, s.sentence[b].pooled);
+    const std::vector<int> live = by_score(s.live, b * beams, beams);
+    for (int rank = 0; rank < returned; ++rank) {
+      const bool from_pool = rank < s.sentence[b].pooled;
+      chosen.push_back({from_pool ? pooled[rank] : live[rank], from_pool});
+      const Hypothesis& hypothesis = (from_pool ? s.pool : s.live)[chosen.back().slot];
+      lengths.push_back(hypothesis.length);
+      scores.push_back(hypothesis.score);
+    }
+    running.push_back(!s.sentence[b].done);
+  }
+
+  const int64_t longest = lengths.empty() ? 0 : *std::max_element(lengths.begin(), lengths.end());
+  std::vector<int32_t> ids(lengths.size() * longest, s.options.fill_id);
+  std::vector<float> gains(ids.size());
+  for (size_t i = 0; i < lengths.size(); ++i) {
+    const auto [slot, pooled] = chosen[i];
+    const int prompt = s.sentence[slot / beams].prompt_length;
+    for (int t = 0; t < lengths[i]; ++t) {
+      const Link link = pooled ? s.pooled[s.made_at(slot, t)] : s.link(slot, prompt, t);
+      ids[i * longest + t] = link.token;
+      gains[i * longest + t] = link.gain;
+    }
+  }
+  const auto write = [&](int output, int dtype, Shape shape, const auto& values) {
+    backend_.write_output(output, tensor_like(dtype, shape), values);
+  };
+  write(PF_IDS, PF_INT32, {s.sentences, returned, longest}, ids);
+  write(PF_LENGTHS, PF_INT32, {s.sentences, returned}, lengths);
+  write(PF_SCORES, PF_FLOAT32, {s.sentences, returned}, scores);
+  write(PF_RUNNING, PF_INT32, {s.sentences}, running);
+  write(PF_LOG_PROBABILITIES, PF_FLOAT32, {s.sentences, returned, longest}, gains);
+}
+
+}  // namespace pf

@@ -1,0 +1,39 @@
+// The host's side of a search: laying out its memory, starting it, and reading the result.
+#pragma once
+
+#include "core/base/arena.h"
+#include "core/runtime/generation_request.h"
+
+namespace pf {
+
+// The state. What a slice only reads is not part of it, and is set by give_options.
+Search lay_out_search(const GenerationRequest& request, Arena& arena);
+
+void give_options(Backend& backend, const GenerationRequest& request, Search& search);
+
+// A host copy of what a search carries from step to step. It moves in one transfer.
+class SearchCopy {
+ public:
+  // Of a search that has not begun.
+  SearchCopy(Backend& backend, const GenerationRequest& request, const Search& search);
+
+  void download();
+  void upload() const;
+
+  Progress& progress() const { return *host_.progress; }
+
+  // Makes sentence b ready for its first step.
+  void start(int b);
+
+  // All outputs of pf_generate but the state: each sentence's best hypotheses so far.
+  void write_outputs() const;
+
+ private:
+  Backend& backend_;
+  const GenerationRequest& request_;
+  void* device_;
+  std::vector<char> image_;
+  Search host_;
+};
+
+}  // namespace pf
