@@ -1,7 +1,7 @@
 # Every target does its own set-up, in an environment of its own.
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := paddle_fast/ops/native
+NATIVE := paddle_fast/engine/native
 CXX_SOURCES = $(shell find benchmarks custom_ops tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 LAYER_TESTS = $(addprefix tests/test_, decoder_layers.py faster_decoder.py packed_copies.py \
 	swap.py swap_fallback.py swap_gradients.py layer_settings.py layer_checkpoints.py \

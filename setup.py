@@ -16,7 +16,7 @@ from custom_ops.build import build  # noqa: E402
 class BuildCore(build_ext):
     def run(self) -> None:
         root = ROOT if self.inplace or self.editable_mode else Path(self.build_lib)
-        print(build(root / "paddle_fast" / "ops" / "native"), file=sys.stderr)
+        print(build(root / "paddle_fast" / "engine" / "native"), file=sys.stderr)
 
 
 class NativeDistribution(Distribution):

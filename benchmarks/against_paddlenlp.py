@@ -6,7 +6,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from paddle_fast.ops import _library
+from paddle_fast.engine import _library
 
 from .common import print_table, processor, sample_lines
 from .engines import Engine, take_turns

@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from paddle_fast.models._locate import find_folder
-from paddle_fast.ops import _core, _library
+from paddle_fast.engine import _core, _library
+from paddle_fast.families._locate import find_folder
 
 from .common import processor
 

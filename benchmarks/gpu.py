@@ -20,9 +20,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from paddle_fast.models import _t5, _transformer
-from paddle_fast.models._config import Config
-from paddle_fast.models._description import Matrix, Record, serialise
+from paddle_fast.base._config import Config
+from paddle_fast.engine._description import Matrix, Record, serialise
+from paddle_fast.families import _t5, _transformer
 from tests.core.driver import Core
 from tests.core.models import packed
 from tests.cuda.libraries import paths

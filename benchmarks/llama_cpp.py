@@ -10,8 +10,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from paddle_fast.models._config import Config
-from paddle_fast.models._weight_files import read_weights
+from paddle_fast.base._config import Config
+from paddle_fast.formats._weight_files import read_weights
 
 TYPES = ["F32", "BF16", "F16", "Q8_0"]
 

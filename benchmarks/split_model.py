@@ -15,8 +15,7 @@ import paddle
 import paddle.distributed as dist
 
 import paddle_fast as pf
-from paddle_fast import _ranks
-from paddle_fast.ops import _library
+from paddle_fast.engine import _library, _ranks
 from tests.launcher import launch
 
 from .common import guess_tokens, megabytes, print_table, processor

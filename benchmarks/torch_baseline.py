@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from paddle_fast.models._description import Array, Fields, Linear, Matrix, Norm, Record
+from paddle_fast.engine._description import Array, Fields, Linear, Matrix, Norm, Record
 
 
 class TorchModel:

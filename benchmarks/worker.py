@@ -91,7 +91,7 @@ def start_paddlenlp(folder: str, threads: int, beams: int, limit: int) -> Genera
 
 # The modules that each engine needs. The clock starts after the first, and memory counts after all.
 ENGINES: dict[str, tuple[list[str], Callable[..., Generate]]] = {
-    "paddle_fast": (["paddle", "paddle_fast._model"], start_ours),
+    "paddle_fast": (["paddle", "paddle_fast.generation._model"], start_ours),
     "ctranslate2": (["ctranslate2", "tokenizers"], start_ctranslate2),
     "paddlenlp": (["zlib", "paddlenlp"], start_paddlenlp),  # It crashes unless zlib comes first.
 }

@@ -177,7 +177,7 @@ def build_with_cuda(output: Path, toolkit: Toolkit) -> list[Unit]:
 
 
 def link_aliases(folder: Path) -> None:
-    """For ops/_nvidia_wheels.py: libraries that only pass each symbol on to a versioned one."""
+    """For engine/_nvidia_wheels.py: libraries that only pass each symbol on to a versioned one."""
     for versioned in PADDLE_2_LIBRARIES:
         name = versioned.rpartition(".")[0]
         partial = folder / f"{name}.{os.getpid()}.partial"

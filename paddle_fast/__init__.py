@@ -10,31 +10,31 @@ import importlib.util
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from .ops._nvidia_wheels import offer_to_paddle as _offer_to_paddle
-from .ops._saved_graphs import watch_loaders as _watch_loaders
+from .engine._nvidia_wheels import offer_to_paddle as _offer_to_paddle
+from .engine._saved_graphs import watch_loaders as _watch_loaders
 
 if TYPE_CHECKING:
-    from ._export import export
-    from ._model import Model, load
+    from .engine._library import load_ops
     from .generation._conversation import Conversation
+    from .generation._export import export
+    from .generation._model import Model, load
     from .generation._results import Generation
     from .generation._stream import Token
-    from .layers._decoder import (
+    from .layers._swap import accelerate, disable_fast_encoder, enable_fast_encoder
+    from .layers.fastertransformer._t5 import FTT5, FTT5Decoding, FTT5Encoder
+    from .layers.fastertransformer._weights import FTT5DecodingWeight, FTT5EncoderWeight
+    from .layers.paddlenlp._decoder import (
         InferTransformerDecoder,
         get_op_cache_config,
         infer_transformer_decoder,
         transfer_param,
     )
-    from .layers._decoding import InferTransformerDecoding
-    from .layers._embeddings import position_encoding_init
-    from .layers._faster_decoder import FasterDecoder
-    from .layers._faster_transformer import FasterTransformer
-    from .layers._ft_t5 import FTT5, FTT5Decoding, FTT5Encoder
-    from .layers._ft_weights import FTT5DecodingWeight, FTT5EncoderWeight
-    from .layers._generator import TransformerGenerator
-    from .layers._infer_model import InferTransformerModel
-    from .layers._swap import accelerate, disable_fast_encoder, enable_fast_encoder
-    from .ops._library import load_ops
+    from .layers.paddlenlp._decoding import InferTransformerDecoding
+    from .layers.paddlenlp._embeddings import position_encoding_init
+    from .layers.paddlenlp._faster_decoder import FasterDecoder
+    from .layers.paddlenlp._faster_transformer import FasterTransformer
+    from .layers.paddlenlp._generator import TransformerGenerator
+    from .layers.paddlenlp._infer_model import InferTransformerModel
 
 __all__ = [
     "FTT5",
@@ -66,20 +66,20 @@ __all__ = [
 
 # Imported on first use: the core, and the command's help and diagnosis, work without Paddle.
 _HOMES = [
-    ".ops._library",
-    "._model",
+    ".engine._library",
+    ".generation._model",
     ".generation._stream",
-    "._export",
+    ".generation._export",
     ".layers._swap",
-    ".layers._decoder",
-    ".layers._decoding",
-    ".layers._faster_decoder",
-    ".layers._faster_transformer",
-    ".layers._infer_model",
-    ".layers._generator",
-    ".layers._embeddings",
-    ".layers._ft_weights",
-    ".layers._ft_t5",
+    ".layers.paddlenlp._decoder",
+    ".layers.paddlenlp._decoding",
+    ".layers.paddlenlp._faster_decoder",
+    ".layers.paddlenlp._faster_transformer",
+    ".layers.paddlenlp._infer_model",
+    ".layers.paddlenlp._generator",
+    ".layers.paddlenlp._embeddings",
+    ".layers.fastertransformer._weights",
+    ".layers.fastertransformer._t5",
 ]
 
 _NO_PADDLE = (

@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 import paddle_fast as pf
-from paddle_fast.command._files import open_output, read_lines
+from paddle_fast.cli._files import open_output, read_lines
 
 # The flags that outrank a setting of the model, by their types.
 SETTINGS = {

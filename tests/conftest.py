@@ -1,7 +1,7 @@
 import pytest
 
-from . import tiny
-from .device import plugin
+from tests import tiny
+from tests.device import plugin
 
 
 def pytest_addoption(parser):

@@ -8,8 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import paddle_fast as pf
-
-from .reference import ACTIVATIONS, log_softmax, norm
+from tests.reference import ACTIVATIONS, log_softmax, norm
 
 START, END = 0, 1
 _ACTIVATIONS = {"re": "relu", "ge": "gelu_tanh", "si": "silu"}

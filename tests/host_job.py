@@ -7,8 +7,8 @@ are not blank, it makes the file `held`, and waits for as long as there is a fil
 import time
 from pathlib import Path
 
-from paddle_fast import _cli
-from paddle_fast.command import _job
+from paddle_fast.cli import _job
+from paddle_fast.cli._main import main
 from paddle_fast.generation import _refill
 
 
@@ -24,4 +24,4 @@ def watched(*arguments, translate=_job.translate):
 
 if __name__ == "__main__":
     _job.translate, _refill._BATCH_ROWS = watched, 8
-    _cli.main()
+    main()

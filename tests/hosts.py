@@ -13,9 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from paddle_fast.ops import _cache
-
-from .launcher import COMMAND
+from paddle_fast.engine import _library_cache
+from tests.launcher import COMMAND
 
 ROOT = Path(__file__).parents[1]
 ADDRESSES = ["192.0.2.1", "192.0.2.2"]  # These are set aside for examples.
@@ -33,7 +32,7 @@ def _environment():
     return kept | {
         "PATH": _PATH,
         "PYTHONPATH": str(ROOT),
-        "PADDLE_FAST_CACHE": str(_cache.folder()),
+        "PADDLE_FAST_CACHE": str(_library_cache.folder()),
     }
 
 

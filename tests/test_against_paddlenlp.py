@@ -7,9 +7,8 @@ import paddle
 import pytest
 
 import paddle_fast as pf
-
-from . import stacks, tiny
-from .test_faster_transformer import hypotheses
+from tests import stacks, tiny
+from tests.test_faster_transformer import hypotheses
 
 nlp = pytest.importorskip("paddlenlp.transformers")
 

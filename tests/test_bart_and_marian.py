@@ -11,8 +11,7 @@ import torch
 import transformers
 
 import paddle_fast as pf
-
-from .hugging_face import assert_same_generation
+from tests.hugging_face import assert_same_generation
 
 SOURCES = [[5, 9, 3, 2], [2], [7, 7, 7, *range(3, 30), 2]]
 SENTENCES = (Path(__file__).parents[1] / "samples" / "sentences.en").read_text().splitlines()

@@ -7,9 +7,8 @@ import shutil
 import pytest
 
 import paddle_fast as pf
-from paddle_fast.ops import _core, _library
-
-from .faults import OTHER_USER, contents, needs_root
+from paddle_fast.engine import _core, _library
+from tests.faults import OTHER_USER, contents, needs_root
 
 FILES = ["paddle_fast_ops.so", "libpaddle_fast_core.so", "paddle_fast_ops.paddle"]
 DAMAGE = {

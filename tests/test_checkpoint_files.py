@@ -10,11 +10,10 @@ import torch
 import transformers
 
 import paddle_fast as pf
-from paddle_fast import _cli
-
-from . import decoders
-from . import text_folders as t
-from .hugging_face import expected_outputs, teacher_forced
+from paddle_fast.cli._main import main
+from tests import decoders
+from tests import text_folders as t
+from tests.hugging_face import expected_outputs, teacher_forced
 
 SOURCE, TARGET = [5, 9, 17, 3], [7, 4, 11]
 
@@ -195,7 +194,7 @@ def test_default_that_we_lack_names_its_file_and_the_cure(tmp_path, settings, cu
 def test_command_and_export_do_without_a_default(tmp_path):
     theirs = t.save_model(tmp_path, "llama")
     t.write(tmp_path, generation_config={"suppress_tokens": [1], "max_new_tokens": 3})
-    _cli.main(["export", str(tmp_path), str(tmp_path / "out"), "--without", "suppress_tokens"])
+    main(["export", str(tmp_path), str(tmp_path / "out"), "--without", "suppress_tokens"])
     expected, _ = expected_outputs(theirs, SOURCE, max_new_tokens=3)
     assert pf.load(tmp_path / "out").generate(SOURCE).sequences == [expected]
 

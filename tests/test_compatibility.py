@@ -15,10 +15,9 @@ import paddle
 import pytest
 
 import paddle_fast as pf
-from paddle_fast import _cli
+from paddle_fast.cli._main import _parser
 from paddle_fast.generation import _options
-
-from . import tiny
+from tests import tiny
 
 DATA = Path(__file__).parent / "data"
 # `paddle-fast export` of the tiny model at float16, under Paddle 3.3, without the op library.
@@ -57,7 +56,7 @@ def public():
         for rest in dict.fromkeys(members(value)) if inspect.isclass(value) else [signature(value)]:
             yield name + rest
     yield from (f"option {name}={default!r}" for name, default in sorted(_options.OPTIONS.items()))
-    (commands,) = (a for a in _cli._parser()._actions if isinstance(a, argparse._SubParsersAction))
+    (commands,) = (a for a in _parser()._actions if isinstance(a, argparse._SubParsersAction))
     for command, parser in commands.choices.items():
         flags = (flag for a in parser._actions for flag in a.option_strings or [a.metavar])
         yield " ".join(["paddle-fast", command, *sorted(set(flags) - {"-h", "--help"})])

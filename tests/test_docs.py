@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from . import tiny
-from .launcher import COMMAND, LOOPBACK
+from tests import tiny
+from tests.launcher import COMMAND, LOOPBACK
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -6,10 +6,10 @@ import sys
 import paddle
 import pytest
 
-from paddle_fast import _cli
-from paddle_fast.command import _child
-from paddle_fast.ops import _core
-from paddle_fast.ops._compiler import find_compiler
+from paddle_fast.cli import _child
+from paddle_fast.cli._main import main
+from paddle_fast.engine import _core
+from paddle_fast.engine._compiler import find_compiler
 
 
 def report(text):
@@ -19,7 +19,7 @@ def report(text):
 def test_healthy_installation(capsys, monkeypatch):
     monkeypatch.setenv("PADDLE_FAST_THREADS", "1")
     monkeypatch.setenv("PADDLE_FAST_ISA", "portable")
-    _cli.main(["doctor"])
+    main(["doctor"])
     found = report(capsys.readouterr().out)
     assert found["Paddle"].startswith(paddle.__version__)
     assert found["Instruction set"].startswith("portable (")
@@ -33,17 +33,17 @@ def test_each_problem_comes_with_its_cure(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "no-such-g++")
     monkeypatch.setenv("PADDLE_FAST_CACHE", str(tmp_path / "file" / "cache"))
     with pytest.raises(SystemExit, match="1"):
-        _cli.main(["doctor"])
+        main(["doctor"])
     found = report(capsys.readouterr().out)
     assert "no-such-g++ was not found; install g++" in found["Compiler"]
     assert "set PADDLE_FAST_CACHE" in found["Cache folder"]
 
 
 def test_filled_cache_needs_no_compiler(capsys, monkeypatch):
-    _cli.main(["build"])
+    main(["build"])
     monkeypatch.setenv("CXX", "no-such-g++")
     capsys.readouterr()
-    _cli.main(["doctor"])
+    main(["doctor"])
     assert report(capsys.readouterr().out)["Compiler"].startswith("not needed")
 
 
@@ -53,7 +53,7 @@ def test_empty_compiler_variable_means_the_default(monkeypatch):
 
 
 def test_without_paddle():
-    code = "import sys; sys.modules['paddle'] = None; import paddle_fast._cli as c; c.main()"
+    code = "import sys; sys.modules['paddle'] = None; import paddle_fast.cli._main as c; c.main()"
     done = subprocess.run([sys.executable, "-c", code, "doctor"], capture_output=True, text=True)
     found = report(done.stdout)
     assert done.returncode == 1
@@ -65,7 +65,7 @@ def test_without_paddle():
 def doctor(capsys, *flags):
     """The report of a run that must fail."""
     with pytest.raises(SystemExit, match="1"):
-        _cli.main(["doctor", *flags])
+        main(["doctor", *flags])
     return report(capsys.readouterr().out)
 
 
@@ -83,7 +83,7 @@ def test_gpu_flag_fails_without_a_gpu(capsys, monkeypatch):
 
 
 def test_build_without_cuda_shows_its_reason(capsys, monkeypatch, tmp_path):
-    _cli.main(["build"])
+    main(["build"])
     (tmp_path / "no_cuda.txt").write_text("nvcc is of CUDA 11.8")
     monkeypatch.setattr(_core, "NATIVE", tmp_path)
     pretend(monkeypatch, "gpu:0", cuda="0")
@@ -92,7 +92,7 @@ def test_build_without_cuda_shows_its_reason(capsys, monkeypatch, tmp_path):
 
 
 def test_cpu_user_gets_the_reason_without_the_cure(capsys, monkeypatch, tmp_path):
-    _cli.main(["build"])
+    main(["build"])
     (tmp_path / "no_cuda.txt").write_text("nvcc was not found")
     monkeypatch.setattr(_core, "NATIVE", tmp_path)
     pretend(monkeypatch, "cpu", cuda="0")
@@ -141,7 +141,7 @@ def test_signal_leaves_no_child_and_no_folder(number, tmp_path):
     )
     code = (
         f"import signal; signal.signal({number:d}, signal.SIG_DFL); "
-        f"from paddle_fast.command import _child as c; c._PROGRAM = {child!r}; c.run('', '')"
+        f"from paddle_fast.cli import _child as c; c._PROGRAM = {child!r}; c.run('', '')"
     )
     env = os.environ | {"TMPDIR": str(temporary)}
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=env)

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import paddle_fast as pf
-from paddle_fast.command import _trials
+from paddle_fast.cli import _trials
 
 
 @pytest.fixture(autouse=True)

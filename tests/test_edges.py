@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import paddle_fast as pf
-
-from . import reference, test_bart_and_marian, test_t5, tiny
-from .hugging_face import assert_same_generation
+from tests import reference, test_bart_and_marian, test_t5, tiny
+from tests.hugging_face import assert_same_generation
 
 
 @pytest.fixture(scope="module")

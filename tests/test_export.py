@@ -11,13 +11,12 @@ import paddle
 import pytest
 
 import paddle_fast as pf
-from paddle_fast import _cli
-from paddle_fast.ops import _library
-from paddle_fast.ops._compiler import find_compiler
-
-from . import tiny
-from .ft_reference import T5
-from .test_static_graphs import predictor_of
+from paddle_fast.cli._main import main
+from paddle_fast.engine import _library
+from paddle_fast.engine._compiler import find_compiler
+from tests import tiny
+from tests.ft_reference import T5
+from tests.test_static_graphs import predictor_of
 
 BEAM = tiny.CASES["beam"]["v1_beam4"]["hypotheses"]
 LIBRARIES = ["paddle_fast_ops.so", "libpaddle_fast_core.so"]
@@ -97,7 +96,7 @@ def test_moved_folder_runs_without_the_package(tiny_folder, tmp_path, precision,
 
 
 def test_each_weight_is_stored_once(tiny_folder, tmp_path):
-    _cli.main(["export", str(tiny_folder), str(tmp_path / "out"), "--precision", "float32"])
+    main(["export", str(tiny_folder), str(tmp_path / "out"), "--precision", "float32"])
     state = paddle.load(str(tiny.CHECKPOINT), return_numpy=True)
     once = sum(value.nbytes for name, value in state.items() if not name.startswith("src_word"))
     sizes = {p.name: p.stat().st_size for p in (tmp_path / "out").iterdir() if p.suffix != ".so"}
@@ -107,10 +106,10 @@ def test_each_weight_is_stored_once(tiny_folder, tmp_path):
 
 def test_command_options_become_defaults_and_an_export_is_replaced(tiny_folder, tmp_path):
     out, lines = tmp_path / "out", [tiny.text(row) for row in tiny.ROWS]
-    _cli.main(["export", str(tiny_folder), str(out), "--n-best", "4"])
+    main(["export", str(tiny_folder), str(out), "--n-best", "4"])
     model = pf.load(out)
     assert model.generate(lines).texts == [list(map(tiny.text, row)) for row in BEAM]
-    _cli.main(["export", str(out), str(out), "--beam-size", "1", "--max-new-tokens", "2"])
+    main(["export", str(out), str(out), "--beam-size", "1", "--max-new-tokens", "2"])
     assert pf.load(out).generate(lines).sequences == [[i[:2]] for i in tiny.CASES["greedy"]["ids"]]
     assert model.generate(lines).sequences == BEAM
 
@@ -118,7 +117,7 @@ def test_command_options_become_defaults_and_an_export_is_replaced(tiny_folder, 
 @pytest.mark.parametrize(
     "opening",
     [
-        "_cli.main(['translate', folder])",
+        "main(['translate', folder])",
         "paddle.jit.load(folder + '/model'); print(*pf.load(folder).generate('w7').texts[0])",
     ],
     ids=["translate", "graph"],
@@ -134,7 +133,7 @@ def test_library_in_the_folder_is_never_run(tiny_folder, tmp_path, monkeypatch, 
     stamp = (out / _library.STAMP).read_text().splitlines()
     (out / _library.STAMP).write_text("\n".join([*stamp[:2], *digests][: len(stamp)]))
     monkeypatch.setenv("CXX", "no-such-g++")  # The cache is filled, so none is needed.
-    code = "import sys, paddle, paddle_fast as pf; from paddle_fast import _cli\n"
+    code = "import sys, paddle, paddle_fast as pf; from paddle_fast.cli._main import main\n"
     assert python(f"{code}folder = sys.argv[1]\n{opening}", out, text="w7").stdout == "w6\n"
     assert not marker.exists()
 

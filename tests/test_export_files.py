@@ -10,10 +10,10 @@ import paddle
 import pytest
 
 import paddle_fast as pf
-from paddle_fast import _cli, _replacing
-
-from . import tiny
-from .faults import OTHER_USER, access, contents, files_limited_to
+from paddle_fast.base import _replacing
+from paddle_fast.cli._main import main
+from tests import tiny
+from tests.faults import OTHER_USER, access, contents, files_limited_to
 
 MANIFEST, LIBRARY = "paddle_fast.json", "paddle_fast_ops.so"
 FORMAT_1 = Path(__file__).parent / "data" / "exported-format-1"
@@ -32,7 +32,7 @@ def out(first, tmp_path):
 
 
 def export_again(out):
-    _cli.main(["export", str(out), str(out), "--beam-size", "2"])
+    main(["export", str(out), str(out), "--beam-size", "2"])
 
 
 def edit_manifest(folder, **entries):
@@ -147,7 +147,7 @@ def test_manifest_names_only_files_in_its_folder(out, tmp_path):
 
 
 def build_again(out):
-    _cli.main(["build", "--output", str(out)])
+    main(["build", "--output", str(out)])
 
 
 @pytest.mark.parametrize("again", [export_again, build_again])

@@ -4,8 +4,7 @@ import pytest
 from paddle import nn
 
 import paddle_fast as pf
-
-from . import tiny
+from tests import tiny
 
 
 def loaded(**options):

@@ -6,8 +6,7 @@ import pytest
 from paddle import nn
 
 import paddle_fast as pf
-
-from . import reference, tiny
+from tests import reference, tiny
 
 STATE = paddle.load(str(tiny.CHECKPOINT), return_numpy=True)
 REFERENCE = reference.Transformer(STATE, heads=4)

@@ -4,10 +4,9 @@ import sys
 import pytest
 
 import paddle_fast as pf
-from paddle_fast import _cli
-
-from . import text_folders as t
-from . import tiny
+from paddle_fast.cli._main import main
+from tests import text_folders as t
+from tests import tiny
 
 
 @pytest.fixture(scope="module")
@@ -59,5 +58,5 @@ def test_command_says_when_a_reply_was_cut(folder, flags, capfd, monkeypatch):
     for last, cut in [("5", True), ("2", False)]:
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"a\n")))
         limit = ["--max-new-tokens", "2", "--prefix-ids", f"5,{last}"]
-        _cli.main(["generate", str(folder), *flags, *limit])
+        main(["generate", str(folder), *flags, *limit])
         assert ("the length limit cut off the reply" in capfd.readouterr().err) == cut

@@ -5,10 +5,9 @@ import paddle
 import pytest
 
 import paddle_fast as pf
-from paddle_fast._tensors import to_array
-
-from .ft_reference import END, T5
-from .reference import log_softmax
+from paddle_fast.base._tensors import to_array
+from tests.ft_reference import END, T5
+from tests.reference import log_softmax
 
 SOURCES = [[5, 9, 3, 1], [1], list(range(2, 30))]
 SIDES = ["encoder", "decoder"]

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from .test_t5 import saved_model
-from .test_t5_kin import assert_same_search, layers_of, weights_of
+from tests.test_t5 import saved_model
+from tests.test_t5_kin import assert_same_search, layers_of, weights_of
 
 
 def test_stacks_with_embeddings_of_their_own(tmp_path):

@@ -5,10 +5,10 @@ import paddle
 import pytest
 from paddle import nn
 
-from .ft_reference import T5, tokens
-from .stacks import assert_close, normal
-from .test_ft_layers import EVERYTHING, EXPERTS, SOURCES, word_list
-from .test_static_graphs import IDS, assert_every_form_equals, input_spec, saved_forms
+from tests.ft_reference import T5, tokens
+from tests.stacks import assert_close, normal
+from tests.test_ft_layers import EVERYTHING, EXPERTS, SOURCES, word_list
+from tests.test_static_graphs import IDS, assert_every_form_equals, input_spec, saved_forms
 
 LENGTHS = ([None], "int32")
 HIDDEN = ([None, None, 20], "float32")

@@ -10,12 +10,11 @@ import paddle
 import pytest
 
 import paddle_fast as pf
-from paddle_fast._tensors import to_array
-from paddle_fast.models._packing import DTYPES
-
-from .device.common import ON_PLUGIN
-from .ft_reference import END, START, T5, bucket, tokens
-from .reference import chi_square_is_plausible, kept_distribution, log_softmax
+from paddle_fast.base._tensors import to_array
+from paddle_fast.weights._packing import DTYPES
+from tests.device.common import ON_PLUGIN
+from tests.ft_reference import END, START, T5, bucket, tokens
+from tests.reference import chi_square_is_plausible, kept_distribution, log_softmax
 
 SOURCES = [[5, 9, 3, 1], [1], [7, 7, 0, *range(2, 30)]]
 LONG = [*range(2, 37)] * 4

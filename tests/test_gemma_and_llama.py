@@ -7,9 +7,8 @@ import torch
 import transformers
 
 import paddle_fast as pf
-
-from . import decoders
-from .decoders import assert_close, edit_config, logits, tokens
+from tests import decoders
+from tests.decoders import assert_close, edit_config, logits, tokens
 
 IDS = tokens(2, 21)
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

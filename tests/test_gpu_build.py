@@ -8,9 +8,8 @@ import pytest
 
 import paddle_fast as pf
 from custom_ops import build
-from paddle_fast.ops import _core, _library
-
-from . import tiny
+from paddle_fast.engine import _core, _library
+from tests import tiny
 
 
 @pytest.mark.skipif(

@@ -8,12 +8,11 @@ import time
 import pytest
 
 import paddle_fast as pf
-from paddle_fast import _cli
-from paddle_fast.command._journal import Journal
-
-from . import host_job, tiny
-from .hosts import ADDRESSES, PATIENCE, ROOT, two_hosts
-from .test_long_jobs import EXPECTED, TEXT
+from paddle_fast.cli._journal import Journal
+from paddle_fast.cli._main import main
+from tests import host_job, tiny
+from tests.hosts import ADDRESSES, PATIENCE, ROOT, two_hosts
+from tests.test_long_jobs import EXPECTED, TEXT
 
 (DOCUMENTED,) = re.findall(
     r"```text\n([^`]*--nnodes[^`]*)\n```", (ROOT / "docs/parallel.md").read_text("utf-8")
@@ -101,7 +100,7 @@ def assert_finishes(disks, kept):
 def translate_alone(disk, *flags):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(disk)
-        _cli.main([*TRANSLATE, *flags])
+        main([*TRANSLATE, *flags])
 
 
 def test_a_cut_link_ends_both_hosts_and_one_resumes_alone(disks, capsys):

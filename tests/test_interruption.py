@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from .test_t5 import saved_model
+from tests.test_t5 import saved_model
 
 # `endless` would take many minutes, so a case that waits for it runs into the time limit.
 START = """

@@ -5,10 +5,9 @@ import paddle
 import pytest
 
 import paddle_fast as pf
-from paddle_fast._tensors import to_tensor
-
-from . import test_decoder_layers as small
-from .test_decoder_layers import SIZE, B, D, H, S
+from paddle_fast.base._tensors import to_tensor
+from tests import test_decoder_layers as small
+from tests.test_decoder_layers import SIZE, B, D, H, S
 
 pytestmark = pytest.mark.stress
 

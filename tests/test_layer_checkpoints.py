@@ -10,11 +10,10 @@ import pytest
 from paddle.static import InputSpec
 
 import paddle_fast as pf
-from paddle_fast.models._pdparams import read_pdparams
-
-from . import tiny
-from .test_faster_transformer import STATE, hypotheses
-from .test_static_graphs import predictor_of
+from paddle_fast.formats._pdparams import read_pdparams
+from tests import tiny
+from tests.test_faster_transformer import STATE, hypotheses
+from tests.test_static_graphs import predictor_of
 
 BEAM = tiny.CASES["beam"]["v1_beam4"]
 CLASSES = [

@@ -8,10 +8,9 @@ import pytest
 from paddle import nn
 
 import paddle_fast as pf
-
-from . import stacks, tiny
-from .test_faster_decoder import assert_equals_plain_paddle, loaded
-from .test_faster_transformer import faster_transformer, generator, hypotheses
+from tests import stacks, tiny
+from tests.test_faster_decoder import assert_equals_plain_paddle, loaded
+from tests.test_faster_transformer import faster_transformer, generator, hypotheses
 
 SOURCES = paddle.to_tensor(tiny.SOURCES)
 BEAMS = tiny.CASES["beam"]

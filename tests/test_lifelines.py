@@ -9,7 +9,7 @@ from threading import Thread
 
 import pytest
 
-from paddle_fast.ops import _lifelines
+from paddle_fast.engine import _lifelines
 
 PATIENCE = 60  # seconds
 

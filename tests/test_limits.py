@@ -8,12 +8,11 @@ import paddle
 import pytest
 
 import paddle_fast as pf
-from paddle_fast import _cli
+from paddle_fast.cli._main import main
 from paddle_fast.generation import _decoding
-
-from . import text_folders as t
-from . import tiny
-from .test_t5 import saved_model
+from tests import text_folders as t
+from tests import tiny
+from tests.test_t5 import saved_model
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +142,7 @@ def test_long_default_length_under_a_small_limit(chat_folder, monkeypatch, capfd
         pf.load(chat_folder).generate(["a"] * 40)
     (chat_folder / "in").write_text("a\n" * 40)
     prefix = f"{3 + ord('x')},2"
-    _cli.main(
+    main(
         ["translate", str(chat_folder), "--input", str(chat_folder / "in"), "--prefix-ids", prefix]
     )
     assert capfd.readouterr().out == "x\n" * 40
@@ -169,5 +168,5 @@ def test_huge_text_is_not_tokenised(chat_folder, capsys):
             call()
     (chat_folder / "in").write_text(f"a\n{text}\n")
     with pytest.raises(SystemExit):
-        _cli.main(["translate", str(chat_folder), "--input", str(chat_folder / "in")])
+        main(["translate", str(chat_folder), "--input", str(chat_folder / "in")])
     assert "line 2 has 2000000 characters" in capsys.readouterr().err

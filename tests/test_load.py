@@ -16,9 +16,8 @@ import pytest
 import paddle_fast as pf
 from benchmarks import large_model
 from benchmarks.common import megabytes
-
-from .ft_reference import T5, tokens
-from .test_static_graphs import predictor_for, run_predictor
+from tests.ft_reference import T5, tokens
+from tests.test_static_graphs import predictor_for, run_predictor
 
 # 10 MB of weights, and wide enough for its kernels to be split among threads.
 WIDE = {"width": 128, "heads": 4, "head_size": 32, "inner": 1024, "vocabulary": 4000, "tied": False}

@@ -7,13 +7,12 @@ from pathlib import Path
 import paddle
 import pytest
 
-from paddle_fast import _cli
-from paddle_fast.command import _job
-
-from . import tiny
-from .faults import OTHER_USER, needs_root, ordinary_user
-from .launcher import COMMAND, launch
-from .test_translate_command import BEAM, LINES
+from paddle_fast.cli import _job
+from paddle_fast.cli._main import main
+from tests import tiny
+from tests.faults import OTHER_USER, needs_root, ordinary_user
+from tests.launcher import COMMAND, launch
+from tests.test_translate_command import BEAM, LINES
 
 TEXT, EXPECTED = [*LINES, "", *LINES], [*BEAM, "", *BEAM]
 
@@ -48,7 +47,7 @@ def run(job, monkeypatch):
 
         monkeypatch.setattr(_job, "translate", watched)
         try:
-            _cli.main([*job, *flags])
+            main([*job, *flags])
         except SystemExit as stop:
             assert (stop.code, len(numbers)) == (130, stop_after)
         return numbers
@@ -165,7 +164,7 @@ def test_no_progress_is_kept_in_what_cannot_be_entered(make, mode):
 KILLED = """
 import os, pathlib, signal
 from paddle_fast import _cli
-from paddle_fast.command import _journal
+from paddle_fast.cli import _journal
 from paddle_fast.generation import _refill
 
 def add(journal, entries, add=_journal.Journal.add):
@@ -175,7 +174,7 @@ def add(journal, entries, add=_journal.Journal.add):
         os.kill(os.getpid(), signal.SIGKILL)
 
 _journal.Journal.add, _refill._BATCH_ROWS = add, 24
-_cli.main()
+main()
 """
 
 
@@ -204,8 +203,8 @@ def test_killed_rank_ends_the_job_and_two_ranks_resume_it(job, tmp_path):
 )
 def test_odd_rank_ends_the_job_before_any_work(job, tmp_path, flags, message):
     (tmp_path / "odd.py").write_text(
-        "import os, sys; from paddle_fast import _cli\n"
-        f"_cli.main(sys.argv[1:] + {flags} * int(os.environ['PADDLE_TRAINER_ID']))"
+        "import os, sys; from paddle_fast.cli._main import main\n"
+        f"main(sys.argv[1:] + {flags} * int(os.environ['PADDLE_TRAINER_ID']))"
     )
     done = launch(tmp_path, "odd.py", *job)
     assert done.returncode != 0

@@ -5,9 +5,8 @@ import pytest
 import torch
 
 import paddle_fast as pf
-
-from . import decoders, test_t5
-from .hugging_face import teacher_forced
+from tests import decoders, test_t5
+from tests.hugging_face import teacher_forced
 
 SOURCE, TARGET = [5, 9, 3, 20, 1], list(range(2, 30))
 PRECISIONS = ["float32", "float16", "bfloat16", "int8"]

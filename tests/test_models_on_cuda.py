@@ -12,8 +12,8 @@ pytest.importorskip("transformers")
 
 import torch
 
-from . import decoders, test_bart_and_marian, test_t5, test_t5_kin
-from .hugging_face import assert_same_generation, teacher_forced
+from tests import decoders, test_bart_and_marian, test_t5, test_t5_kin
+from tests.hugging_face import assert_same_generation, teacher_forced
 
 # The long one goes to cuBLAS.
 SOURCES = [[5, 9, 3, 2], [2], [7, 7, *range(3, 30), 2]]

@@ -64,7 +64,7 @@ def test_wheels_supply_only_what_the_system_lacks(site):
 def test_cudnn_in_the_default_toolkit_is_kept(site):
     put_library(site / "lib64/libcudnn.so", 8907)
     (site / "nvidia_cudnn_cu11-8.9.dist-info").rename(site / "later")
-    code = f"""import os, paddle_fast.ops._nvidia_wheels as wheels
+    code = f"""import os, paddle_fast.engine._nvidia_wheels as wheels
 os.rename("{site}/later", "{site}/nvidia_cudnn_cu11-8.9.dist-info")
 wheels._SEARCHED["cudnn"][-1] = "{site}/lib64"
 wheels.offer_to_paddle()

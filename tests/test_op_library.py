@@ -12,9 +12,8 @@ import pytest
 
 import paddle_fast as pf
 from custom_ops import build
-from paddle_fast.ops import _core, _library
-
-from . import stacks, tiny
+from paddle_fast.engine import _core, _library
+from tests import stacks, tiny
 
 DECODE = f"""
 import sys, paddle, paddle_fast as pf

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import paddle_fast as pf
-
-from . import reference
-from .hugging_face import teacher_forced
-from .test_t5 import saved_model
+from tests import reference
+from tests.hugging_face import teacher_forced
+from tests.test_t5 import saved_model
 
 SOURCE = [5, 9, 3, 1]
 MODES = {"greedy": {}, "beam": {"num_beams": 3}, "sample": {"do_sample": True, "seed": 3}}

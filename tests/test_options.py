@@ -10,10 +10,9 @@ import torch
 import transformers
 
 import paddle_fast as pf
-
-from . import decoders, reference
-from .hugging_face import assert_same_generation, filtered_distribution, teacher_forced
-from .test_t5 import SENTENCES, saved_model
+from tests import decoders, reference
+from tests.hugging_face import assert_same_generation, filtered_distribution, teacher_forced
+from tests.test_t5 import SENTENCES, saved_model
 
 SOURCES = [[5, 9, 3, 1], [4], [7] * 3 + list(range(2, 30))]
 MODES = {"greedy": {}, "beam": {"num_beams": 3}, "sample": {"do_sample": True}}

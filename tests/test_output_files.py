@@ -7,12 +7,11 @@ import sys
 
 import pytest
 
-from paddle_fast import _cli
-from paddle_fast.command import _files
-from paddle_fast.command._journal import Journal
-
-from .faults import OTHER_USER, access, contents, files_limited_to, needs_root, ordinary_user
-from .test_samples import SAMPLES
+from paddle_fast.cli import _files
+from paddle_fast.cli._journal import Journal
+from paddle_fast.cli._main import main
+from tests.faults import OTHER_USER, access, contents, files_limited_to, needs_root, ordinary_user
+from tests.test_samples import SAMPLES
 
 
 def write(path, data=b"new\n"):
@@ -30,7 +29,7 @@ def out(tmp_path):
 def translate(tiny_folder, tmp_path):
     (tmp_path / "in").write_text("w7\n")
     command = ["translate", str(tiny_folder), "--input", str(tmp_path / "in"), "--output"]
-    return lambda output: _cli.main([*command, str(output)])
+    return lambda output: main([*command, str(output)])
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,8 @@ import paddle
 import pytest
 
 import paddle_fast as pf
-
-from . import decoders
-from .decoders import assert_close, logits, tokens
+from tests import decoders
+from tests.decoders import assert_close, logits, tokens
 
 
 @pytest.fixture(scope="module")

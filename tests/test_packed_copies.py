@@ -10,14 +10,14 @@ import pytest
 from paddle import nn
 
 import paddle_fast as pf
-from paddle_fast._devices import place_of
-from paddle_fast.layers import _weights, _writes
-from paddle_fast.ops._calls import fingerprint
-
-from . import tiny
-from .device.common import ON_PLUGIN
-from .ft_reference import T5, tokens
-from .test_faster_decoder import assert_equals_plain_paddle, decode, loaded
+from paddle_fast.base._devices import place_of
+from paddle_fast.engine._calls import fingerprint
+from paddle_fast.layers import _weights
+from paddle_fast.weights import _writes
+from tests import tiny
+from tests.device.common import ON_PLUGIN
+from tests.ft_reference import T5, tokens
+from tests.test_faster_decoder import assert_equals_plain_paddle, decode, loaded
 
 NAME = "transformer.decoder.layers.1.cross_attn.out_proj.weight"
 

@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
 
-from paddle_fast.models._description import Matrix, matrix
-from paddle_fast.models._packing import pack
-
-from .reference import int8_values
+from paddle_fast.engine._description import Matrix, matrix
+from paddle_fast.weights._packing import pack
+from tests.reference import int8_values
 
 
 @pytest.mark.parametrize(

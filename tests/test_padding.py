@@ -7,11 +7,10 @@ import paddle
 import pytest
 
 import paddle_fast as pf
-
-from . import decoders
-from . import text_folders as t
-from .hugging_face import expected_outputs, teacher_forced
-from .test_t5 import saved_model
+from tests import decoders
+from tests import text_folders as t
+from tests.hugging_face import expected_outputs, teacher_forced
+from tests.test_t5 import saved_model
 
 CONTAINERS = [list, np.array, paddle.to_tensor]
 ROWS = [[5, 0, 9, 1], [7, 1], [8, 0, 0, 6, 3, 1]]  # The pad id is a token within a row.

@@ -12,8 +12,7 @@ import pytest
 
 import paddle_fast as pf
 from paddle_fast.generation import _decoding
-
-from . import reference, tiny
+from tests import reference, tiny
 
 GREEDY = [[ids] for ids in tiny.CASES["greedy"]["ids"]]
 BEAM = tiny.CASES["beam"]["v1_beam4"]

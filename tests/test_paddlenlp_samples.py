@@ -9,7 +9,7 @@ import paddle
 import pytest
 import yaml
 
-from . import tiny
+from tests import tiny
 
 SAMPLES = Path(pytest.importorskip("paddlenlp").__path__[0], "ops/fast_transformer/sample")
 SIZES = {

@@ -5,8 +5,7 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 import paddle_fast as pf
-
-from . import tiny
+from tests import tiny
 
 
 def work(models, chat):
@@ -16,8 +15,8 @@ def work(models, chat):
 
 
 def test_models_work_in_a_spawned_worker(tiny_folder, tmp_path):
-    from . import decoders  # The worker imports this file, and needs no torch.
-    from . import text_folders as t
+    from tests import decoders  # The worker imports this file, and needs no torch.
+    from tests import text_folders as t
 
     theirs = t.save_model(tmp_path, "llama")
     t.llama_pieces(tmp_path)

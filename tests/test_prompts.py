@@ -14,11 +14,10 @@ import tokenizers
 import transformers
 
 import paddle_fast as pf
-from paddle_fast import _cli
+from paddle_fast.cli._main import main
 from paddle_fast.generation import _decoding, _refill, _stream
-
-from . import decoders, tiny
-from .hugging_face import assert_same_generation
+from tests import decoders, tiny
+from tests.hugging_face import assert_same_generation
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATE = """{{ bos_token }}
@@ -337,7 +336,7 @@ def test_a_conversation_needs_a_template(tiny_folder):
 def test_command(model, folder, capsysbinary, monkeypatch):
     def run(*arguments, typed=b""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed)))
-        _cli.main(["generate", str(folder), "--max-new-tokens", "9", *arguments])
+        main(["generate", str(folder), "--max-new-tokens", "9", *arguments])
         return capsysbinary.readouterr().out.decode()
 
     def texts(inputs, **options):
@@ -361,7 +360,7 @@ def test_translate_takes_each_line_as_a_prompt(model, folder, tmp_path, monkeypa
     lines = ["a", "a longer one", "größe", "b", "last"]
     (tmp_path / "in").write_text("\n".join(lines), "utf-8")
     files = ["--input", str(tmp_path / "in"), "--output", str(tmp_path / "out")]
-    _cli.main(["translate", str(folder), *files, "--max-new-tokens", "5"])
+    main(["translate", str(folder), *files, "--max-new-tokens", "5"])
     expected = [" ".join(t.splitlines()) for (t,) in model.generate(lines, max_new_tokens=5).texts]
     assert (tmp_path / "out").read_text("utf-8").splitlines() == expected
 

@@ -10,11 +10,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import paddle_fast as pf
-
-from . import decoders
-from .ft_reference import T5
-from .reference import log_softmax
-from .test_static_graphs import predictor_of
+from tests import decoders
+from tests.ft_reference import T5
+from tests.reference import log_softmax
+from tests.test_static_graphs import predictor_of
 
 VOCABULARY = 23
 

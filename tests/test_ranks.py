@@ -9,9 +9,8 @@ import paddle
 import pytest
 
 import paddle_fast as pf
-
-from . import decoders, rank_job, test_bart_and_marian, test_t5, test_t5_kin, tiny
-from .launcher import launch
+from tests import decoders, rank_job, test_bart_and_marian, test_t5, test_t5_kin, tiny
+from tests.launcher import launch
 
 pytestmark = pytest.mark.skipif(
     paddle.device.cuda.device_count() > 0, reason="the launcher would give each rank a GPU"

@@ -6,9 +6,8 @@ from pathlib import Path
 import paddle
 
 import paddle_fast as pf
-
-from . import stacks, tiny
-from .test_faster_decoder import plain_greedy
+from tests import stacks, tiny
+from tests.test_faster_decoder import plain_greedy
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 BEAM = tiny.CASES["beam"]["v1_beam4"]["hypotheses"]

@@ -6,9 +6,8 @@ import pytest
 import tokenizers
 
 import paddle_fast as pf
-
-from . import tiny
-from .test_t5 import saved_model
+from tests import tiny
+from tests.test_t5 import saved_model
 
 FOLDER = "mödel [模型] *"
 SAVED = {

@@ -9,10 +9,15 @@ from paddle import inference, nn
 from paddle.static import InputSpec
 
 import paddle_fast as pf
-
-from . import stacks, tiny
-from .stacks import assert_close, normal
-from .test_faster_transformer import STATE, OwnEncoder, faster_transformer, generator, hypotheses
+from tests import stacks, tiny
+from tests.stacks import assert_close, normal
+from tests.test_faster_transformer import (
+    STATE,
+    OwnEncoder,
+    faster_transformer,
+    generator,
+    hypotheses,
+)
 
 SHAPES = [(1, 3), (7, 19), (2, 1)]
 D = 24

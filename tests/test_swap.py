@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 from paddle import nn
 
 import paddle_fast as pf
-
-from . import stacks
-from .stacks import assert_close, normal
+from tests import stacks
+from tests.stacks import assert_close, normal
 
 D = 24
 seeded = settings(max_examples=80, deadline=None, derandomize=True, database=None)

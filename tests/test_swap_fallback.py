@@ -9,9 +9,8 @@ import pytest
 from paddle import nn
 
 import paddle_fast as pf
-
-from . import stacks
-from .stacks import assert_close, normal
+from tests import stacks
+from tests.stacks import assert_close, normal
 
 D = 24
 X = normal(np.random.default_rng(0), 2, 3, D)

@@ -11,9 +11,8 @@ import transformers
 from transformers.models.t5.modeling_t5 import T5Attention
 
 import paddle_fast as pf
-from paddle_fast.models._t5 import buckets_by_distance
-
-from .hugging_face import assert_same_generation, teacher_forced
+from paddle_fast.families._t5 import buckets_by_distance
+from tests.hugging_face import assert_same_generation, teacher_forced
 
 SOURCES = [[5, 9, 3, 1], [1], [7] * 3 + [0] + list(range(2, 30)) * 5]
 SENTENCES = (Path(__file__).parents[1] / "samples" / "sentences.en").read_text().splitlines()

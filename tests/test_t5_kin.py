@@ -9,9 +9,8 @@ import torch
 import transformers
 
 import paddle_fast as pf
-
-from .hugging_face import assert_same_generation, expected_outputs, teacher_forced
-from .test_t5 import SENTENCES, SOURCES, saved_model
+from tests.hugging_face import assert_same_generation, expected_outputs, teacher_forced
+from tests.test_t5 import SENTENCES, SOURCES, saved_model
 
 SWITCH = {"family": "SwitchTransformers", "num_experts": 4, "expert_capacity": 2}
 LENGTHS = {"min_new_tokens": 40, "max_new_tokens": 40}

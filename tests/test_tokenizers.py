@@ -11,10 +11,9 @@ import pytest
 import transformers
 
 import paddle_fast as pf
-from paddle_fast.models._text import Detokenizer
-
-from . import text_folders as t
-from .hugging_face import teacher_forced
+from paddle_fast.text._tokenizer import Detokenizer
+from tests import text_folders as t
+from tests.hugging_face import teacher_forced
 
 pytestmark = pytest.mark.filterwarnings("ignore:Recommended")
 

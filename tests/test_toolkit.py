@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from custom_ops import build, toolkit
-from paddle_fast.ops import _core
+from paddle_fast.engine import _core
 
 # Like the real one, it has its settings only when it is called in its own folder.
 NVCC = """#!/bin/sh

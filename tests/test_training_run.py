@@ -8,9 +8,8 @@ import paddle
 import pytest
 
 import paddle_fast as pf
-from paddle_fast import _cli
-
-from . import tiny
+from paddle_fast.cli._main import main
+from tests import tiny
 
 TEXT = [tiny.text(row) for row in tiny.ROWS]
 EXPECTED = [tiny.text(row[0]) for row in tiny.CASES["beam"]["v1_beam4"]["hypotheses"]]
@@ -32,9 +31,9 @@ def test_load_translate_and_export_follow_the_yaml(tmp_path):
     assert translations(config, src_vocab=vocabulary, trg_vocab=vocabulary) == EXPECTED
     model = [str(config), "--vocab-file", str(vocabulary)]
     source, output = write_words(tmp_path / "in", TEXT), tmp_path / "out"
-    _cli.main(["translate", *model, "--input", str(source), "--output", str(output)])
+    main(["translate", *model, "--input", str(source), "--output", str(output)])
     assert output.read_text("utf-8").splitlines() == EXPECTED
-    _cli.main(["export", *model, str(tmp_path / "exported")])
+    main(["export", *model, str(tmp_path / "exported")])
     assert translations(tmp_path / "exported") == EXPECTED
     with pytest.raises(TypeError, match="load takes no 'vocab_file'"):
         pf.load(tmp_path / "exported", vocab_file=vocabulary)

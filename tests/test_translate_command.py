@@ -4,11 +4,10 @@ import sys
 import pytest
 
 import paddle_fast as pf
-from paddle_fast import _cli
-from paddle_fast.command import _flags
+from paddle_fast.cli import _flags
+from paddle_fast.cli._main import main
 from paddle_fast.generation import _decoding, _options, _refill
-
-from . import tiny
+from tests import tiny
 
 LINES = [tiny.text(row) for row in tiny.ROWS]
 BEAM = [tiny.text(row[0]) for row in tiny.CASES["beam"]["v1_beam4"]["hypotheses"]]
@@ -26,7 +25,7 @@ def translate(tiny_folder, tmp_path):
     def run(data, *flags):
         (tmp_path / "in").write_bytes(data)
         files = ["--input", str(tmp_path / "in"), "--output", str(tmp_path / "out")]
-        _cli.main(["translate", str(tiny_folder), *files, *flags])
+        main(["translate", str(tiny_folder), *files, *flags])
         return (tmp_path / "out").read_text(encoding="utf-8").split("\n")[:-1]
 
     return run

@@ -10,7 +10,7 @@ import sentencepiece
 import tokenizers
 import transformers
 
-from . import decoders
+from tests import decoders
 
 SENTENCES = (Path(__file__).parents[1] / "samples" / "sentences.en").read_text().splitlines()
 VOCABULARY = 520  # of the models; every tokenizer has fewer

@@ -7,10 +7,10 @@ from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
-from .. import _checks
-from .._devices import download
-from ..models._json_tokenizer import JsonTokenizer
-from ..ops._calls import Decoded
+from ..base import _checks
+from ..base._devices import download
+from ..engine._calls import Decoded
+from ..text._json_tokenizer import JsonTokenizer
 from . import _decoding, _options, _results, _stream, _texts
 from ._caches import Caches
 from ._loaded import Loaded

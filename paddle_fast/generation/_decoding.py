@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import paddle
 
-from .._devices import download
-from .._tensors import require_eager_mode
-from ..models._checkpoint import Profile
-from ..ops import _core
-from ..ops._calls import Decoded, fusion_decoding, fusion_score
-from ..ops._collectives import agree
+from ..base._devices import download
+from ..base._tensors import require_eager_mode
+from ..engine import _core
+from ..engine._calls import Decoded, fusion_decoding, fusion_score
+from ..engine._collectives import agree
+from ..formats._checkpoint import Profile
 from . import _inputs, _options
 from ._caches import Caches
 from ._loaded import Loaded

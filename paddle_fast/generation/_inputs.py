@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import _checks
-from ..models._checkpoint import Profile
-from ..models._packing import DTYPES
-from ..models._text import Tokenizer
-from ..ops import _core
+from ..base import _checks
+from ..engine import _core
+from ..formats._checkpoint import Profile
+from ..text._tokenizer import Tokenizer
+from ..weights._packing import DTYPES
 from ._padding import real_spans, real_targets
 from ._texts import is_chat, read_target, read_text
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from .._devices import place_of
-from .._tensors import Portable, to_tensor
-from ..models._checkpoint import Profile
-from ..models._text import Tokenizer
-from ..ops._calls import Tensor
+from ..base._devices import place_of
+from ..base._tensors import Portable, to_tensor
+from ..engine._calls import Tensor
+from ..formats._checkpoint import Profile
+from ..text._tokenizer import Tokenizer
 from ._texts import require_tokenizer
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from .. import _checks
-from ..models._checkpoint import ALL_LACKING, LACKING, OPTIONS, Profile
-from ..ops import _core
+from ..base import _checks
+from ..engine import _core
+from ..formats._checkpoint import ALL_LACKING, LACKING, OPTIONS, Profile
 from ._other_options import explain
 
 # These options shape the tensors of the call, not the fields of its request.

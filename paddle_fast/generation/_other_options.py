@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from .._names import closest
-from ..models._checkpoint import LACKING
+from ..base._names import closest
+from ..formats._checkpoint import LACKING
 
 # Their names, and what does the same here.
 _EQUIVALENTS = {

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import paddle
 
-from .. import _checks
-from .._tensors import require_eager_mode
-from ..models._packing import DTYPES
-from ..ops._calls import Tensor, fusion_forward
+from ..base import _checks
+from ..base._tensors import require_eager_mode
+from ..engine._calls import Tensor, fusion_forward
+from ..weights._packing import DTYPES
 from . import _passes
 from ._caches import Caches
 from ._loaded import Loaded

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..models._checkpoint import Profile
-from ..models._text import Tokenizer
+from ..formats._checkpoint import Profile
+from ..text._tokenizer import Tokenizer
 from ._options import listed
 
 _ASK_FOR_MASK = "give attention_mask, with 1 for a token and 0 for padding"

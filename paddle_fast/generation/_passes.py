@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _checks
-from ..models._checkpoint import Profile
-from ..ops._records import read_records
+from ..base import _checks
+from ..engine._records import read_records
+from ..formats._checkpoint import Profile
 
 
 class Pass(NamedTuple):

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._devices import download
-from ..ops import _core
+from ..base._devices import download
+from ..engine import _core
 from . import _decoding, _inputs, _options, _results
 from ._loaded import Loaded
 from ._passes import cache_floats

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from .._devices import download
-from ..ops import _core
-from ..ops._calls import Decoded
-from ..ops._records import read_records
+from ..base._devices import download
+from ..engine import _core
+from ..engine._calls import Decoded
+from ..engine._records import read_records
 from . import _decoding, _options
 from ._endings import finish_reason
 from ._loaded import Loaded

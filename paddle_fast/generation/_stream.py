@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
-from .._devices import download
-from ..models._text import Detokenizer
-from ..ops._calls import Decoded
+from ..base._devices import download
+from ..engine._calls import Decoded
+from ..text._tokenizer import Detokenizer
 from . import _decoding
 from ._endings import finish_reason
 from ._loaded import Loaded

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from .. import _checks
-from ..models._json_tokenizer import JsonTokenizer
-from ..models._text import Tokenizer
-from ..ops import _core
+from ..base import _checks
+from ..engine import _core
+from ..text._json_tokenizer import JsonTokenizer
+from ..text._tokenizer import Tokenizer
 
 
 def require_tokenizer(tokenizer: Tokenizer | None, consequence: str) -> Tokenizer:

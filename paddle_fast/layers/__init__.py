@@ -1,1 +1,1 @@
-"""Private: the paddle.nn.Layer classes."""
+"""Private: the swap for Paddle's own layers, and what every fused layer shares."""

@@ -13,12 +13,12 @@ from typing import Any, TypeVar, cast
 import paddle
 from paddle import nn
 
-from .._devices import as_current, has_gpus, is_cpu, place_of
-from ..models._description import Record
-from ..ops import _library
-from ..ops._calls import Tensor
-from ..ops._tracing import untranslated
-from ..ops._wrapping import before
+from ..base._devices import as_current, has_gpus, is_cpu, place_of
+from ..base._tracing import untranslated
+from ..base._wrapping import before
+from ..engine import _library
+from ..engine._calls import Tensor
+from ..engine._description import Record
 from ._weights import LayerWeights
 
 _F = TypeVar("_F", bound=Callable[..., Any])

@@ -15,7 +15,7 @@ import paddle
 from paddle import nn
 from paddle.jit.dy2static.program_translator import StaticFunction
 
-from ..ops._calls import Tensor, fusion_link
+from ..engine._calls import Tensor, fusion_link
 from ._inspect import plain_class
 from ._stack_pass import Pass, StaticCache, lengthened, pairs, run_pass
 

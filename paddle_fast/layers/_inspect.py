@@ -9,9 +9,10 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from ..models import _description, _transformer
-from ..models._description import Record
-from ..models._transformer import LayerSettings
+from ..engine import _description
+from ..engine._description import Record
+from ..families import _transformer
+from ..families._transformer import LayerSettings
 
 _ACTIVATIONS = {
     nn.functional.relu: "relu",

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import paddle
 
-from .._devices import place_of
-from .._tensors import to_array, to_tensor
-from ..models._lazy import LazyArrays
-from ..ops._calls import Tensor
-from ..ops._wrapping import before
+from ..base._devices import place_of
+from ..base._lazy import LazyArrays
+from ..base._tensors import to_array, to_tensor
+from ..base._wrapping import before
+from ..engine._calls import Tensor
+from ..weights._writes import Watch, address_of
 from ._programs import survey
-from ._writes import Watch, address_of
 
 # By scope, and by the name of the first copy. A program goes on working without its layer.
 _followed: weakref.WeakKeyDictionary[Any, dict[str, ScopeCopies]] = weakref.WeakKeyDictionary()

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import paddle
 from paddle import nn
 
-from .._tensors import may_equal, moved, require_tensor, shape_of, zeros
-from ..ops._calls import Plane, Tensor, fusion_forward
+from ..base._tensors import may_equal, moved, require_tensor, shape_of, zeros
+from ..engine._calls import Plane, Tensor, fusion_forward
 
 Cache = nn.MultiHeadAttention.Cache
 StaticCache = nn.MultiHeadAttention.StaticCache

@@ -10,8 +10,8 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from ..models._description import Record
-from ..ops._calls import Tensor
+from ..engine._calls import Tensor
+from ..engine._description import Record
 from ._fused import FusedLayer
 from ._gradients import differentiable_pass, graph_has_gradients, needs_gradient, replica
 from ._inspect import describe_encoder_layer, describe_stack, is_paddlenlps

@@ -10,7 +10,7 @@ from typing import Any
 
 from paddle import nn
 
-from ..ops._library import load_ops_preferring
+from ..engine._library import load_ops_preferring
 from ._inspect import HookError, plain_class
 from ._stacks import FusedDecoder, FusedEncoder, FusedEncoderLayer, FusedStack
 from ._weights import LayerWeights

@@ -17,7 +17,7 @@ import paddle
 from paddle import nn
 from paddle.jit.sot import psdb
 
-from ..ops._tracing import untranslated
+from ..base._tracing import untranslated
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

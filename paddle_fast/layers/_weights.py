@@ -11,17 +11,17 @@ from typing import Any, TypeVar
 import numpy as np
 import paddle
 
-from .._devices import place_of
-from .._tensors import dtype_name, to_array, to_tensor
-from ..models._description import Record, Weight, serialise
-from ..models._lazy import LazyArrays
-from ..models._packing import DTYPES, pack
-from ..ops._calls import Tensor
+from ..base._devices import place_of
+from ..base._lazy import LazyArrays
+from ..base._tensors import dtype_name, to_array, to_tensor
+from ..engine._calls import Tensor
+from ..engine._description import Record, Weight, serialise
+from ..weights._outline import Outline
+from ..weights._packing import DTYPES, pack
+from ..weights._writes import Watch
 from ._inspect import drops_out, is_watched
-from ._outline import Outline
 from ._programs import written_by
 from ._scope import ScopeCopies
-from ._writes import Watch
 
 _T = TypeVar("_T")
 

@@ -11,9 +11,8 @@ from unittest import mock
 import numpy as np
 
 from custom_ops import build
-from paddle_fast.ops._core import ERRORS, Call
-
-from .driver import Core, HostBuffer
+from paddle_fast.engine._core import ERRORS, Call
+from tests.core.driver import Core, HostBuffer
 
 TARGET = "aarch64-linux-gnu"
 ADDRESS, BYTES = 1 << 36, 1 << 34  # Where the server maps the memory. No byte is used twice.

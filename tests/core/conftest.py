@@ -1,11 +1,10 @@
 import pytest
 
-from paddle_fast.ops import _core
-
-from ..cuda.libraries import cuda_core
-from . import sanitizers
-from .arm import ArmCore
-from .driver import Core, HostBuffer
+from paddle_fast.engine import _core
+from tests.core import sanitizers
+from tests.core.arm import ArmCore
+from tests.core.driver import Core, HostBuffer
+from tests.cuda.libraries import cuda_core
 
 
 def pytest_generate_tests(metafunc):

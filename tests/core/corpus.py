@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from paddle_fast.models import _description as d
-from paddle_fast.models._packing import pack
-from paddle_fast.ops._records import number_inputs, record
+from paddle_fast.engine import _description as d
+from paddle_fast.engine._records import number_inputs, record
+from paddle_fast.weights._packing import pack
 
 WIDTH, VOCABULARY, BATCH = 12, 19, 3
 _names = (f"w{number}" for number in itertools.count())

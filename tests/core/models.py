@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from paddle_fast.models import _transformer as t
-from paddle_fast.models._description import serialise
-from paddle_fast.models._packing import pack
+from paddle_fast.engine._description import serialise
+from paddle_fast.families import _transformer as t
+from paddle_fast.weights._packing import pack
 
 IDS = {"start_id": 0, "fill_id": 1, "end_ids": 1}
 

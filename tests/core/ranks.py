@@ -5,12 +5,11 @@ import traceback
 
 import numpy as np
 
-from paddle_fast.models._description import serialise
-from paddle_fast.models._packing import pack
-from paddle_fast.models._split import Pieces, Split, share
-from paddle_fast.ops._core import Collectives
-
-from .driver import Core
+from paddle_fast.engine._core import Collectives
+from paddle_fast.engine._description import serialise
+from paddle_fast.weights._packing import pack
+from paddle_fast.weights._split import Pieces, Split, share
+from tests.core.driver import Core
 
 
 class Rank:

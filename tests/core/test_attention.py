@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from paddle_fast.models._packing import DTYPES
-
-from .. import reference
+from paddle_fast.weights._packing import DTYPES
+from tests import reference
 
 LAYOUTS = {
     "bhtd": lambda c: c,

@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 
-from paddle_fast.models._description import serialise
-from paddle_fast.ops._records import number_inputs, record
-
-from .. import reference
-from . import models, varied
+from paddle_fast.engine._description import serialise
+from paddle_fast.engine._records import number_inputs, record
+from tests import reference
+from tests.core import models, varied
 
 STATE = reference.random_state(0, vocabulary=5, width=24, inner=50, layers=2)
 EXACT = reference.Transformer(STATE, 3)

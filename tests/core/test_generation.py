@@ -6,11 +6,10 @@ import itertools
 import numpy as np
 import pytest
 
-from paddle_fast.models._pdparams import read_pdparams
-
-from .. import reference, tiny
-from . import models
-from .driver import POISON
+from paddle_fast.formats._pdparams import read_pdparams
+from tests import reference, tiny
+from tests.core import models
+from tests.core.driver import POISON
 
 STATE = read_pdparams(tiny.CHECKPOINT)
 REFERENCE = reference.Transformer(STATE, 4)

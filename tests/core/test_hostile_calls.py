@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from .. import reference
-from . import fuzz, models
+from tests import reference
+from tests.core import fuzz, models
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 
-from paddle_fast.models import _description
-from paddle_fast.models._packing import DTYPES, pack
-
-from .. import reference
+from paddle_fast.engine import _description
+from paddle_fast.weights._packing import DTYPES, pack
+from tests import reference
 
 INT8 = ["int8", "int8_dynamic"]
 

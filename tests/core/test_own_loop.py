@@ -3,14 +3,13 @@
 import numpy as np
 import pytest
 
+from paddle_fast.engine._records import number_inputs, record
+from paddle_fast.families._locate import read_checkpoint
 from paddle_fast.generation import _passes
-from paddle_fast.models._locate import read_checkpoint
-from paddle_fast.ops._records import number_inputs, record
-
-from . import models
+from tests.core import models
 
 pytest.importorskip("transformers")
-from .. import decoders
+from tests import decoders
 
 
 class Loop:

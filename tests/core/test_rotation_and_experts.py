@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from .. import reference
-from .test_linear import stored, with_margin
+from tests import reference
+from tests.core.test_linear import stored, with_margin
 
 
 @pytest.mark.parametrize("normed", [False, True])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from .. import reference
+from tests import reference
 
 
 def top_k(core, logits, count):

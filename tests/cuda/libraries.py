@@ -4,8 +4,7 @@ import functools
 from pathlib import Path
 
 from custom_ops import build, toolkit
-
-from ..core.driver import Core
+from tests.core.driver import Core
 
 HERE = Path(__file__).parent
 OUTPUT = build.OBJECTS.parent

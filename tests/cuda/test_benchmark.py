@@ -9,8 +9,7 @@ import torch
 
 from benchmarks import gpu
 from benchmarks.torch_baseline import TorchModel
-
-from ..core.models import packed
+from tests.core.models import packed
 
 
 @pytest.mark.parametrize("family", [gpu.t5, gpu.transformer])

@@ -5,10 +5,10 @@ import ctypes
 import numpy as np
 import pytest
 
-from .. import reference
-from ..core import models
-from ..core.test_linear import check_linear
-from . import libraries
+from tests import reference
+from tests.core import models
+from tests.core.test_linear import check_linear
+from tests.cuda import libraries
 
 
 @pytest.fixture

@@ -7,8 +7,7 @@ import sys
 import pytest
 
 from custom_ops import build
-
-from . import libraries
+from tests.cuda import libraries
 
 PRELUDE = """
 import sys

@@ -5,12 +5,11 @@ import ctypes
 import numpy as np
 import pytest
 
-from paddle_fast.models import _description as d
-
-from ..core import models
-from ..core.test_forward import Decoder
-from ..core.test_rotation_and_experts import WEIGHT_TYPES, check_experts
-from . import libraries
+from paddle_fast.engine import _description as d
+from tests.core import models
+from tests.core.test_forward import Decoder
+from tests.core.test_rotation_and_experts import WEIGHT_TYPES, check_experts
+from tests.cuda import libraries
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import ctypes
 
 import pytest
 
-from .plugin import LIBRARY
+from tests.device.plugin import LIBRARY
 
 
 @pytest.fixture(autouse=True)

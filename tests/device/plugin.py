@@ -8,8 +8,7 @@ import os
 from pathlib import Path
 
 from custom_ops import build
-
-from ..cuda import libraries
+from tests.cuda import libraries
 
 LIBRARY = libraries.OUTPUT / "plugin" / build.LIBRARY
 

@@ -6,10 +6,9 @@ import sys
 from functools import partial
 
 from custom_ops import build
-
-from ..cuda import libraries
-from ..test_doctor import report
-from . import plugin
+from tests.cuda import libraries
+from tests.device import plugin
+from tests.test_doctor import report
 
 SEARCHES = ["Generation", "Export, jit", "Export, predict"]
 

@@ -6,14 +6,13 @@ import pytest
 from paddle.static import InputSpec
 
 import paddle_fast as pf
-
-from .. import stacks, tiny
-from .. import test_decoder_layers as steps
-from ..ft_reference import T5
-from ..test_faster_decoder import loaded
-from ..test_faster_transformer import OwnEncoder, faster_transformer, generator
-from ..test_static_graphs import predictor_of
-from .common import BEAM, GREEDY, SOURCES, best, device_of, on
+from tests import stacks, tiny
+from tests import test_decoder_layers as steps
+from tests.device.common import BEAM, GREEDY, SOURCES, best, device_of, on
+from tests.ft_reference import T5
+from tests.test_faster_decoder import loaded
+from tests.test_faster_transformer import OwnEncoder, faster_transformer, generator
+from tests.test_static_graphs import predictor_of
 
 
 class Sentences(paddle.io.Dataset):

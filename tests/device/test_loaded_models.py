@@ -10,13 +10,12 @@ import pytest
 
 import paddle_fast as pf
 from custom_ops import build
-from paddle_fast import _cli
-from paddle_fast._tensors import dtype_name
+from paddle_fast.base._tensors import dtype_name
+from paddle_fast.cli._main import main
 from paddle_fast.generation import _refill, _stream
-
-from .. import tiny
-from ..test_export import DEPLOYED, python
-from .common import BEAM, GREEDY, ROWS, SOURCES, best, device_of, on
+from tests import tiny
+from tests.device.common import BEAM, GREEDY, ROWS, SOURCES, best, device_of, on
+from tests.test_export import DEPLOYED, python
 
 
 def test_the_default_is_16_bits_on_paddles_device(tiny_folder):
@@ -34,7 +33,7 @@ def test_a_stream_of_one_step_at_a_time(tiny_folder, monkeypatch):
 
 def test_chat_keeps_its_cache_from_turn_to_turn(tmp_path, capsys):
     transformers, torch = map(pytest.importorskip, ["transformers", "torch"])
-    from .. import text_folders as t
+    from tests import text_folders as t
 
     theirs = t.save_model(tmp_path, "llama")
     t.llama_pieces(tmp_path)
@@ -50,7 +49,7 @@ def test_chat_keeps_its_cache_from_turn_to_turn(tmp_path, capsys):
         assert replies[-1].sequences == [[expected.tolist()]]
     capsys.readouterr()
     flags = ["--chat", "--max-new-tokens", "3", "--precision", "float32"]
-    _cli.main(["generate", str(tmp_path), "the house", *flags])
+    main(["generate", str(tmp_path), "the house", *flags])
     assert capsys.readouterr().out == replies[0].texts[0][0] + "\n"
 
 
@@ -65,7 +64,7 @@ def test_a_waiting_line_takes_the_place_of_one_that_has_ended(tiny_folder, tmp_p
     monkeypatch.setattr(_refill, "_BATCH_ROWS", 2)
     (tmp_path / "in").write_text("\n".join(map(tiny.text, ROWS)), encoding="utf-8")
     files = ["--input", str(tmp_path / "in"), "--output", str(tmp_path / "out")]
-    _cli.main(["translate", str(tiny_folder), *files, "--beam-size", "1"])
+    main(["translate", str(tiny_folder), *files, "--beam-size", "1"])
     assert (tmp_path / "out").read_text("utf-8").splitlines() == list(map(tiny.text, GREEDY))
 
 

@@ -9,14 +9,13 @@ import paddle
 import pytest
 
 import paddle_fast as pf
-from paddle_fast._devices import as_current, find_place
-from paddle_fast.ops._calls import fingerprint, fusion_link
-
-from .. import stacks
-from ..test_faster_decoder import loaded
-from ..test_faster_transformer import generator
-from ..test_static_graphs import predictor_for, run_predictor
-from .common import BEAM, GREEDY, ROWS, SOURCES, best, device_of, on
+from paddle_fast.base._devices import as_current, find_place
+from paddle_fast.engine._calls import fingerprint, fusion_link
+from tests import stacks
+from tests.device.common import BEAM, GREEDY, ROWS, SOURCES, best, device_of, on
+from tests.test_faster_decoder import loaded
+from tests.test_faster_transformer import generator
+from tests.test_static_graphs import predictor_for, run_predictor
 
 
 def test_load(tiny_folder, second):

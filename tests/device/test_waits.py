@@ -5,11 +5,10 @@ import paddle
 import pytest
 
 import paddle_fast as pf
-
-from .. import test_decoder_layers as steps
-from ..ft_reference import T5
-from ..test_faster_decoder import loaded
-from .common import GREEDY, ROWS, SOURCES, on
+from tests import test_decoder_layers as steps
+from tests.device.common import GREEDY, ROWS, SOURCES, on
+from tests.ft_reference import T5
+from tests.test_faster_decoder import loaded
 
 
 @pytest.mark.parametrize("half_weights", [False, True])

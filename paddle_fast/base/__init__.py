@@ -1,0 +1,1 @@
+"""Private: checks, devices, tensors and settings files, which every other folder uses."""

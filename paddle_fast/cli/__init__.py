@@ -1,0 +1,1 @@
+"""Private: the `paddle-fast` command."""

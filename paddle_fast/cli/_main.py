@@ -1,0 +1,177 @@
+"""The `paddle-fast` command."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import paddle_fast
+
+from ..weights._packing import PRECISIONS
+from . import _doctor, _files, _flags, _terminal
+from ._terminal import say
+
+# Keywords of `load`, with their flags' placeholders and help.
+_OF_A_TRAINING_RUN = {
+    "vocab_file": ("F", "the vocabulary of both languages"),
+    "src_vocab": ("F", "the source's vocabulary"),
+    "trg_vocab": ("F", "the target's vocabulary"),
+    "init_from_params": ("PATH", "the checkpoint or its folder; default: the YAML's"),
+    "bos_token": ("TOKEN", "default: <s>"),
+    "eos_token": ("TOKEN", "default: <e> or </s>"),
+    "unk_token": ("TOKEN", "default: <unk>"),
+    "pad_token": ("TOKEN", "as in training; needed if the files do not show it"),
+}
+_LINES_NAMED = 10  # in a report of a problem
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+
+def _load(arguments: argparse.Namespace) -> paddle_fast.Model:
+    threads = getattr(arguments, "threads", None)
+    files = {name: getattr(arguments, name) for name in _OF_A_TRAINING_RUN}
+    return paddle_fast.load(
+        arguments.model, arguments.precision, arguments.device, threads, **files
+    )
+
+
+def _some_lines(numbers: list[int]) -> str:
+    more = f" and {len(numbers) - _LINES_NAMED} more" if len(numbers) > _LINES_NAMED else ""
+    return f"line(s) {', '.join(map(str, numbers[:_LINES_NAMED]))}{more}"
+
+
+def _run_translate(arguments: argparse.Namespace) -> None:
+    paddle_fast._require_paddle()
+    from ..engine import _ranks
+    from . import _job, _translate
+
+    rank, world = _ranks.join()
+    if world > 1 and not (arguments.input and arguments.output):
+        raise ValueError(f"a job of {world} ranks needs --input and --output")
+    lines = _files.read_lines(arguments.input, arguments.encoding)
+    model = _load(arguments)._loaded
+    prefix = _translate.task_prefix(model, arguments.to)
+    report = _job.run(model, lines, prefix, _flags.options(arguments), arguments.output)
+    if rank > 0:
+        return
+    if report.resumed:
+        say(f"{report.resumed} of the {len(lines)} lines were finished by an earlier run")
+    for problem, numbers in report.problems.items():
+        if numbers:
+            say(_translate.PROBLEMS[problem].format(_some_lines(numbers)))
+    if arguments.speed:
+        speed = report.tokens / report.seconds
+        say(f"{report.tokens} tokens in {report.seconds:.2f} s, {speed:.0f} tokens/s")
+
+
+def _run_generate(arguments: argparse.Namespace) -> None:
+    if arguments.system is not None and not arguments.chat:
+        raise ValueError("--system would have no effect: it needs --chat")
+    opening = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+    prompt, options = arguments.prompt, _flags.options(arguments)
+    if prompt is None and arguments.chat:
+        _terminal.chat(_load(arguments), opening, options, arguments.encoding)
+        return
+    if prompt is None:
+        prompt = "\n".join(_files.read_lines(None, arguments.encoding))
+    _terminal.reply(_load(arguments), opening if arguments.chat else None, prompt, options)
+
+
+def _run_build(arguments: argparse.Namespace) -> None:
+    paddle_fast._require_paddle()
+    from ..engine import _library
+
+    print(_library.copy_library(arguments.output) if arguments.output else _library.build())
+
+
+def _run_export(arguments: argparse.Namespace) -> None:
+    paddle_fast.export(_load(arguments), arguments.folder, **_flags.options(arguments))
+
+
+def _run_doctor(arguments: argparse.Namespace) -> None:
+    if failed := _doctor.examine(arguments.gpu):
+        raise RuntimeError(f"there are problems with: {', '.join(failed)}")
+
+
+def _add_model_arguments(parser: argparse.ArgumentParser, runs: bool = True) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face name, a model's folder, or its YAML")
+    add("--precision", choices=PRECISIONS, default="auto", help="default: auto, which is lossless")
+    add("--device", help="cpu, gpu or gpu:N; default: Paddle's")
+    if runs:
+        add("--threads", type=_flags.positive, metavar="N", help="default: the cores, up to 16")
+        add("--encoding", default="utf-8", help="of the input; default: utf-8")
+    group = parser.add_argument_group("a PaddleNLP model's files and tokens")
+    for name, (metavar, meaning) in _OF_A_TRAINING_RUN.items():
+        group.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=meaning)
+    _flags.add_options(parser, one_call=runs)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="paddle-fast", description="Fast Transformer generation for Paddle.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    translate = commands.add_parser("translate", help="translate text, one line for each line")
+    translate.set_defaults(run=_run_translate)
+    _add_model_arguments(translate)
+    add = translate.add_argument
+    add("--input", type=Path, metavar="F", help="default: standard input")
+    add("--output", type=Path, metavar="F", help="written as UTF-8; default: standard output")
+    add("--to", metavar="LANGUAGE", help="T5's task prefix: de (default), fr, ro or none")
+    add("--speed", action="store_true", help="report the output tokens per second")
+
+    generate = commands.add_parser("generate", help="continue a prompt, or chat")
+    generate.set_defaults(run=_run_generate)
+    _add_model_arguments(generate)
+    add = generate.add_argument
+    # With nargs="?", argparse would not find a prompt that follows a flag.
+    add("prompt", metavar="[PROMPT]", help="default: standard input").required = False
+    add("--chat", action="store_true", help="use the chat template; without PROMPT, a turn a line")
+    add("--system", metavar="TEXT", help="the chat's system message; default: the template's")
+
+    export = commands.add_parser("export", help="write a static graph with all that it needs")
+    export.set_defaults(run=_run_export)
+    _add_model_arguments(export, runs=False)
+    add = export.add_argument
+    add("folder", type=Path, metavar="FOLDER", help="new, empty, or an earlier export")
+
+    doctor = commands.add_parser("doctor", help="check the installation, and name each cure")
+    doctor.set_defaults(run=_run_doctor)
+    add = doctor.add_argument
+    add("--gpu", action="store_true", help="also check the GPU's answers, and report its speeds")
+
+    build = commands.add_parser("build", help="compile the op library and print its path")
+    build.set_defaults(run=_run_build)
+    build.add_argument("--output", type=Path, metavar="FOLDER", help="also copy it there")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = _parser().parse_args(argv)
+    # Importing Paddle warns about ccache and turns on every library's progress log.
+    warnings.filterwarnings("ignore", module="paddle[.]")
+    warnings.showwarning = lambda message, *_, **__: say(str(message))
+    logging.disable(logging.WARNING)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        arguments.run(arguments)
+    except KeyboardInterrupt:
+        say("interrupted")
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.
+        sys.exit(128 + signal.SIGPIPE)
+    except Exception as error:
+        say(str(error) or type(error).__name__)
+        sys.exit(1)

@@ -1,0 +1,83 @@
+"""Translates lines of text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..engine import _core
+from ..generation import _options, _refill, _texts
+from ..generation._endings import finish_reason
+from ..generation._loaded import Loaded
+
+# What is said of the lines that have each.
+PROBLEMS = {
+    "input": "the model cannot read some characters of {}",
+    "output": "the model wrote an unknown token in {}",
+    "blank": "the model wrote nothing for {}",
+    "length": "the length limit cut off {}; raise it with --max-new-tokens",
+}
+
+
+@dataclass(frozen=True)
+class Translation:
+    """Of one line."""
+
+    texts: list[str]  # best first, each without line breaks
+    tokens: int
+    problems: list[str]  # keys of PROBLEMS
+
+
+def task_prefix(model: Loaded, language: str | None) -> str:
+    """What goes before each line. A model that has prefixes translates to German unless told."""
+    prefixes = model.profile.task_prefixes
+    if language == "none" or (language is None and not prefixes):
+        return ""
+    if language is None:
+        return prefixes.get("de", next(iter(prefixes.values())))
+    if language not in prefixes:
+        known = f"it must be one of {', '.join(prefixes)} or none"
+        rule = known if prefixes else "this model has no task prefixes, so leave it out"
+        raise ValueError(f"--to is {language!r}; {rule}")
+    return prefixes[language]
+
+
+def translate(
+    model: Loaded, lines: Mapping[int, str], prefix: str, options: Mapping[str, Any]
+) -> Iterator[dict[int, Translation]]:
+    """Yields the lines, by their numbers, as they finish. Blank lines stay blank."""
+    profile = model.profile
+    tokenizer = _texts.require_tokenizer(model.tokenizer, "it cannot read text")
+    options = {"num_return_sequences": 1, **options}
+    search = _options.resolve(profile, options)
+    literal = _texts.is_literal(options.get("split_special_tokens"), usual=True)
+    check_length = _core.length_check("SOURCE")
+
+    def read(name: str, line: str) -> list[int]:
+        ids = tokenizer.encode(prefix + _core.check_text("SOURCE", name, line), literal)
+        check_length(name, len(ids))
+        if len(ids) > (profile.max_positions or len(ids)):
+            raise ValueError(
+                f"{name} has {len(ids)} tokens; the model has positions for "
+                f"{profile.max_positions}, so split the line"
+            )
+        return ids
+
+    def translation(source: list[int], hypotheses: list[list[int]]) -> Translation:
+        prompt = source if profile.decoder_only else []
+        texts = [" ".join(tokenizer.decode(ids, prompt).splitlines()) for ids in hypotheses]
+        reasons = [finish_reason(model, search, 0, len(prompt), ids) for ids in hypotheses]
+        found = {
+            "input": tokenizer.lost_text(source),
+            "output": any(map(tokenizer.has_unknown, hypotheses)),
+            "blank": not texts[0].strip(),
+            "length": "length" in reasons,
+        }
+        return Translation(texts, sum(map(len, hypotheses)), [key for key in found if found[key]])
+
+    sources = {n: read(f"line {n}", line) for n, line in lines.items() if line.strip()}
+    blank = Translation([""] * options["num_return_sequences"], 0, [])
+    yield {number: blank for number in lines if number not in sources}
+    for finished in _refill.decode(model, sources, options):
+        yield {n: translation(sources[n], hypotheses) for n, hypotheses in finished.items()}

@@ -1,1 +1,0 @@
-"""Private: the work behind each `paddle-fast` command."""

@@ -1,0 +1,226 @@
+"""Fills the core's table of collectives from paddle.distributed, and keeps the ranks in step."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import json
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+from ..base._devices import download, is_cpu
+from . import _core, _store
+from ._lifelines import Lifelines
+from ._records import read_records
+
+# The launcher shows the log of the first rank that it finds ended. One that has only lost a peer
+# waits this long, in seconds, so that it is the peer's.
+_GRACE = 5
+
+_groups: dict[tuple[range, str], Any] = {}  # by members and back end
+
+# Two threads' collectives would interleave.
+_turn = threading.RLock()
+
+
+def _group(members: range, backend: str) -> Any:
+    """Every rank must make every group, in the same order."""
+    if (members, backend) not in _groups:
+        prefix = f"paddle_fast/groups/{len(_groups)}"
+        with _store.under(prefix) if backend == "gloo" else contextlib.nullcontext():
+            _groups[members, backend] = dist.new_group(list(members), backend)
+    return _groups[members, backend]
+
+
+@contextlib.contextmanager
+def _explaining_a_lost_peer() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # Paddle passes on whatever the transport throws.
+        time.sleep(_GRACE)
+        raise RuntimeError(
+            f"rank {dist.get_rank()} cannot reach the others; one has probably ended, and its log "
+            f"says why ({error})"
+        ) from error
+
+
+@functools.cache
+def _lifelines() -> Lifelines:
+    store = paddle.base.core.create_or_get_global_tcp_store()
+    return Lifelines(store, dist.get_rank(), dist.get_world_size())
+
+
+def connect_lifelines() -> None:
+    """Once this is done, an exchange or `require_all_ranks` raises if a rank has gone."""
+    with _turn, _explaining_a_lost_peer():
+        _lifelines()
+
+
+def require_all_ranks() -> None:
+    """Raises if a rank has gone. For long work between two exchanges."""
+    with _turn, _explaining_a_lost_peer():
+        _lifelines().check()
+
+
+def _gather_equal(own: np.ndarray) -> np.ndarray:
+    """On the CPU, whatever the model's device."""
+    every = np.empty((dist.get_world_size(), own.size), own.dtype)
+    tensors = [
+        paddle.base.core.eager.Tensor(value=a.ravel(), place=paddle.CPUPlace(), zero_copy=True)
+        for a in (every, own)
+    ]
+    with _explaining_a_lost_peer():
+        _lifelines().meet()
+        dist.stream.all_gather(*tensors, group=_group(range(len(every)), "gloo"))
+    return every
+
+
+def gather(own: np.ndarray) -> list[np.ndarray]:
+    """Every rank's array, flat. Their sizes may differ."""
+    with _turn:
+        sizes = _gather_equal(np.array([own.size], np.int64))[:, 0]
+        every = _gather_equal(np.resize(own, max(sizes.max(), 1)))
+    return [values[:size] for values, size in zip(every, sizes, strict=True)]
+
+
+def join_attentions(own: Any, description: str) -> Any:
+    """[layers, B, K, heads, T, S], from each rank's layers and heads."""
+    *_, decoder = (fields for kind, fields in read_records(description) if kind == "stack")
+    tensor, layers = int(decoder["tensor_ranks"]), gather(np.array(own.shape[:1]))
+    shares = zip(gather(download(own)), layers, strict=True)
+    parts = [share.reshape(count[0], *own.shape[1:]) for share, count in shares]
+    stages = [np.concatenate(parts[i : i + tensor], 3) for i in range(0, len(parts), tensor)]
+    return paddle.to_tensor(np.concatenate(stages), place=own.place)
+
+
+def _summary(value: Any) -> str:
+    if isinstance(value, paddle.Tensor):
+        return f"{list(value.shape)} with the checksum {_checksum(download(value).tobytes()):x}"
+    text = repr(value)
+    return (
+        text if len(text) < 60 else f"{text[:40]}... with the checksum {_checksum(text.encode()):x}"
+    )
+
+
+def _checksum(data: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(data).digest()[:7], "little")
+
+
+def agree(facts: Mapping[str, Any], offer: int = 0) -> int:
+    """Raises on every rank unless all have the same facts. Returns the first rank's `offer`."""
+    text = json.dumps({k: _summary(v) for k, v in facts.items() if v is not None}, sort_keys=True)
+    with _turn:
+        every = _gather_equal(np.array([_checksum(text.encode()), offer], np.int64))
+        (odd,) = np.nonzero(every[:, 0] != every[0, 0])
+        if not odd.size:
+            return int(every[0, 1])
+        texts = gather(np.frombuffer(text.encode(), np.uint8))
+    first, other = (json.loads(texts[rank].tobytes()) for rank in (0, odd[0]))
+    key = next(key for key in [*facts, *first, *other] if first.get(key) != other.get(key))
+    raise ValueError(
+        f"the ranks disagree: {key} is {first.get(key)} on rank 0 and {other.get(key)} on rank "
+        f"{odd[0]}; every rank must make the same calls with the same arguments"
+    )
+
+
+class _Exchange:
+    """pf_collectives of paddle_fast.h, for one call. Each method's result is a tensor."""
+
+    def __init__(self, place: Any) -> None:
+        self._place, self._on_gpu = place, place.is_gpu_place()
+        self._tensors: dict[tuple[int, bool], Any] = {}
+        self.failure: BaseException | None = None
+
+    def _tensor(self, count: int, gathered: bool) -> Any:
+        if (count, gathered) not in self._tensors:
+            if len(self._tensors) > 8:  # Sizes change as rows finish.
+                self._tensors.clear()
+            self._tensors[count, gathered] = paddle._C_ops.empty(
+                [count], paddle.float32, self._place
+            )
+        return self._tensors[count, gathered]
+
+    def _run(self, collective: Callable[..., Any], members: range, *arguments: Any) -> Any:
+        group = _groups[members, "nccl" if self._on_gpu else "gloo"]
+        with _explaining_a_lost_peer():
+            collective(*arguments, group=group, use_calc_stream=self._on_gpu)
+        return arguments[0]
+
+    def buffer(self, count: int) -> Any:
+        self._count, self._buffer = count, self._tensor(count, False)
+        return self._buffer
+
+    def sum(self, members: range) -> Any:
+        return self._run(dist.stream.all_reduce, members, self._buffer)
+
+    def gather(self, members: range) -> Any:
+        every = self._tensor(self._count * len(members), True)
+        return self._run(dist.stream.all_gather, members, every, self._buffer)
+
+    def broadcast(self, members: range) -> Any:
+        return self._run(dist.stream.broadcast, members, self._buffer, members[-1])
+
+    def send(self, members: range) -> Any:
+        """Gloo matches a send by each side's count of its group's calls, so a pair has its own."""
+        pair = members[members.index(dist.get_rank()) :][:2]
+        return self._run(dist.stream.send, pair, self._buffer, pair[1])
+
+    def receive(self, members: range) -> Any:
+        pair = members[members.index(dist.get_rank()) - 1 :][:2]
+        return self._run(dist.stream.recv, pair, self._buffer, pair[0])
+
+
+_current: _Exchange  # of the thread whose turn it is
+
+
+def _answer(name: str, argument: Any) -> int | None:
+    try:
+        return getattr(_current, name)(argument).data_ptr()
+    except BaseException as error:  # Ctrl-C too: nothing can be raised through the core.
+        _current.failure = error
+        return None
+
+
+@functools.cache
+def _installed_table() -> _core.Collectives:
+    table = _core.Collectives(_answer)
+    # Several copies of the core may be loaded. Its bare name finds the one that the ops found.
+    table.install(ctypes.CDLL(_core.LIBRARY.name))
+    return table
+
+
+def connect(groups: Iterable[range], place: Any) -> None:
+    """Makes the groups that a model's calls will name."""
+    for members in groups:
+        _group(members, "gloo" if is_cpu(place) else "nccl")
+
+
+@contextlib.contextmanager
+def together(facts: Mapping[str, Any], weight: Any) -> Iterator[None]:
+    """Around an op of a split model, whose arguments are the `facts`."""
+    global _current
+    if not paddle.in_dynamic_mode():
+        raise ValueError(
+            "a model that is split across ranks runs only in eager mode; to export it or make a "
+            "static graph, load it in one process"
+        )
+    with _turn:
+        _installed_table()
+        agree(facts)
+        _current = _Exchange(weight.place)
+        try:
+            yield
+        except RuntimeError as error:
+            raise _current.failure or error from None
+        finally:
+            del _current

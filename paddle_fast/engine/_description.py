@@ -1,0 +1,193 @@
+"""A model as data: records that name a checkpoint's tensors, and their text for the core."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ._records import record
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Stored matrices side by side: `outputs` has one width for each name."""
+
+    names: tuple[str, ...]
+    inputs: int
+    outputs: tuple[int, ...]
+    transposed: bool  # stored as [out, in]
+    aligned: bool = False  # Each starts a new panel, as experts do.
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [(n, self.inputs) if self.transposed else (self.inputs, n) for n in self.outputs]
+
+
+@dataclass(frozen=True)
+class Array:
+    """A float32 array: `make` of the stored ones, which by default are put end to end."""
+
+    names: tuple[str, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    make: Callable[..., np.ndarray] | None = None
+
+
+Weight = Matrix | Array
+Fields = dict[str, Any]
+Record = tuple[str, Fields]
+
+
+def matrix(name: str, inputs: int, outputs: int, transposed: bool = False) -> Matrix:
+    return Matrix((name,), inputs, (outputs,), transposed)
+
+
+def vector(name: str, size: int) -> Array:
+    return Array((name,), ((size,),))
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Matrix
+    bias: Array | None = None
+
+    def fields(self, key: str) -> Fields:
+        return {key: self.weight, f"{key}.bias": self.bias}
+
+
+@dataclass(frozen=True)
+class Norm:
+    kind: str  # layer or rms
+    epsilon: float
+    gain: Array | None
+    bias: Array | None = None
+
+    def fields(self, key: str) -> Fields:
+        parts = {"epsilon": self.epsilon, "gain": self.gain, "bias": self.bias}
+        return {key: self.kind, **{f"{key}.{part}": value for part, value in parts.items()}}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """y + g(norm(y)) if `position` is pre, y + norm(g(y)) if post; g(y) = down(silu(up(y)))."""
+
+    up: Linear
+    down: Linear
+    norm: Norm
+    position: str
+
+    def fields(self, key: str) -> Fields:
+        return {
+            key: self.position,
+            f"{key}.inner": self.down.weight.inputs,
+            **self.up.fields(f"{key}.up"),
+            **self.down.fields(f"{key}.down"),
+            **self.norm.fields(f"{key}.norm"),
+        }
+
+
+def _side_by_side(parts: list[Linear], aligned: bool = False) -> Linear:
+    first = parts[0].weight
+    names = tuple(name for part in parts for name in part.weight.names)
+    outputs = tuple(width for part in parts for width in part.weight.outputs)
+    biases = tuple(name for part in parts if part.bias for name in part.bias.names)
+    bias = Array(biases, tuple((width,) for width in outputs)) if biases else None
+    return Linear(Matrix(names, first.inputs, outputs, first.transposed, aligned), bias)
+
+
+def stack(width: int, final_norm: Norm | None, memory_width: int | None = None) -> Record:
+    return "stack", {"width": width, "memory_width": memory_width, "final_norm": final_norm}
+
+
+def embedding(
+    table: Matrix,
+    scale: float = 1.0,
+    positions: Array | None = None,
+    zero_id: int | None = None,
+    norm: Norm | None = None,
+) -> Record:
+    """`table` maps the width to the vocabulary, as a tied head does."""
+    fields = {"table": table, "vocabulary": sum(table.outputs), "scale": scale}
+    return "embedding", {**fields, "positions": positions, "zero_id": zero_id, "norm": norm}
+
+
+def attention(
+    kind: str,
+    heads: int,
+    head_size: int,
+    scale: float,
+    projections: Iterable[Linear],
+    **parts: Norm | Adapter | Array | float | None,
+) -> Record:
+    """`kind` is self or cross, and `projections` are q, k, v and out, or qkv and out.
+
+    `parts` are the record's optional fields (docs/formats.md).
+    """
+    linears = list(projections)
+    keys = ["q", "k", "v", "out"] if len(linears) == 4 else ["qkv", "out"]
+    fields = {"heads": heads, "head_size": head_size, "scale": scale}
+    return f"{kind}_attention", {**fields, **dict(zip(keys, linears, strict=True)), **parts}
+
+
+def feed_forward(
+    activation: str,
+    up: Linear,
+    down: Linear,
+    gate: Linear | None = None,
+    **parts: Norm | Adapter | None,
+) -> Record:
+    """down(activation(up(x)) * gate(x)). `parts` are the sublayer's norms and adapter."""
+    fields = {"inner": down.weight.inputs, "activation": activation}
+    return "feed_forward", {**fields, "up": up, "down": down, "gate": gate, **parts}
+
+
+def experts(
+    activation: str,
+    router: Linear,
+    chosen: int,
+    ups: list[Linear],
+    downs: list[Linear],
+    capacity: int | None = None,
+    **norms: Norm | None,
+) -> Record:
+    """The `chosen` likeliest experts' down(activation(up(x))), each times its probability."""
+    sizes = {"count": len(ups), "chosen": chosen, "inner": downs[0].weight.inputs}
+    up, down = (_side_by_side(linears, aligned=True) for linears in (ups, downs))
+    linears = {"router": router, "up": up, "down": down}
+    return "experts", {**sizes, "capacity": capacity, "activation": activation, **linears, **norms}
+
+
+def head(projection: Linear, scale: float = 1.0, soft_cap: float | None = None) -> Record:
+    fields = {"weight": projection, "vocabulary": sum(projection.weight.outputs)}
+    return "head", {**fields, "scale": scale, "soft_cap": soft_cap}
+
+
+def _with_joined_qkv(fields: Fields) -> Fields:
+    parts = [fields[key] for key in "qkv" if key in fields]
+    if len({part.bias is None for part in parts}) != 1:
+        return fields
+    rest = {key: value for key, value in fields.items() if key not in ("q", "k", "v")}
+    return {**rest, "qkv": _side_by_side(parts)}
+
+
+def serialise(
+    records: Iterable[Record], join_qkv: bool = True, byte_inputs: bool = False
+) -> tuple[str, list[Weight]]:
+    """The description's text, and the weights that it numbers. A shared weight is listed once."""
+    numbers: dict[Weight, int] = {}
+    lines = [record("model", {"version": FORMAT_VERSION, "byte_inputs": byte_inputs or None})]
+    for kind, given in records:
+        fields = _with_joined_qkv(given) if join_qkv and kind == "self_attention" else given
+        flat: Fields = {}
+        for key, value in fields.items():
+            composite = isinstance(value, Linear | Norm | Adapter)
+            flat |= value.fields(key) if composite else {key: value}
+        for key, value in flat.items():
+            if isinstance(value, Matrix | Array):
+                flat[key] = numbers.setdefault(value, len(numbers))
+        lines.append(record(kind, flat))
+    return "\n".join(lines), list(numbers)

@@ -1,0 +1,66 @@
+"""This process's place in a job of `python -m paddle.distributed.launch`."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import paddle.distributed as dist
+
+from ..base import _checks
+from ..base._devices import find_place, is_cpu
+from ..weights._split import WHOLE, Split
+from . import _collectives, _core
+
+# Below about this many tokens a pass is bound by reading the weights, and every micro-batch would
+# read them again.
+_MICRO_BATCH = {"cpu": 16, "gpu": 128}
+
+
+def join() -> tuple[int, int]:
+    """The rank and the world size. Initialises the process group if the caller has not."""
+    if dist.get_world_size() > 1:
+        if not dist.is_initialized():
+            dist.init_parallel_env()
+        _collectives.connect_lifelines()  # Before anything that can fail on one machine alone.
+        # Ranks on one machine share its cores.
+        share = int(_core.describe()["threads"]) // int(os.environ.get("PADDLE_LOCAL_SIZE", 1))
+        os.environ.setdefault("PADDLE_FAST_THREADS", str(max(share, 1)))
+    return dist.get_rank(), dist.get_world_size()
+
+
+def find_split(**sizes: int) -> Split:
+    """From the numbers of tensor ranks and of stages, under the caller's names for them."""
+    tensor, stages = (_checks.integer(name, size, 1) for name, size in sizes.items())
+    if tensor * stages == 1:
+        return WHOLE
+    if (world := dist.get_world_size()) != tensor * stages:
+        asked = " and ".join(f"{name}={size}" for name, size in sizes.items())
+        raise ValueError(
+            f"{asked} need {tensor * stages} processes, but this job has {world}; start it with "
+            f"python -m paddle.distributed.launch --nproc_per_node {tensor * stages}"
+        )
+    return Split(tensor, stages, join()[0])
+
+
+def own_place(device: str | None) -> Any:
+    """In a job of several ranks, "gpu" is the one that the launcher gave this rank."""
+    own = device == "gpu" and dist.get_world_size() > 1
+    return find_place(f"gpu:{dist.ParallelEnv().device_id}" if own else device)
+
+
+def connect(split: Split, place: Any, **facts: Any) -> Split:
+    """Once the ranks agree on the split and the model's `facts`, lets the core reach the others.
+
+    Returns the split as it suits the device.
+    """
+    if split.world == 1:
+        return split
+    on_cpu = is_cpu(place)
+    # Every rank runs the search, and they stay in step only if they round alike.
+    arithmetic = _core.describe()["isa"] if on_cpu else "gpu"
+    sizes = {"the number of tensor ranks": split.tensor, "the instruction set": arithmetic}
+    _collectives.agree({**sizes, **facts})
+    _collectives.connect(split.groups(), place)
+    return replace(split, micro_batch=_MICRO_BATCH["cpu" if on_cpu else "gpu"])

@@ -1,0 +1,1 @@
+"""Private: one file for each family turns its settings and names into a description."""

@@ -1,0 +1,152 @@
+"""A PaddleNLP translation model: a YAML, a .pdparams file and, for text, vocabularies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..base import _checks
+from ..base._config import Config
+from ..engine._description import Record
+from ..formats._checkpoint import Checkpoint, Profile
+from ..formats._pdparams import read_pdparams
+from ..formats._training_run import RunConfig, find_checkpoint, find_vocabularies, read_config
+from ..formats._vocabulary import SpecialIds, read_vocabulary, special_ids, stated_ids
+from ..text._tokenizers import WordTokenizer
+from . import _transformer as t
+
+# The values of decoding_strategy, in a YAML and in the layers.
+BEAM_RULES = {"beam_search": "v1", "beam_search_v2": "v2"}
+STRATEGIES = (*BEAM_RULES, "topk_sampling", "topp_sampling", "sampling")
+
+
+def sampling_cuts(topk: Any, topp: Any, named: Callable[[str], str] = str) -> tuple[int, float]:
+    """generate's top_k and top_p, from PaddleNLP's pair, in which 0 turns one of them off."""
+    top_k, top_p = _checks.integer(named("topk"), topk), _checks.real(named("topp"), topp)
+    if not 0 <= top_p <= 1:
+        raise ValueError(f"{named('topp')} is {topp}; it must be from 0 to 1")
+    if bool(top_k) == bool(top_p):
+        raise ValueError(
+            f"{named('topk')} is {topk} and topp is {topp}; exactly one must be 0, so top-p "
+            "sampling needs topk=0"
+        )
+    return top_k, top_p or 1.0
+
+
+def _stacks(config: Config) -> tuple[list[Record], list[Record]]:
+    width = config.size("d_model", 512)
+    # No weight shows the number of heads, so a wrong default would pass unnoticed.
+    heads = config.divisor("n_head", "d_model", width)
+    layer = t.LayerSettings(
+        width,
+        heads,
+        config.size("d_inner_hid", 2048),
+        config.choice("activation", ["relu", "gelu", "silu"], "relu"),
+        config.flag("normalize_before", True),
+    )
+
+    def stack(side: str, settings: t.LayerSettings) -> list[Record]:
+        count = config.size(f"num_{side}_layers", config.size("n_layer", 6))
+        norm = t.layer_norm(f"transformer.{side}.norm", width, 1e-5)
+        final_norm = norm if settings.normalize_before else None
+        return t.stack(f"transformer.{side}.", [settings] * count, final_norm)
+
+    return stack("encoder", layer), stack("decoder", replace(layer, cross_heads=heads))
+
+
+def _words(
+    config: RunConfig, paths: tuple[Path, Path] | None, embeddings: list[np.ndarray], shared: bool
+) -> tuple[SpecialIds, WordTokenizer | None]:
+    rows = [len(embedding) for embedding in embeddings]
+    if paths is None:
+        return stated_ids(config, embeddings[0], rows[1]), None
+    source, target = (read_vocabulary(*both, config) for both in zip(paths, rows, strict=True))
+    if shared and source.words != target.words:
+        raise ValueError(
+            f"{source.path} and {target.path} differ; with weight_sharing they must be the same"
+        )
+    ids = special_ids(config, source, target, embeddings[0])
+    return ids, WordTokenizer(source.words, target.words, *ids)
+
+
+def _strategy(config: Config) -> tuple[str, dict[str, Any]]:
+    """The beam rule and any sampling defaults. The fused samples' key outranks the scripts'."""
+    if config.get("decoding_strategy", None) is None:
+        return config.choice("beam_search_version", BEAM_RULES.values(), "v1"), {}
+    strategy = config.choice("decoding_strategy", STRATEGIES)
+    if strategy in BEAM_RULES:
+        return BEAM_RULES[strategy], {}
+    top_k, top_p = sampling_cuts(config.get("topk", 1), config.get("topp", 0.0), config.name)
+    return "v1", {"do_sample": True, "num_beams": 1, "top_k": top_k, "top_p": top_p}
+
+
+def _refuse_idle(config: RunConfig, rule: str, samples: bool, fused: bool) -> None:
+    if samples:
+        config.refuse(["beam_size", "alpha", "diversity_rate"], "this decoding_strategy samples")
+    else:
+        config.refuse(["topk", "topp"], "it needs a decoding_strategy that samples")
+        if "n_best" in config.given:
+            _checks.integer("n_best", config.get("n_best"), 1, config.size("beam_size", 4))
+    if rule == "v1":
+        config.refuse(["alpha"] if fused else ["alpha", "use_rel_len"], "it needs beam search v2")
+    if fused:
+        config.refuse(["beam_search_version"], "decoding_strategy outranks it")
+    if all(config.get(f"num_{side}_layers", None) for side in ("encoder", "decoder")):
+        config.refuse(["n_layer"], "num_encoder_layers and num_decoder_layers outrank it")
+
+
+def load(location: Path, settings: Mapping[str, Any]) -> Checkpoint:
+    """`location` is a folder or a YAML, and `settings` outrank the YAML's."""
+    config = read_config(location, settings)
+    stacks = _stacks(config)
+    path = find_checkpoint(config, location.is_dir())
+    tensors = read_pdparams(path)
+    for name in (t.SOURCE_EMBEDDING, t.TARGET_EMBEDDING):
+        if name not in tensors or tensors[name].ndim != 2:
+            raise ValueError(
+                f"{path} lacks the matrix {name}, so it is not a PaddleNLP Transformer"
+            )
+    # The scripts overwrite the YAML's vocabulary sizes, and build the model one position longer.
+    embeddings = [tensors[t.SOURCE_EMBEDDING], tensors[t.TARGET_EMBEDDING]]
+    source, target = map(len, embeddings)
+    positions, width = config.size("max_length", 256) + 1, config.size("d_model", 512)
+    for name in (t.SOURCE_POSITIONS, t.TARGET_POSITIONS):
+        tensors[name] = t.fitted_positions(tensors.get(name), positions, width)
+    shared = config.flag("weight_sharing", True)
+    if shared and not np.array_equal(embeddings[0], embeddings[1], equal_nan=True):
+        raise ValueError(
+            f"{config.name('weight_sharing')} is true, or left out, but the two embeddings in "
+            f"{path} differ; set it to false"
+        )
+    vocabularies = find_vocabularies(config, path, location.is_dir())
+    ids, tokenizer = _words(config, vocabularies, embeddings, shared)
+
+    rule, sampling = _strategy(config)
+    fused = config.get("decoding_strategy", None) is not None
+    _refuse_idle(config, rule, bool(sampling), fused)
+    profile = Profile(
+        rule=rule,
+        source_vocabulary=source,
+        vocabulary=target,
+        start_id=ids.bos,
+        pad_id=ids.pad,
+        max_positions=positions,
+        defaults={
+            "eos_token_id": ids.eos,
+            "num_beams": config.size("beam_size", 4),
+            "num_return_sequences": config.size("n_best", 1),
+            "max_new_tokens": config.size("max_out_len", 256),
+            "length_penalty": config.real("alpha", 0.6),
+            "diversity_rate": config.real("diversity_rate", 0.0),
+            **sampling,
+        },
+        relative_length=(fused or rule == "v2") and config.flag("use_rel_len", False),
+    )
+    records = t.translation_model(*stacks, (source, target), positions, shared, ids.pad)
+    return Checkpoint(
+        records, tensors, [t.SOURCE_EMBEDDING, *t.SCRIPT_POSITIONS], profile, tokenizer
+    )

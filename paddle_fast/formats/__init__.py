@@ -1,0 +1,1 @@
+"""Private: reads the files of checkpoints and of exported folders."""

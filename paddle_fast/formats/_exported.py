@@ -1,0 +1,122 @@
+"""An exported folder's manifest and weights, read without its graph, so under any Paddle."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import struct
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..base._config import Config
+from ..text._tokenizer import Tokenizer
+from ..text._tokenizers import read_tokenizer
+from ..weights._packing import STORED_DTYPES, Slab
+from ._checkpoint import Profile
+
+MANIFEST = "paddle_fast.json"
+GRAPH = "model"  # the stem of the graph's files
+WEIGHTS = f"{GRAPH}.pdiparams"
+FORMAT_VERSION = 1
+
+# What Paddle writes before each tensor: a version, a count of offset tables, another version, and
+# the size of the description that comes between this and the values.
+_HEADER = struct.Struct("<IQII")
+
+# By the tokenizer's kind, for a manifest that lists no files.
+_TOKENIZER_FILES = {
+    "json": ["tokenizer.json"],
+    "marian": ["source.spm", "target.spm", "vocab.json", "target_vocab.json"],
+    "words": ["src_vocab.txt", "trg_vocab.txt"],
+}
+
+
+def write_manifest(folder: Path, profile: Profile, **entries: Any) -> None:
+    """It lists the files that `folder` holds by now."""
+    values = {"format_version": FORMAT_VERSION, "profile": dataclasses.asdict(profile), **entries}
+    values["files"] = sorted(path.name for path in folder.iterdir())
+    text = json.dumps(values, indent=1, default=lambda array: array.tolist())
+    (folder / MANIFEST).write_text(text + "\n")
+
+
+def _read_manifest(folder: Path) -> Config:
+    manifest = Config(folder / MANIFEST)
+    if (version := manifest.size("format_version")) != FORMAT_VERSION:
+        raise ValueError(
+            f"{folder} has format version {version}, but this paddle_fast reads version "
+            f"{FORMAT_VERSION}; upgrade paddle-fast"
+        )
+    return manifest
+
+
+def _holds_only_a_template(path: Path) -> bool:
+    """As an export's does; the one that transformers saves has further settings."""
+    try:
+        keys = {key for key in Config(path).values if not key.endswith("_token")}
+    except (OSError, ValueError):
+        return False
+    return keys == {"chat_template"}
+
+
+def _implied_files(folder: Path, manifest: Config) -> list[str]:
+    """Without the op library's, which every export has."""
+    kind = manifest.section("tokenizer").get("kind", None)
+    names = [WEIGHTS, *_TOKENIZER_FILES.get(kind, [])]
+    if kind == "json" and _holds_only_a_template(folder / "tokenizer_config.json"):
+        names.append("tokenizer_config.json")
+    if manifest.get("paddle_build").startswith("2.") or not (folder / f"{GRAPH}.json").exists():
+        return [*names, f"{GRAPH}.pdmodel", f"{WEIGHTS}.info"]
+    return [*names, f"{GRAPH}.json"]
+
+
+def written_files(folder: Path) -> list[str]:
+    """The names of what the export in `folder` wrote, by its own account."""
+    manifest = _read_manifest(folder)
+    names = manifest.get("files", None) or _implied_files(folder, manifest)
+    if not isinstance(names, list):
+        raise ValueError(f"{manifest.name('files')} is {names!r}; it must be a list of names")
+    return [MANIFEST, *names]
+
+
+class Exported:
+    def __init__(self, folder: Path) -> None:
+        manifest = _read_manifest(folder)
+        self.description: str = manifest.get("description")
+        self.precision: str = manifest.get("precision")
+        self._table_bytes: list[int] = manifest.get("token_table", [])
+        self._path = folder / WEIGHTS
+        settings: Mapping[str, Any] | None = manifest.get("tokenizer", None)
+        try:
+            self.profile = Profile(**manifest.get("profile"))
+            self._weights = [
+                (STORED_DTYPES[kind], tuple(shape)) for kind, *shape in manifest.get("weights")
+            ]
+            self.tokenizer: Tokenizer | None = (
+                read_tokenizer(folder, **settings) if settings else None
+            )
+        except (TypeError, KeyError) as error:
+            raise ValueError(f"{manifest.path} is damaged: {error}") from None
+
+    def weights(self, with_table: bool = False) -> Iterator[np.ndarray]:
+        """Only the graph needs the table of tokens that follows them; a model has its tokenizer."""
+        slab, damaged = Slab(), f"{self._path} is cut short, or belongs to another {MANIFEST}"
+        with self._path.open("rb") as file:
+
+            def fill(array: np.ndarray) -> np.ndarray:
+                header = file.read(_HEADER.size)
+                if len(header) < _HEADER.size or any(_HEADER.unpack(header)[:3]):
+                    raise ValueError(damaged)
+                file.seek(_HEADER.unpack(header)[3], 1)
+                if file.readinto(array.view(np.uint8).data) != array.nbytes:
+                    raise ValueError(damaged)
+                return array
+
+            for dtype, shape in self._weights:
+                yield fill(slab.take(shape, dtype))
+            table = [fill(np.empty(size, np.uint8)) for size in self._table_bytes]
+            yield from table if with_table else []
+            if file.read(1):
+                raise ValueError(damaged)

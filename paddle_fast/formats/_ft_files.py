@@ -1,0 +1,90 @@
+"""The headerless .bin files of a FasterTransformer folder."""
+
+from __future__ import annotations
+
+import collections
+import math
+import re
+import statistics
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..weights._packing import check_names
+from ._ft_layout import EXPERTS, Part, Stack, list_parts
+
+# The converters write these too, and no model reads them.
+_SPARE = re.compile(
+    r"shared\.weight\.bin|pytorch_model\.bin"
+    r"|decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight\.\d+\.bin"
+)
+
+
+class Files:
+    """Joins the slices of whatever number of tensor ranks the folder was saved for."""
+
+    def __init__(self, folder: Path, dtype: np.dtype[Any], deepspeed: bool) -> None:
+        self._folder, self._dtype, self._deepspeed = folder, dtype, deepspeed
+        self.names = {path.name for path in folder.iterdir() if path.suffix == ".bin"}
+        split = (re.fullmatch(r"(.*)\.\d+\.bin", name) for name in self.names)
+        slices = collections.Counter(match[1] for match in split if match)
+        # By the majority, so that a missing or stray file is the one that gets the blame.
+        self._ranks = max(statistics.multimode(slices.values()), default=1)
+
+    def expert_layers(self, side: str) -> frozenset[int]:
+        found = (re.match(rf"{side}\.layers\.(\d+)\.{EXPERTS}", name) for name in self.names)
+        return frozenset(int(match[1]) for match in found if match)
+
+    def parts(self, stack: Stack) -> list[Part]:
+        """A tied model without a file for its head uses the embedding's."""
+        parts = list_parts(stack, self._deepspeed)
+        (embedding,) = (part for part in parts if part.role == "embedding")
+        if stack.tied and "lm_head.weight.bin" not in self.names:
+            return [replace(p, name=embedding.name) if p.role == "head" else p for p in parts]
+        return parts
+
+    def _files(self, part: Part) -> list[Path]:
+        ranks = [f".{rank}" for rank in range(self._ranks)] if part.runs else [""]
+        return [self._folder / f"{part.name}{rank}.bin" for rank in ranks]
+
+    def counts(self, part: Part) -> list[int]:
+        """The size of the whole part, as each of its files would have it."""
+        files = self._files(part)
+        return [len(files) * file.stat().st_size // self._dtype.itemsize for file in files]
+
+    def check_names(self, parts: Iterable[Part], beneath: str | tuple[str, ...] = "") -> None:
+        """Only files whose names start with `beneath` can be stray."""
+        needed = [file.name for part in parts for file in self._files(part)]
+        spare = [n for n in self.names if _SPARE.fullmatch(n) or not n.startswith(beneath)]
+        check_names(self.names, needed, spare)
+
+    def check_sizes(self, parts: Iterable[Part]) -> None:
+        for part in parts:
+            files = self._files(part)
+            share = f"1/{len(files)} of " if len(files) > 1 else ""
+            shape = [part.experts, *part.shape] if part.experts else list(part.shape)
+            for file in files:
+                size = file.stat().st_size
+                whole = size * len(files) == part.size * self._dtype.itemsize
+                if not whole or math.prod(part.shape) % ((part.runs or 1) * len(files)):
+                    raise ValueError(
+                        f"{file} has {size} bytes; the model's settings need {share}a "
+                        f"{self._dtype} tensor {shape}"
+                    )
+
+    def read(self, part: Part, expert: int) -> np.ndarray:
+        """The whole tensor, flat; of experts, only one."""
+        files = self._files(part)
+        count = math.prod(part.shape) // len(files)
+        offset = expert * count * self._dtype.itemsize
+        slices = [np.fromfile(file, self._dtype, count, offset=offset) for file in files]
+        return np.concatenate([one.reshape(part.runs or 1, -1) for one in slices], 1).ravel()
+
+
+def stored_dtype(folder: Path, declared: Any, width: int) -> np.dtype[Any]:
+    """Megatron-DeepSpeed's converter writes float32, whatever it declares."""
+    norm = folder / "encoder.final_layernorm.weight.bin"
+    return np.dtype(np.float32 if norm.exists() and norm.stat().st_size == 4 * width else declared)

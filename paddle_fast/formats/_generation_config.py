@@ -1,0 +1,88 @@
+"""A Hugging Face folder's generation settings, as a Profile."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..base import _checks
+from ..base._config import Config
+from ..engine._description import Record
+from ._checkpoint import ALL_LACKING, LACKING, OPTIONS, Profile
+
+_ANY = -(2**31)  # the least id, where any will do
+
+
+def read_settings(config: Config) -> Config:
+    """generation_config.json or, in a folder without one, the model's own settings."""
+    path = config.path.with_name("generation_config.json")
+    return Config(path) if path.exists() else config
+
+
+def _defaults(settings: Config, prompts: bool, vocabulary: int) -> dict[str, Any]:
+    defaults = {key: settings.get(key) for key in OPTIONS if settings.values.get(key) is not None}
+    ends, name = defaults.get("eos_token_id", []), settings.name("eos_token_id")
+    ends = [_checks.integer(name, i, _ANY) for i in (ends if isinstance(ends, list) else [ends])]
+    # An id outside the vocabulary is never made, so it ends nothing.
+    defaults["eos_token_id"] = [i for i in ends if 0 <= i < vocabulary]
+    if not prompts:  # These two count the start token.
+        for total, new in [("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")]:
+            if length := settings.get(total, 0):
+                defaults.setdefault(new, _checks.integer(settings.name(total), length) - 1)
+    return defaults
+
+
+def _lacking(settings: Config, prompts: bool) -> dict[str, Any]:
+    kinds = ALL_LACKING if prompts else LACKING
+    found = {key: settings.get(key, kind.neutral) for key, kind in kinds.items()}
+    # Every prompt has one token, and min_new_tokens outranks min_length.
+    if found.get("min_length") == 1 or settings.get("min_new_tokens", None) is not None:
+        found.pop("min_length", None)
+    return {key: value for key, value in found.items() if value != kinds[key].neutral}
+
+
+def read_profile(
+    config: Config,
+    records: list[Record],
+    max_positions: int | None,
+    task_prefixes: Mapping[str, str] | None,
+) -> Profile:
+    settings = read_settings(config)
+    source, *_, vocabulary = (
+        fields["vocabulary"] for _, fields in records if "vocabulary" in fields
+    )
+    prompts = sum(kind == "stack" for kind, _ in records) == 1
+
+    def special(key: str) -> Any:
+        return settings.get(key, config.get(key, None))
+
+    def token(key: str) -> int | None:
+        if isinstance(value := settings.get(key, None), list) and len(value) == 1:
+            settings.values[key] = value[0]
+        return None if value is None else settings.token(key, vocabulary)
+
+    bos, pad, start = map(special, ("bos_token_id", "pad_token_id", "decoder_start_token_id"))
+    settings.values["eos_token_id"] = special("eos_token_id")
+    settings.values["decoder_start_token_id"] = bos if start is None else start
+    if settings.flag("force_bos_token_to_be_generated", False):  # transformers 3's key
+        settings.values["forced_bos_token_id"] = bos
+    if pad is not None:  # It is never looked up, so it may lie outside the vocabulary.
+        pad = _checks.integer(settings.name("pad_token_id"), pad, _ANY)
+    limits_prompts = prompts and settings.get("max_length", 0)
+    return Profile(
+        rule="hugging_face",
+        source_vocabulary=source,
+        vocabulary=vocabulary,
+        start_id=None if prompts else settings.token("decoder_start_token_id", vocabulary),
+        pad_id=pad,
+        max_positions=max_positions,
+        defaults=_defaults(settings, prompts, vocabulary),
+        first_id=None if prompts else token("forced_bos_token_id"),
+        last_id=token("forced_eos_token_id"),
+        renormalize=settings.flag("renormalize_logits", False),
+        task_prefixes=dict(task_prefixes or {}),
+        max_length=settings.size("max_length") if limits_prompts else None,
+        bos_id=bos,
+        lacking=_lacking(settings, prompts),
+        defaults_file=settings.path.name,
+    )

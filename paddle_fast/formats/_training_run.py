@@ -1,0 +1,119 @@
+"""Finds the settings, checkpoint and vocabularies of a PaddleNLP training run, or of a folder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..base._config import Config
+from ..base._names import right_name, unknown
+
+YAML_SUFFIXES = (".yaml", ".yml")
+_CHECKPOINT = "transformer.pdparams"
+_VOCABULARIES = ("vocab_file", "src_vocab", "trg_vocab")
+
+# The keys that are read. Any other is for training, unless it is another name for one of these.
+_KEYS = """
+    d_model d_inner_hid n_head n_layer num_encoder_layers num_decoder_layers max_length
+    weight_sharing activation normalize_before
+    beam_size n_best max_out_len alpha use_rel_len diversity_rate decoding_strategy
+    beam_search_version topk topp
+    bos_idx eos_idx unk_idx pad_idx bos_token eos_token unk_token pad_token special_token pad_factor
+    init_from_params vocab_file src_vocab trg_vocab
+""".split()  # noqa: SIM905
+
+
+class RunConfig(Config):
+    """The YAML, under the settings that the caller gave."""
+
+    def __init__(self, path: Path, given: Mapping[str, Any]) -> None:
+        super().__init__(path)
+        for key in map(str, self.values):
+            if key not in _KEYS and (right := right_name(key, _KEYS)):
+                raise ValueError(f"{path} has the setting {key!r}; its name is {right}")
+        for key in given:
+            if key not in _KEYS:
+                raise TypeError(unknown("load", key, _KEYS))
+        # PaddleNLP's YAMLs spell an empty value in Python's way.
+        stored = {key: value for key, value in self.values.items() if value not in ("None", "")}
+        self.given, self.values = given, {**stored, **given}
+
+    def name(self, key: str) -> str:
+        return key if key in self.given else super().name(key)
+
+    def refuse(self, keys: Collection[str], reason: str) -> None:
+        """Idle keys are usual in a YAML, but a caller who gives one expects it to act."""
+        for key in self.given:
+            if key in keys:
+                raise ValueError(f"{key} would have no effect: {reason}")
+
+    def find(self, key: str) -> Path | None:
+        """A path in the YAML counts from where training ran: usually, above the YAML's folder."""
+        if (value := self.get(key, None)) is None:
+            return None
+        if not isinstance(value, str | os.PathLike):
+            raise TypeError(f"{self.name(key)} is {value!r}; it must be a path")
+        folder = self.path.absolute().parent
+        bases = [Path.cwd()] if key in self.given else [folder, folder.parent, Path.cwd()]
+        tried = list(dict.fromkeys((base / Path(value).expanduser()).resolve() for base in bases))
+        found = [path for path in tried if path.exists()]
+        if len(found) == 1:
+            return found[0]
+        said, cure = f"{self.name(key)} is {str(value)!r}", f"give the path as {_spelt(key)}"
+        if found:
+            raise ValueError(f"{said}, which may be {' or '.join(map(str, found))}; {cure}")
+        raise FileNotFoundError(f"{said}, but there is no {' or '.join(map(str, tried))}; {cure}")
+
+
+def _spelt(key: str) -> str:
+    return f"{key}, or with --{key.replace('_', '-')}"
+
+
+def _only_file(folder: Path, usual: str, patterns: list[str], cure: str) -> Path:
+    found = sorted(path for pattern in patterns for path in folder.glob(pattern))
+    if folder / usual in found:
+        return folder / usual
+    if not found:
+        raise FileNotFoundError(f"{folder} has no {usual}; {cure}")
+    if len(found) > 1:
+        raise ValueError(f"{folder} holds {', '.join(path.name for path in found)}; {cure}")
+    return found[0]
+
+
+def read_config(path: Path, given: Mapping[str, Any]) -> RunConfig:
+    """`path` is a YAML, or a folder with one."""
+    if path.is_dir():
+        patterns = [f"*{suffix}" for suffix in YAML_SUFFIXES]
+        path = _only_file(path, "transformer.yaml", patterns, "give the path of the model's YAML")
+    return RunConfig(path, given)
+
+
+def find_checkpoint(config: RunConfig, in_folder: bool) -> Path:
+    """A folder holds its own, wherever its YAML was copied from."""
+    followed = "init_from_params" in config.given or not in_folder
+    path = (config.find("init_from_params") if followed else None) or config.path.parent
+    cure = f"name the checkpoint as {_spelt('init_from_params')}"
+    return _only_file(path, _CHECKPOINT, ["*.pdparams"], cure) if path.is_dir() else path
+
+
+def find_vocabularies(
+    config: RunConfig, checkpoint: Path, in_folder: bool
+) -> tuple[Path, Path] | None:
+    """The source's and the target's: those given, the YAML's, or those beside the model."""
+    given = in_folder or any(key in config.given for key in _VOCABULARIES)
+    joined, source, target = (
+        None if given and key not in config.given else config.find(key) for key in _VOCABULARIES
+    )
+    if joined and (source or target):
+        raise ValueError("give vocab_file, or src_vocab and trg_vocab, but not both")
+    if one := joined or source or target:  # As in PaddleNLP's scripts, one alone serves both.
+        return source or one, target or one
+    for folder in (config.path.parent, checkpoint.parent):
+        pair = folder / "src_vocab.txt", folder / "trg_vocab.txt"
+        if any(path.exists() for path in pair):
+            return pair
+        if (one := folder / "vocab.txt").exists():
+            return one, one
+    return None

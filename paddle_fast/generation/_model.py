@@ -1,0 +1,235 @@
+"""`load`, and the model that it returns."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Generator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..base import _checks
+from ..base._devices import download, is_cpu, name_of
+from ..base._names import right_name, unknown
+from ..base._tensors import to_tensor
+from ..engine import _core, _library, _ranks
+from ..engine._calls import Tensor, fingerprint
+from ..engine._description import serialise
+from ..families._locate import find_model, read_checkpoint, refuse_settings
+from ..formats._exported import MANIFEST, Exported
+from ..weights._packing import PRECISIONS, check_names, pack
+from ..weights._split import Pieces, share
+from . import _decoding, _inputs, _options, _stream, _texts
+from ._conversation import Conversation
+from ._loaded import Loaded
+from ._own_loop import OwnLoop
+from ._results import Generation, collect, require_room_for_attentions, trimmed
+
+
+class Model:
+    """A loaded checkpoint, made by `load`. Threads may share one."""
+
+    def __init__(self, loaded: Loaded) -> None:
+        self._loaded = loaded
+
+    def generate(
+        self,
+        inputs: Any = None,
+        attention_mask: Any = None,
+        *,
+        inputs_embeds: Any = None,
+        output_attentions: bool = False,
+        **options: Any,
+    ) -> Generation:
+        """Generates from strings, chat messages, lists of ids, or a tensor with its mask.
+
+        The options have Hugging Face's names and meanings; docs/generation.md lists them.
+        """
+        if (
+            _checks.flag("output_attentions", output_attentions)
+            and self._loaded.profile.decoder_only
+        ):
+            raise ValueError(
+                "output_attentions=True would have no effect: this model has no cross-attention"
+            )
+        model = self._loaded
+        request = _decoding.read_call(
+            model, model.profile, inputs, attention_mask, inputs_embeds, options
+        )
+        if output_attentions:
+            require_room_for_attentions(model, request)
+        return collect(model, request, _decoding.Run(model, request).finish(), output_attentions)
+
+    def stream(
+        self,
+        inputs: Any = None,
+        attention_mask: Any = None,
+        *,
+        inputs_embeds: Any = None,
+        **options: Any,
+    ) -> Generator[_stream.Token, None, None]:
+        """Yields the tokens of `generate` as they are made. It works only while it is read."""
+        profile = _options.with_one_hypothesis(self._loaded.profile, options, "a stream")
+        request = _decoding.read_call(
+            self._loaded, profile, inputs, attention_mask, inputs_embeds, options
+        )
+        slices = _decoding.Run(self._loaded, request).slices(_stream.SLICE_MS)
+        return _stream.tokens(self._loaded, request, slices)
+
+    def conversation(self, messages: Any = ()) -> Conversation:
+        """A chat that starts from `messages`, and keeps its cache from turn to turn."""
+        return Conversation(self._loaded, messages)
+
+    def score(
+        self,
+        sources: Any,
+        targets: Any,
+        attention_mask: Any = None,
+        *,
+        inputs_embeds: Any = None,
+        split_special_tokens: bool | None = None,
+    ) -> list[list[float]]:
+        """The log-probability of each token of each target, given its source, in one pass."""
+        model, split = self._loaded, split_special_tokens
+        arrays = _decoding.read_sources(model, sources, attention_mask, inputs_embeds, split)
+        prompts = _decoding.prompts(model.profile, arrays)
+        ids = _inputs.read_targets(targets, prompts, model.profile, model.tokenizer, split)
+        values, _ = _decoding.score(model, arrays, ids[:, None])
+        return trimmed(download(values), (ids != -1).sum(1))
+
+    def encode(
+        self,
+        text: Any,
+        add_special_tokens: bool = False,
+        *,
+        split_special_tokens: bool | None = None,
+    ) -> list[int]:
+        """The ids of a piece of output, as bad_words_ids, stop_words_ids and prefix_ids take them.
+
+        With `add_special_tokens`, and for chat messages, the ids that `generate` reads as an input.
+        """
+        tokenizer = _texts.require_tokenizer(self._loaded.tokenizer, "it cannot encode text")
+        if _texts.is_chat(text):
+            return _texts.read_chat("text", text, tokenizer, split_special_tokens)
+        as_input = _checks.flag("add_special_tokens", add_special_tokens)
+        literal = _texts.is_literal(split_special_tokens, tokenizer.split_special_tokens)
+        read = tokenizer.encode if as_input else tokenizer.encode_output
+        return read(_checks.text("text", text), literal)
+
+    def decode(self, ids: Any, skip_special_tokens: bool = True) -> str:
+        """The text of an output's ids."""
+        tokenizer = _texts.require_tokenizer(self._loaded.tokenizer, "it cannot decode ids")
+        special = not _checks.flag("skip_special_tokens", skip_special_tokens)
+        return tokenizer.decode(_checks.token_ids("ids", ids, 2**31), special=special)
+
+    def __call__(self, tokens: Any, mask: Any = None, input_pos: Any = None) -> Tensor:
+        """A decoder-only model's float32 logits [batch, length, vocabulary]; see docs/loop.md."""
+        return self._own_loop.forward(tokens, mask, input_pos)
+
+    def setup_caches(
+        self, batch_size: int, dtype: Any = None, max_seq_len: int | None = None
+    ) -> None:
+        """Makes later calls of the model keep their keys and values, in the slots `input_pos`."""
+        self._own_loop.setup_caches(batch_size, dtype, max_seq_len)
+
+    def reset_caches(self) -> None:
+        """Empties the caches, for another prompt."""
+        self._own_loop.reset_caches()
+
+    @functools.cached_property
+    def _own_loop(self) -> OwnLoop:
+        return OwnLoop(self._loaded)
+
+
+def load(
+    name: str | os.PathLike[str],
+    precision: str = "auto",
+    device: str | None = None,
+    threads: int | None = None,
+    tensor_parallel: int = 1,
+    pipeline_parallel: int = 1,
+    *,
+    vocab_file: str | os.PathLike[str] | None = None,
+    src_vocab: str | os.PathLike[str] | None = None,
+    trg_vocab: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> Model:
+    """Loads a Hugging Face name or folder, a PaddleNLP folder or YAML, or an exported folder.
+
+    precision: how matrices are stored. "auto" takes, for each, the narrowest of float32, float16
+        and bfloat16 that loses no bit; on a GPU, always 16 bits.
+    device: "cpu", "gpu" or "gpu:N"; by default Paddle's current one.
+    threads: CPU threads, at most one per core; by default the cores, up to 16.
+    tensor_parallel, pipeline_parallel: split each layer, or the layers, across the processes of a
+        paddle.distributed job; see docs/parallel.md.
+    vocab_file, or src_vocab and trg_vocab: a PaddleNLP model's vocabularies.
+    settings: outrank the keys of its YAML, such as init_from_params; see docs/models.md.
+    """
+    _checks.choice("precision", precision, PRECISIONS)
+    threads = None if threads is None else _checks.integer("threads", threads, 1)
+    split = _ranks.find_split(tensor_parallel=tensor_parallel, pipeline_parallel=pipeline_parallel)
+    place = _ranks.own_place(device)
+    own = ["precision", "device", "threads", "tensor_parallel", "pipeline_parallel"]
+    for key in settings:
+        if right_name(key, own):
+            raise TypeError(unknown("load", key, own))
+    settings.update(vocab_file=vocab_file, src_vocab=src_vocab, trg_vocab=trg_vocab)
+    settings = {key: value for key, value in settings.items() if value is not None}
+    _require_usable(place)
+    folder = find_model(name)
+    if (folder / MANIFEST).exists():
+        refuse_settings(folder, settings)
+        if split.world > 1:
+            raise ValueError(
+                f"{folder} is an export, whose packed weights cannot be split across ranks; load "
+                "the checkpoint that it was made from"
+            )
+        return Model(_load_exported(folder, precision, place, threads))
+    checkpoint = read_checkpoint(folder, **settings)
+    dynamic = precision == "int8_dynamic"
+    description, weights = serialise(checkpoint.records, byte_inputs=dynamic)
+    needed = [name for weight in weights for name in weight.names]
+    check_names(checkpoint.tensors, needed, checkpoint.spare)
+    _library.load_ops()
+    if split.world > 1:
+        split = _ranks.connect(split, place, precision=precision, model=description)
+        description, weights = serialise(share(checkpoint.records, split), byte_inputs=dynamic)
+    halved = precision == "auto" and not is_cpu(place)
+    stored = "16-bit" if halved else precision.removesuffix("_dynamic")
+    arrays = pack(weights, Pieces(checkpoint.tensors), stored)
+    tensors = [to_tensor(array, place) for array in arrays]
+    profile = replace(checkpoint.profile, split=split.world > 1)
+    return Model(Loaded(description, tensors, profile, checkpoint.tokenizer, precision, threads))
+
+
+def _require_usable(place: Any) -> None:
+    """Runs one small op, so that a GPU that cannot be used is known before a model is fetched."""
+    if is_cpu(place):
+        return
+    try:
+        download(fingerprint([to_tensor(np.zeros(1, np.float32), place)], whole=False)[0])
+    except (ValueError, RuntimeError) as error:
+        cause = _core.why_no_cuda() if "built without CUDA" in str(error) else error
+        raise type(error)(f"device is {name_of(place)!r}, but {cause}") from None
+
+
+def _load_exported(folder: Path, precision: str, place: Any, threads: int | None) -> Loaded:
+    exported = Exported(folder)
+    if precision not in ("auto", exported.precision):
+        raise ValueError(
+            f"precision is {precision!r}, but {folder} was exported as {exported.precision!r}; "
+            "leave it out, or export the model again"
+        )
+    _library.load_ops()  # Never the folder's own library: a model is data, and that is code.
+    tensors = [to_tensor(array, place) for array in exported.weights()]
+    return Loaded(
+        exported.description,
+        tensors,
+        exported.profile,
+        exported.tokenizer,
+        exported.precision,
+        threads,
+    )

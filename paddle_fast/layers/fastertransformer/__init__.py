@@ -1,0 +1,1 @@
+"""Private: FasterTransformer's T5 classes."""

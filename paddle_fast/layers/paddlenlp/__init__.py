@@ -1,0 +1,1 @@
+"""Private: PaddleNLP's fused classes."""

@@ -1,0 +1,160 @@
+"""The parameters of PaddleNLP's TransformerModel, under its state keys."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from paddle import nn
+
+from ...base import _checks
+from ...base._tensors import require_tensor
+from ...engine._calls import Decoded, Tensor
+from ...engine._description import Matrix, Record
+from .._fused import FusedLayer
+from .._inspect import describe_stack, refuse_hooks, require_plain
+from ._embeddings import (
+    PositionalEmbedding,
+    TiedProjection,
+    WordEmbedding,
+    describe_embedding,
+    describe_head,
+    require_wrapper,
+    word_table,
+)
+from ._loading import Path, TakesCheckpoints
+from ._search import Search
+from ._settings import HasSettings
+
+
+class TranslationModel(HasSettings, TakesCheckpoints, FusedLayer):
+    """The base of the classes that take PaddleNLP's ten model arguments."""
+
+    def __init__(
+        self,
+        src_vocab_size: int,
+        trg_vocab_size: int,
+        max_length: int,
+        num_encoder_layers: int,
+        num_decoder_layers: int,
+        n_head: int,
+        d_model: int,
+        d_inner_hid: int,
+        dropout: float,
+        weight_sharing: bool,
+        bos_id: int,
+        eos_id: int,
+        pad_id: int | None = None,
+        **transformer_options: Any,
+    ) -> None:
+        super().__init__()
+        for name, size in [
+            ("src_vocab_size", src_vocab_size),
+            ("trg_vocab_size", trg_vocab_size),
+            ("max_length", max_length),
+            ("num_encoder_layers", num_encoder_layers),
+            ("num_decoder_layers", num_decoder_layers),
+            ("n_head", n_head),
+            ("d_model", d_model),
+            ("d_inner_hid", d_inner_hid),
+        ]:
+            _checks.integer(name, size, 1)
+        _checks.divisor("n_head", n_head, "d_model", d_model)
+        if weight_sharing and src_vocab_size != trg_vocab_size:
+            raise ValueError(
+                f"the vocabulary sizes are {src_vocab_size} and {trg_vocab_size}; with "
+                "weight_sharing they must be equal"
+            )
+        highest = min(src_vocab_size, trg_vocab_size) - 1
+        self._fix(
+            bos_id=_checks.integer("bos_id", bos_id, 0, trg_vocab_size - 1),
+            eos_id=_checks.integer("eos_id", eos_id, 0, trg_vocab_size - 1),
+            pad_id=_checks.integer("pad_id", bos_id if pad_id is None else pad_id, 0, highest),
+            trg_vocab_size=trg_vocab_size,
+            max_length=max_length,
+            num_decoder_layers=num_decoder_layers,
+            n_head=n_head,
+            d_model=d_model,
+            emb_dim=d_model,
+            weight_sharing=bool(weight_sharing),
+            activation=transformer_options.get("activation", "relu"),
+            normalize_before=transformer_options.get("normalize_before", True),
+        )
+        self.dropout = dropout
+
+        self.src_word_embedding = WordEmbedding(src_vocab_size, d_model, self.pad_id)
+        self.src_pos_embedding = PositionalEmbedding(max_length, d_model)
+        if weight_sharing:
+            self.trg_word_embedding = self.src_word_embedding
+            self.trg_pos_embedding = self.src_pos_embedding
+        else:
+            self.trg_word_embedding = WordEmbedding(trg_vocab_size, d_model, self.pad_id)
+            self.trg_pos_embedding = PositionalEmbedding(max_length, d_model)
+        self.transformer = nn.Transformer(
+            d_model,
+            n_head,
+            num_encoder_layers,
+            num_decoder_layers,
+            d_inner_hid,
+            dropout,
+            **{"normalize_before": True, **transformer_options},
+        )
+        # paddle.nn.Transformer always ends its stacks with a norm; PaddleNLP's only if pre-norm.
+        if not self.transformer.encoder.layers[0].normalize_before:
+            self.transformer.encoder.norm = self.transformer.decoder.norm = None
+        if not weight_sharing:
+            self.linear = nn.Linear(d_model, trg_vocab_size, bias_attr=False)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "linear" and name not in vars(self).get("_sub_layers", [name]):
+            return TiedProjection(self.trg_word_embedding.word_embedding)
+        return super().__getattr__(name)
+
+    def _records(self) -> list[Record]:
+        # The op stands in for these too, where a class has them.
+        for name, part in self._sub_layers.items():
+            if name in ("decoder", "decoding") and isinstance(part, FusedLayer):
+                require_plain(name, part, type(part))
+        refuse_hooks("transformer", stacks := self.transformer)
+        encoder = describe_stack(stacks.encoder, nn.TransformerEncoder, "transformer.encoder.")
+        decoder = describe_stack(stacks.decoder, nn.TransformerDecoder, "transformer.decoder.")
+        width = decoder[0][1]["width"]
+        tables: dict[int, Matrix] = {}  # by parameter, so that a shared one is packed once
+        embeddings = {}
+        for side in ("trg", "src"):
+            names = f"{side}_word_embedding", f"{side}_pos_embedding"
+            words, positions = (getattr(self, name) for name in names)
+            require_wrapper(names[0], words, WordEmbedding, width)
+            require_wrapper(names[1], positions, PositionalEmbedding, width)
+            words, positions = words.word_embedding, positions.pos_encoder
+            table = word_table(f"{names[0]}.word_embedding", words, width)
+            table = tables.setdefault(id(words._parameters["weight"]), table)
+            embeddings[side] = describe_embedding(
+                table, words, f"{names[1]}.pos_encoder", positions
+            )
+        head = describe_head(self.linear, next(iter(tables.values())))
+        return [*encoder, embeddings["src"], *decoder, embeddings["trg"], head]
+
+    def _decode(self, search: Search, src_word: Tensor, trg_word: Tensor | None = None) -> Decoded:
+        inputs = {"source": require_tensor("src_word", src_word)}
+        return search.run(*self._model(), inputs, trg_word, pad_id=self.pad_id)
+
+    def load(
+        self, init_from_params: Path | None = None, state_dict: Mapping[str, Any] | None = None
+    ) -> None:
+        """Loads a TransformerModel's .pdparams file, or its state dict, which is left unchanged.
+
+        It sets every parameter or, if the checkpoint does not fit, none.
+        """
+        self._load(init_from_params, state_dict)
+
+    def export_params(self, init_from_params: Path, place: Any) -> None:
+        """`load` for `paddle.enable_static`: writes the values into the global scope.
+
+        Call it after the program has been built and the start-up program has run.
+        """
+        self._load(init_from_params, None, place)
+
+    def _fill(self, arrays: Mapping[str, np.ndarray], place: Any) -> None:
+        self._weights.fill(arrays, place)

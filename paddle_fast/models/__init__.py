@@ -1,1 +1,0 @@
-"""Private: one file per family turns a checkpoint into a description and weights."""

@@ -1,1 +1,0 @@
-"""Private: builds, loads and calls the custom ops."""

@@ -1,0 +1,1 @@
+"""Private: tokenizers and chat templates."""

@@ -1,0 +1,89 @@
+"""The files that lie beside a tokenizer's vocabulary: its settings, and its added tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..base._config import Config
+from ._chat import SETTINGS, ChatTemplate, read_chat_template
+
+Added = dict[str, Any]  # an entry of a tokenizer.json's added_tokens
+
+
+def added_token(token: str | Mapping[str, Any], special: bool = True, **flags: bool) -> Added:
+    given: Mapping[str, Any] = {"content": token, **flags} if isinstance(token, str) else token
+    special = special or given.get("special", False)
+    usual = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": not special}
+    kept = {key: given.get(key, value) for key, value in usual.items()}
+    return {"content": given["content"], **kept, "special": special}
+
+
+def _values(path: Path) -> dict[str, Any]:
+    return Config(path).values if path.exists() else {}
+
+
+class TokenizerSettings(Config):
+    """tokenizer_config.json. One without added_tokens_decoder leaves its tokens to older files."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / SETTINGS
+        self.values = _values(self.path)
+        self._is_old = "added_tokens_decoder" not in self.values
+        if self._is_old:
+            self.values |= _values(folder / "special_tokens_map.json")
+        if isinstance(self.values.get("extra_special_tokens"), dict):
+            self.values |= self.values.pop("extra_special_tokens")
+
+    def _named(self) -> dict[str, Any]:
+        return {
+            key: token
+            for key, token in self.values.items()
+            if key.endswith("_token") and token and isinstance(token, str | dict)
+        }
+
+    def names(self) -> dict[str, str]:
+        """bos_token and its like, as they are spelt."""
+        return {key: added_token(token)["content"] for key, token in self._named().items()}
+
+    def added(
+        self, stored: Iterable[Added], more: Iterable[Added] = (), **flags: bool
+    ) -> list[Added]:
+        """In the order in which they get ids. `stored` are those of the tokenizer.json.
+
+        `more` are added if they are not among the rest. `flags` are for a token given by name.
+        """
+        extra = self.get("extra_special_tokens", None) or self.get("additional_special_tokens", [])
+        special = [added_token(token, **flags) for token in self._named().values()]
+        special += map(added_token, extra)
+        spelt = {token["content"] for token in special}
+        numbered = {int(i): token for i, token in self.get("added_tokens_decoder", {}).items()}
+        if self._is_old:
+            listed = _values(self.path.with_name("added_tokens.json"))
+            numbered = {i: added_token(word, word in spelt) for word, i in listed.items()}
+            numbered |= {token["id"]: token for token in stored}
+        named, tokens = set(self.names().values()), dict[str, Added]()
+        for _, token in sorted(numbered.items()):
+            tokens[token["content"]] = own = added_token(token, special=False)
+            own["special"] |= token["content"] in named
+        for token in [*special, *more]:
+            tokens.setdefault(token["content"], token)
+        return list(tokens.values())
+
+    def chat(self) -> ChatTemplate | None:
+        return read_chat_template(self, self.names())
+
+
+def number_tokens(vocabulary: dict[str, int] | list[Any], tokens: Iterable[Added]) -> list[Added]:
+    """A token keeps the vocabulary's id or takes the next free one, whatever id its file says.
+
+    A Unigram model's vocabulary is a list of pieces with their scores.
+    """
+    numbered, free = [], len(vocabulary)
+    if isinstance(vocabulary, list):
+        vocabulary = {piece: i for i, (piece, _) in enumerate(vocabulary)}
+    for token in tokens:
+        numbered.append({**token, "id": vocabulary.get(token["content"], free)})
+        free += token["content"] not in vocabulary
+    return numbered

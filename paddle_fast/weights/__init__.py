@@ -1,0 +1,1 @@
+"""Private: packs, quantises and splits weights, and notices when they change."""

@@ -1,0 +1,177 @@
+"""Turns stored tensors into the arrays that the core reads (docs/weights.md)."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ..engine._description import Array, Matrix, Weight
+
+PANEL = 64
+GROUP = 64  # Input rows that share an 8-bit column's scale.
+DTYPES = {
+    "float32": np.dtype(np.float32),
+    "float16": np.dtype(np.float16),
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+}
+STORED_DTYPES = {**DTYPES, "uint8": np.dtype(np.uint8)}
+PRECISIONS = ("auto", *DTYPES, "int8", "int8_dynamic")
+
+# Matrices are converted in pieces of about this many elements, which stay in the cache.
+_PIECE = 1 << 18
+
+
+class Slab:
+    """Hands out zeroed arrays from large mappings, which the kernel can back with huge pages.
+
+    A step reads every weight once, so with 4 KB pages it would miss the TLB on every page.
+    """
+
+    _SIZE = 256 << 20
+
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.uint8)
+
+    def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+        size = math.prod(shape) * dtype.itemsize
+        if size > self._free.size:
+            mapping = mmap.mmap(-1, max(size, self._SIZE), mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):  # A kernel without huge pages.
+                mapping.madvise(mmap.MADV_HUGEPAGE)
+            self._free = np.frombuffer(mapping, np.uint8)
+        taken, self._free = self._free[:size], self._free[-(-size // 64) * 64 :]
+        return taken.view(dtype).reshape(shape)
+
+
+def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
+    rows = max(1, _PIECE // array.shape[1])
+    return (array[first : first + rows] for first in range(0, len(array), rows))
+
+
+def _fits(parts: list[np.ndarray], dtype: np.dtype[Any]) -> bool:
+    def exact(piece: np.ndarray) -> bool:
+        return np.array_equal(piece.astype(dtype).astype(piece.dtype), piece)
+
+    with np.errstate(over="ignore"):
+        return all(part.dtype == dtype or all(map(exact, _pieces(part))) for part in parts)
+
+
+def _storage(parts: list[np.ndarray], precision: str) -> np.dtype[Any]:
+    if precision in DTYPES:
+        return DTYPES[precision]
+    if precision == "auto":
+        exact = (name for name in ("bfloat16", "float16") if _fits(parts, DTYPES[name]))
+        return DTYPES[next(exact, "float32")]
+    # Tensor cores round the activations to the weights' type, and float16 keeps three bits more.
+    # Before compute capability 8.0 they have no bfloat16 at all.
+    in_range = all(np.abs(piece).max() <= 65504 for part in parts for piece in _pieces(part))
+    return DTYPES["float16" if in_range else "bfloat16"]
+
+
+def _round_into(panel: np.ndarray, columns: slice, values: np.ndarray) -> None:
+    with np.errstate(over="raise"):
+        panel[:, columns] = values.astype(panel.dtype)
+
+
+def _quantise_into(panel: np.ndarray, columns: slice, values: np.ndarray) -> None:
+    """`panel` is an 8-bit matrix's blocks, and `values` is [inputs, columns]."""
+    inputs, width = values.shape
+    groups = np.zeros((width, len(panel), GROUP), np.float32)
+    with np.errstate(over="raise", invalid="ignore"):  # A NaN lives on in its scale.
+        groups.reshape(width, -1)[:, :inputs] = values.T
+        # Rounded to bfloat16, a scale is at most 1/256 smaller, so no value passes 127.5.
+        largest = np.maximum(np.abs(groups).max(axis=2), 1e-30)
+        scales = (largest / 127).astype(DTYPES["bfloat16"])
+        groups /= scales.astype(np.float32)[:, :, None]
+        pairs = np.rint(groups, out=groups).astype(np.int8).view(np.uint16)
+    words = panel.view(np.uint16).reshape(len(panel), GROUP // 2 + 1, PANEL)
+    words[:, :-1, columns] = pairs.transpose(1, 2, 0)
+    words[:, -1, columns] = scales.view(np.uint16).T
+
+
+def _pack_matrix(weight: Matrix, parts: list[np.ndarray], precision: str, slab: Slab) -> np.ndarray:
+    widths = weight.outputs if weight.aligned else [sum(weight.outputs)]
+    panels = sum(-(-width // PANEL) for width in widths)
+    if precision == "int8":
+        shape = (panels, -(-weight.inputs // GROUP), (GROUP + 2) * PANEL)
+        packed, write = slab.take(shape, STORED_DTYPES["uint8"]), _quantise_into
+    else:
+        shape = (panels, weight.inputs, PANEL)
+        packed, write = slab.take(shape, _storage(parts, precision)), _round_into
+    column = 0
+    for name, part in zip(weight.names, parts, strict=True):
+        rest = part.T if weight.transposed else part
+        column += -column % PANEL if weight.aligned else 0
+        while rest.shape[1]:
+            panel, first = divmod(column, PANEL)
+            width = min(PANEL - first, rest.shape[1])
+            try:
+                write(packed[panel], slice(first, first + width), rest[:, :width])
+            except FloatingPointError:
+                kind = precision if precision == "int8" else packed.dtype
+                raise ValueError(
+                    f"{name} holds {np.abs(part).max()}, which is too large for {kind}; "
+                    "choose another precision"
+                ) from None
+            rest, column = rest[:, width:], column + width
+    return packed
+
+
+def _read(weight: Weight, tensors: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    parts = [tensors[name] for name in weight.names]
+    for name, shape, part in zip(weight.names, weight.shapes, parts, strict=True):
+        if part.shape != shape:
+            raise ValueError(
+                f"the weight {name} has the shape {list(part.shape)}; the model's settings need "
+                f"{list(shape)}"
+            )
+        if part.dtype not in (*DTYPES.values(), np.float64):
+            raise ValueError(f"the weight {name} is {part.dtype}; it must be a float type")
+    return parts
+
+
+def _make_array(weight: Array, parts: list[np.ndarray]) -> np.ndarray:
+    made = weight.make(*parts) if weight.make else np.concatenate(parts)
+    return np.ascontiguousarray(made, np.float32)
+
+
+def pack(
+    weights: Iterable[Weight],
+    tensors: Mapping[str, np.ndarray],
+    precision: str | Callable[[Weight], str],
+) -> Iterator[np.ndarray]:
+    """Each weight's array, one at a time.
+
+    `precision` is a dtype's name or "int8"; "auto", for the narrowest dtype that loses no bit of
+    a matrix; or "16-bit", for float16 unless a value is too large for it. A function gives
+    each matrix its own.
+    """
+    slab = Slab()
+    for weight in weights:
+        if isinstance(weight, Matrix):
+            own = precision if isinstance(precision, str) else precision(weight)
+            yield _pack_matrix(weight, _read(weight, tensors), own, slab)
+        else:
+            yield _make_array(weight, _read(weight, tensors))
+
+
+def check_names(
+    stored: Collection[str], needed: Collection[str], spare: Collection[str] = ()
+) -> None:
+    """A checkpoint holds what is needed, and otherwise only what is known to be `spare`."""
+    missing = sorted(set(needed) - set(stored))
+    stray = sorted(set(stored) - set(needed) - set(spare))
+    for names, fault in [(missing, "lacks"), (stray, "has no use for")]:
+        if names:
+            subject = "the checkpoint" if fault == "lacks" else "the model"
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            raise ValueError(
+                f"{subject} {fault} the weights {', '.join(names[:3])}{more}; the checkpoint and "
+                "the model's settings must match"
+            )
