@@ -3,11 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := paddle_fast/engine/native
 CXX_SOURCES = $(shell find benchmarks custom_ops tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
-LAYER_TESTS = $(addprefix tests/test_, decoder_layers.py faster_decoder.py packed_copies.py \
-	swap.py swap_fallback.py swap_gradients.py layer_settings.py layer_checkpoints.py \
-	faster_transformer.py ft_folder.py ft_layers.py ft_graphs.py static_graphs.py export.py \
-	export_files.py empty_results.py)
-DEVICE_TESTS = tests/device tests/test_models_on_cuda.py
+LAYER_TESTS = tests/layers tests/weights/test_packed_copies.py tests/engine/test_empty_results.py \
+	tests/generation/test_export.py tests/generation/test_export_files.py \
+	--ignore tests/layers/fastertransformer/test_from_model.py
 
 .PHONY: core demo test test-arm test-stress test-cuda-emulated test-gpu sanitize-gpu check-cuda lint format \
 	test-device test-sanitizers test-hosts bench bench-gpu quality
@@ -34,16 +32,16 @@ demo: core
 	$(BIN)/paddle-fast translate google-t5/t5-small --input samples/sentences.en --beam-size 4 --speed
 
 test: .venv/.extra-test core
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --ignore tests/test_sanitizers.py \
-		--ignore tests/test_hosts.py
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --ignore tests/project/test_sanitizers.py \
+		--ignore tests/engine/test_hosts.py
 
 # Apart, because it builds the core twice more.
 test-sanitizers: .venv/.extra-test core
-	$(BIN)/pytest -q --numprocesses 2 tests/test_sanitizers.py
+	$(BIN)/pytest -q --numprocesses 2 tests/project/test_sanitizers.py
 
 # Apart, because it needs user namespaces and Debian's iproute2.
 test-hosts: .venv/.extra-test core
-	$(BIN)/pytest -q --numprocesses 2 tests/test_hosts.py $(ARGS)
+	$(BIN)/pytest -q --numprocesses 2 tests/engine/test_hosts.py $(ARGS)
 
 test-stress: .venv/.extra-test core
 	$(BIN)/pytest -q -m stress $(ARGS)
@@ -52,10 +50,10 @@ test-cuda-emulated: .venv/.extra-test core
 	$(BIN)/pytest -q tests/core tests/cuda --backend emulated
 
 # Paddle on the emulator's devices. ALL=1 adds the layer tests that are slow there.
-QUICK_LAYER_TESTS = $(addprefix tests/test_, decoder_layers.py swap.py swap_gradients.py \
-	ft_graphs.py empty_results.py)
+QUICK_LAYER_TESTS = tests/engine/test_empty_results.py $(addprefix tests/layers/, test_swap.py \
+	test_swap_gradients.py paddlenlp/test_decoder_layers.py fastertransformer/test_graphs.py)
 test-device: .venv/.extra-test core
-	$(BIN)/pytest -q --numprocesses 2 $(DEVICE_TESTS) $(if $(ALL),$(LAYER_TESTS),$(QUICK_LAYER_TESTS)) \
+	$(BIN)/pytest -q --numprocesses 2 tests/device $(if $(ALL),$(LAYER_TESTS),$(QUICK_LAYER_TESTS)) \
 		--backend plugin $(ARGS)
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
@@ -71,7 +69,7 @@ test-gpu:
 	$(GPU_PYTHON) -m pytest -q tests/core --backend gpu
 	@if $(GPU_PYTHON) -c '$(PADDLE_HAS_GPU)' 2>/dev/null; then \
 		PADDLE_FAST_CUDA=1 $(GPU_PYTHON) -m custom_ops.build $(NATIVE) && \
-		$(GPU_PYTHON) -m pytest -q $(LAYER_TESTS) $(DEVICE_TESTS); \
+		$(GPU_PYTHON) -m pytest -q $(LAYER_TESTS) tests/device; \
 	else echo 'Paddle with CUDA is not installed, so the layer and export tests were not run.'; fi
 
 sanitize-gpu:

@@ -1,8 +1,8 @@
 # The layer and export tests on Paddle 2.6.2, with PaddleNLP's plain-Paddle classes as a reference.
 # The GPU build of Paddle runs them on the CPU where there is no GPU. It needs Python 3.10 to 3.12.
 # Where there is nvcc, the core and the ops are built with CUDA.
-PADDLE2_TESTS = $(LAYER_TESTS) $(addprefix tests/test_, load.py samples.py against_paddlenlp.py \
-	paddlenlp_samples.py gpu_build.py nvidia_wheels.py doctor_trials.py)
+PADDLE2_TESTS = $(LAYER_TESTS) tests/project/test_samples.py tests/cli/test_doctor_trials.py \
+	$(addprefix tests/engine/test_, stress.py gpu_build.py nvidia_wheels.py)
 
 # The gpu extra adds cuDNN and cuBLAS, 1.8 GB that only a machine with a GPU can use.
 PADDLE2 = $(if $(shell command -v nvidia-smi),--editable '.[gpu]',paddlepaddle-gpu==2.6.2)
@@ -20,6 +20,7 @@ test-paddle2: .venv-paddle2/.installed $(if $(CUDA_MAJOR),build/cublas)
 	.venv-paddle2/bin/python -c 'import zlib, paddlenlp'
 	.venv-paddle2/bin/pytest -q --disable-warnings $(PADDLE2_TESTS) $(ARGS)
 
-test-paddle2-quick: PADDLE2_TESTS = $(addprefix tests/test_, gpu_build.py nvidia_wheels.py \
-	empty_results.py decoder_layers.py swap.py export.py against_paddlenlp.py)
+test-paddle2-quick: PADDLE2_TESTS = tests/generation/test_export.py tests/layers/test_swap.py \
+	$(addprefix tests/engine/test_, gpu_build.py nvidia_wheels.py empty_results.py) \
+	$(addprefix tests/layers/paddlenlp/test_, decoder_layers.py against_paddlenlp.py)
 test-paddle2-quick: test-paddle2

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.launcher import COMMAND, launch
+from tests.support.launcher import COMMAND, launch
 
 from .common import print_table, processor, sample_lines
 

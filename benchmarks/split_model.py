@@ -16,7 +16,7 @@ import paddle.distributed as dist
 
 import paddle_fast as pf
 from paddle_fast.engine import _library, _ranks
-from tests.launcher import launch
+from tests.support.launcher import launch
 
 from .common import guess_tokens, megabytes, print_table, processor
 

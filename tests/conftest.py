@@ -1,7 +1,7 @@
 import pytest
 
-from tests import tiny
 from tests.device import plugin
+from tests.support import tiny
 
 
 def pytest_addoption(parser):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from paddle_fast.weights._packing import DTYPES
-from tests import reference
+from tests.support import reference
 
 LAYOUTS = {
     "bhtd": lambda c: c,

@@ -5,8 +5,8 @@ import pytest
 
 from paddle_fast.engine._description import serialise
 from paddle_fast.engine._records import number_inputs, record
-from tests import reference
 from tests.core import models, varied
+from tests.support import reference
 
 STATE = reference.random_state(0, vocabulary=5, width=24, inner=50, layers=2)
 EXACT = reference.Transformer(STATE, 3)

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from paddle_fast.formats._pdparams import read_pdparams
-from tests import reference, tiny
 from tests.core import models
 from tests.core.driver import POISON
+from tests.support import reference, tiny
 
 STATE = read_pdparams(tiny.CHECKPOINT)
 REFERENCE = reference.Transformer(STATE, 4)

@@ -1,12 +1,12 @@
-"""Damaged calls, and calls that meet. tests/test_sanitizers.py runs these again, instrumented."""
+"""Damaged calls, and calls that meet. `make test-sanitizers` runs these again, instrumented."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from tests import reference
 from tests.core import fuzz, models
+from tests.support import reference
 
 
 @pytest.mark.parametrize(

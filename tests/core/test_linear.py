@@ -5,7 +5,7 @@ import pytest
 
 from paddle_fast.engine import _description
 from paddle_fast.weights._packing import DTYPES, pack
-from tests import reference
+from tests.support import reference
 
 INT8 = ["int8", "int8_dynamic"]
 

@@ -9,7 +9,7 @@ from paddle_fast.generation import _passes
 from tests.core import models
 
 pytest.importorskip("transformers")
-from tests import decoders
+from tests.support import decoders
 
 
 class Loop:

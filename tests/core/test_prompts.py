@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from paddle_fast.engine._records import record
-from tests import reference
 from tests.core import models, varied
+from tests.support import reference
 
 PROMPTS = [[4], [9, 2, 2, 17, 5, 11, 3, 8, 20, 6, 1], [7, 13]]
 FIELDS = {"rule": "v1", "fill_id": 0, "pad_id": 0, "max_new_tokens": 5}

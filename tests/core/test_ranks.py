@@ -5,10 +5,10 @@ import pytest
 
 from paddle_fast.engine import _core
 from paddle_fast.weights._split import Split
-from tests import reference
 from tests.core import models, varied
 from tests.core.ranks import Rank, on_every_rank
 from tests.core.test_prompts import FIELDS, PROMPTS, gains, greedy, padded
+from tests.support import reference
 
 TOKENS = np.random.default_rng(0).integers(0, varied.VOCABULARY, (3, 9))
 SAMPLES = np.array([[0] * 9, [0] * 4 + [1] * 5, [0] * 7 + [1] * 2])

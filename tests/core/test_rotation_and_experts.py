@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests import reference
 from tests.core.test_linear import stored, with_margin
+from tests.support import reference
 
 
 @pytest.mark.parametrize("normed", [False, True])

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tests import reference, tiny
 from tests.core import models
 from tests.core.test_generation import REFERENCE, STATE
+from tests.support import reference, tiny
 
 OWN = {
     "max_new_tokens": [4, 9, 7],

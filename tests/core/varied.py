@@ -3,8 +3,8 @@
 import numpy as np
 
 from paddle_fast.engine import _description as d
-from tests import reference
 from tests.core import models
+from tests.support import reference
 
 VOCABULARY, WIDTH, HEADS, SIZE, INNER, WINDOW = 23, 20, 4, 6, 30, 5
 FREQUENCIES = (100.0 ** -np.linspace(0, 1, SIZE // 2)).astype(np.float32)

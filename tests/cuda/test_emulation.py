@@ -5,10 +5,10 @@ import ctypes
 import numpy as np
 import pytest
 
-from tests import reference
 from tests.core import models
 from tests.core.test_linear import check_linear
 from tests.cuda import libraries
+from tests.support import reference
 
 
 @pytest.fixture

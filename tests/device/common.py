@@ -3,7 +3,7 @@
 import paddle
 
 from paddle_fast.base._devices import find_place, name_of, place_of
-from tests import tiny
+from tests.support import tiny
 
 # An op that falls back to the CPU writes a copy, so on the plug-in some writes never happen.
 ON_PLUGIN = paddle.get_device().startswith("emulated")

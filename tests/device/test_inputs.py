@@ -6,13 +6,13 @@ import pytest
 from paddle.static import InputSpec
 
 import paddle_fast as pf
-from tests import stacks, tiny
-from tests import test_decoder_layers as steps
 from tests.device.common import BEAM, GREEDY, SOURCES, best, device_of, on
-from tests.ft_reference import T5
-from tests.test_faster_decoder import loaded
-from tests.test_faster_transformer import OwnEncoder, faster_transformer, generator
-from tests.test_static_graphs import predictor_of
+from tests.layers.paddlenlp import test_decoder_layers as steps
+from tests.layers.paddlenlp.test_faster_decoder import loaded
+from tests.layers.paddlenlp.test_faster_transformer import OwnEncoder, faster_transformer, generator
+from tests.layers.test_static_graphs import predictor_of
+from tests.support import stacks, tiny
+from tests.support.ft_reference import T5
 
 
 class Sentences(paddle.io.Dataset):

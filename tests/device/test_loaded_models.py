@@ -13,9 +13,9 @@ from custom_ops import build
 from paddle_fast.base._tensors import dtype_name
 from paddle_fast.cli._main import main
 from paddle_fast.generation import _refill, _stream
-from tests import tiny
 from tests.device.common import BEAM, GREEDY, ROWS, SOURCES, best, device_of, on
-from tests.test_export import DEPLOYED, python
+from tests.generation.test_export import DEPLOYED, python
+from tests.support import tiny
 
 
 def test_the_default_is_16_bits_on_paddles_device(tiny_folder):
@@ -33,7 +33,7 @@ def test_a_stream_of_one_step_at_a_time(tiny_folder, monkeypatch):
 
 def test_chat_keeps_its_cache_from_turn_to_turn(tmp_path, capsys):
     transformers, torch = map(pytest.importorskip, ["transformers", "torch"])
-    from tests import text_folders as t
+    from tests.support import text_folders as t
 
     theirs = t.save_model(tmp_path, "llama")
     t.llama_pieces(tmp_path)

@@ -11,11 +11,11 @@ import pytest
 import paddle_fast as pf
 from paddle_fast.base._devices import as_current, find_place
 from paddle_fast.engine._calls import fingerprint, fusion_link
-from tests import stacks
 from tests.device.common import BEAM, GREEDY, ROWS, SOURCES, best, device_of, on
-from tests.test_faster_decoder import loaded
-from tests.test_faster_transformer import generator
-from tests.test_static_graphs import predictor_for, run_predictor
+from tests.layers.paddlenlp.test_faster_decoder import loaded
+from tests.layers.paddlenlp.test_faster_transformer import generator
+from tests.layers.test_static_graphs import predictor_for, run_predictor
+from tests.support import stacks
 
 
 def test_load(tiny_folder, second):

@@ -5,10 +5,10 @@ import paddle
 import pytest
 
 import paddle_fast as pf
-from tests import test_decoder_layers as steps
 from tests.device.common import GREEDY, ROWS, SOURCES, on
-from tests.ft_reference import T5
-from tests.test_faster_decoder import loaded
+from tests.layers.paddlenlp import test_decoder_layers as steps
+from tests.layers.paddlenlp.test_faster_decoder import loaded
+from tests.support.ft_reference import T5
 
 
 @pytest.mark.parametrize("half_weights", [False, True])

@@ -1,0 +1,191 @@
+import subprocess
+import sys
+
+import pytest
+
+import paddle_fast as pf
+from paddle_fast.cli import _flags
+from paddle_fast.cli._main import _parser, main
+from paddle_fast.generation import _decoding, _options, _refill
+from tests.support import tiny
+
+LINES = [tiny.text(row) for row in tiny.ROWS]
+BEAM = [tiny.text(row[0]) for row in tiny.CASES["beam"]["v1_beam4"]["hypotheses"]]
+
+
+def command(*arguments, text=""):
+    line = [sys.executable, "-m", "paddle_fast", *map(str, arguments)]
+    return subprocess.run(line, input=text, capture_output=True, encoding="utf-8")
+
+
+@pytest.fixture
+def translate(tiny_folder, tmp_path):
+    """Runs the command in this process, from bytes to the output file's lines."""
+
+    def run(data, *flags):
+        (tmp_path / "in").write_bytes(data)
+        files = ["--input", str(tmp_path / "in"), "--output", str(tmp_path / "out")]
+        main(["translate", str(tiny_folder), *files, *flags])
+        return (tmp_path / "out").read_text(encoding="utf-8").split("\n")[:-1]
+
+    return run
+
+
+def test_standard_streams_keep_order_and_blank_lines(tiny_folder):
+    done = command(
+        "translate", tiny_folder, text="\n".join(["", *LINES[:9], "  ", *LINES[9:], "\n"])
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout == "\n".join(["", *BEAM[:9], "", *BEAM[9:], "\n"])
+
+
+def test_t5_task_prefixes():
+    text = "The house is wonderful.\n"
+    assert (
+        command("translate", "google-t5/t5-small", text=text).stdout == "Das Haus ist wunderbar.\n"
+    )
+    french = command("translate", "google-t5/t5-small", "--to", "fr", text=text)
+    assert french.stdout == "La maison est merveilleuse.\n"
+
+
+def test_standard_output_by_name_is_not_replaced(tiny_folder, tmp_path):
+    (tmp_path / "log").write_text("old\n")
+    with (tmp_path / "log").open("a") as log:
+        line = [
+            sys.executable,
+            "-m",
+            "paddle_fast",
+            "translate",
+            tiny_folder,
+            "--output",
+            "/dev/stdout",
+        ]
+        subprocess.run(line, input=b"w7", stdout=log, check=True)
+    assert (tmp_path / "log").read_text() == "old\nw6\n"
+
+
+def test_flags_and_several_batches(translate, monkeypatch):
+    monkeypatch.setattr(_refill, "_BATCH_ROWS", 5)
+    found = translate("\n".join(LINES).encode(), "--beam-size", "1", "--threads", "1")
+    assert found == [tiny.text(ids) for ids in tiny.CASES["greedy"]["ids"]]
+
+
+@pytest.mark.parametrize("slice_ms", [0, 250])
+@pytest.mark.parametrize(("rows", "tokens"), [(4, 4096), (12, 4096), (20, 30), (1, 1)])
+def test_refilled_seats_give_each_line_its_own_answer(
+    translate, monkeypatch, rows, tokens, slice_ms
+):
+    monkeypatch.setattr(_refill, "_BATCH_ROWS", rows)
+    monkeypatch.setattr(_refill, "_BATCH_TOKENS", tokens)
+    monkeypatch.setattr(_decoding, "SLICE_MS", slice_ms)
+    expected = [
+        tiny.text(h) for row in tiny.CASES["beam"]["v1_beam4"]["hypotheses"] for h in row[:2]
+    ]
+    found = translate("\n".join(["", *LINES, *LINES]).encode(), "--n-best", "2")
+    assert found == ["", "", *expected, *expected]
+
+
+def test_seats_are_refilled_under_a_relative_limit(translate, tiny_folder, monkeypatch):
+    tiny.write_folder(tiny_folder, use_rel_len=True, max_out_len=2)
+    monkeypatch.setattr(_refill, "_BATCH_ROWS", 8)
+    expected = pf.load(tiny_folder).generate(LINES).texts
+    assert translate("\n".join(LINES).encode()) == [text for (text,) in expected]
+
+
+def test_finished_rows_are_replaced_while_others_run(translate, monkeypatch):
+    calls, advance = [], _decoding.Run.advance
+
+    def spy(run, slice_ms, **fields):
+        calls.append(fields["restart"] or [])
+        return advance(run, slice_ms, **fields)
+
+    monkeypatch.setattr(_refill, "_BATCH_ROWS", 16)
+    monkeypatch.setattr(_decoding.Run, "advance", spy)
+    assert translate("\n".join(LINES).encode()) == BEAM
+    assert sum(map(len, calls)) == len(LINES) - 4
+    assert min(len(restart) for restart in calls if restart) < 4
+
+
+def test_a_line_samples_with_the_seed_plus_its_number(translate, tiny_folder, monkeypatch):
+    monkeypatch.setattr(_refill, "_BATCH_ROWS", 6)
+    flags = ["--do-sample", "--temperature", "3", "--seed", "7", "--n-best", "2"]
+    found = translate("\n".join(LINES).encode(), *flags, "--prefix-ids", "9,10")
+    options = {"do_sample": True, "temperature": 3, "num_return_sequences": 2}
+    seeds = list(range(8, 8 + len(LINES)))
+    alone = pf.load(tiny_folder).generate(LINES, seed=seeds, prefix_ids=[9, 10], **options)
+    assert found == [text for row in alone.texts for text in row]
+    assert len(set(found)) > len(LINES)
+
+
+def test_every_option_has_a_flag():
+    flags = (
+        "--max-new-tokens 9 --min-new-tokens 2 --eos-token-id 1,2 --n-best 2 --num-beams 3 "
+        "--length-penalty -1 --early-stopping never --diversity-rate 0.5 --no-do-sample "
+        "--temperature 2 --top-k 0 --top-p 0.5 --repetition-penalty 2 --presence-penalty 1 "
+        "--no-repeat-ngram-size 2 --bad-words-ids 4,5 --bad-words-ids 6 --stop-words-ids 7 "
+        "--stop-strings a --stop-strings b --seed 0 --prefix-ids 3"
+    )
+    found = _flags.options(_parser().parse_args(["translate", "model", *flags.split()]))
+    assert set(found) == {*_options.OPTIONS, "seed", "prefix_ids"}
+    assert (found["bad_words_ids"], found["stop_strings"]) == ([[4, 5], [6]], ["a", "b"])
+
+
+def test_a_stop_is_not_reported_as_cut_off(translate, capsys):
+    assert translate(LINES[0].encode(), "--beam-size", "1", "--stop-strings", "4 w3") == ["w54 w31"]
+    assert capsys.readouterr().err == ""
+
+
+def test_lines_that_reach_the_limit_are_reported(translate, capsys):
+    found = translate("\n".join(LINES[:3]).encode(), "--beam-size", "1", "--max-new-tokens", "2")
+    assert found == ["w54 w31", "w6", "w15 w4"]
+    assert "cut off line(s) 1, 3;" in capsys.readouterr().err
+
+
+def test_files_as_people_save_them(translate):
+    assert translate("\r\n".join(LINES).encode("utf-8-sig")) == BEAM
+    assert translate("\n".join(LINES).encode("utf-16"), "--encoding", "utf-16") == BEAM
+    assert translate(LINES[0].replace(" ", "\u2028", 1).replace(" ", "\f").encode()) == BEAM[:1]
+    assert translate(b"") == []
+
+
+@pytest.mark.parametrize(
+    ("data", "flags", "message"),
+    [
+        ("größe@@".encode("latin-1"), [], "--encoding"),
+        ("w7".encode("utf-16-le"), [], "--encoding"),
+        (b"w7\n" + b"w7 " * 70, [], "line 2 has 71 tokens"),
+        pytest.param(
+            b"w7\n\n" + b"w7 " * 40000, [], "line 3 has 40001 tokens; the limit", id="long"
+        ),
+        (b"w7", ["--to", "de"], "no task prefixes"),
+        (b"w7", ["--max-new-tokens", "99"], "positions for 65"),
+        (b"w7", ["--beam-size", "0"], "--num-beams: '0'"),
+        (b"w7", ["--top-p", "0.5"], "it needs do_sample=True"),
+        (b"w7", ["--bad-words-ids", "4,x"], "'x' is not a whole number"),
+        (b"w7", ["--precision", "int4"], "invalid choice"),
+        (b"w7", ["--input", "/no/such/file"], "/no/such/file"),
+        (b"w7", ["--output", "/no/such/file"], "cannot write /no/such/file"),
+    ],
+)
+def test_failure_is_one_line_and_keeps_the_old_output(
+    translate, tmp_path, capsys, data, flags, message
+):
+    (tmp_path / "out").write_text("good\n")
+    with pytest.raises(SystemExit) as stopped:
+        translate(data, *flags)
+    assert stopped.value.code != 0
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert (tmp_path / "out").read_text() == "good\n"
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_interrupt_keeps_the_old_output(translate, tmp_path, monkeypatch):
+    def interrupted(*arguments, **options):
+        raise KeyboardInterrupt
+
+    assert translate(b"w7") == ["w6"]
+    monkeypatch.setattr(_decoding.Run, "advance", interrupted)
+    with pytest.raises(SystemExit, match="130"):
+        translate(b"w8")
+    assert (tmp_path / "out").read_text() == "w6\n"

@@ -1,0 +1,62 @@
+"""Each family that `load` reads, on the CUDA back end, against transformers.
+
+The families' own tests hold the default precision to float32's bounds, which only the CPU meets.
+"""
+
+import numpy as np
+import pytest
+
+import paddle_fast as pf
+
+pytest.importorskip("transformers")
+
+import torch
+
+from tests.families import test_bart_and_marian, test_t5, test_t5_kin
+from tests.support import decoders
+from tests.support.hugging_face import assert_same_generation, teacher_forced
+
+# The long one goes to cuBLAS.
+SOURCES = [[5, 9, 3, 2], [2], [7, 7, *range(3, 30), 2]]
+EXPERTS = {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1, "num_decoder_layers": 2}
+FAMILIES = ["t5", "mt5", "switch", "bart", "marian", *decoders.FAMILIES]
+
+
+def saved(family, folder):
+    if family in decoders.FAMILIES:
+        return decoders.save(family, folder)
+    if family in test_bart_and_marian.CLASSES:
+        return test_bart_and_marian.saved_model(folder, family)
+    settings = {
+        "t5": {},
+        "mt5": {"own_head": True, "family": "MT5"},
+        "switch": EXPERTS | test_t5_kin.SWITCH,
+    }
+    return test_t5.saved_model(folder, **settings[family])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_float32_gives_the_same_ids(family, tmp_path):
+    theirs, ours = saved(family, tmp_path), pf.load(tmp_path, "float32")
+    for beams in (1, 3):
+        assert_same_generation(ours, theirs, SOURCES, num_beams=beams, max_new_tokens=10)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_default_precision_errs_about_as_little_as_transformers_in_float16(family, tmp_path):
+    theirs, target = saved(family, tmp_path), [*range(4, 24)]
+    expected, halved = (
+        teacher_forced(theirs.to(dtype), SOURCES[2], target)[range(len(target)), target]
+        for dtype in (torch.float32, torch.float16)
+    )
+    found = pf.load(tmp_path).score([SOURCES[2]], [target])[0]
+    assert np.abs(found - expected).mean() < 3 * np.abs(halved - expected).mean()
+
+
+@pytest.mark.parametrize("family", decoders.FAMILIES)
+def test_own_loop(family, tmp_path):
+    ids = decoders.tokens(2, 22)
+    expected, ours = decoders.logits(saved(family, tmp_path), ids), pf.load(tmp_path, "float32")
+    ours.setup_caches(2, max_seq_len=22)
+    for places in np.split(np.arange(22), [20, 21]):
+        decoders.assert_close(ours(ids[:, places], input_pos=places), expected[:, places])

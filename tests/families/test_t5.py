@@ -1,0 +1,173 @@
+"""T5 against transformers: random models for the switches, and two trained ones."""
+
+import json
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from transformers.models.t5.modeling_t5 import T5Attention
+
+import paddle_fast as pf
+from paddle_fast.families._t5 import buckets_by_distance
+from tests.support import ROOT
+from tests.support.hugging_face import assert_same_generation, teacher_forced
+
+SOURCES = [[5, 9, 3, 1], [1], [7] * 3 + [0] + list(range(2, 30)) * 5]
+SENTENCES = (ROOT / "samples" / "sentences.en").read_text().splitlines()
+
+
+def saved_model(folder, own_head=False, dtype=torch.float32, family="T5", **settings):
+    torch.manual_seed(0)
+    sizes = {
+        "vocab_size": 37,
+        "d_model": 50,
+        "d_kv": 6,
+        "d_ff": 70,
+        "num_heads": 3,
+        "num_layers": 2,
+    }
+    config = getattr(transformers, f"{family}Config")(
+        **{**sizes, "decoder_start_token_id": 0, **settings}
+    )
+    model = getattr(transformers, f"{family}ForConditionalGeneration")(config).eval()
+    if own_head:
+        model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.shared.weight))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(float("layer_norm" in name), 0.3)
+    model.to(dtype).save_pretrained(folder, max_shard_size="100KB")
+    return model.float()
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("t5")
+    theirs = saved_model(folder, own_head=True, tie_word_embeddings=False, vocab_size=31)
+    return pf.load(folder), theirs
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"own_head": True, "tie_word_embeddings": False, "feed_forward_proj": "gated-gelu"},
+        {
+            "feed_forward_proj": "gelu",
+            "num_layers": 3,
+            "num_decoder_layers": 1,
+            "layer_norm_epsilon": 0.1,
+        },
+        {"feed_forward_proj": "gated-silu", "d_kv": 80, "dtype": torch.bfloat16},
+        {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 20},
+        {"dtype": torch.float16},
+    ],
+    ids=str,
+)
+def test_model_switches_past_the_last_bucket(tmp_path, settings):
+    theirs = saved_model(tmp_path, **settings)
+    lengths = {"min_new_tokens": 200, "max_new_tokens": 200}
+    ours = pf.load(tmp_path)
+    assert_same_generation(ours, theirs, SOURCES[2:], **lengths)
+    # Sampled, since a random model's greedy output soon repeats one token.
+    drawn = ours.generate(SOURCES[2], do_sample=True, seed=0, eos_token_id=[], **lengths)
+    ((made,),) = drawn.sequences
+    expected = teacher_forced(theirs, SOURCES[2], made)[range(200), made]
+    errors = np.abs(drawn.log_probabilities[0][0] - expected)
+    assert errors.max() < 3e-3
+    assert np.median(errors) < 3e-5  # This tells the exact GELU from its tanh form.
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"min_new_tokens": 6, "repetition_penalty": 1.5},
+        {"no_repeat_ngram_size": 2, "bad_words_ids": [[4], [7, 8], [1]]},
+        *({"num_beams": 4, "length_penalty": p} for p in (-1.0, 0.0, 0.6, 2.0)),
+        *({"num_beams": 3, "early_stopping": e, "eos_token_id": [1, 8, 12]} for e in (True, False)),
+        {"num_beams": 3, "early_stopping": "never", "eos_token_id": [1, 8, 12]},
+        {"num_beams": 5, "min_new_tokens": 4, "repetition_penalty": 1.4, "no_repeat_ngram_size": 3},
+    ],
+    ids=str,
+)
+def test_options(pair, options):
+    returned = options.get("num_beams", 1)
+    assert_same_generation(
+        *pair, SOURCES, max_new_tokens=25, num_return_sequences=returned, **options
+    )
+
+
+def test_defaults_come_from_generation_config(tmp_path):
+    theirs = saved_model(tmp_path)
+    assert len(pf.load(tmp_path).generate([[5]], min_new_tokens=256).sequences[0][0]) == 256
+    theirs.generation_config.update(num_beams=3, max_length=9, min_length=5, length_penalty=2.0)
+    theirs.generation_config.save_pretrained(tmp_path)
+    assert_same_generation(pf.load(tmp_path), theirs, SOURCES)
+
+
+@pytest.mark.parametrize(("buckets", "reach"), [(32, 128), (8, 20), (64, 256), (32, 1024)])
+@pytest.mark.parametrize("both_ways", [True, False])
+def test_buckets(buckets, reach, both_ways):
+    distances = torch.arange(-2 * reach, 2 * reach + 1)
+    expected = T5Attention._relative_position_bucket(distances, both_ways, buckets, reach)
+    found = buckets_by_distance(buckets, reach, both_ways)
+    np.testing.assert_array_equal(np.pad(found, reach, "edge"), expected)
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
+def test_trained_model(name):
+    ours, theirs = pf.load(name), transformers.T5ForConditionalGeneration.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    texts = [f"translate English to German: {sentence}" for sentence in SENTENCES[:4]]
+    sources = tokenizer(texts).input_ids
+    for beams in (1, 4):
+        assert_same_generation(ours, theirs, sources, num_beams=beams, max_new_tokens=40)
+    result = ours.generate(texts)
+    assert result == ours.generate(sources)
+    best = [row[0] for row in result.sequences]
+    assert [row[0] for row in result.texts] == tokenizer.batch_decode(
+        best, skip_special_tokens=True
+    )
+    # The activations overflow float16, but only the weights are stored in it.
+    assert pf.load(name, "float16").generate(texts[0]).texts == result.texts[:1]
+
+
+def test_bad_checkpoints(tmp_path):
+    state = saved_model(tmp_path).state_dict()
+    path = tmp_path / "model.safetensors"
+    name = "encoder.block.1.layer.1.DenseReluDense.wi.weight"
+
+    def save(**changes):
+        tensors = {k: v.clone() for k, v in {**state, **changes}.items() if v is not None}
+        safetensors.torch.save_file(tensors, path)
+
+    for changes, precision, message in [
+        ({name: None}, "auto", f"lacks the weights {name}"),
+        ({"extra": torch.ones(1)}, "auto", "no use for the weights extra"),
+        ({name: state[name].T.contiguous()}, "auto", r"shape \[50, 70\]; .* need \[70, 50\]"),
+        ({name: state[name].int()}, "auto", "is int32; it must be a float type"),
+        ({name: state[name] * 1e6}, "float16", "too large for float16"),
+    ]:
+        save(**changes)
+        with pytest.raises(ValueError, match=message):
+            pf.load(tmp_path, precision)
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(ValueError, match="is damaged"):
+        pf.load(tmp_path)
+
+    save()
+    for file, change, message in [
+        ("generation_config.json", {"forced_eos_token_id": 37}, "forced_eos_token_id in .* is 37"),
+        (
+            "config.json",
+            {"feed_forward_proj": "gated-tanh"},
+            "feed_forward_proj in .* 'gated-tanh'",
+        ),
+        ("config.json", {"model_type": "bert"}, "model_type in .* is 'bert'"),
+    ]:
+        settings = json.loads((tmp_path / file).read_text())
+        (tmp_path / file).write_text(json.dumps({**settings, **change}))
+        with pytest.raises(ValueError, match=message):
+            pf.load(tmp_path)

@@ -1,0 +1,201 @@
+"""Exported folders: in a process without the package, and through `load`."""
+
+import hashlib
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_fast as pf
+from paddle_fast.cli._main import main
+from paddle_fast.engine import _library
+from paddle_fast.engine._compiler import find_compiler
+from tests.layers.test_static_graphs import predictor_of
+from tests.support import tiny
+from tests.support.ft_reference import T5
+
+BEAM = tiny.CASES["beam"]["v1_beam4"]["hypotheses"]
+LIBRARIES = ["paddle_fast_ops.so", "libpaddle_fast_core.so"]
+
+# Prints, for each way to run the graph, its outputs for each batch.
+DEPLOYED = """
+import json, pathlib, sys
+sys.modules["paddle_fast"] = None
+import numpy as np, paddle
+from paddle import inference
+from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
+
+folder, batches = pathlib.Path(sys.argv[1]), json.load(sys.stdin)
+load_op_meta_info_and_register_op(str(folder / "paddle_fast_ops.so"))
+layer = paddle.jit.load(str(folder / "model"))
+results = [[[t.tolist() for t in layer(*map(paddle.to_tensor, b.values()))] for b in batches]]
+(graph,) = (p for p in folder.glob("model.*") if p.suffix in (".json", ".pdmodel"))
+for optimise in (True, False):
+    config = inference.Config(str(graph), str(folder / "model.pdiparams"))
+    config.switch_ir_optim(optimise)
+    if paddle.get_device() == "gpu:0":
+        config.enable_use_gpu(64, 0)
+    elif paddle.get_device() != "cpu":
+        config.enable_custom_device("emulated", 0)
+    predictor = inference.create_predictor(config)
+    results.append([])
+    for batch in batches:
+        for name, values in batch.items():
+            predictor.get_input_handle(name).copy_from_cpu(np.array(values))
+        predictor.run()
+        outputs = map(predictor.get_output_handle, predictor.get_output_names())
+        results[-1].append([output.copy_to_cpu().tolist() for output in outputs])
+print(json.dumps(results))
+"""
+
+
+def python(code, *arguments, text=""):
+    line = [sys.executable, "-c", code, *map(str, arguments)]
+    done = subprocess.run(line, input=text, capture_output=True, text=True, cwd="/")
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.parametrize(
+    ("precision", "options"),
+    [
+        ("auto", {"num_return_sequences": 3, "no_repeat_ngram_size": 2}),
+        (
+            "bfloat16",
+            {"do_sample": True, "num_return_sequences": 2, "top_p": 0.9, "stop_strings": "4 w"},
+        ),
+        ("int8", {"num_beams": 2}),
+        ("int8_dynamic", {"num_beams": 3}),
+    ],
+)
+def test_moved_folder_runs_without_the_package(tiny_folder, tmp_path, precision, options):
+    model, rng = pf.load(tiny_folder, precision), np.random.default_rng(0)
+    pf.export(model, tmp_path / "first", **options)
+    folder = shutil.move(tmp_path / "first", tmp_path / "möved 模型")
+    batches, expected = [], []
+    for seed, shape in enumerate([(1, 3), (7, 19), (2, 1)]):
+        ids, mask = rng.integers(3, 60, shape), (rng.random(shape) < 0.7).astype(int)
+        mask[:, -1] = 1
+        seeds = {"seed": seed} if "do_sample" in options else {}
+        expected.append(model.generate(ids, mask, **seeds, **options))
+        assert pf.load(folder).generate(ids, mask, **seeds) == expected[-1]
+        batches.append({"input_ids": ids.tolist(), "attention_mask": mask.tolist()})
+        batches[-1] |= {name: [value] for name, value in seeds.items()}
+
+    results = json.loads(python(DEPLOYED, folder, text=json.dumps(batches)).stdout.splitlines()[-1])
+    assert len(results) == 3
+    for outputs in results:
+        for (ids, lengths, scores), eager in zip(outputs, expected, strict=True):
+            rows = zip(ids, lengths, strict=True)
+            assert [[h[:n] for h, n in zip(*row, strict=True)] for row in rows] == eager.sequences
+            assert scores == eager.scores
+
+
+def test_each_weight_is_stored_once(tiny_folder, tmp_path):
+    main(["export", str(tiny_folder), str(tmp_path / "out"), "--precision", "float32"])
+    state = paddle.load(str(tiny.CHECKPOINT), return_numpy=True)
+    once = sum(value.nbytes for name, value in state.items() if not name.startswith("src_word"))
+    sizes = {p.name: p.stat().st_size for p in (tmp_path / "out").iterdir() if p.suffix != ".so"}
+    assert once < sizes.pop("model.pdiparams") < 1.02 * once
+    assert sum(sizes.values()) < 0.15 * once
+
+
+def test_command_options_become_defaults_and_an_export_is_replaced(tiny_folder, tmp_path):
+    out, lines = tmp_path / "out", [tiny.text(row) for row in tiny.ROWS]
+    main(["export", str(tiny_folder), str(out), "--n-best", "4"])
+    model = pf.load(out)
+    assert model.generate(lines).texts == [list(map(tiny.text, row)) for row in BEAM]
+    main(["export", str(out), str(out), "--beam-size", "1", "--max-new-tokens", "2"])
+    assert pf.load(out).generate(lines).sequences == [[i[:2]] for i in tiny.CASES["greedy"]["ids"]]
+    assert model.generate(lines).sequences == BEAM
+
+
+@pytest.mark.parametrize(
+    "opening",
+    [
+        "main(['translate', folder])",
+        "paddle.jit.load(folder + '/model'); print(*pf.load(folder).generate('w7').texts[0])",
+    ],
+    ids=["translate", "graph"],
+)
+def test_library_in_the_folder_is_never_run(tiny_folder, tmp_path, monkeypatch, opening):
+    out, marker = tmp_path / "out", tmp_path / "marker"
+    pf.export(pf.load(tiny_folder), out)
+    source = f'#include <stdio.h>\nstatic FILE* planted = fopen("{marker}", "w");'
+    command = [*find_compiler(), "-shared", "-fPIC", "-xc++", "-", "-o", out / _library.OP_LIBRARY]
+    subprocess.run(command, input=source, text=True, check=True)
+    # Whoever supplies the folder can make its stamp agree.
+    digests = (hashlib.sha256((out / name).read_bytes()).hexdigest() for name in LIBRARIES)
+    stamp = (out / _library.STAMP).read_text().splitlines()
+    (out / _library.STAMP).write_text("\n".join([*stamp[:2], *digests][: len(stamp)]))
+    monkeypatch.setenv("CXX", "no-such-g++")  # The cache is filled, so none is needed.
+    code = "import sys, paddle, paddle_fast as pf; from paddle_fast.cli._main import main\n"
+    assert python(f"{code}folder = sys.argv[1]\n{opening}", out, text="w7").stdout == "w6\n"
+    assert not marker.exists()
+
+
+def test_named_library_serves_without_compiler_or_cache(tiny_folder, tmp_path, monkeypatch):
+    pf.export(pf.load(tiny_folder), tmp_path / "out")
+    monkeypatch.setenv("CXX", "no-such-g++")
+    monkeypatch.setenv("PADDLE_FAST_CACHE", str(tmp_path / "empty"))
+    code = "import sys, paddle_fast as pf; out = sys.argv[1]; pf.load_ops(out)\n"
+    code += "pf.export(pf.load(out), out); print(pf.load(out).generate('w7').texts)"
+    assert python(code, tmp_path / "out").stdout.endswith("[['w6']]\n")
+    manifest = json.loads((tmp_path / "out" / "paddle_fast.json").read_text())
+    assert manifest["format_version"] == 1
+    assert manifest["paddle_build"].startswith(paddle.__version__)
+
+
+def test_refused_export_writes_nothing(tiny_folder, tmp_path):
+    model, before = pf.load(tiny_folder), sorted(tiny_folder.iterdir())
+    with pytest.raises(FileExistsError, match="holds other files"):
+        pf.export(model, tiny_folder)
+    assert sorted(tiny_folder.iterdir()) == before
+    for options, message in [
+        ({"max_new_tokens": 99}, "positions for 65"),
+        ({"do_sample": True, "top_p": 2.0}, "top_p is 2"),
+        ({"do_sample": True, "seed": 1}, "seed belongs to one call"),
+        ({"max_new_tokens": [3, 4]}, "max_new_tokens differs by row"),
+        ({"beams": 2}, "use num_beams"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            pf.export(model, tmp_path / "out", **options)
+    with pytest.raises(TypeError, match=r"Save a layer with paddle\.jit\.save"):
+        pf.export(paddle.nn.Linear(2, 2), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_damaged_or_newer_folder_is_named(tiny_folder, tmp_path):
+    out = tmp_path / "out"
+    pf.export(pf.load(tiny_folder), out)
+    with pytest.raises(ValueError, match="was exported as 'auto'"):
+        pf.load(out, "float16")
+    for name, change, message in [
+        ("model.pdiparams", lambda data: data[:-1], "is cut short"),
+        ("model.pdiparams", lambda data: data + data, "belongs to another"),
+        ("paddle_fast.json", lambda data: data.replace(b'"rule"', b'"rules"'), "is damaged"),
+        ("paddle_fast.json", lambda data: data.replace(b'version": 1', b'version": 2'), "upgrade"),
+    ]:
+        good = (out / name).read_bytes()
+        (out / name).write_bytes(change(good))
+        with pytest.raises(ValueError, match=message):
+            pf.load(out)
+        (out / name).write_bytes(good)
+    assert pf.load(out).generate(tiny.ROWS).sequences == [row[:1] for row in BEAM]
+
+
+def test_predictor_keeps_subnormal_float16_weights(tmp_path, monkeypatch):
+    """Paddle Inference tells the processor to take subnormal numbers for zero."""
+    monkeypatch.setenv("PADDLE_FAST_THREADS", "1")
+    reference = T5(dtype=np.float16, tied=False)
+    for side in reference.weights.values():
+        side["words"][:] = side["words"].clip(-5e-5, 5e-5)
+    model = pf.load(reference.write_folder(tmp_path / "model"), "float16")
+    pf.export(model, tmp_path / "out", max_new_tokens=4)
+    ids = paddle.to_tensor([[5, 9, 3, 1]])
+    *_, scores = predictor_of(tmp_path / "out" / "model", False)(ids, paddle.ones_like(ids))
+    assert scores.tolist() == model.generate(ids, max_new_tokens=4).scores

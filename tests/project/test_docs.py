@@ -1,0 +1,57 @@
+"""Runs each page's examples in order, in one process and a scratch folder."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT, tiny
+from tests.support.launcher import COMMAND, LOOPBACK
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+# What a page takes to be the reader's own.
+GIVEN = {
+    "export.md": f"settings = {tiny.ARGUMENTS | {'max_out_len': 24}}",
+    "layers.md": """
+import paddle
+model = paddle.nn.Transformer(32, 4, 1, 1, 64)
+tgt, memory, tgt_mask, memory_mask = paddle.rand([2, 1, 32]), paddle.rand([2, 5, 32]), None, None
+""",
+}
+
+
+def examples(page):
+    return re.findall(r"^```(python|sh)\n(.*?)^```$", page.read_text("utf-8"), re.M | re.S)
+
+
+def as_python(language, code):
+    if language == "python":
+        return code
+    assert not re.search("--nnodes|--master|--ips", code), "fence several machines' lines as text"
+    # Continuous integration runs make, and test_install.py runs pip.
+    script = re.sub(r"(?m)^(make|pip install) .*", "", code)
+    return f"import subprocess; subprocess.run(['bash', '-ec', {script!r}], check=True)"
+
+
+@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
+def test_examples_run(page, tmp_path):
+    shutil.copytree(ROOT / "samples", tmp_path / "samples")
+    shutil.copyfile(tiny.CHECKPOINT, tmp_path / "transformer.pdparams")
+    parts = [GIVEN.get(page.name, ""), *(as_python(*example) for example in examples(page))]
+    (tmp_path / "examples.py").write_text("\n".join(parts), "utf-8")
+    settings = LOOPBACK | {"PATH": f"{COMMAND.parent}:{os.environ['PATH']}"}
+    done = subprocess.run(
+        [sys.executable, "examples.py"],
+        cwd=tmp_path,
+        env=os.environ | settings,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+    )
+    assert done.returncode == 0, done.stderr
+    for promised in re.findall(r"(?m)^print\(.*\)  # (.*)", "\n".join(parts)):
+        assert promised in done.stdout

@@ -1,0 +1,145 @@
+"""Small models with each kind of tokenizer file that transformers reads."""
+
+import functools
+import io
+import json
+import random
+
+import sentencepiece
+import tokenizers
+import transformers
+
+from tests.support import ROOT, decoders
+
+SENTENCES = (ROOT / "samples" / "sentences.en").read_text().splitlines()
+VOCABULARY = 520  # of the models; every tokenizer has fewer
+CHAT = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}"
+    "{% endfor %}assistant:"
+)
+_SIZES = {
+    "t5": {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2},
+    "bart": {"d_model": 8, "encoder_layers": 1, "decoder_layers": 1}
+    | {
+        f"{side}_{key}": 2
+        for side in ("encoder", "decoder")
+        for key in ("ffn_dim", "attention_heads")
+    },
+    "llama": {**decoders.SIZES, "num_hidden_layers": 1},
+}
+_SIZES |= {"gemma": _SIZES["llama"], "marian": _SIZES["bart"] | {"pad_token_id": 2}}
+
+
+def write(folder, **files):
+    """Each keyword is the stem of a JSON file."""
+    for stem, values in files.items():
+        (folder / f"{stem}.json").write_text(json.dumps(values))
+
+
+def save_model(folder, family):
+    start = {} if family in ("llama", "gemma") else {"decoder_start_token_id": 0}
+    sizes = {**_SIZES[family], **start, "vocab_size": VOCABULARY}
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    kind = transformers.AutoModelForSeq2SeqLM if start else transformers.AutoModelForCausalLM
+    model = decoders.randomise(kind.from_config(config))
+    model.save_pretrained(folder)
+    return model
+
+
+@functools.cache
+def trained_pieces(**settings):
+    file = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(SENTENCES), model_writer=file, minloglevel=2, **settings
+    )
+    return file.getvalue()
+
+
+def t5_pieces(folder):
+    ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+    (folder / "spiece.model").write_bytes(trained_pieces(vocab_size=80, **ids))
+
+
+def llama_pieces(folder, **settings):
+    bpe = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
+    (folder / "tokenizer.model").write_bytes(trained_pieces(vocab_size=380, **bpe, **settings))
+
+
+def gemma_pieces(folder):
+    ids = {"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3}
+    names = {"bos_piece": "<bos>", "eos_piece": "<eos>", "user_defined_symbols": "<mask>,<b>"}
+    llama_pieces(folder, add_dummy_prefix=False, **ids, **names)
+
+
+def marian_pieces(folder):
+    for side in ("source", "target"):
+        (folder / f"{side}.spm").write_bytes(trained_pieces(vocab_size=80))
+    model = sentencepiece.SentencePieceProcessor(model_proto=trained_pieces(vocab_size=80))
+    pieces = ["</s>", "<unk>", "<pad>", ">>de<<", *map(model.id_to_piece, range(3, 80))]
+    write(folder, vocab={piece: i for i, piece in enumerate(pieces)})
+
+
+def byte_level_files(folder):
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    tokenizer.train_from_iterator(SENTENCES, 330, 1, False, special_tokens=special)
+    tokenizer.save_model(str(folder))
+
+
+def word_pieces(folder):
+    tokenizer = tokenizers.BertWordPieceTokenizer()
+    tokenizer.train_from_iterator(SENTENCES, 200, 1, show_progress=False)
+    tokenizer.save_model(str(folder))
+
+
+def as_json(older_files, name, **parts):
+    """Leaves only a tokenizer.json, with `parts` in place of those that its class would build."""
+
+    def make(folder):
+        own = folder / "older"
+        own.mkdir()
+        older_files(own)
+        made = getattr(transformers, name).from_pretrained(own, add_bos_token=True)
+        write(folder, tokenizer={**json.loads(made.backend_tokenizer.to_str()), **parts})
+
+    return make
+
+
+_MARKS_SPACES = [
+    {"type": "Prepend", "prepend": "\u2581"},
+    {"type": "Replace", "pattern": {"String": " "}, "content": "\u2581"},
+]
+llama_2_json = as_json(
+    llama_pieces,
+    "LlamaTokenizer",
+    normalizer={"type": "Sequence", "normalizers": _MARKS_SPACES},
+    pre_tokenizer=None,
+)
+
+_PARTS = [
+    *" ".join(SENTENCES).split()[:30],
+    *[" "] * 20,
+    *["  ", "\n", "\n\n", "\t", "\r\n", "\xa0", "\u3000", "\u2581", "\u200b", "\ufffd", "\x00"],
+    *[
+        "é",
+        "e\u0301",
+        "Österreich",
+        "缓存",
+        "🌶",
+        "ﬁ",
+        "①",
+        "12345",
+        " .",
+        " ,",
+        " n't",
+        " ' ",
+        "'s",
+    ],
+    *["<s>", "</s>", "<unk>", "<pad>", "<mask>", "<bos>", "<eos>", "<extra_id_0>", "<extra_id_99>"],
+    *["<|im_end|>", "<|endoftext|>", "<b>", "<new>", "covid", ">>de<<", "<", "</", "s>"],
+]
+
+
+def generated_strings(count):
+    draw = random.Random(0)
+    return ["".join(draw.choices(_PARTS, k=draw.randrange(9))) for _ in range(count)]
