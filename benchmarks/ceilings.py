@@ -9,7 +9,7 @@ from pathlib import Path
 from custom_ops import build
 from paddle_fast.engine import _core
 from paddle_fast.engine._description import Linear
-from paddle_fast.families._locate import read_checkpoint
+from paddle_fast.families._registry import read_checkpoint
 
 # The benchmarks' models fit bfloat16.
 BYTES_PER_WEIGHT = {"float32": 4, "auto": 2, "int8": 66 / 64, "int8_dynamic": 66 / 64}

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from paddle_fast.engine import _core, _library
-from paddle_fast.families._locate import find_folder
+from paddle_fast.formats._locate import find_folder
 
 from .common import processor
 

@@ -10,7 +10,7 @@ import sacrebleu
 import tokenizers
 
 import paddle_fast as pf
-from paddle_fast.families._locate import find_folder
+from paddle_fast.formats._locate import find_folder
 
 from .common import LANGUAGE_MODEL, T5_PREFIX, TRANSLATOR, print_table, sample_lines
 from .engines import Contest, contest_parser, take_turns

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import paddle_fast as pf
-from paddle_fast.families._locate import find_folder
+from paddle_fast.formats._locate import find_folder
 
 from .ceilings import count_weights
 from .common import TRANSLATOR, megabytes, print_table, processor

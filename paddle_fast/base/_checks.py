@@ -7,8 +7,9 @@ import numbers
 from collections.abc import Collection, Sized
 from typing import Any, TypeVar
 
-import ml_dtypes
 import numpy as np
+
+from ._dtypes import from_paddle
 
 _T = TypeVar("_T")
 
@@ -98,11 +99,6 @@ def one_for_each(name: str, values: Sized, count: int, things: str = "inputs") -
         raise ValueError(
             f"{name} has {len(values)} entries; it needs one for each of {count} {things}"
         )
-
-
-def from_paddle(found: np.ndarray) -> np.ndarray:
-    """Paddle has no uint16 of its own: it stands in for bfloat16."""
-    return found.view(ml_dtypes.bfloat16) if found.dtype == np.uint16 else found
 
 
 def array(name: str, value: Any) -> np.ndarray:

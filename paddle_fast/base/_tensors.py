@@ -10,8 +10,9 @@ import numpy as np
 import paddle
 
 from ..engine._calls import Tensor
-from ..weights._packing import DTYPES, STORED_DTYPES, Slab
 from ._devices import download, find_place, is_cpu, name_of, place_of
+from ._dtypes import DTYPES, STORED_DTYPES
+from ._slab import Slab
 
 _TENSORS = (paddle.Tensor, paddle.static.Variable)
 

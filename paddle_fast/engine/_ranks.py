@@ -10,8 +10,8 @@ import paddle.distributed as dist
 
 from ..base import _checks
 from ..base._devices import find_place, is_cpu
-from ..weights._split import WHOLE, Split
 from . import _collectives, _core
+from ._split import WHOLE, Split
 
 # Below about this many tokens a pass is bound by reading the weights, and every micro-batch would
 # read them again.

@@ -9,8 +9,8 @@ import numpy as np
 from ..base._config import Config
 from ..engine import _description as d
 from ..formats._checkpoint import Checkpoint
-from ..formats._hugging_face import ACTIVATIONS, checkpoint, read_torch_weights
-from ..formats._weight_files import tied
+from ..formats._weight_files import read_torch_weights, tied
+from ._hugging_face import ACTIVATIONS, checkpoint
 from ._transformer import layer_norm
 
 SIDES = ("encoder", "decoder")

@@ -9,8 +9,9 @@ from ..base import _checks
 from ..base._config import Config
 from ..engine import _description as d
 from ..formats._checkpoint import Checkpoint
-from ..formats._hugging_face import ACTIVATIONS, read_torch_weights
 from ..formats._torchtune import with_hugging_face_names
+from ..formats._weight_files import read_torch_weights
+from ._hugging_face import ACTIVATIONS
 from ._llama import Variant, decoder
 from ._rotary import rotation, shared_rotation
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..base._checks import from_paddle
 from ..base._config import Config
+from ..base._dtypes import from_paddle
 from ..base._lazy import LazyArrays
 from ..engine import _description as d
 from ..formats._checkpoint import Checkpoint
-from ..formats._hugging_face import ACTIVATIONS, checkpoint
 from ..formats._weight_files import paddle_sign, read_weights, tied
+from ._hugging_face import ACTIVATIONS, checkpoint
 from ._rotary import shared_rotation
 
 _FIRST_NORM = "layers.0.input_layernorm.weight"

@@ -7,8 +7,9 @@ import numpy as np
 from ..base._config import Config
 from ..engine import _description as d
 from ..formats._checkpoint import Checkpoint
-from ..formats._hugging_face import checkpoint, read_torch_weights
+from ..formats._weight_files import read_torch_weights
 from . import _bart
+from ._hugging_face import checkpoint
 
 
 def _position_table(length: int, width: int) -> np.ndarray:

@@ -16,7 +16,7 @@ from ..formats._checkpoint import Checkpoint, Profile
 from ..formats._pdparams import read_pdparams
 from ..formats._training_run import RunConfig, find_checkpoint, find_vocabularies, read_config
 from ..formats._vocabulary import SpecialIds, read_vocabulary, special_ids, stated_ids
-from ..text._tokenizers import WordTokenizer
+from ..text._word_tokenizer import WordTokenizer
 from . import _transformer as t
 
 # The values of decoding_strategy, in a YAML and in the layers.

@@ -12,8 +12,8 @@ from ..base._config import Config
 from ..engine import _description as d
 from ..formats._checkpoint import Checkpoint
 from ..formats._generation_config import read_settings
-from ..formats._hugging_face import ACTIVATIONS, checkpoint, read_torch_weights
-from ..formats._weight_files import tied
+from ..formats._weight_files import read_torch_weights, tied
+from ._hugging_face import ACTIVATIONS, checkpoint
 
 _EMBEDDINGS = ["shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"]
 _HEAD = "lm_head.weight"

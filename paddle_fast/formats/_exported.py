@@ -11,10 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from ..base._config import Config
+from ..base._config import Config, read_text
+from ..base._dtypes import STORED_DTYPES
+from ..base._slab import Slab
+from ..text._json_tokenizer import DEFINITION, JsonTokenizer
+from ..text._marian_tokenizer import MarianTokenizer
 from ..text._tokenizer import Tokenizer
-from ..text._tokenizers import read_tokenizer
-from ..weights._packing import STORED_DTYPES, Slab
+from ..text._tokenizer_settings import TokenizerSettings
+from ..text._word_tokenizer import WordTokenizer, read_words
 from ._checkpoint import Profile
 
 MANIFEST = "paddle_fast.json"
@@ -81,6 +85,19 @@ def written_files(folder: Path) -> list[str]:
     return [MANIFEST, *names]
 
 
+def _read_tokenizer(folder: Path, kind: str, **settings: Any) -> Tokenizer:
+    if kind == "words":
+        source, target = (read_words(folder / f"{side}_vocab.txt") for side in ("src", "trg"))
+        return WordTokenizer(source, target, **settings)
+    if kind == "marian":
+        return MarianTokenizer(folder, **settings)
+    definition, chat = read_text(folder / DEFINITION).encode(), TokenizerSettings(folder).chat()
+    try:
+        return JsonTokenizer(definition, chat, **settings)
+    except Exception as error:  # The library raises nothing narrower.
+        raise ValueError(f"{folder / DEFINITION} is not a valid tokenizer: {error}") from None
+
+
 class Exported:
     def __init__(self, folder: Path) -> None:
         manifest = _read_manifest(folder)
@@ -95,7 +112,7 @@ class Exported:
                 (STORED_DTYPES[kind], tuple(shape)) for kind, *shape in manifest.get("weights")
             ]
             self.tokenizer: Tokenizer | None = (
-                read_tokenizer(folder, **settings) if settings else None
+                _read_tokenizer(folder, **settings) if settings else None
             )
         except (TypeError, KeyError) as error:
             raise ValueError(f"{manifest.path} is damaged: {error}") from None

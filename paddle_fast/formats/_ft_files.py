@@ -1,8 +1,10 @@
-"""The headerless .bin files of a FasterTransformer folder."""
+"""The config.ini and the headerless .bin files of a FasterTransformer folder."""
 
 from __future__ import annotations
 
+import ast
 import collections
+import configparser
 import math
 import re
 import statistics
@@ -13,14 +15,44 @@ from typing import Any
 
 import numpy as np
 
+from ..base import _checks
+from ..base._config import Config, read_text
 from ..weights._packing import check_names
 from ._ft_layout import EXPERTS, Part, Stack, list_parts
+
+SETTINGS = "config.ini"
 
 # The converters write these too, and no model reads them.
 _SPARE = re.compile(
     r"shared\.weight\.bin|pytorch_model\.bin"
     r"|decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight\.\d+\.bin"
 )
+
+
+def _value(text: str) -> Any:
+    """The converters write Python's literals."""
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+    except (ValueError, SyntaxError):
+        return text
+
+
+class Section(Config):
+    def __init__(self, path: Path, section: str) -> None:
+        parser = configparser.ConfigParser(interpolation=None)
+        try:
+            parser.read_string(read_text(path), path.name)
+            texts = parser.items(section)
+        except configparser.Error as error:
+            raise ValueError(f"{path} cannot be parsed: {error}") from None
+        self.path, self._section = path, section
+        self.values = {key: _value(text) for key, text in texts}
+
+    def name(self, key: str) -> str:
+        return f"{key} in [{self._section}] of {self.path}"
+
+    def flag(self, key: str, default: Any = False) -> bool:
+        return _checks.switch(self.name(key), self.get(key, default))
 
 
 class Files:

@@ -1,4 +1,4 @@
-"""FasterTransformer's T5: the tensors of one stack, their file names, and its records."""
+"""The tensors of one stack of FasterTransformer's T5: their roles, shapes and file names."""
 
 from __future__ import annotations
 
@@ -9,23 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..base._lazy import LazyArrays
-from ..engine import _description as d
-from ..families._t5 import buckets_by_distance
-from ..weights._split import WHOLE, Split, complete_share
-
-# By FasterTransformer's name: the activation, and whether it is gated.
-ACTIVATIONS = {
-    name: (activation, gated)
-    for activation, gated, names in [
-        ("relu", False, "relu Relu"),
-        ("gelu_tanh", False, "gelu Gelu"),
-        ("silu", False, "silu Silu"),
-        ("relu", True, "gated-relu reglu ReGLU"),
-        ("gelu_tanh", True, "gated-gelu geglu GeGLU"),
-        ("silu", True, "gated-silu SiGLU"),
-    ]
-    for name in names.split()
-}
+from ..engine._split import Split
 
 _FFN = ["ffn_norm", "wi", "wi2", "wo", "final_norm"]
 _CROSS = ["cross_norm", "cross_q", "cross_k", "cross_v", "cross_o"]
@@ -200,72 +184,6 @@ def own_values(part: Part, values: np.ndarray, split: Split) -> np.ndarray:
         return values.ravel()
     shares = values.reshape(max(part.experts, 1) * part.runs, split.tensor, -1)
     return shares[:, split.rank % split.tensor].ravel()
-
-
-def describe(s: Stack, parts: Iterable[Part], split: Split = WHOLE) -> list[d.Record]:
-    """The records name the parts, which are the rank's own, as `PartArrays` does."""
-    heads = len(split.heads(s.heads))
-    by_role = {(part.role, part.layer): part for part in parts}
-
-    def vector(role: str, layer: int | None, expert: str = "") -> d.Array | None:
-        part = by_role.get((role, layer))
-        return d.vector(part.name + expert, *part.shape) if part else None
-
-    def linear(role: str, layer: int, expert: str = "") -> d.Linear:
-        part = by_role[role, layer]
-        weight = d.matrix(part.name + expert, part.shape[0], part.shape[1])
-        return d.Linear(weight, vector(f"{role}.bias", layer, expert))
-
-    def table(role: str) -> d.Matrix:
-        return d.matrix(by_role[role, None].name, s.width, s.vocabulary, transposed=True)
-
-    def norm(role: str, layer: int | None) -> d.Norm:
-        bias = vector(f"{role}.bias", layer)
-        return d.Norm("layer" if bias else "rms", s.epsilon, vector(role, layer), bias)
-
-    def adapter(role: str, layer: int) -> d.Adapter | None:
-        if not s.adapter_inner:
-            return None
-        up, down = linear(f"{role}.wi", layer), linear(f"{role}.wo", layer)
-        return d.Adapter(up, down, norm(f"{role}.norm", layer), s.adapter_position)
-
-    def attention(
-        kind: str, i: int, roles: list[str], **extra: d.Adapter | d.Array | None
-    ) -> d.Record:
-        scale, before = 1 / (math.sqrt(s.head_size) * s.q_scaling), norm(f"{kind}_norm", i)
-        linears = [linear(role, i) for role in roles]
-        return d.attention(kind, heads, s.head_size, scale, linears, norm_before=before, **extra)
-
-    def feed_forward(i: int) -> d.Record:
-        before = norm("ffn_norm", i)
-        if i in s.expert_layers:
-            ups, downs = ([linear(r, i, f"/{e}") for e in range(s.experts)] for r in ("wi", "wo"))
-            router = linear("router", i)
-            return d.experts(s.activation, router, s.chosen_experts, ups, downs, norm_before=before)
-        up, down, gate = linear("wi", i), linear("wo", i), linear("wi2", i) if s.gated else None
-        after = adapter("ffn_adapter", i)
-        return d.feed_forward(s.activation, up, down, gate, norm_before=before, adapter=after)
-
-    def by_distance(stored: np.ndarray) -> np.ndarray:
-        return stored[:, buckets_by_distance(s.buckets, s.max_distance, s.side == "encoder")]
-
-    decoder, stored = s.side == "decoder", by_role["positions", None]
-    positions = d.Array((stored.name,), (stored.shape,), None if s.absolute else by_distance)
-    records = [
-        d.stack(s.width, norm("final_norm", None), s.memory_width if decoder else None),
-        d.embedding(table("embedding"), positions=positions if s.absolute else None),
-    ]
-    for i in split.layers(s.layers):
-        roles, bias = ["qkv", "o"] if decoder else [*"qkvo"], None if s.absolute else positions
-        after = adapter("attention_adapter", i)
-        records.append(attention("self", i, roles, distance_bias=bias, adapter=after))
-        if decoder:
-            records.append(attention("cross", i, _CROSS[1:]))
-        records.append(feed_forward(i))
-    if decoder:
-        scale = s.width**-0.5 if s.tied and not s.with_bias else 1.0
-        records.append(d.head(d.Linear(table("head"), vector("head.bias", None)), scale))
-    return complete_share(records, split)
 
 
 class PartArrays(LazyArrays):

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import safetensors.numpy
 
-from ..base._checks import from_paddle
+from ..base._dtypes import from_paddle
 
 _DTYPES = {"f2": np.float16, "f4": np.float32, "f8": np.float64, "u2": np.uint16}
 NAME_MAP = "StructuredToParameterName@@"

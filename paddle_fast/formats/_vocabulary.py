@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..base import _checks
-from ..text._tokenizers import read_words
+from ..text._word_tokenizer import read_words
 from ._training_run import RunConfig
 
 # The usual spellings. The first three roles are in the order of the YAML's special_token.

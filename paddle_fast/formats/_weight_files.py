@@ -91,3 +91,14 @@ def tied(tensors: Mapping[str, np.ndarray], *names: str) -> list[str]:
     values = tensors[shared] if copies else np.empty(0)
     own = [name for name in copies if not np.array_equal(tensors[name], values)]
     return [name if name in own else shared for name in names]
+
+
+def read_torch_weights(config: Config) -> Mapping[str, np.ndarray]:
+    """For a family that is read only with its matrices as torch has them, [out, in]."""
+    tensors = read_weights(config)
+    if sign := paddle_sign(config, tensors):
+        raise ValueError(
+            f"{sign} shows that Paddle wrote these weights, with matrices [in, out]; "
+            f"{config.get('model_type')} is read only in Hugging Face's layout"
+        )
+    return tensors

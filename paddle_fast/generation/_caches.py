@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from ..base._devices import is_cpu, place_of
+from ..base._dtypes import DTYPES
+from ..base._slab import Slab
 from ..base._tensors import Portable, to_array, to_tensor
 from ..engine import _core
 from ..engine._calls import Plane
-from ..weights._packing import DTYPES, Slab
 from ._loaded import Loaded
 from ._passes import cache_shapes
 

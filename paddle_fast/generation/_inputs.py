@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from ..base import _checks
+from ..base._dtypes import DTYPES
 from ..engine import _core
 from ..formats._checkpoint import Profile
 from ..text._tokenizer import Tokenizer
-from ..weights._packing import DTYPES
 from ._padding import real_spans, real_targets
 from ._texts import is_chat, read_target, read_text
 

@@ -18,10 +18,11 @@ from ..base._tensors import to_tensor
 from ..engine import _core, _library, _ranks
 from ..engine._calls import Tensor, fingerprint
 from ..engine._description import serialise
-from ..families._locate import find_model, read_checkpoint, refuse_settings
+from ..families._registry import read_checkpoint, refuse_settings
 from ..formats._exported import MANIFEST, Exported
+from ..formats._locate import find_model
 from ..weights._packing import PRECISIONS, check_names, pack
-from ..weights._split import Pieces, share
+from ..weights._sharding import Pieces, share
 from . import _decoding, _inputs, _options, _stream, _texts
 from ._conversation import Conversation
 from ._loaded import Loaded

@@ -8,9 +8,9 @@ import numpy as np
 import paddle
 
 from ..base import _checks
+from ..base._dtypes import DTYPES
 from ..base._tensors import require_eager_mode
 from ..engine._calls import Tensor, fusion_forward
-from ..weights._packing import DTYPES
 from . import _passes
 from ._caches import Caches
 from ._loaded import Loaded

@@ -12,12 +12,13 @@ import numpy as np
 import paddle
 
 from ..base._devices import place_of
+from ..base._dtypes import DTYPES
 from ..base._lazy import LazyArrays
 from ..base._tensors import dtype_name, to_array, to_tensor
 from ..engine._calls import Tensor
 from ..engine._description import Record, Weight, serialise
 from ..weights._outline import Outline
-from ..weights._packing import DTYPES, pack
+from ..weights._packing import pack
 from ..weights._writes import Watch
 from ._inspect import drops_out, is_watched
 from ._programs import written_by

@@ -55,7 +55,7 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def save(self, folder: Path) -> dict[str, Any]:
-        """Writes its files, and returns the arguments with which `read_tokenizer` reads them."""
+        """Writes its files, and returns the arguments that read them back from an export."""
 
     def decode(self, ids: Sequence[int], prompt: Sequence[int] = (), special: bool = False) -> str:
         """What the ids add to the prompt's text. A stream's pieces add up to the same."""

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from ..base._config import Config, read_text
 from ._json_tokenizer import DEFINITION, JsonTokenizer
+from ._marian_tokenizer import MarianTokenizer, read_pieces
 from ._tokenizer import Tokenizer
 from ._tokenizer_classes import BY_FAMILY, CLASSES, Definition, TokenizerClass
 from ._tokenizer_settings import TokenizerSettings, added_token, number_tokens
-from ._tokenizers import MarianTokenizer, read_pieces
 
 # These classes take a tokenizer.json as it is.
 _PLAIN = (None, "PreTrainedTokenizer", "TokenizersBackend")

@@ -2,51 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
-import mmap
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from ..base._dtypes import DTYPES, STORED_DTYPES
+from ..base._slab import Slab
 from ..engine._description import Array, Matrix, Weight
 
 PANEL = 64
 GROUP = 64  # Input rows that share an 8-bit column's scale.
-DTYPES = {
-    "float32": np.dtype(np.float32),
-    "float16": np.dtype(np.float16),
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-}
-STORED_DTYPES = {**DTYPES, "uint8": np.dtype(np.uint8)}
 PRECISIONS = ("auto", *DTYPES, "int8", "int8_dynamic")
 
 # Matrices are converted in pieces of about this many elements, which stay in the cache.
 _PIECE = 1 << 18
-
-
-class Slab:
-    """Hands out zeroed arrays from large mappings, which the kernel can back with huge pages.
-
-    A step reads every weight once, so with 4 KB pages it would miss the TLB on every page.
-    """
-
-    _SIZE = 256 << 20
-
-    def __init__(self) -> None:
-        self._free = np.empty(0, np.uint8)
-
-    def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-        size = math.prod(shape) * dtype.itemsize
-        if size > self._free.size:
-            mapping = mmap.mmap(-1, max(size, self._SIZE), mmap.MAP_PRIVATE)
-            with contextlib.suppress(OSError):  # A kernel without huge pages.
-                mapping.madvise(mmap.MADV_HUGEPAGE)
-            self._free = np.frombuffer(mapping, np.uint8)
-        taken, self._free = self._free[:size], self._free[-(-size // 64) * 64 :]
-        return taken.view(dtype).reshape(shape)
 
 
 def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:

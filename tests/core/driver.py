@@ -7,9 +7,9 @@ import weakref
 
 import numpy as np
 
+from paddle_fast.base._dtypes import DTYPES
 from paddle_fast.engine._core import Call
 from paddle_fast.engine._records import number_inputs, record
-from paddle_fast.weights._packing import DTYPES
 
 # By pf_dtype.
 _DTYPES = [*DTYPES.values(), np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.uint8)]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from paddle_fast.weights._packing import DTYPES
+from paddle_fast.base._dtypes import DTYPES
 from tests.support import reference
 
 LAYOUTS = {

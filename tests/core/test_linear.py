@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from paddle_fast.base._dtypes import DTYPES
 from paddle_fast.engine import _description
-from paddle_fast.weights._packing import DTYPES, pack
+from paddle_fast.weights._packing import pack
 from tests.support import reference
 
 INT8 = ["int8", "int8_dynamic"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from paddle_fast.engine._records import number_inputs, record
-from paddle_fast.families._locate import read_checkpoint
+from paddle_fast.families._registry import read_checkpoint
 from paddle_fast.generation import _passes
 from tests.core import models
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from paddle_fast.engine import _core
-from paddle_fast.weights._split import Split
+from paddle_fast.engine._split import Split
 from tests.core import models, varied
 from tests.core.ranks import Rank, on_every_rank
 from tests.core.test_prompts import FIELDS, PROMPTS, gains, greedy, padded

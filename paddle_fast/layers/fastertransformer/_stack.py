@@ -13,23 +13,16 @@ import paddle
 
 from ...base import _checks
 from ...base._devices import find_place, place_of
+from ...base._dtypes import DTYPES
 from ...base._tensors import dtype_name, require_eager_mode, require_tensor, to_array, to_tensor
 from ...engine import _ranks
 from ...engine._calls import Tensor
 from ...engine._description import Record, Weight
+from ...engine._split import Split
+from ...families._ft_t5 import ACTIVATIONS, describe
 from ...families._t5 import check_buckets
-from ...formats._ft_layout import (
-    ACTIVATIONS,
-    SLOTS,
-    Part,
-    PartArrays,
-    Stack,
-    describe,
-    list_parts,
-    own_parts,
-)
-from ...weights._packing import DTYPES
-from ...weights._split import Pieces, Split, whole_name
+from ...formats._ft_layout import SLOTS, Part, PartArrays, Stack, list_parts, own_parts
+from ...weights._sharding import Pieces, whole_name
 from ...weights._writes import owned
 from .._fused import FusedLayer
 from .._weights import LayerWeights

@@ -15,12 +15,13 @@ from paddle import nn
 
 from ...base import _checks
 from ...base._devices import find_place, is_cpu
+from ...base._dtypes import DTYPES
 from ...base._tensors import cast, is_tensor, to_array, to_tensor
 from ...engine import _ranks
 from ...engine._calls import Tensor
 from ...formats._ft_files import Files, stored_dtype
 from ...formats._ft_layout import SLOTS, Part, Stack, list_parts, own_parts, own_values
-from ...weights._packing import DTYPES, check_names
+from ...weights._packing import check_names
 from ...weights._writes import owned
 
 # A weight class is not told these sizes. Each shows in the parts of some roles, once those before

@@ -9,12 +9,12 @@ import paddle
 from paddle import nn
 
 from ...base import _checks
+from ...base._dtypes import DTYPES
 from ...base._names import names_keywords
 from ...base._tensors import cast, is_tensor, moved, require_tensor, shape_of, zeros
 from ...base._tracing import untranslated
 from ...engine._calls import Plane, Tensor, fusion_decoder, fusion_forward
 from ...engine._description import Record
-from ...weights._packing import DTYPES
 from .._fused import FusedLayer, fused_call
 from .._inspect import describe_stack
 from .._weights import LayerWeights

@@ -13,10 +13,11 @@ from paddle import nn
 
 from ...base import _checks
 from ...base._devices import find_place
+from ...base._dtypes import DTYPES, from_paddle
 from ...engine._calls import Tensor
 from ...families import _transformer as t
 from ...formats._pdparams import NAME_MAP, read_pdparams
-from ...weights._packing import DTYPES, check_names
+from ...weights._packing import check_names
 
 Path = str | os.PathLike[str]
 
@@ -25,7 +26,7 @@ def _array(name: str, value: Any, parameter: Tensor) -> np.ndarray:
     array = _checks.array(name, value)
     if not paddle.is_floating_point(parameter):  # A subclass's buffer.
         return array
-    array = _checks.from_paddle(array)
+    array = from_paddle(array)
     if array.dtype not in (*DTYPES.values(), np.float64):
         raise ValueError(f"the checkpoint's {name} is {array.dtype}; it must be a float type")
     return array

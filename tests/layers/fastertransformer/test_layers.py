@@ -10,8 +10,8 @@ import paddle
 import pytest
 
 import paddle_fast as pf
+from paddle_fast.base._dtypes import DTYPES
 from paddle_fast.base._tensors import to_array
-from paddle_fast.weights._packing import DTYPES
 from tests.device.common import ON_PLUGIN
 from tests.support.ft_reference import END, START, T5, bucket, tokens
 from tests.support.reference import chi_square_is_plausible, kept_distribution, log_softmax

@@ -1,4 +1,4 @@
-"""The tokenizers that have no tokenizer.json, and reading any that `export` saved."""
+"""The tokenizer of Marian (OPUS-MT) models, which have no tokenizer.json."""
 
 from __future__ import annotations
 
@@ -10,9 +10,8 @@ from typing import Any
 
 import sentencepiece
 
-from ..base._config import Config, read_text
+from ..base._config import Config
 from ._control_tokens import any_of
-from ._json_tokenizer import DEFINITION, JsonTokenizer
 from ._tokenizer import REPLACEMENT, Tokenizer
 from ._tokenizer_classes import SPACE
 from ._tokenizer_settings import TokenizerSettings, number_tokens
@@ -111,75 +110,3 @@ def read_pieces(path: Path) -> Any:
         return sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
     except RuntimeError as error:
         raise ValueError(f"{path} is not a SentencePiece model: {error}") from None
-
-
-class WordTokenizer(Tokenizer):
-    """PaddleNLP's scripts: text is already split into BPE pieces, and stays so.
-
-    As there, the unknown token shows by its name.
-    """
-
-    def __init__(
-        self,
-        source: Sequence[str],
-        target: Sequence[str],
-        bos_id: int,
-        eos_id: int,
-        unk_id: int,
-        pad_id: int | None = None,
-    ) -> None:
-        self._source, self._target = source, target
-        self._bos_id, self._eos_id, self._unk_id, self.pad_id = bos_id, eos_id, unk_id, pad_id
-        self._ids = {word: index for index, word in enumerate(source)}
-        self._target_ids = {word: index for index, word in enumerate(target)}
-
-    def _read(self, text: str, literal: bool, ids: Mapping[str, int]) -> list[int]:
-        controls = (self._bos_id, self._eos_id, self.pad_id) if literal else ()
-        found = (ids.get(word, self._unk_id) for word in text.split())
-        return [self._unk_id if i in controls else i for i in found]
-
-    def encode(self, text: str, literal: bool = False) -> list[int]:
-        return [*self._read(text, literal, self._ids), self._eos_id]
-
-    def encode_output(self, text: str, literal: bool = False, whole: bool = False) -> list[int]:
-        ids = self._read(text, literal, self._target_ids)
-        return [*ids, self._eos_id] if whole else ids
-
-    def has_unknown(self, ids: Sequence[int]) -> bool:
-        return self._unk_id in ids or max(ids, default=0) >= len(self._target)
-
-    def lost_text(self, source: Sequence[int]) -> bool:
-        return self._unk_id in source
-
-    def spell(self, vocabulary: int) -> list[bytes]:
-        words = (self.join([i]) for i in range(vocabulary))
-        return [f" {word}".encode() if word else b"" for word in words]
-
-    def join(self, ids: Sequence[int], special: bool = False) -> str:
-        # A checkpoint's vocabulary may be padded beyond the file's.
-        known = (i if i < len(self._target) else self._unk_id for i in ids)
-        hidden = () if special else (self._bos_id, self._eos_id)
-        return " ".join(self._target[i] for i in known if i not in hidden)
-
-    def save(self, folder: Path) -> dict[str, Any]:
-        for side, words in [("src", self._source), ("trg", self._target)]:
-            (folder / f"{side}_vocab.txt").write_text("".join(f"{w}\n" for w in words), "utf-8")
-        ids = {"bos_id": self._bos_id, "eos_id": self._eos_id, "unk_id": self._unk_id}
-        return {"kind": "words", **ids, "pad_id": self.pad_id}
-
-
-def read_words(path: Path) -> list[str]:
-    return [line.rstrip(" \t") for line in read_text(path).removesuffix("\n").split("\n")]
-
-
-def read_tokenizer(folder: Path, kind: str, **settings: Any) -> Tokenizer:
-    if kind == "words":
-        source, target = (read_words(folder / f"{side}_vocab.txt") for side in ("src", "trg"))
-        return WordTokenizer(source, target, **settings)
-    if kind == "marian":
-        return MarianTokenizer(folder, **settings)
-    definition, chat = read_text(folder / DEFINITION).encode(), TokenizerSettings(folder).chat()
-    try:
-        return JsonTokenizer(definition, chat, **settings)
-    except Exception as error:  # The library raises nothing narrower.
-        raise ValueError(f"{folder / DEFINITION} is not a valid tokenizer: {error}") from None

@@ -1,51 +1,40 @@
-"""A T5 converted for FasterTransformer: config.ini and .bin files."""
+"""T5 in FasterTransformer's layout."""
 
 from __future__ import annotations
 
-import ast
-import configparser
+import math
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from ..base import _checks
-from ..base._config import Config, read_text
-from ..formats import _hugging_face
+from ..base._config import Config
+from ..base._dtypes import DTYPES
+from ..engine import _description as d
+from ..engine._split import WHOLE, Split
 from ..formats._checkpoint import Checkpoint
-from ..formats._ft_files import Files, stored_dtype
-from ..formats._ft_layout import ACTIVATIONS, PartArrays, Stack, describe
-from ..weights._packing import DTYPES
-from . import _t5
+from ..formats._ft_files import SETTINGS, Files, Section, stored_dtype
+from ..formats._ft_layout import Part, PartArrays, Stack
+from ..weights._sharding import complete_share
+from . import _hugging_face, _t5
 
-SETTINGS = "config.ini"
+# By FasterTransformer's name: the activation, and whether it is gated.
+ACTIVATIONS = {
+    name: (activation, gated)
+    for activation, gated, names in [
+        ("relu", False, "relu Relu"),
+        ("gelu_tanh", False, "gelu Gelu"),
+        ("silu", False, "silu Silu"),
+        ("relu", True, "gated-relu reglu ReGLU"),
+        ("gelu_tanh", True, "gated-gelu geglu GeGLU"),
+        ("silu", True, "gated-silu SiGLU"),
+    ]
+    for name in names.split()
+}
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _BUCKETS = "relative_attention_num_buckets_or_max_pos_seq_len"
-
-
-def _value(text: str) -> Any:
-    """The converters write Python's literals."""
-    try:
-        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
-    except (ValueError, SyntaxError):
-        return text
-
-
-class _Section(Config):
-    def __init__(self, path: Path, section: str) -> None:
-        parser = configparser.ConfigParser(interpolation=None)
-        try:
-            parser.read_string(read_text(path), path.name)
-            texts = parser.items(section)
-        except configparser.Error as error:
-            raise ValueError(f"{path} cannot be parsed: {error}") from None
-        self.path, self._section = path, section
-        self.values = {key: _value(text) for key, text in texts}
-
-    def name(self, key: str) -> str:
-        return f"{key} in [{self._section}] of {self.path}"
-
-    def flag(self, key: str, default: Any = False) -> bool:
-        return _checks.switch(self.name(key), self.get(key, default))
 
 
 def _activation(config: Config, structure: Config) -> tuple[str, bool]:
@@ -114,9 +103,75 @@ def _stack(side: str, config: Config, structure: Config, memory_width: int) -> S
     )
 
 
+def describe(s: Stack, parts: Iterable[Part], split: Split = WHOLE) -> list[d.Record]:
+    """The records name the parts, which are the rank's own, as `PartArrays` does."""
+    heads = len(split.heads(s.heads))
+    by_role = {(part.role, part.layer): part for part in parts}
+
+    def vector(role: str, layer: int | None, expert: str = "") -> d.Array | None:
+        part = by_role.get((role, layer))
+        return d.vector(part.name + expert, *part.shape) if part else None
+
+    def linear(role: str, layer: int, expert: str = "") -> d.Linear:
+        part = by_role[role, layer]
+        weight = d.matrix(part.name + expert, part.shape[0], part.shape[1])
+        return d.Linear(weight, vector(f"{role}.bias", layer, expert))
+
+    def table(role: str) -> d.Matrix:
+        return d.matrix(by_role[role, None].name, s.width, s.vocabulary, transposed=True)
+
+    def norm(role: str, layer: int | None) -> d.Norm:
+        bias = vector(f"{role}.bias", layer)
+        return d.Norm("layer" if bias else "rms", s.epsilon, vector(role, layer), bias)
+
+    def adapter(role: str, layer: int) -> d.Adapter | None:
+        if not s.adapter_inner:
+            return None
+        up, down = linear(f"{role}.wi", layer), linear(f"{role}.wo", layer)
+        return d.Adapter(up, down, norm(f"{role}.norm", layer), s.adapter_position)
+
+    def attention(
+        kind: str, i: int, roles: list[str], **extra: d.Adapter | d.Array | None
+    ) -> d.Record:
+        scale, before = 1 / (math.sqrt(s.head_size) * s.q_scaling), norm(f"{kind}_norm", i)
+        linears = [linear(role, i) for role in roles]
+        return d.attention(kind, heads, s.head_size, scale, linears, norm_before=before, **extra)
+
+    def feed_forward(i: int) -> d.Record:
+        before = norm("ffn_norm", i)
+        if i in s.expert_layers:
+            ups, downs = ([linear(r, i, f"/{e}") for e in range(s.experts)] for r in ("wi", "wo"))
+            router = linear("router", i)
+            return d.experts(s.activation, router, s.chosen_experts, ups, downs, norm_before=before)
+        up, down, gate = linear("wi", i), linear("wo", i), linear("wi2", i) if s.gated else None
+        after = adapter("ffn_adapter", i)
+        return d.feed_forward(s.activation, up, down, gate, norm_before=before, adapter=after)
+
+    def by_distance(stored: np.ndarray) -> np.ndarray:
+        return stored[:, _t5.buckets_by_distance(s.buckets, s.max_distance, s.side == "encoder")]
+
+    decoder, stored = s.side == "decoder", by_role["positions", None]
+    positions = d.Array((stored.name,), (stored.shape,), None if s.absolute else by_distance)
+    records = [
+        d.stack(s.width, norm("final_norm", None), s.memory_width if decoder else None),
+        d.embedding(table("embedding"), positions=positions if s.absolute else None),
+    ]
+    for i in split.layers(s.layers):
+        roles, bias = ["qkv", "o"] if decoder else [*"qkvo"], None if s.absolute else positions
+        after = adapter("attention_adapter", i)
+        records.append(attention("self", i, roles, distance_bias=bias, adapter=after))
+        if decoder:
+            records.append(attention("cross", i, [f"cross_{role}" for role in "qkvo"]))
+        records.append(feed_forward(i))
+    if decoder:
+        scale = s.width**-0.5 if s.tied and not s.with_bias else 1.0
+        records.append(d.head(d.Linear(table("head"), vector("head.bias", None)), scale))
+    return complete_share(records, split)
+
+
 def load(folder: Path) -> Checkpoint:
     names = ("encoder", "decoder", "structure")
-    encoder, decoder, structure = (_Section(folder / SETTINGS, name) for name in names)
+    encoder, decoder, structure = (Section(folder / SETTINGS, name) for name in names)
     width = encoder.size("d_model")
     declared = DTYPES[_DTYPES[encoder.choice("weight_data_type", _DTYPES, "fp32")]]
     deepspeed = any(folder.glob("*_layernorm.weight.bin"))

@@ -8,10 +8,9 @@ import numpy as np
 
 from ..base._config import Config
 from ..engine._description import Record
+from ..formats._checkpoint import Checkpoint
+from ..formats._generation_config import read_profile
 from ..text._tokenizer_folder import read_folder_tokenizer
-from ._checkpoint import Checkpoint
-from ._generation_config import read_profile
-from ._weight_files import paddle_sign, read_weights
 
 # By Hugging Face's name.
 ACTIVATIONS = {
@@ -22,17 +21,6 @@ ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
 }
-
-
-def read_torch_weights(config: Config) -> Mapping[str, np.ndarray]:
-    """For a family that is read only with its matrices as torch has them, [out, in]."""
-    tensors = read_weights(config)
-    if sign := paddle_sign(config, tensors):
-        raise ValueError(
-            f"{sign} shows that Paddle wrote these weights, with matrices [in, out]; "
-            f"{config.get('model_type')} is read only in Hugging Face's layout"
-        )
-    return tensors
 
 
 def _refuse_windows(config: Config, max_positions: int | None) -> None:
