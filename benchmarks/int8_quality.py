@@ -21,15 +21,13 @@ PASSAGES, PASSAGE = 8, 512
 def perplexity(precision: str, lines: list[str]) -> float:
     folder = find_folder(LANGUAGE_MODEL)
     ids = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(" ".join(lines)).ids
-    model, losses = pf.load(folder, precision), []
+    model = pf.load(folder, precision)
+    losses: list[float] = []
     for first in range(0, min(len(ids) - 1, PASSAGES * PASSAGE), PASSAGE):
         passage = paddle.to_tensor([ids[first : first + PASSAGE + 1]])
         logits = model(passage[:, :-1])[0]
-        losses += (
-            paddle.nn.functional.cross_entropy(logits, passage[0, 1:], reduction="none")
-            .flatten()
-            .tolist()
-        )
+        loss = paddle.nn.functional.cross_entropy(logits, passage[0, 1:], reduction="none")
+        losses += loss.numpy().ravel().tolist()
     return math.exp(sum(losses) / len(losses))
 
 

@@ -14,7 +14,7 @@ def greedy(model: pf.Model, prompt: list[int], steps: int) -> list[int]:
     for _ in range(steps):
         logits = model(tokens, input_pos=input_pos)  # [1, tokens in this call, vocabulary]
         tokens, input_pos = logits[:, -1:].argmax(-1), input_pos[-1:] + 1
-        made.append(tokens.item())
+        made.append(tokens.numpy().item())
     return made
 
 

@@ -33,7 +33,7 @@ class MyModel(nn.Layer):
 def timed(model: MyModel, source: paddle.Tensor, steps: int) -> tuple[list[list[int]], float]:
     model.greedy(source, 2)  # The first call of each kind is slower.
     started = time.perf_counter()
-    tokens = model.greedy(source, steps).tolist()
+    tokens = model.greedy(source, steps).numpy().tolist()
     return tokens, time.perf_counter() - started
 
 

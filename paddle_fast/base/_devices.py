@@ -7,16 +7,18 @@ import functools
 import re
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import paddle
+from paddle import Tensor
+
+Place = paddle.CPUPlace | paddle.CUDAPlace | paddle.CustomPlace
 
 # Paddle's current device is the whole process's, so threads take turns at relying on it.
 _switching = threading.RLock()
 
 
-def find_place(device: str | None) -> Any:
+def find_place(device: str | None) -> Place:
     """Paddle's current device unless one is named."""
     name = paddle.get_device() if device is None else device
     if name == "cpu":
@@ -38,7 +40,7 @@ def find_place(device: str | None) -> Any:
     return paddle.CUDAPlace(index) if kind == "gpu" else paddle.CustomPlace(kind, index)
 
 
-def place_of(tensor: Any) -> Any:
+def place_of(tensor: Tensor) -> Place:
     """Pinned memory counts as the CPU's."""
     place = tensor.place
     if place.is_gpu_place():
@@ -48,16 +50,16 @@ def place_of(tensor: Any) -> Any:
     return paddle.CPUPlace()
 
 
-def is_cpu(place: Any) -> bool:
+def is_cpu(place: Place) -> bool:
     return isinstance(place, paddle.CPUPlace)
 
 
-def name_of(place: Any) -> str:
+def name_of(place: Place) -> str:
     """What `find_place` takes."""
     if is_cpu(place):
         return "cpu"
-    kind = "gpu" if isinstance(place, paddle.CUDAPlace) else place.get_device_type()
-    return f"{kind}:{place.get_device_id()}"
+    kind = place.get_device_type() if isinstance(place, paddle.CustomPlace) else "gpu"
+    return f"{kind}:{place.get_device_id()}"  # type: ignore[union-attr]
 
 
 @functools.cache
@@ -65,7 +67,7 @@ def has_gpus() -> bool:
     return bool(paddle.device.cuda.device_count() or paddle.device.get_all_custom_device_type())
 
 
-def download(tensor: Any) -> np.ndarray:
+def download(tensor: Tensor) -> np.ndarray:
     """On a GPU, `numpy` waits for neither a stream of the caller's nor a second device."""
     if has_gpus() and not is_cpu(place := place_of(tensor)):
         paddle.device.current_stream(place).synchronize()
@@ -73,7 +75,7 @@ def download(tensor: Any) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def as_current(place: Any) -> Iterator[None]:
+def as_current(place: Place) -> Iterator[None]:
     """Paddle's ops launch on its current GPU, even for tensors that are on another."""
     with _switching:
         if (callers := paddle.get_device()) == name_of(place):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
+from paddle import Tensor
 from paddle.base.layer_helper import LayerHelper
 
 from ..base._devices import as_current, has_gpus, is_cpu, place_of
@@ -17,8 +18,6 @@ from ._core import ERRORS
 from ._exit import unless_exiting
 from ._library import load_ops
 from ._records import number_inputs, record
-
-Tensor = Any  # paddle.Tensor in eager mode; a Variable or a Value in a static graph.
 
 _MARKED_ERROR = re.compile(r"\[paddle_fast (\d)\] (.*)")
 
@@ -58,14 +57,14 @@ def _run(
         # it: a transpose after a Conv1D, for one. No pass rewrites a copy.
         if listed := inputs.get("Inputs@VECTOR"):
             inputs = {**inputs, "Inputs@VECTOR": list(map(paddle.assign, listed))}
-        return paddle._C_ops._run_custom_op(op, *inputs.values(), *attributes.values())
+        return paddle._C_ops._run_custom_op(op, *inputs.values(), *attributes.values())  # type: ignore[attr-defined]
     helper = LayerHelper(op)
     made = {
         name: inputs[kind] if kind in inputs else helper.create_variable(dtype=kind)
         for name, kind in outputs.items()
     }
     helper.append_op(type=op, inputs=dict(inputs), outputs=made, attrs=dict(attributes))
-    return paddle.utils.flatten(list(made.values()))
+    return paddle.utils.flatten(list(made.values()))  # type: ignore[return-value]
 
 
 def _is_split(description: str) -> bool:

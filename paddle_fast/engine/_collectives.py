@@ -36,7 +36,7 @@ def _group(members: range, backend: str) -> Any:
     if (members, backend) not in _groups:
         prefix = f"paddle_fast/groups/{len(_groups)}"
         with _store.under(prefix) if backend == "gloo" else contextlib.nullcontext():
-            _groups[members, backend] = dist.new_group(list(members), backend)
+            _groups[members, backend] = dist.new_group(list(members), backend)  # type: ignore[arg-type]
     return _groups[members, backend]
 
 
@@ -75,13 +75,13 @@ def require_all_ranks() -> None:
 def _gather_equal(own: np.ndarray) -> np.ndarray:
     """On the CPU, whatever the model's device."""
     every = np.empty((dist.get_world_size(), own.size), own.dtype)
-    tensors = [
+    gathered, sent = [
         paddle.base.core.eager.Tensor(value=a.ravel(), place=paddle.CPUPlace(), zero_copy=True)
         for a in (every, own)
     ]
     with _explaining_a_lost_peer():
         _lifelines().meet()
-        dist.stream.all_gather(*tensors, group=_group(range(len(every)), "gloo"))
+        dist.stream.all_gather(gathered, sent, group=_group(range(len(every)), "gloo"))
     return every
 
 

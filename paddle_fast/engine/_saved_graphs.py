@@ -59,7 +59,7 @@ def _wrap_loaders() -> None:
         for core in {paddle.base.core, paddle.base.libpaddle}:
             before(core, "deserialize_pir_program", _prepare_for_file)
     before(translated_layer, "_load_program_desc", _prepare_for_file)
-    program = paddle.base.framework.Program
+    program: Any = paddle.base.framework.Program
     before(program, "parse_from_string", lambda binary_str: _prepare_for(binary_str))
     program.parse_from_string = staticmethod(program.parse_from_string)
     for method in ("__init__", "set_model", "set_prog_file"):

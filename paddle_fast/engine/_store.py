@@ -52,7 +52,7 @@ def under(prefix: str) -> Iterator[None]:
     whole = dist.collective._default_store
     with socket.create_server(("127.0.0.1", 0)) as door:
         # A client that expects no workers says nothing yet.
-        client = paddle.base.core.TCPStore(*door.getsockname(), False, 0)
+        client = paddle.base.core.TCPStore(*door.getsockname(), False, 0)  # type: ignore[call-arg]
         link, _ = door.accept()
     link.settimeout(None)  # The program may have set a default.
     threading.Thread(target=_pass_on, args=(link, whole, prefix), daemon=True).start()

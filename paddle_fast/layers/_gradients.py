@@ -67,20 +67,21 @@ def graph_has_gradients() -> bool:
     return function is not None and bool(function._is_train_mode())
 
 
-def _plain_pass(stack: nn.Layer, call: Pass) -> list[Tensor]:
+def _plain_pass(stack: nn.Layer, call: Pass) -> Sequence[Tensor]:
     """The output and the caches."""
     cache: Any = pairs(call.past) or None
+    forward: Callable[..., Any] = stack.forward
     if isinstance(stack, nn.TransformerDecoder):
         if cache:
             cache = list(zip(cache, pairs(call.static, StaticCache), strict=True))
         # With caches the memory is not read, but PaddleNLP's forward wants one.
         memory = call.hidden if cache else call.memory
-        result = stack.forward(call.hidden, memory, call.self_mask, call.memory_mask, cache)
+        result = forward(call.hidden, memory, call.self_mask, call.memory_mask, cache)
         if cache:
             result = result[0], [own[0] for own in result[1]]
     else:
         single = cache and isinstance(stack, nn.TransformerEncoderLayer)
-        result = stack.forward(call.hidden, call.self_mask, cache[0] if single else cache)
+        result = forward(call.hidden, call.self_mask, cache[0] if single else cache)
     return paddle.utils.flatten(result)
 
 
@@ -96,18 +97,17 @@ def _gradients(
     }
 
     def value(tensor: Tensor) -> Tensor:
-        current: Tensor = values.get(id(tensor), tensor)
-        return current.detach()
+        return values.get(id(tensor), tensor).detach()
 
     leaves = {id(source): value(source) for source in sources}
     for leaf in leaves.values():
         leaf.stop_gradient = False
 
-    def cut(tensor: Tensor | None) -> Tensor | None:
-        return None if tensor is None else leaves.get(id(tensor), value(tensor))
+    def cut(tensor: Tensor) -> Tensor:
+        return leaves.get(id(tensor), value(tensor))
 
     with paddle.enable_grad():
-        output, *caches = _plain_pass(replica(stack, cut), paddle.utils.map_structure(cut, call))
+        output, *caches = _plain_pass(replica(stack, cut), call.map(cut))
         made = [output, *(cache[:, :, -output.shape[1] :] for cache in caches)]
         joined = paddle.concat([tensor.flatten() for tensor in made])
         paddle.autograd.backward([joined], [given.detach().astype(joined.dtype)])
@@ -130,8 +130,7 @@ def differentiable_pass(
     `unwritten` says whether those still have their values.
     """
     # Paddle's backward pass does not read these, so a caller is free to overwrite them.
-    free = dict(zip(call._fields[:4], call[:4], strict=True))
-    call = call._replace(**{name: t.clone() for name, t in free.items() if t is not None})
+    call = call.map(Tensor.clone, caches=False)
     sources = list({id(tensor): tensor for tensor in _sources(call, parameters)}.values())
     count = 1 + len(call.past)
     link = fusion_link(sources, count * call.hidden.size)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import paddle
@@ -11,8 +11,9 @@ from paddle import nn
 from ..base._tensors import may_equal, moved, require_tensor, shape_of, zeros
 from ..engine._calls import Plane, Tensor, fusion_forward
 
-Cache = nn.MultiHeadAttention.Cache
-StaticCache = nn.MultiHeadAttention.StaticCache
+# Paddle's stubs make these named tuples generic, which `isinstance` would not accept.
+Cache: type = nn.MultiHeadAttention.Cache
+StaticCache: type = nn.MultiHeadAttention.StaticCache
 
 
 class Pass(NamedTuple):
@@ -25,6 +26,12 @@ class Pass(NamedTuple):
     past: Sequence[Tensor] = ()  # keys, then values, of each layer: [B, H, earlier positions, d]
     static: Sequence[Tensor] = ()  # those of the memory: [B, H, S, d]
 
+    def map(self, function: Callable[[Tensor], Tensor], caches: bool = True) -> Pass:
+        """Returns this pass with `function` applied to each tensor, or to all but the caches."""
+        inputs: list[Any] = [None if tensor is None else function(tensor) for tensor in self[:4]]
+        kept = [list(map(function, cached)) if caches else cached for cached in self[4:]]
+        return Pass._make([*inputs, *kept])
+
 
 def _additive(name: str, mask: Tensor | None) -> Tensor | None:
     """A boolean or integer mask keeps the positions that hold 1."""
@@ -34,8 +41,9 @@ def _additive(name: str, mask: Tensor | None) -> Tensor | None:
     return added if paddle.is_floating_point(mask) else (added - 1.0) * 1e9
 
 
-def _sequences(name: str, value: Tensor) -> Tensor:
-    if len(require_tensor(name, value).shape) != 3:
+def _sequences(name: str, value: Tensor | None) -> Tensor:
+    value = require_tensor(name, value)
+    if len(value.shape) != 3:
         raise ValueError(f"{name} has the shape {value.shape}; it must be [batch, length, width]")
     return value
 
@@ -102,7 +110,7 @@ def encoder_pass(
 def decoder_pass(
     layers: Sequence[nn.Layer],
     tgt: Tensor,
-    memory: Tensor,
+    memory: Tensor | None,
     tgt_mask: Tensor | None,
     memory_mask: Tensor | None,
     cache: Sequence[Any] | None,
@@ -110,7 +118,7 @@ def decoder_pass(
     masks = _additive("tgt_mask", tgt_mask), _additive("memory_mask", memory_mask)
     _sequences("tgt", tgt)
     if cache is None:
-        _sequences("memory", memory)
+        memory = _sequences("memory", memory)
         return Pass(_broadcast(tgt, memory), masks[0], _broadcast(memory, tgt), masks[1])
     if not all(isinstance(own, Sequence) and len(own) > 1 for own in cache):
         raise TypeError("cache must hold a Cache and a StaticCache for each layer, as gen_cache's")

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from paddle import nn
 
@@ -14,6 +14,8 @@ from ..engine._library import load_ops_preferring
 from ._inspect import HookError, plain_class
 from ._stacks import FusedDecoder, FusedEncoder, FusedEncoderLayer, FusedStack
 from ._weights import LayerWeights
+
+_L = TypeVar("_L", bound=nn.Layer)
 
 _FUSED = {
     nn.TransformerDecoder: FusedDecoder,
@@ -84,7 +86,7 @@ def _switch(layers: list[nn.Layer], precision: str | None, library: str | None) 
         layer._weights = twin._weights
 
 
-def accelerate(layer: nn.Layer) -> nn.Layer:
+def accelerate(layer: _L) -> _L:
     """Runs a TransformerDecoder or TransformerEncoder as one op whenever it is in eval mode.
 
     Given a stack, it returns a new layer with the same parameters, `forward`, `gen_cache` and state
@@ -97,14 +99,12 @@ def accelerate(layer: nn.Layer) -> nn.Layer:
             "TransformerEncoder, so there is nothing to accelerate"
         )
     if stacks[0] is layer:
-        return _fused_twin(layer, None, None)
+        return cast(_L, _fused_twin(layer, None, None))
     _switch(stacks, None, None)
     return layer
 
 
-def enable_fast_encoder(
-    self: nn.Layer, use_fp16: bool = False, encoder_lib: str | None = None
-) -> nn.Layer:
+def enable_fast_encoder(self: _L, use_fp16: bool = False, encoder_lib: str | None = None) -> _L:
     """Switches each TransformerEncoder and TransformerEncoderLayer in a layer, and returns it.
 
     `use_fp16` gives the op float16 copies of the matrices; the parameters stay as they are.
@@ -113,7 +113,7 @@ def enable_fast_encoder(
     return self
 
 
-def disable_fast_encoder(self: nn.Layer) -> nn.Layer:
+def disable_fast_encoder(self: _L) -> _L:
     """Undoes `enable_fast_encoder`, and returns the layer."""
     for layer in _outermost(self, _ENCODERS):
         if isinstance(layer, FusedStack):

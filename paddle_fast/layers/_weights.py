@@ -187,7 +187,7 @@ class LayerWeights:
         }
         unset = paddle.nn.initializer.Constant(float("nan"))
         self._packed = [
-            paddle.static.create_parameter(array.shape, array.dtype.name, default_initializer=unset)
+            paddle.static.create_parameter(array.shape, array.dtype.name, default_initializer=unset)  # type: ignore[arg-type]
             for array in self._pack(blanks)
         ]
         return self._packed

@@ -60,7 +60,7 @@ class FTT5Encoder(StackLayer):
 
     def __init__(
         self,
-        encoder_weight_list: Sequence[Tensor],
+        encoder_weight_list: Sequence[Tensor | np.ndarray],
         lib_path: str | os.PathLike[str] | None,
         head_num: int,
         head_size: int,
@@ -136,7 +136,7 @@ class FTT5Decoding(StackLayer):
 
     def __init__(
         self,
-        decoding_weight_list: Sequence[Tensor],
+        decoding_weight_list: Sequence[Tensor | np.ndarray],
         lib_path: str | os.PathLike[str] | None,
         head_num: int,
         head_size: int,

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from typing import cast
+
+from paddle import nn
+
 from ...base._names import names_keywords
 from ...engine._calls import Tensor
 from .._fused import fused_call
@@ -71,8 +75,9 @@ class FasterDecoder(TranslationModel):
             x=x,
         )
         self._start(LayerWeights("float16" if use_fp16_decoder else "auto"), decoder_lib)
+        decoder = cast(nn.TransformerDecoder, self.transformer.decoder)
         self._sub_layers["decoder"] = InferTransformerDecoder(
-            self.transformer.decoder, n_head, size, None, use_fp16_decoder, batch_major
+            decoder, n_head, size, None, use_fp16_decoder, batch_major
         )
 
     @property

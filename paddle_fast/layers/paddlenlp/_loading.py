@@ -117,7 +117,7 @@ class TakesCheckpoints(nn.Layer):
     ) -> tuple[list[str], list[str]]:
         """As `load`, but it also takes a few weights alone. Returns the missing and stray keys."""
         if not use_structured_name:
-            return super().set_state_dict(state_dict, use_structured_name)
+            return super().set_state_dict(dict(state_dict), use_structured_name)
         missing, stray = self._take(state_dict, whole=False)
         for names, fate in [(missing, "keep their values"), (stray, "belong to no part")]:
             if names:
