@@ -8,9 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.support.launcher import COMMAND, launch
-
 from .common import print_table, processor, sample_lines
+from .launcher import COMMAND, launch
 
 
 def translate(model: str, folder: Path, ranks: int) -> tuple[float, float]:

@@ -23,11 +23,9 @@ import torch
 from paddle_fast.base._config import Config
 from paddle_fast.engine._description import Matrix, Record, serialise
 from paddle_fast.families import _t5, _transformer
-from tests.core.driver import Core
-from tests.core.models import packed
-from tests.cuda.libraries import paths
 
 from .common import print_table
+from .driver import Core, build_for_gpu, packed
 from .torch_baseline import TorchModel
 
 BEAMS, LENGTH, HEAD_SIZE = 4, 32, 64
@@ -72,8 +70,8 @@ def random_tensors(records: list[Record]) -> dict[str, np.ndarray]:
 class CachingCore(Core):
     """Reuses a call's memory in the next, as Paddle's allocator does."""
 
-    def __init__(self, backend: str) -> None:
-        super().__init__(*paths(backend))
+    def __init__(self, library: Path, runtime: Path) -> None:
+        super().__init__(library, runtime)
         self.buffers: dict[Any, Any] = {}
         self.requests = 0
 
@@ -137,7 +135,7 @@ def torch_speeds(model: TorchModel, source: np.ndarray) -> tuple[float, float, n
 
 
 def measure(records: list[Record], precision: str, profile: bool) -> list[list[object]]:
-    tensors, core = random_tensors(records), CachingCore("gpu")
+    tensors, core = random_tensors(records), CachingCore(*build_for_gpu())
     rows: list[list[object]] = []
     model = packed(core, records, tensors, precision)
     baseline = TorchModel(records, tensors, "cuda")

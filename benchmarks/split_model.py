@@ -16,9 +16,9 @@ import paddle.distributed as dist
 
 import paddle_fast as pf
 from paddle_fast.engine import _library, _ranks
-from tests.support.launcher import launch
 
 from .common import guess_tokens, megabytes, print_table, processor
+from .launcher import launch
 
 MODEL, WIDTH, STEPS = "google-t5/t5-small", 512, 24
 SPLITS = {"One rank": (1, 1), "Tensor 2": (2, 1), "Pipeline 2": (1, 2)}

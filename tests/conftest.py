@@ -12,7 +12,7 @@ def pytest_addoption(parser):
         help="where the tests in tests/core run; plugin gives Paddle the emulator's devices",
     )
     parser.addoption(
-        "--sanitizer", help="set by tests/core/sanitizers.py for the run that it starts"
+        "--sanitizer", help="set by tests/support/core/sanitizers.py for the run that it starts"
     )
 
 

@@ -10,10 +10,7 @@ from paddle_fast.cli import _child
 from paddle_fast.cli._main import main
 from paddle_fast.engine import _core
 from paddle_fast.engine._compiler import find_compiler
-
-
-def report(text):
-    return {name: rest.strip() for name, _, rest in (s.partition(":") for s in text.splitlines())}
+from tests.support.commands import report
 
 
 def test_healthy_installation(capsys, monkeypatch):

@@ -7,19 +7,17 @@ from pathlib import Path
 import paddle
 import pytest
 
+from benchmarks.launcher import COMMAND, launch
 from paddle_fast.cli import _job
 from paddle_fast.cli._main import main
-from tests.cli.test_translate import BEAM, LINES
 from tests.support import tiny
 from tests.support.faults import OTHER_USER, needs_root, ordinary_user
-from tests.support.launcher import COMMAND, launch
-
-TEXT, EXPECTED = [*LINES, "", *LINES], [*BEAM, "", *BEAM]
+from tests.support.tiny import JOB_LINES, JOB_TRANSLATIONS
 
 
 @pytest.fixture
 def job(tiny_folder, tmp_path):
-    (tmp_path / "in").write_text("\n".join(TEXT), "utf-8")
+    (tmp_path / "in").write_text("\n".join(JOB_LINES), "utf-8")
     files = ["--input", tmp_path / "in", "--output", tmp_path / "out [1]"]
     return list(map(str, ["translate", tiny_folder, *files]))
 
@@ -60,9 +58,9 @@ def test_no_finished_line_is_done_again(run, tmp_path, capsys):
     journal = tmp_path / "out [1].progress0"
     journal.write_bytes(journal.read_bytes()[:-5])  # As a kill during the last write would.
     second, third = run(stop_after=7), run()
-    assert sorted(first[:-1] + second + third) == list(range(1, len(TEXT) + 1))
+    assert sorted(first[:-1] + second + third) == list(range(1, len(JOB_LINES) + 1))
     assert "15 of the 33 lines were finished by an earlier run" in capsys.readouterr().err
-    assert output(tmp_path) == EXPECTED
+    assert output(tmp_path) == JOB_TRANSLATIONS
 
 
 def test_resumed_sampling_equals_an_unbroken_run(run, tmp_path):
@@ -70,26 +68,28 @@ def test_resumed_sampling_equals_an_unbroken_run(run, tmp_path):
     run(*flags)
     unbroken = output(tmp_path)
     run(*flags, stop_after=20)
-    assert len(run(*flags)) == len(TEXT) - 20
+    assert len(run(*flags)) == len(JOB_LINES) - 20
     assert output(tmp_path) == unbroken
 
 
 def test_edited_line_is_done_again(run, tmp_path):
     edited = run(stop_after=20)[-1] - 1
-    (tmp_path / "in").write_text("\n".join([*TEXT[:edited], "w7", *TEXT[edited + 1 :]]), "utf-8")
-    assert len(run()) == len(TEXT) - 19
-    assert output(tmp_path) == [*EXPECTED[:edited], "w6", *EXPECTED[edited + 1 :]]
+    (tmp_path / "in").write_text(
+        "\n".join([*JOB_LINES[:edited], "w7", *JOB_LINES[edited + 1 :]]), "utf-8"
+    )
+    assert len(run()) == len(JOB_LINES) - 19
+    assert output(tmp_path) == [*JOB_TRANSLATIONS[:edited], "w6", *JOB_TRANSLATIONS[edited + 1 :]]
 
 
 def test_other_options_or_weights_start_again(run, tiny_folder):
     for flags in (["--beam-size", "2"], ["--precision", "int8"]):
         run(stop_after=20)
-        assert len(run(*flags)) == len(TEXT)
+        assert len(run(*flags)) == len(JOB_LINES)
     run(stop_after=20)
     state = paddle.load(str(tiny.CHECKPOINT), return_numpy=True)
     state["transformer.decoder.layers.1.linear2.weight"] *= 1.01
     paddle.save(state, str(tiny_folder / "transformer.pdparams"))
-    assert len(run()) == len(TEXT)
+    assert len(run()) == len(JOB_LINES)
 
 
 @pytest.mark.parametrize(
@@ -104,14 +104,14 @@ def test_one_changed_value_starts_again(run, tiny_folder, name, index):
     run(stop_after=20)
     state[name][index] += 0.001
     paddle.save(state, str(tiny_folder / "transformer.pdparams"))
-    assert len(run()) == len(TEXT)
+    assert len(run()) == len(JOB_LINES)
 
 
 def test_another_vocabulary_starts_again(run, tiny_folder, tmp_path):
     run(stop_after=20)
     vocabulary = tiny_folder / "vocab.txt"
     vocabulary.write_text(vocabulary.read_text("utf-8").replace("\nw6\n", "\nsix\n"), "utf-8")
-    assert len(run()) == len(TEXT)
+    assert len(run()) == len(JOB_LINES)
     words = " ".join(output(tmp_path)).split()
     assert "six" in words
     assert "w6" not in words
@@ -131,7 +131,7 @@ def test_what_is_only_named_like_progress_is_left_alone(run, tmp_path):
     folder.mkdir()
     before = set(tmp_path.iterdir())
     run(stop_after=20)
-    assert len(run()) == len(TEXT) - 20
+    assert len(run()) == len(JOB_LINES) - 20
     assert set(tmp_path.iterdir()) == before | {tmp_path / "out [1]"}
     assert (notes.read_text(), link.read_text()) == ("mine", "mine too")
 
@@ -144,7 +144,7 @@ def test_progress_that_is_not_our_own_file_is_not_believed(run, tmp_path, how):
         journal.symlink_to(journal.rename(tmp_path / "elsewhere"))
     else:
         os.chown(journal, OTHER_USER, OTHER_USER)
-    assert len(run()) == len(TEXT)
+    assert len(run()) == len(JOB_LINES)
     assert journal.exists()
 
 
@@ -184,12 +184,12 @@ def test_killed_rank_ends_the_job_and_two_ranks_resume_it(job, tmp_path):
     assert time.time() - (tmp_path / "killed").stat().st_mtime < 30
     assert not (tmp_path / "out [1]").exists()
     kept = len(_job.Journal(tmp_path / "out [1]", 0).read())
-    assert 1 < kept < len(TEXT) - 1
+    assert 1 < kept < len(JOB_LINES) - 1
 
     done = launch(tmp_path, COMMAND, *job)
     assert done.returncode == 0, done.stdout
-    assert f"{kept} of the {len(TEXT)} lines were finished" in done.stdout
-    assert output(tmp_path) == EXPECTED
+    assert f"{kept} of the {len(JOB_LINES)} lines were finished" in done.stdout
+    assert output(tmp_path) == JOB_TRANSLATIONS
 
 
 @pytest.mark.stress
@@ -214,6 +214,6 @@ def test_odd_rank_ends_the_job_before_any_work(job, tmp_path, flags, message):
 
 @pytest.mark.stress
 def test_three_ranks_with_two_lines(job, tmp_path):
-    (tmp_path / "in").write_text("\n".join(TEXT[:2]), "utf-8")
+    (tmp_path / "in").write_text("\n".join(JOB_LINES[:2]), "utf-8")
     assert launch(tmp_path, COMMAND, *job, ranks=3).returncode == 0
-    assert output(tmp_path) == EXPECTED[:2]
+    assert output(tmp_path) == JOB_TRANSLATIONS[:2]

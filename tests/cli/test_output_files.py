@@ -10,7 +10,7 @@ import pytest
 from paddle_fast.cli import _files
 from paddle_fast.cli._journal import Journal
 from paddle_fast.cli._main import main
-from tests.project.test_samples import SAMPLES
+from tests.support import SAMPLES
 from tests.support.faults import (
     OTHER_USER,
     access,

@@ -8,9 +8,7 @@ from paddle_fast.cli import _flags
 from paddle_fast.cli._main import _parser, main
 from paddle_fast.generation import _decoding, _options, _refill
 from tests.support import tiny
-
-LINES = [tiny.text(row) for row in tiny.ROWS]
-BEAM = [tiny.text(row[0]) for row in tiny.CASES["beam"]["v1_beam4"]["hypotheses"]]
+from tests.support.tiny import LINES, TRANSLATIONS
 
 
 def command(*arguments, text=""):
@@ -36,7 +34,7 @@ def test_standard_streams_keep_order_and_blank_lines(tiny_folder):
         "translate", tiny_folder, text="\n".join(["", *LINES[:9], "  ", *LINES[9:], "\n"])
     )
     assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout == "\n".join(["", *BEAM[:9], "", *BEAM[9:], "\n"])
+    assert done.stdout == "\n".join(["", *TRANSLATIONS[:9], "", *TRANSLATIONS[9:], "\n"])
 
 
 def test_t5_task_prefixes():
@@ -101,7 +99,7 @@ def test_finished_rows_are_replaced_while_others_run(translate, monkeypatch):
 
     monkeypatch.setattr(_refill, "_BATCH_ROWS", 16)
     monkeypatch.setattr(_decoding.Run, "advance", spy)
-    assert translate("\n".join(LINES).encode()) == BEAM
+    assert translate("\n".join(LINES).encode()) == TRANSLATIONS
     assert sum(map(len, calls)) == len(LINES) - 4
     assert min(len(restart) for restart in calls if restart) < 4
 
@@ -142,9 +140,12 @@ def test_lines_that_reach_the_limit_are_reported(translate, capsys):
 
 
 def test_files_as_people_save_them(translate):
-    assert translate("\r\n".join(LINES).encode("utf-8-sig")) == BEAM
-    assert translate("\n".join(LINES).encode("utf-16"), "--encoding", "utf-16") == BEAM
-    assert translate(LINES[0].replace(" ", "\u2028", 1).replace(" ", "\f").encode()) == BEAM[:1]
+    assert translate("\r\n".join(LINES).encode("utf-8-sig")) == TRANSLATIONS
+    assert translate("\n".join(LINES).encode("utf-16"), "--encoding", "utf-16") == TRANSLATIONS
+    assert (
+        translate(LINES[0].replace(" ", "\u2028", 1).replace(" ", "\f").encode())
+        == TRANSLATIONS[:1]
+    )
     assert translate(b"") == []
 
 

@@ -10,9 +10,9 @@ from unittest import mock
 
 import numpy as np
 
+from benchmarks.driver import Core, HostBuffer
 from custom_ops import build
 from paddle_fast.engine._core import ERRORS, Call
-from tests.core.driver import Core, HostBuffer
 
 TARGET = "aarch64-linux-gnu"
 ADDRESS, BYTES = 1 << 36, 1 << 34  # Where the server maps the memory. No byte is used twice.

@@ -1,10 +1,10 @@
 import pytest
 
+from benchmarks.driver import Core, HostBuffer
 from paddle_fast.engine import _core
-from tests.core import sanitizers
 from tests.core.arm import ArmCore
-from tests.core.driver import Core, HostBuffer
-from tests.cuda.libraries import cuda_core
+from tests.support.core import sanitizers
+from tests.support.core.libraries import cuda_core
 
 
 def pytest_generate_tests(metafunc):

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.driver import POISON
 from tests.core import corpus
-from tests.core.driver import POISON
 
 _EDGES = [*range(-2, 4), 7, 18, 19, 63, 64, 65, 513, 2**30, 2**31 - 1, 2**32, -(2**31), -(2**63)]
 _WORDS = ["", "nan", "inf", "1e38", "-1e38", "1e-45", "0.5", "-0", "1,", ",", "=", "é", "%s%n"]

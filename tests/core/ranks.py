@@ -5,12 +5,12 @@ import traceback
 
 import numpy as np
 
+from benchmarks.driver import Core
 from paddle_fast.engine._core import Collectives
 from paddle_fast.engine._description import serialise
 from paddle_fast.engine._split import Split
 from paddle_fast.weights._packing import pack
 from paddle_fast.weights._sharding import Pieces, share
-from tests.core.driver import Core
 
 
 class Rank:

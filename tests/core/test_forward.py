@@ -3,18 +3,8 @@
 import numpy as np
 import pytest
 
-from paddle_fast.engine._description import serialise
-from paddle_fast.engine._records import number_inputs, record
-from tests.core import models, varied
-from tests.support import reference
-
-STATE = reference.random_state(0, vocabulary=5, width=24, inner=50, layers=2)
-EXACT = reference.Transformer(STATE, 3)
-
-
-def in_place(side):
-    description, weights = serialise(models.stack_records(STATE, 3, side), join_qkv=False)
-    return description, [STATE[weight.names[0]] for weight in weights]
+from tests.core import varied
+from tests.support.core.passes import EXACT, Decoder, in_place
 
 
 def test_encoder_pass_with_a_padding_mask(core):
@@ -23,33 +13,6 @@ def test_encoder_pass_with_a_padding_mask(core):
     (y,) = core.call("pf_forward", *in_place("encoder"), "forward hidden=0 self_mask=1", [x, mask])
     np.testing.assert_allclose(y.read()[0], EXACT.stack(x[0]), atol=2e-5)
     np.testing.assert_allclose(y.read()[1, :4], EXACT.stack(x[1, :4]), atol=2e-5)
-
-
-class Decoder:
-    """Passes over parts of `x`, three rows of six tokens, with the caches that they share."""
-
-    def __init__(self, core, dtype=np.float32):
-        rng = np.random.default_rng(0)
-        self.x, self.memory = (rng.normal(size=(3, n, 24)).astype(dtype) for n in (6, 5))
-        self._core, self._model = core, in_place("decoder")
-        self._caches = [core.empty((2, 2, 3, 3, 8, 8), dtype), core.empty((2, 2, 3, 5, 24), dtype)]
-
-    def run(self, first, last, **lengths):
-        names, tensors = number_inputs(
-            {"hidden": self.x[:, first:last], "memory": self.memory, **lengths}
-        )
-        request = record("forward", {**names, "causal": True, "step": first}) + "".join(
-            f"\ncache keys={n} values={n} keys.layout={layout} values.layout={layout} "
-            f"keys.plane={2 * layer} values.plane={2 * layer + 1}"
-            for layer in range(2)
-            for n, layout in enumerate(["bhtd", "btw"], len(tensors))
-        )
-        (y,) = self._core.call("pf_forward", *self._model, request, [*tensors, *self._caches])
-        return y.read()
-
-    def exact(self, row, memory_length):
-        x, memory = self.x[row], self.memory[row, :memory_length]
-        return EXACT.stack(x.astype(float), memory.astype(float))
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,10 @@ import itertools
 import numpy as np
 import pytest
 
-from paddle_fast.formats._pdparams import read_pdparams
-from tests.core import models
-from tests.core.driver import POISON
+from benchmarks.driver import POISON
+from tests.core.trained import REFERENCE, STATE
 from tests.support import reference, tiny
-
-STATE = read_pdparams(tiny.CHECKPOINT)
-REFERENCE = reference.Transformer(STATE, 4)
+from tests.support.core import models
 
 
 def run_case(core, name):

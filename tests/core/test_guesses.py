@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from paddle_fast.engine._records import record
-from tests.core import models, varied
+from tests.core import varied
+from tests.support.core import models
 
 PROMPT = [9, 2, 2, 17, 5, 9, 2, 2, 17, 11, 9, 2]
 FIELDS = {"rule": "v1", "fill_id": 0, "max_new_tokens": 40}

@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.core import fuzz, models
+from tests.core import fuzz
 from tests.support import reference
+from tests.support.core import models
 
 
 @pytest.mark.parametrize(

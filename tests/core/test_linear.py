@@ -4,95 +4,17 @@ import numpy as np
 import pytest
 
 from paddle_fast.base._dtypes import DTYPES
-from paddle_fast.engine import _description
-from paddle_fast.weights._packing import pack
 from tests.support import reference
-
-INT8 = ["int8", "int8_dynamic"]
-
-
-def laid_out(matrix, packed):
-    if not packed:
-        return matrix
-    wide = np.zeros((len(matrix), -(-matrix.shape[1] // 64) * 64), matrix.dtype)
-    wide[:, : matrix.shape[1]] = matrix
-    return wide.reshape(len(matrix), -1, 64).transpose(1, 0, 2).copy()
-
-
-def stored(values, dtype, packed):
-    """The tensor for a matrix, and the values that it stands for by docs/weights.md."""
-    if dtype not in INT8:
-        rounded = values.astype(DTYPES[dtype])
-        return laid_out(rounded, packed), rounded.astype(np.float64)
-    (tensor,) = pack([_description.matrix("w", *values.shape)], {"w": values}, "int8")
-    return tensor, reference.int8_values(tensor, *values.shape)
-
+from tests.support.core.kernels import (
+    INT8,
+    check_linear,
+    check_normalize,
+    stored,
+    with_margin,
+)
 
 LAYOUTS = [*((dtype, packed) for dtype in DTYPES for packed in (True, False))]
 LAYOUTS += [(dtype, True) for dtype in INT8]
-
-
-def with_margin(values, margin=3):
-    """Rows whose stride is wider than they are, with NaN in between."""
-    return np.pad(values.astype(np.float32), [(0, 0), (0, margin)], constant_values=np.nan)
-
-
-def norm_arguments(rng, kind, width):
-    if kind is None:
-        return {}, {}, lambda x: x.astype(np.float64)
-    gain = rng.normal(1, 0.3, width).astype(np.float32)
-    bias = rng.normal(size=width).astype(np.float32) if kind == "layer" else None
-    return (
-        {"norm.gain": gain, "norm.bias": bias},
-        {"norm": kind, "norm.epsilon": 1e-3},
-        lambda x: reference.norm(x, kind, 1e-3, gain, 0 if bias is None else bias),
-    )
-
-
-def check_linear(core, shape, dtype, packed, x_scale=1.0, margin=3, **options):
-    rows, inputs, outputs = shape
-    o = {
-        "norm": None,
-        "bias": False,
-        "activation": "none",
-        "combine": "store",
-        "scale": 1,
-    } | options
-    rng = np.random.default_rng(shape)
-    x = (rng.normal(0.3, 1, (rows, inputs)) * x_scale).astype(np.float32)
-    weight, wide = stored(rng.normal(size=(inputs, outputs)) / np.sqrt(inputs), dtype, packed)
-    bias = rng.normal(size=outputs).astype(np.float32) if o["bias"] else None
-    before = rng.normal(size=(rows, outputs)).astype(np.float32)
-    if o["combine"] == "store":
-        before[:] = np.nan
-    norm_tensors, norm_fields, normalize = norm_arguments(rng, o["norm"], inputs)
-
-    y = core.kernel(
-        "linear",
-        {"x": with_margin(x, margin), "y": with_margin(before, margin), "weight.bias": bias}
-        | {"weight": weight, **norm_tensors},
-        {"rows": rows, "inputs": inputs, "outputs": outputs, **norm_fields}
-        | {"byte_inputs": dtype == "int8_dynamic"}
-        | {key: o[key] for key in ("activation", "combine", "scale")},
-    )["y"]
-
-    normed = normalize(x)
-    expected = o["scale"] * normed @ wide + (0 if bias is None else bias)
-    expected = reference.ACTIVATIONS[o["activation"]](expected)
-    # A GPU's tensor cores round the inputs to the weights' type.
-    steps = {"float32": 0, "float16": 2**-11, "bfloat16": 2**-8}
-    rounding = steps.get(dtype, 2**-10) if core.is_cuda else 0
-    error = (rounding * (rows > 16) * 1.2 + 1e-6) * (np.abs(normed) @ np.abs(wide)) + 2e-6
-    if dtype in INT8 and not core.is_cuda:  # An input is rounded within its group's range.
-        bits = 16 if dtype == "int8" else 8
-        largest = np.maximum.reduceat(np.abs(normed), range(0, inputs, 64), axis=1)
-        error += 1.2 * 2**-bits * largest.repeat(64, axis=1)[:, :inputs] @ np.abs(wide)
-    if o["combine"] == "add":
-        expected = expected + before
-    if o["combine"] == "multiply":
-        expected, error = expected * before, error * np.abs(before)
-    assert np.all(np.abs(y[:, :outputs] - expected) <= error)
-    assert np.isnan(y[:, outputs:]).all()
 
 
 SHAPES = [
@@ -198,13 +120,7 @@ def test_linear_row_has_the_same_bits_in_any_batch_layout_and_thread_count(cpu_c
 @pytest.mark.parametrize("kind", [None, "layer", "rms"])
 @pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 50), (2, 1031), (40, 512)])
 def test_normalize(core, rows, width, kind):
-    rng = np.random.default_rng(width)
-    x = rng.normal(5e4, 1e4, (rows, width)).astype(np.float32)
-    tensors, fields, normalize = norm_arguments(rng, kind, width)
-    tensors |= {"x": with_margin(x), "y": with_margin(x * np.nan, 5)}
-    y = core.kernel("normalize", tensors, {"rows": rows, "width": width, **fields})["y"]
-    np.testing.assert_allclose(y[:, :width], normalize(x), atol=1e-5)
-    assert np.isnan(y[:, width:]).all()
+    check_normalize(core, rows, width, kind)
 
 
 @pytest.mark.parametrize(("dtype", "packed"), LAYOUTS)

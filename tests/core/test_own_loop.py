@@ -6,7 +6,7 @@ import pytest
 from paddle_fast.engine._records import number_inputs, record
 from paddle_fast.families._registry import read_checkpoint
 from paddle_fast.generation import _passes
-from tests.core import models
+from tests.support.core import models
 
 pytest.importorskip("transformers")
 from tests.support import decoders

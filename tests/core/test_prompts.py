@@ -4,27 +4,10 @@ import numpy as np
 import pytest
 
 from paddle_fast.engine._records import record
-from tests.core import models, varied
-from tests.support import reference
-
-PROMPTS = [[4], [9, 2, 2, 17, 5, 11, 3, 8, 20, 6, 1], [7, 13]]
-FIELDS = {"rule": "v1", "fill_id": 0, "pad_id": 0, "max_new_tokens": 5}
-
-
-def padded(rows, fill=0):
-    return np.array([[*row, *[fill] * (max(map(len, rows)) - len(row))] for row in rows])
-
-
-def gains(prompt, made):
-    every = reference.log_softmax(varied.logits([*prompt, *made[:-1]])[len(prompt) - 1 :])
-    return every[np.arange(len(made)), made]
-
-
-def greedy(prompt, count):
-    made = []
-    for _ in range(count):
-        made.append(int(varied.logits(prompt + made)[-1].argmax()))
-    return made
+from tests.core import varied
+from tests.core.varied import FIELDS, PROMPTS, greedy, log_probabilities
+from tests.support.core import models
+from tests.support.ids import padded
 
 
 def generate(core, prompts, inputs=None, **fields):
@@ -44,7 +27,7 @@ def test_beams_share_the_prompt_and_each_token_has_its_log_probability(core, rul
     found, scores = models.hypotheses(outputs)
     assert len({len(made) for row in found for made in row}) > 1
     for b, k in np.ndindex(3, 3):
-        expected = gains(PROMPTS[b], found[b][k])
+        expected = log_probabilities(PROMPTS[b], found[b][k])
         each = outputs[5].read()[b, k]
         np.testing.assert_allclose(
             each, np.pad(expected, (0, len(each) - len(expected))), atol=1e-4
@@ -97,7 +80,7 @@ def test_score(core):
     inputs = {"source": padded(PROMPTS), "target": target}
     found, _ = core.score(varied.model(core), inputs, {"pad_id": 0})
     for b, k in np.ndindex(3, 2):
-        expected = gains(PROMPTS[b], targets[b][k]) if targets[b][k] else []
+        expected = log_probabilities(PROMPTS[b], targets[b][k]) if targets[b][k] else []
         np.testing.assert_allclose(found[b, k], np.pad(expected, (0, 3 - len(expected))), atol=1e-4)
 
 
@@ -105,7 +88,9 @@ def test_score_of_targets_longer_than_a_pass(core):
     target = np.random.default_rng(0).integers(0, 23, (3, 1, 750))
     inputs = {"source": padded(PROMPTS), "target": target}
     found, _ = core.score(varied.model(core), inputs, {"pad_id": 0})
-    expected = [gains(prompt, made) for prompt, (made,) in zip(PROMPTS, target, strict=True)]
+    expected = [
+        log_probabilities(prompt, made) for prompt, (made,) in zip(PROMPTS, target, strict=True)
+    ]
     np.testing.assert_allclose(found[:, 0], expected, atol=1e-3)
 
 

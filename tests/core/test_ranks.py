@@ -5,10 +5,12 @@ import pytest
 
 from paddle_fast.engine import _core
 from paddle_fast.engine._split import Split
-from tests.core import models, varied
+from tests.core import varied
 from tests.core.ranks import Rank, on_every_rank
-from tests.core.test_prompts import FIELDS, PROMPTS, gains, greedy, padded
+from tests.core.varied import FIELDS, PROMPTS, greedy, log_probabilities
 from tests.support import reference
+from tests.support.core import models
+from tests.support.ids import padded
 
 TOKENS = np.random.default_rng(0).integers(0, varied.VOCABULARY, (3, 9))
 SAMPLES = np.array([[0] * 9, [0] * 4 + [1] * 5, [0] * 7 + [1] * 2])
@@ -52,8 +54,12 @@ def test_every_kind_of_sublayer(one_core, tensor, stages):
         np.testing.assert_allclose(found, np.concatenate(alone), atol=5e-5)
     assert made == [[greedy(prompt, 5)] for prompt in PROMPTS]
     for b, prompt in enumerate(PROMPTS):
-        np.testing.assert_allclose(scores[b], [gains(prompt, h).sum() for h in beams[b]], atol=1e-4)
-        np.testing.assert_allclose(scored[b, 0], gains(prompt, TOKENS[b].tolist()), atol=1e-4)
+        np.testing.assert_allclose(
+            scores[b], [log_probabilities(prompt, h).sum() for h in beams[b]], atol=1e-4
+        )
+        np.testing.assert_allclose(
+            scored[b, 0], log_probabilities(prompt, TOKENS[b].tolist()), atol=1e-4
+        )
     # The first stage sent each row on before it began the next.
     assert [size for name, size in log if name == "send"] == [9 * varied.WIDTH] * 3 * (stages - 1)
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.core.test_linear import stored, with_margin
 from tests.support import reference
+from tests.support.core.kernels import WEIGHT_TYPES, check_experts, with_margin
 
 
 @pytest.mark.parametrize("normed", [False, True])
@@ -30,38 +30,6 @@ def test_rotate(core, size, turned, normed):
     y = core.kernel("rotate", tensors, fields)["x"]
     np.testing.assert_allclose(y[:, :-3], expected.reshape(5, -1), atol=3e-6)
     assert np.isnan(y[:, -3:]).all()
-
-
-WEIGHT_TYPES = ["float32", "float16", "bfloat16", "int8"]
-
-
-def check_experts(core, expert, experts, shape, dtype="float32", combine="add", router=None):
-    """`expert` is [rows, chosen], and `router` its logits and their log-sum-exps.
-
-    Returns the buffer of the weights.
-    """
-    expert, (inputs, outputs) = np.array(expert, np.int32), shape
-    rows, wide = len(expert), -(-outputs // 64) * 64
-    rng = np.random.default_rng(rows)
-    weight, values = stored(rng.normal(size=(inputs, experts * wide)) / inputs**0.5, dtype, True)
-    x, before, bias, logit = (
-        rng.normal(size=size).astype(np.float32)
-        for size in [(rows, inputs), (rows, outputs), (experts, outputs), expert.shape]
-    )
-    logit, total = (np.array(a, np.float32) for a in router or (logit, logit.max(1) + 0.5))
-    tensors = {"x": with_margin(x), "y": with_margin(before), "weight": core.put(weight)}
-    tensors |= {"weight.bias": bias.ravel(), "expert": expert, "logit": logit, "log_sum_exp": total}
-    fields = {"rows": rows, "inputs": inputs, "outputs": outputs, "experts": experts}
-    fields |= {"chosen": expert.shape[1], "activation": "relu", "combine": combine}
-    y = core.kernel("routed", tensors, fields)["y"]
-
-    every = np.maximum((x @ values).reshape(rows, experts, wide)[..., :outputs] + bias, 0)
-    shares = np.exp(logit.astype(np.float64) - total[:, None])
-    expected = np.einsum("rc,rco->ro", shares, every[np.arange(rows)[:, None], expert])
-    expected += before if combine == "add" else 0
-    np.testing.assert_allclose(y[:, :-3], expected, atol=3e-4 if dtype == "int8" else 3e-5)
-    assert np.isnan(y[:, -3:]).all()
-    return tensors["weight"]
 
 
 def choices(rows, chosen, among):

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.core import models
-from tests.core.test_generation import REFERENCE, STATE
+from tests.core.trained import REFERENCE, STATE
 from tests.support import reference, tiny
+from tests.support.core import models
 
 OWN = {
     "max_new_tokens": [4, 9, 7],

@@ -3,8 +3,8 @@
 import numpy as np
 
 from paddle_fast.engine import _description as d
-from tests.core import models
 from tests.support import reference
+from tests.support.core import models
 
 VOCABULARY, WIDTH, HEADS, SIZE, INNER, WINDOW = 23, 20, 4, 6, 30, 5
 FREQUENCIES = (100.0 ** -np.linspace(0, 1, SIZE // 2)).astype(np.float32)
@@ -119,3 +119,19 @@ def logits(tokens, positions=None, capacity=np.inf):
     y = (silu(u @ STATE["up"]) * (u @ STATE["gate"])) @ STATE["down"]
     x = x + y + _normed(silu(y @ STATE["f.in"]) @ STATE["f.back"], "f.inner")
     return 6.0 * np.tanh(2.0 * _normed(x, "final") @ STATE["head"] / 6.0)
+
+
+PROMPTS = [[4], [9, 2, 2, 17, 5, 11, 3, 8, 20, 6, 1], [7, 13]]
+FIELDS = {"rule": "v1", "fill_id": 0, "pad_id": 0, "max_new_tokens": 5}
+
+
+def log_probabilities(prompt, made):
+    every = reference.log_softmax(logits([*prompt, *made[:-1]])[len(prompt) - 1 :])
+    return every[np.arange(len(made)), made]
+
+
+def greedy(prompt, count):
+    made = []
+    for _ in range(count):
+        made.append(int(logits(prompt + made)[-1].argmax()))
+    return made

@@ -8,13 +8,15 @@ import pytest
 import torch
 
 from benchmarks import gpu
+from benchmarks.driver import packed
 from benchmarks.torch_baseline import TorchModel
-from tests.core.models import packed
+from tests.support.core import libraries
 
 
 @pytest.mark.parametrize("family", [gpu.t5, gpu.transformer])
 def test_both_contestants_find_the_same_scores(family):
-    records, core = family(heads=2, layers=2, vocabulary=100), gpu.CachingCore("emulated")
+    records = family(heads=2, layers=2, vocabulary=100)
+    core = gpu.CachingCore(*libraries.paths("emulated"))
     tensors, source = gpu.random_tensors(records), np.random.default_rng(0).integers(2, 99, (2, 9))
     model = packed(core, records, tensors, "float16")
     _, expected = TorchModel(records, tensors, "cpu").search(torch.tensor(source), gpu.BEAMS, 4)

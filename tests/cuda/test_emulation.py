@@ -5,10 +5,9 @@ import ctypes
 import numpy as np
 import pytest
 
-from tests.core import models
-from tests.core.test_linear import check_linear
-from tests.cuda import libraries
 from tests.support import reference
+from tests.support.core import libraries, models
+from tests.support.core.kernels import check_linear
 
 
 @pytest.fixture

@@ -7,19 +7,18 @@ import sys
 import pytest
 
 from custom_ops import build
-from tests.cuda import libraries
+from tests.support.core import libraries
 
 PRELUDE = """
 import sys
 import numpy as np
-from tests import reference
-from tests.core import models
-from tests.core.driver import Core
-from tests.core.test_linear import check_linear, test_normalize
-from tests.core.test_rotation_and_experts import check_experts
+from benchmarks.driver import Core
+from tests.support import reference
+from tests.support.core import models
+from tests.support.core.kernels import check_experts, check_linear, check_normalize
 core = Core(sys.argv[1], sys.argv[1])
 """
-NORMALIZE = 'test_normalize(core, 2, 1031, "layer")'
+NORMALIZE = 'check_normalize(core, 2, 1031, "layer")'
 EXPERTS = "check_experts(core, [[0]] * 5, 1, (200, 8))"
 CUBLAS = 'check_linear(core, (17, 24, 64), "float16", True)'
 SEARCH = """

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 from paddle_fast.engine import _description as d
-from tests.core import models
-from tests.core.test_forward import Decoder
-from tests.core.test_rotation_and_experts import WEIGHT_TYPES, check_experts
-from tests.cuda import libraries
+from tests.support.core import libraries, models
+from tests.support.core.kernels import WEIGHT_TYPES, check_experts
+from tests.support.core.passes import Decoder
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 
 from custom_ops import build
-from tests.cuda import libraries
+from tests.support.core import libraries
 
 LIBRARY = libraries.OUTPUT / "plugin" / build.LIBRARY
 

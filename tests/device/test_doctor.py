@@ -6,9 +6,9 @@ import sys
 from functools import partial
 
 from custom_ops import build
-from tests.cli.test_doctor import report
-from tests.cuda import libraries
 from tests.device import plugin
+from tests.support.commands import report
+from tests.support.core import libraries
 
 SEARCHES = ["Generation", "Export, jit", "Export, predict"]
 

@@ -12,8 +12,8 @@ pytest.importorskip("transformers")
 
 import torch
 
-from tests.families import test_bart_and_marian, test_t5, test_t5_kin
 from tests.support import decoders
+from tests.support.encoder_decoders import BART_CLASSES, SWITCH, save_bart, save_t5
 from tests.support.hugging_face import assert_same_generation, teacher_forced
 
 # The long one goes to cuBLAS.
@@ -25,14 +25,14 @@ FAMILIES = ["t5", "mt5", "switch", "bart", "marian", *decoders.FAMILIES]
 def saved(family, folder):
     if family in decoders.FAMILIES:
         return decoders.save(family, folder)
-    if family in test_bart_and_marian.CLASSES:
-        return test_bart_and_marian.saved_model(folder, family)
+    if family in BART_CLASSES:
+        return save_bart(folder, family)
     settings = {
         "t5": {},
         "mt5": {"own_head": True, "family": "MT5"},
-        "switch": EXPERTS | test_t5_kin.SWITCH,
+        "switch": EXPERTS | SWITCH,
     }
-    return test_t5.saved_model(folder, **settings[family])
+    return save_t5(folder, **settings[family])
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -6,13 +6,13 @@ import pytest
 from paddle.static import InputSpec
 
 import paddle_fast as pf
-from tests.device.common import BEAM, GREEDY, SOURCES, best, device_of, on
-from tests.layers.paddlenlp import test_decoder_layers as steps
-from tests.layers.paddlenlp.test_faster_decoder import loaded
-from tests.layers.paddlenlp.test_faster_transformer import OwnEncoder, faster_transformer, generator
-from tests.layers.test_static_graphs import predictor_of
+from tests.device.sentences import BEAM, GREEDY, SOURCES, best
+from tests.support import decoder_steps as steps
 from tests.support import stacks, tiny
+from tests.support.devices import device_of, on
 from tests.support.ft_reference import T5
+from tests.support.graphs import predictor_of
+from tests.support.paddlenlp_models import OwnEncoder, faster_decoder, faster_transformer, generator
 
 
 class Sentences(paddle.io.Dataset):
@@ -28,7 +28,7 @@ def test_float16_decoder_fed_by_a_data_loader(beams, expected, workers):
     # On a GPU the default gives pinned batches; the plug-in has no such memory.
     places = None if paddle.is_compiled_with_cuda() else "cpu"
     loader = paddle.io.DataLoader(Sentences(), places=places, batch_size=2, num_workers=workers)
-    model, found = loaded(beam_size=beams, use_fp16_decoder=True), []
+    model, found = faster_decoder(beam_size=beams, use_fp16_decoder=True), []
     for batch in loader:
         ids, scores = model(batch)
         assert device_of(batch) == "cpu"
@@ -71,11 +71,11 @@ def test_sampling_draws_the_same_from_either_place():
 
 
 def test_inputs_on_another_gpu(second):
-    assert best(loaded()(on(second, SOURCES))[0].numpy()) == GREEDY
+    assert best(faster_decoder()(on(second, SOURCES))[0].numpy()) == GREEDY
 
 
 def test_weights_on_the_cpu_and_inputs_on_a_gpu(second):
-    model = loaded()
+    model = faster_decoder()
     model.to("cpu")
     for device in (None, second):
         ids, _ = model(on(device, SOURCES))
@@ -129,7 +129,7 @@ class FromTheCpu(paddle.nn.Layer):
 
     def __init__(self):
         super().__init__()
-        self.model = loaded()
+        self.model = faster_decoder()
 
     def forward(self, ids):
         return self.model(paddle.tensor.creation._memcpy(ids, paddle.CPUPlace()))[0]

@@ -13,9 +13,11 @@ from custom_ops import build
 from paddle_fast.base._tensors import dtype_name
 from paddle_fast.cli._main import main
 from paddle_fast.generation import _refill, _stream
-from tests.device.common import BEAM, GREEDY, ROWS, SOURCES, best, device_of, on
-from tests.generation.test_export import DEPLOYED, python
+from tests.device.sentences import BEAM, GREEDY, ROWS, SOURCES, best
 from tests.support import tiny
+from tests.support.devices import device_of, on
+from tests.support.graphs import DEPLOYED
+from tests.support.processes import python
 
 
 def test_the_default_is_16_bits_on_paddles_device(tiny_folder):

@@ -11,11 +11,11 @@ import pytest
 import paddle_fast as pf
 from paddle_fast.base._devices import as_current, find_place
 from paddle_fast.engine._calls import fingerprint, fusion_link
-from tests.device.common import BEAM, GREEDY, ROWS, SOURCES, best, device_of, on
-from tests.layers.paddlenlp.test_faster_decoder import loaded
-from tests.layers.paddlenlp.test_faster_transformer import generator
-from tests.layers.test_static_graphs import predictor_for, run_predictor
+from tests.device.sentences import BEAM, GREEDY, ROWS, SOURCES, best
 from tests.support import stacks
+from tests.support.devices import device_of, on
+from tests.support.graphs import predictor_for, run_predictor
+from tests.support.paddlenlp_models import faster_decoder, generator
 
 
 def test_load(tiny_folder, second):
@@ -47,7 +47,7 @@ def test_a_device_that_is_not_there(tiny_folder):
 
 @pytest.mark.parametrize("source", ["cpu", None])
 def test_layers_that_are_moved_after_a_call(second, source):
-    first, decoder, other = paddle.get_device(), loaded(), generator(beam_size=1)
+    first, decoder, other = paddle.get_device(), faster_decoder(), generator(beam_size=1)
     decoder(on(None, SOURCES[:1]))
     for layer in (decoder, other):
         layer.to(second)
@@ -90,7 +90,7 @@ def test_threads_on_both_devices(tiny_folder, second):
 
 
 def test_threads_with_a_layer_on_each_device(second):
-    first, layers = paddle.get_device(), [loaded(), loaded()]
+    first, layers = paddle.get_device(), [faster_decoder(), faster_decoder()]
     layers[1].to(second)
     ids = on("cpu", SOURCES[:1])
     with ThreadPoolExecutor(4) as pool:
@@ -103,12 +103,12 @@ def test_threads_with_a_layer_on_each_device(second):
 def test_a_strided_input_on_a_device_that_is_not_current(second):
     ids = on(second, np.tile(SOURCES, 2))[:, : SOURCES.shape[1]]
     assert not ids.is_contiguous()
-    assert best(loaded()(ids)[0].numpy()) == GREEDY
+    assert best(faster_decoder()(ids)[0].numpy()) == GREEDY
 
 
 def test_a_stream_of_the_callers():
     """The input is still being made on that stream when the op is called."""
-    model, narrow = loaded(), on(None, SOURCES.astype("int32"))
+    model, narrow = faster_decoder(), on(None, SOURCES.astype("int32"))
     paddle.device.synchronize()
     with paddle.device.stream_guard(paddle.device.Stream()):
         ids, _ = model(narrow.astype("int64"))

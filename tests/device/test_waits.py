@@ -5,10 +5,11 @@ import paddle
 import pytest
 
 import paddle_fast as pf
-from tests.device.common import GREEDY, ROWS, SOURCES, on
-from tests.layers.paddlenlp import test_decoder_layers as steps
-from tests.layers.paddlenlp.test_faster_decoder import loaded
+from tests.device.sentences import GREEDY, ROWS, SOURCES
+from tests.support import decoder_steps as steps
+from tests.support.devices import on
 from tests.support.ft_reference import T5
+from tests.support.paddlenlp_models import faster_decoder
 
 
 @pytest.mark.parametrize("half_weights", [False, True])
@@ -59,7 +60,11 @@ def watch_reads(emulator, monkeypatch):
 
 
 def test_results_are_complete_when_they_are_read(emulator, tiny_folder, second, monkeypatch):
-    model, layer, reference = pf.load(tiny_folder, device=second), loaded(max_out_len=2), T5()
+    model, layer, reference = (
+        pf.load(tiny_folder, device=second),
+        faster_decoder(max_out_len=2),
+        T5(),
+    )
     t5 = pf.FTT5(reference.encoder(), reference.decoding())
     backlogs = watch_reads(emulator, monkeypatch)
     model.generate(ROWS[:1], max_new_tokens=2, output_attentions=True)

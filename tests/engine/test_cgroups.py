@@ -21,7 +21,7 @@ extern "C" FILE* fopen64(const char* path, const char* mode) {
 }
 """
 REPORT = """
-from paddle_fast.ops import _core
+from paddle_fast.engine import _core
 print(*map(_core.describe().get, ["PADDLE_FAST_MAX_MEGABYTES", "threads"]))
 """
 INSTALLED = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") // 10**6

@@ -10,16 +10,16 @@ import pytest
 import paddle_fast as pf
 from paddle_fast.cli._journal import Journal
 from paddle_fast.cli._main import main
-from tests.cli.test_long_jobs import EXPECTED, TEXT
 from tests.support import host_job, tiny
 from tests.support.hosts import ADDRESSES, PATIENCE, ROOT, two_hosts
+from tests.support.tiny import JOB_LINES, JOB_TRANSLATIONS
 
 (DOCUMENTED,) = re.findall(
     r"```text\n([^`]*--nnodes[^`]*)\n```", (ROOT / "docs/parallel.md").read_text("utf-8")
 )
 LAUNCHER = DOCUMENTED[: DOCUMENTED.index("samples/split_model.py")]
 TRANSLATE = ["translate", "model", "--input", "in", "--output", "results/out"]
-NUMBERS = set(range(1, len(TEXT) + 1))
+NUMBERS = set(range(1, len(JOB_LINES) + 1))
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def disks(tmp_path):
     disks = [tmp_path / "disks" / name for name in "01"]
     for disk in disks:
         tiny.write_folder(disk / "model")
-        (disk / "in").write_text("\n".join(TEXT), "utf-8")
+        (disk / "in").write_text("\n".join(JOB_LINES), "utf-8")
         (disk / "results").mkdir()
         (disk / "samples").symlink_to(ROOT / "samples")
     return disks
@@ -92,7 +92,7 @@ def assert_finishes(disks, kept):
     with translating(disks) as hosts:
         assert_succeed(hosts)
     assert sorted(n for disk in disks for n in take_made(disk)) == sorted(NUMBERS - kept)
-    assert (disks[0] / "results/out").read_text("utf-8").splitlines() == EXPECTED
+    assert (disks[0] / "results/out").read_text("utf-8").splitlines() == JOB_TRANSLATIONS
     assert [*map(results, disks)] == [["out"], []]
     return hosts
 
@@ -113,14 +113,16 @@ def test_a_cut_link_ends_both_hosts_and_one_resumes_alone(disks, capsys):
     assert [*map(results, disks)] == [["out.progress0"], ["out.progress1"]]
 
     translate_alone(disks[1])
-    assert f"{len(take_made(disks[1]))} of the {len(TEXT)} lines were" in capsys.readouterr().err
-    assert (disks[1] / "results/out").read_text("utf-8").splitlines() == EXPECTED
+    assert (
+        f"{len(take_made(disks[1]))} of the {len(JOB_LINES)} lines were" in capsys.readouterr().err
+    )
+    assert (disks[1] / "results/out").read_text("utf-8").splitlines() == JOB_TRANSLATIONS
     assert results(disks[1]) == ["out"]
 
 
 @pytest.mark.parametrize("split", ["", "--tensor 4 --pipeline 1"], ids=["pipeline", "tensor"])
 def test_a_model_split_across_the_hosts(disks, split):
-    source = max(TEXT, key=len)
+    source = max(JOB_LINES, key=len)
     alone = pf.load(disks[0] / "model").generate(source, num_beams=4).texts[0][0]
     with running(disks, f"{DOCUMENTED} {split} --model model {shlex.quote(source)}") as hosts:
         assert_succeed(hosts)
@@ -154,7 +156,7 @@ def test_a_job_without_a_launcher_whose_hosts_take_their_own_names_for_the_loopb
         PADDLE_TRAINER_ENDPOINTS=node0:6170,node1:6170 paddle-fast {shlex.join(TRANSLATE)}"""
     with running(disks, f"unshare --uts bash -ec {shlex.quote(script)}") as hosts:
         assert_succeed(hosts[::-1])
-    assert (disks[0] / "results/out").read_text("utf-8").splitlines() == EXPECTED
+    assert (disks[0] / "results/out").read_text("utf-8").splitlines() == JOB_TRANSLATIONS
 
 
 @pytest.mark.parametrize("victim", [0, 1])
@@ -165,11 +167,13 @@ def test_a_killed_host_ends_the_job_and_both_resume_it(disks, victim):
         assert_fails(hosts[1 - victim], f"rank {1 - victim} cannot reach the others")
     assert [*map(results, disks)] == [["out.progress0"], ["out.progress1"]]
     made = [*map(take_made, disks)]
-    assert 0 < len(made[1 - victim]) < len(TEXT) // 2, "the survivor must stop within its share"
+    assert 0 < len(made[1 - victim]) < len(JOB_LINES) // 2, (
+        "the survivor must stop within its share"
+    )
 
     kept = made[0] | made[1]
     first, _ = assert_finishes(disks, kept)
-    assert f"{len(kept)} of the {len(TEXT)} lines were finished" in first.output
+    assert f"{len(kept)} of the {len(JOB_LINES)} lines were finished" in first.output
 
 
 def leave_progress(disk, monkeypatch, *flags):

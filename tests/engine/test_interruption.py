@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.families.test_t5 import saved_model
+from tests.support.encoder_decoders import save_t5
 
 # `endless` would take many minutes, so a case that waits for it runs into the time limit.
 START = """
@@ -37,7 +37,7 @@ sys.exit(7)
 
 @pytest.mark.parametrize("script", [CTRL_C, EXIT], ids=["Ctrl-C", "exit"])
 def test_process_does_not_wait_or_crash(script, tmp_path):
-    saved_model(tmp_path)
+    save_t5(tmp_path)
     line = [sys.executable, "-c", START + script, tmp_path]
     done = subprocess.run(line, capture_output=True, text=True, timeout=60)
     assert done.returncode == 7, done.stderr

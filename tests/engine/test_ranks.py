@@ -9,9 +9,9 @@ import paddle
 import pytest
 
 import paddle_fast as pf
-from tests.families import test_bart_and_marian, test_t5, test_t5_kin
+from benchmarks.launcher import launch
 from tests.support import decoders, rank_job, tiny
-from tests.support.launcher import launch
+from tests.support.encoder_decoders import SWITCH, save_bart, save_t5
 
 pytestmark = pytest.mark.skipif(
     paddle.device.cuda.device_count() > 0, reason="the launcher would give each rank a GPU"
@@ -41,9 +41,9 @@ def root(tmp_path_factory):
         decoders.save(family, families / family, attention_bias=True)
     sizes = {"encoder_layers": 2, "encoder_attention_heads": 2, "decoder_attention_heads": 6}
     for family in ("bart", "marian"):
-        test_bart_and_marian.saved_model(families / family, family, **sizes)
+        save_bart(families / family, family, **sizes)
     sizes = {"num_heads": 4, "num_decoder_layers": 2, "num_sparse_decoder_layers": 1}
-    test_t5.saved_model(families / "switch", **test_t5_kin.SWITCH, **sizes)
+    save_t5(families / "switch", **SWITCH, **sizes)
     return root
 
 

@@ -16,9 +16,9 @@ import pytest
 import paddle_fast as pf
 from benchmarks import large_model
 from benchmarks.common import megabytes
-from tests.layers.test_static_graphs import predictor_for, run_predictor
 from tests.support import ROOT
 from tests.support.ft_reference import T5, tokens
+from tests.support.graphs import predictor_for, run_predictor
 
 # 10 MB of weights, and wide enough for its kernels to be split among threads.
 WIDE = {"width": 128, "heads": 4, "head_size": 32, "inner": 1024, "vocabulary": 4000, "tied": False}

@@ -11,42 +11,11 @@ import torch
 import transformers
 
 import paddle_fast as pf
-from tests.support import ROOT
+from tests.support import SENTENCES
+from tests.support.encoder_decoders import BART_CLASSES, save_bart
 from tests.support.hugging_face import assert_same_generation
 
 SOURCES = [[5, 9, 3, 2], [2], [7, 7, 7, *range(3, 30), 2]]
-SENTENCES = (ROOT / "samples" / "sentences.en").read_text().splitlines()
-SIZES = {
-    "vocab_size": 37,
-    "d_model": 30,
-    "max_position_embeddings": 40,
-    **{"encoder_layers": 1, "encoder_attention_heads": 5, "encoder_ffn_dim": 70},
-    **{"decoder_layers": 2, "decoder_attention_heads": 3, "decoder_ffn_dim": 45},
-}
-CLASSES = {"bart": transformers.BartForConditionalGeneration, "marian": transformers.MarianMTModel}
-
-
-def saved_model(folder, family, **settings):
-    """With generation settings of the kind that the family's published models ship."""
-    torch.manual_seed(0)
-    settings = {**SIZES, **settings}
-    last = min(settings["vocab_size"], settings.get("decoder_vocab_size", 999)) - 1
-    if family == "marian":
-        ids = {"pad_token_id": last, "decoder_start_token_id": last, "eos_token_id": 0}
-        shipped = {"bad_words_ids": [[last]], "forced_eos_token_id": 0, "renormalize_logits": True}
-        settings = {"activation_function": "swish", "scale_embedding": True, **ids, **settings}
-    else:
-        shipped = {"forced_bos_token_id": 0, "forced_eos_token_id": 2, "min_length": 9}
-        shipped |= {"no_repeat_ngram_size": 3, "length_penalty": 2.0, "early_stopping": True}
-    model = CLASSES[family](CLASSES[family].config_class(**settings)).eval()
-    with torch.no_grad():
-        model.final_logits_bias.normal_()
-        for name, parameter in model.named_parameters():
-            if parameter.requires_grad:
-                parameter.normal_(float("norm" in name and name.endswith("weight")), 0.2)
-    model.generation_config.update(num_beams=4, max_length=40, **shipped)
-    model.save_pretrained(folder)
-    return model
 
 
 @pytest.mark.parametrize(
@@ -62,7 +31,7 @@ def saved_model(folder, family, **settings):
     ids=str,
 )
 def test_random_model_with_its_shipped_settings(tmp_path, family, settings):
-    theirs, ours = saved_model(tmp_path, family, **settings), pf.load(tmp_path)
+    theirs, ours = save_bart(tmp_path, family, **settings), pf.load(tmp_path)
     assert_same_generation(ours, theirs, SOURCES, num_return_sequences=4)
     assert_same_generation(ours, theirs, SOURCES[:1], repetition_penalty=1.5, max_new_tokens=12)
     assert_same_generation(ours, theirs, SOURCES[:1], num_beams=1, max_new_tokens=12)
@@ -72,7 +41,7 @@ def test_random_model_with_its_shipped_settings(tmp_path, family, settings):
 
 @pytest.mark.parametrize("archive", [True, False])
 def test_pytorch_model_bin(tmp_path, archive):
-    theirs, path = saved_model(tmp_path, "marian"), tmp_path / "pytorch_model.bin"
+    theirs, path = save_bart(tmp_path, "marian"), tmp_path / "pytorch_model.bin"
     (tmp_path / "model.safetensors").unlink()
     with pytest.raises(FileNotFoundError, match=r"no model\.safetensors or pytorch_model\.bin"):
         pf.load(tmp_path)
@@ -102,7 +71,7 @@ def test_marian_text_also_after_export(tmp_path):
             ids.setdefault(pieces.id_to_piece(i), len(ids))
     ids["<pad>"] = len(ids)
     (tmp_path / "vocab.json").write_text(json.dumps(ids))
-    theirs = saved_model(tmp_path, "marian", vocab_size=len(ids), max_position_embeddings=128)
+    theirs = save_bart(tmp_path, "marian", vocab_size=len(ids), max_position_embeddings=128)
     tokenizer = transformers.MarianTokenizer.from_pretrained(tmp_path)
     texts = [SENTENCES[0], f">>de<< {SENTENCES[1]}", "  größer 缓存 ", ""]
     made = theirs.generate(**tokenizer(texts, return_tensors="pt", padding=True))
@@ -123,7 +92,7 @@ def test_marian_text_also_after_export(tmp_path):
 
 def assert_same_summaries(articles, **options):
     name = "facebook/bart-large-cnn"
-    ours, theirs = pf.load(name), CLASSES["bart"].from_pretrained(name)
+    ours, theirs = pf.load(name), BART_CLASSES["bart"].from_pretrained(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     sources = tokenizer(articles).input_ids
     assert [ours.encode(article, True) for article in articles] == sources

@@ -11,40 +11,15 @@ from transformers.models.t5.modeling_t5 import T5Attention
 
 import paddle_fast as pf
 from paddle_fast.families._t5 import buckets_by_distance
-from tests.support import ROOT
+from tests.support import SENTENCES
+from tests.support.encoder_decoders import T5_SOURCES, save_t5
 from tests.support.hugging_face import assert_same_generation, teacher_forced
-
-SOURCES = [[5, 9, 3, 1], [1], [7] * 3 + [0] + list(range(2, 30)) * 5]
-SENTENCES = (ROOT / "samples" / "sentences.en").read_text().splitlines()
-
-
-def saved_model(folder, own_head=False, dtype=torch.float32, family="T5", **settings):
-    torch.manual_seed(0)
-    sizes = {
-        "vocab_size": 37,
-        "d_model": 50,
-        "d_kv": 6,
-        "d_ff": 70,
-        "num_heads": 3,
-        "num_layers": 2,
-    }
-    config = getattr(transformers, f"{family}Config")(
-        **{**sizes, "decoder_start_token_id": 0, **settings}
-    )
-    model = getattr(transformers, f"{family}ForConditionalGeneration")(config).eval()
-    if own_head:
-        model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.shared.weight))
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            parameter.normal_(float("layer_norm" in name), 0.3)
-    model.to(dtype).save_pretrained(folder, max_shard_size="100KB")
-    return model.float()
 
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     folder = tmp_path_factory.mktemp("t5")
-    theirs = saved_model(folder, own_head=True, tie_word_embeddings=False, vocab_size=31)
+    theirs = save_t5(folder, own_head=True, tie_word_embeddings=False, vocab_size=31)
     return pf.load(folder), theirs
 
 
@@ -66,14 +41,14 @@ def pair(tmp_path_factory):
     ids=str,
 )
 def test_model_switches_past_the_last_bucket(tmp_path, settings):
-    theirs = saved_model(tmp_path, **settings)
+    theirs = save_t5(tmp_path, **settings)
     lengths = {"min_new_tokens": 200, "max_new_tokens": 200}
     ours = pf.load(tmp_path)
-    assert_same_generation(ours, theirs, SOURCES[2:], **lengths)
+    assert_same_generation(ours, theirs, T5_SOURCES[2:], **lengths)
     # Sampled, since a random model's greedy output soon repeats one token.
-    drawn = ours.generate(SOURCES[2], do_sample=True, seed=0, eos_token_id=[], **lengths)
+    drawn = ours.generate(T5_SOURCES[2], do_sample=True, seed=0, eos_token_id=[], **lengths)
     ((made,),) = drawn.sequences
-    expected = teacher_forced(theirs, SOURCES[2], made)[range(200), made]
+    expected = teacher_forced(theirs, T5_SOURCES[2], made)[range(200), made]
     errors = np.abs(drawn.log_probabilities[0][0] - expected)
     assert errors.max() < 3e-3
     assert np.median(errors) < 3e-5  # This tells the exact GELU from its tanh form.
@@ -95,16 +70,16 @@ def test_model_switches_past_the_last_bucket(tmp_path, settings):
 def test_options(pair, options):
     returned = options.get("num_beams", 1)
     assert_same_generation(
-        *pair, SOURCES, max_new_tokens=25, num_return_sequences=returned, **options
+        *pair, T5_SOURCES, max_new_tokens=25, num_return_sequences=returned, **options
     )
 
 
 def test_defaults_come_from_generation_config(tmp_path):
-    theirs = saved_model(tmp_path)
+    theirs = save_t5(tmp_path)
     assert len(pf.load(tmp_path).generate([[5]], min_new_tokens=256).sequences[0][0]) == 256
     theirs.generation_config.update(num_beams=3, max_length=9, min_length=5, length_penalty=2.0)
     theirs.generation_config.save_pretrained(tmp_path)
-    assert_same_generation(pf.load(tmp_path), theirs, SOURCES)
+    assert_same_generation(pf.load(tmp_path), theirs, T5_SOURCES)
 
 
 @pytest.mark.parametrize(("buckets", "reach"), [(32, 128), (8, 20), (64, 256), (32, 1024)])
@@ -135,7 +110,7 @@ def test_trained_model(name):
 
 
 def test_bad_checkpoints(tmp_path):
-    state = saved_model(tmp_path).state_dict()
+    state = save_t5(tmp_path).state_dict()
     path = tmp_path / "model.safetensors"
     name = "encoder.block.1.layer.1.DenseReluDense.wi.weight"
 

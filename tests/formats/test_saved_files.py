@@ -6,8 +6,8 @@ import pytest
 import tokenizers
 
 import paddle_fast as pf
-from tests.families.test_t5 import saved_model
 from tests.support import tiny
+from tests.support.encoder_decoders import save_t5
 
 FOLDER = "mödel [模型] *"
 SAVED = {
@@ -28,7 +28,7 @@ def text_files(folder):
 def clean(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("clean")
     if request.param == "Hugging Face":
-        saved_model(folder, own_head=True, tie_word_embeddings=False, vocab_size=len(tiny.WORDS))
+        save_t5(folder, own_head=True, tie_word_embeddings=False, vocab_size=len(tiny.WORDS))
         ids = {word: i for i, word in enumerate(tiny.WORDS)}
         tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, "<unk>"))
         tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()

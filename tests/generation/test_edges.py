@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import paddle_fast as pf
-from tests.families import test_bart_and_marian, test_t5
 from tests.support import reference, tiny
+from tests.support.encoder_decoders import save_bart, save_t5
 from tests.support.hugging_face import assert_same_generation
 
 
@@ -15,7 +15,7 @@ from tests.support.hugging_face import assert_same_generation
 def t5(tmp_path_factory):
     """Ours and transformers', with a vocabulary of 37 and a width of 50."""
     folder = tmp_path_factory.mktemp("t5")
-    theirs = test_t5.saved_model(folder, own_head=True, tie_word_embeddings=False)
+    theirs = save_t5(folder, own_head=True, tie_word_embeddings=False)
     return pf.load(folder), theirs
 
 
@@ -74,7 +74,7 @@ def test_fewer_possible_outputs_than_hypotheses(t5):
 
 
 def test_lengths_under_at_and_over_the_position_table(tmp_path):
-    theirs = test_bart_and_marian.saved_model(tmp_path, "bart")
+    theirs = save_bart(tmp_path, "bart")
     ours = pf.load(tmp_path)
     with pytest.raises(ValueError, match=r"41 tokens.* positions for 40"):
         ours.generate([[5, 2]], max_new_tokens=41)

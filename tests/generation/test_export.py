@@ -4,7 +4,6 @@ import hashlib
 import json
 import shutil
 import subprocess
-import sys
 
 import numpy as np
 import paddle
@@ -14,50 +13,13 @@ import paddle_fast as pf
 from paddle_fast.cli._main import main
 from paddle_fast.engine import _library
 from paddle_fast.engine._compiler import find_compiler
-from tests.layers.test_static_graphs import predictor_of
 from tests.support import tiny
 from tests.support.ft_reference import T5
+from tests.support.graphs import DEPLOYED, predictor_of
+from tests.support.processes import python
 
 BEAM = tiny.CASES["beam"]["v1_beam4"]["hypotheses"]
 LIBRARIES = ["paddle_fast_ops.so", "libpaddle_fast_core.so"]
-
-# Prints, for each way to run the graph, its outputs for each batch.
-DEPLOYED = """
-import json, pathlib, sys
-sys.modules["paddle_fast"] = None
-import numpy as np, paddle
-from paddle import inference
-from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
-
-folder, batches = pathlib.Path(sys.argv[1]), json.load(sys.stdin)
-load_op_meta_info_and_register_op(str(folder / "paddle_fast_ops.so"))
-layer = paddle.jit.load(str(folder / "model"))
-results = [[[t.tolist() for t in layer(*map(paddle.to_tensor, b.values()))] for b in batches]]
-(graph,) = (p for p in folder.glob("model.*") if p.suffix in (".json", ".pdmodel"))
-for optimise in (True, False):
-    config = inference.Config(str(graph), str(folder / "model.pdiparams"))
-    config.switch_ir_optim(optimise)
-    if paddle.get_device() == "gpu:0":
-        config.enable_use_gpu(64, 0)
-    elif paddle.get_device() != "cpu":
-        config.enable_custom_device("emulated", 0)
-    predictor = inference.create_predictor(config)
-    results.append([])
-    for batch in batches:
-        for name, values in batch.items():
-            predictor.get_input_handle(name).copy_from_cpu(np.array(values))
-        predictor.run()
-        outputs = map(predictor.get_output_handle, predictor.get_output_names())
-        results[-1].append([output.copy_to_cpu().tolist() for output in outputs])
-print(json.dumps(results))
-"""
-
-
-def python(code, *arguments, text=""):
-    line = [sys.executable, "-c", code, *map(str, arguments)]
-    done = subprocess.run(line, input=text, capture_output=True, text=True, cwd="/")
-    assert done.returncode == 0, done.stderr
-    return done
 
 
 @pytest.mark.parametrize(

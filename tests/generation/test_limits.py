@@ -10,16 +10,16 @@ import pytest
 import paddle_fast as pf
 from paddle_fast.cli._main import main
 from paddle_fast.generation import _decoding
-from tests.families.test_t5 import saved_model
 from tests.support import text_folders as t
 from tests.support import tiny
+from tests.support.encoder_decoders import save_t5
 
 
 @pytest.fixture(scope="module")
 def t5(tmp_path_factory):
     """It has no position table to set a limit of its own."""
     folder = tmp_path_factory.mktemp("t5")
-    saved_model(folder)
+    save_t5(folder)
     return pf.load(folder)
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import paddle_fast as pf
-from tests.families.test_t5 import saved_model
 from tests.support import reference
+from tests.support.encoder_decoders import save_t5
 from tests.support.hugging_face import teacher_forced
 
 SOURCE = [5, 9, 3, 1]
@@ -78,7 +78,7 @@ def check(theirs, made, score, mode, o):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_all_pairs(mode, tmp_path):
-    theirs = saved_model(tmp_path, own_head=True, tie_word_embeddings=False, vocab_size=31)
+    theirs = save_t5(tmp_path, own_head=True, tie_word_embeddings=False, vocab_size=31)
     ours, base = pf.load(tmp_path), NEUTRAL | MODES[mode]
     ((plain,),) = ours.generate(SOURCE, **base | {"min_new_tokens": 10}).sequences
     accepted = options_that_bite(plain) | ONLY_IN[mode]

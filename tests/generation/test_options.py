@@ -10,8 +10,8 @@ import torch
 import transformers
 
 import paddle_fast as pf
-from tests.families.test_t5 import SENTENCES, saved_model
-from tests.support import decoders, reference
+from tests.support import SENTENCES, decoders, reference
+from tests.support.encoder_decoders import save_t5
 from tests.support.hugging_face import assert_same_generation, filtered_distribution, teacher_forced
 
 SOURCES = [[5, 9, 3, 1], [4], [7] * 3 + list(range(2, 30))]
@@ -21,7 +21,7 @@ MODES = {"greedy": {}, "beam": {"num_beams": 3}, "sample": {"do_sample": True}}
 @pytest.fixture(scope="module")
 def t5(tmp_path_factory):
     folder = tmp_path_factory.mktemp("t5")
-    theirs = saved_model(folder, own_head=True, tie_word_embeddings=False, vocab_size=31)
+    theirs = save_t5(folder, own_head=True, tie_word_embeddings=False, vocab_size=31)
     return pf.load(folder), theirs
 
 
@@ -211,7 +211,7 @@ def test_presence_penalty_stop_words_and_prefix(pair):
 
 @pytest.mark.parametrize("penalty", [-1.0, 0.0, 0.6, 2.0])
 def test_wide_beam_equals_exhaustive_search(tmp_path, penalty):
-    theirs, source = saved_model(tmp_path, vocab_size=5), [3, 2, 4, 1]
+    theirs, source = save_t5(tmp_path, vocab_size=5), [3, 2, 4, 1]
     grid = torch.tensor(list(itertools.product(range(5), repeat=4)))
     with torch.no_grad():
         logits = theirs(torch.tensor([source] * len(grid)), labels=grid).logits

@@ -7,9 +7,9 @@ import paddle
 import pytest
 
 import paddle_fast as pf
-from tests.families.test_t5 import saved_model
 from tests.support import decoders
 from tests.support import text_folders as t
+from tests.support.encoder_decoders import save_t5
 from tests.support.hugging_face import expected_outputs, teacher_forced
 
 CONTAINERS = [list, np.array, paddle.to_tensor]
@@ -39,7 +39,7 @@ def padded(rows, pad, left):
 @pytest.mark.parametrize("pad", ["T5's", 0, -1, 67])
 def test_only_the_padded_end_is_padding(tmp_path, pad):
     if pad == "T5's":
-        theirs, ours, pad = saved_model(tmp_path), pf.load(tmp_path), 0
+        theirs, ours, pad = save_t5(tmp_path), pf.load(tmp_path), 0
     else:
         ours, theirs = llama(tmp_path, pad, ends=(2, 99))
     assert_as_alone(ours, theirs, ROWS, ROWS)
@@ -88,7 +88,7 @@ def test_pad_of_the_tokenizer(tmp_path):
 
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_padded_targets(tmp_path, container):
-    theirs = saved_model(tmp_path)
+    theirs = save_t5(tmp_path)
     found = pf.load(tmp_path).score(ROWS, container(padded(ROWS, 0, left=False)))
     for row, values in zip(ROWS, found, strict=True):
         expected = teacher_forced(theirs, row, row)[range(len(row)), row]

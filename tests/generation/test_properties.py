@@ -10,9 +10,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import paddle_fast as pf
-from tests.layers.test_static_graphs import predictor_of
 from tests.support import decoders
 from tests.support.ft_reference import T5
+from tests.support.graphs import predictor_of
 from tests.support.reference import log_softmax
 
 VOCABULARY = 23

@@ -1,88 +1,38 @@
 """Every layer under to_static, jit.save and Paddle Inference, against eager mode."""
 
-import functools
-
 import numpy as np
 import paddle
 import pytest
-from paddle import inference, nn
-from paddle.static import InputSpec
+from paddle import nn
 
 import paddle_fast as pf
-from tests.layers.paddlenlp.test_faster_transformer import (
+from tests.support import stacks, tiny
+from tests.support.graphs import (
+    IDS,
+    SHAPES,
+    assert_every_form_equals,
+    input_spec,
+    predictor_of,
+    saved_forms,
+)
+from tests.support.paddlenlp_models import (
     STATE,
     OwnEncoder,
+    faster_decoder,
     faster_transformer,
     generator,
     hypotheses,
 )
-from tests.support import stacks, tiny
 from tests.support.stacks import assert_close, normal
 
-SHAPES = [(1, 3), (7, 19), (2, 1)]
 D = 24
-IDS = ([None, None], "int64")
 HIDDEN = ([None, None, D], "float32")
-
-
-def input_spec(specs):
-    return [InputSpec(*spec) for spec in specs]
-
-
-def predictor_for(prefix, optimise, device=None):
-    (graph,) = (f"{prefix}{s}" for s in (".json", ".pdmodel") if prefix.with_suffix(s).exists())
-    config = inference.Config(graph, f"{prefix}.pdiparams")
-    config.switch_ir_optim(optimise)
-    config.disable_glog_info()
-    kind, _, index = (device or paddle.get_device()).partition(":")
-    if kind == "gpu":
-        config.enable_use_gpu(64, int(index))
-    elif kind != "cpu":
-        config.enable_custom_device(kind, int(index))
-    return inference.create_predictor(config)
-
-
-def run_predictor(predictor, *inputs):
-    for name, tensor in zip(predictor.get_input_names(), inputs, strict=True):
-        predictor.get_input_handle(name).copy_from_cpu(tensor.numpy())
-    predictor.run()
-    return [predictor.get_output_handle(n).copy_to_cpu() for n in predictor.get_output_names()]
-
-
-def predictor_of(prefix, optimise):
-    return functools.partial(run_predictor, predictor_for(prefix, optimise))
-
-
-def saved_forms(layer, specs, folder):
-    paddle.jit.save(layer, str(folder / "model"), input_spec(specs))
-    predictors = [predictor_of(folder / "model", optimise) for optimise in (True, False)]
-    return [paddle.jit.load(str(folder / "model")), *predictors]
-
-
-def assert_every_form_equals(layer, specs, make_inputs, folder, eager=None):
-    """`make_inputs` is called anew for each run, since some inputs are written in place."""
-
-    def outputs(run):
-        inputs = (make_inputs(np.random.default_rng(0), *shape) for shape in SHAPES)
-        return [paddle.utils.flatten(run(*one)) for one in inputs]
-
-    layer.eval()
-    expected = outputs(eager or layer)
-    paddle.jit.to_static(layer, input_spec=input_spec(specs), full_graph=True)
-    for form in [layer, *saved_forms(layer, specs, folder)]:
-        assert_close(outputs(form), expected)
 
 
 def sources(rng, batch, length):
     ids = rng.integers(3, 60, (batch, length))
     ids[1:, length // 2 + 1 :] = 0
     return [paddle.to_tensor(ids)]
-
-
-def faster_decoder(**options):
-    model = pf.FasterDecoder(**tiny.ARGUMENTS, max_out_len=24, **options)
-    model.load(tiny.CHECKPOINT)
-    return model
 
 
 GENERATORS = {

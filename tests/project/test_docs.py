@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
+from benchmarks.launcher import COMMAND, LOOPBACK
 from tests.support import ROOT, tiny
-from tests.support.launcher import COMMAND, LOOPBACK
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -5,10 +5,9 @@ import sys
 import paddle
 
 import paddle_fast as pf
-from tests.layers.paddlenlp.test_faster_decoder import plain_greedy
-from tests.support import ROOT, stacks, tiny
+from tests.support import SAMPLES, stacks, tiny
+from tests.support.paddlenlp_models import plain_greedy
 
-SAMPLES = ROOT / "samples"
 BEAM = tiny.CASES["beam"]["v1_beam4"]["hypotheses"]
 
 

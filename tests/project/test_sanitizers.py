@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.core.sanitizers import run_tests
+from tests.support.core.sanitizers import run_tests
 
 HOSTILE = "tests/core/test_hostile_calls.py"
 

@@ -4,3 +4,5 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
+SAMPLES = ROOT / "samples"
+SENTENCES = (SAMPLES / "sentences.en").read_text().splitlines()

@@ -12,9 +12,9 @@ import subprocess
 
 import pytest
 
+from benchmarks.launcher import COMMAND
 from paddle_fast.engine import _library_cache
 from tests.support import ROOT
-from tests.support.launcher import COMMAND
 
 ADDRESSES = ["192.0.2.1", "192.0.2.2"]  # These are set aside for examples.
 PATIENCE = 300  # seconds, after which a job is taken to hang

@@ -9,9 +9,8 @@ import sentencepiece
 import tokenizers
 import transformers
 
-from tests.support import ROOT, decoders
+from tests.support import SENTENCES, decoders
 
-SENTENCES = (ROOT / "samples" / "sentences.en").read_text().splitlines()
 VOCABULARY = 520  # of the models; every tokenizer has fewer
 CHAT = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}"

@@ -14,6 +14,7 @@ CASES = json.loads((FOLDER / "cases.json").read_text())
 ARGUMENTS = CASES["model_args"]
 SOURCES = np.array(CASES["src_word"], np.int64)
 ROWS = [row[:n] for row, n in zip(CASES["src_word"], CASES["src_lengths"], strict=True)]
+HYPOTHESES = CASES["beam"]["v1_beam4"]["hypotheses"]
 EOS = 1
 WORDS = ["<s>", "<e>", "<unk>", *(f"w{i}" for i in range(3, 59)), "größe@@"]
 
@@ -51,3 +52,10 @@ def until_eos(ids):
 
 def text(ids):
     return " ".join(WORDS[token] for token in ids if token > EOS)
+
+
+# The sources as text, and PaddleNLP's best translation of each at beam 4.
+LINES = [text(row) for row in ROWS]
+TRANSLATIONS = [text(row[0]) for row in HYPOTHESES]
+# A job for the command that is long enough to interrupt, and has a blank line.
+JOB_LINES, JOB_TRANSLATIONS = [*LINES, "", *LINES], [*TRANSLATIONS, "", *TRANSLATIONS]

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import paddle_fast as pf
-from tests.families import test_t5
 from tests.support import decoders
+from tests.support.encoder_decoders import save_t5
 from tests.support.hugging_face import teacher_forced
 
 SOURCE, TARGET = [5, 9, 3, 20, 1], list(range(2, 30))
@@ -44,7 +44,7 @@ def test_one_channel_128_times_the_rest_and_one_all_zero(tmp_path):
 
 @torch.no_grad()
 def test_activations_above_65504(tmp_path):
-    theirs, largest = on_the_grid(test_t5.saved_model(tmp_path / "plain")), []
+    theirs, largest = on_the_grid(save_t5(tmp_path / "plain")), []
     for stack in (theirs.encoder, theirs.decoder):
         last = stack.block[-1].layer[-1].DenseReluDense
         last.wi.weight *= 2**16

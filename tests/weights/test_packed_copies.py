@@ -14,10 +14,10 @@ from paddle_fast.base._devices import place_of
 from paddle_fast.engine._calls import fingerprint
 from paddle_fast.layers import _weights
 from paddle_fast.weights import _writes
-from tests.device.common import ON_PLUGIN
-from tests.layers.paddlenlp.test_faster_decoder import assert_equals_plain_paddle, decode, loaded
 from tests.support import tiny
+from tests.support.devices import ON_PLUGIN
 from tests.support.ft_reference import T5, tokens
+from tests.support.paddlenlp_models import assert_equals_plain_paddle, decode, faster_decoder
 
 NAME = "transformer.decoder.layers.1.cross_attn.out_proj.weight"
 
@@ -80,7 +80,7 @@ if paddle.__version__ >= "3" and not ON_PLUGIN:
 
 @pytest.fixture(scope="module")
 def trained():
-    return loaded(max_out_len=3)
+    return faster_decoder(max_out_len=3)
 
 
 @pytest.mark.filterwarnings("ignore:Skip loading", "ignore:.*keep their values")
@@ -166,7 +166,7 @@ ALIASES = [
 @IN_PLACE
 @pytest.mark.parametrize("alias_of", ALIASES)
 def test_write_through_what_shares_the_memory(alias_of):
-    model = loaded(max_out_len=3)
+    model = faster_decoder(max_out_len=3)
     weight = model.state_dict()[NAME]
     with paddle.no_grad():
         alias = alias_of(weight)

@@ -5,9 +5,9 @@ import paddle
 import pytest
 from paddle import nn
 
-from tests.layers.fastertransformer.test_layers import EVERYTHING, EXPERTS, SOURCES, word_list
-from tests.layers.test_static_graphs import IDS, assert_every_form_equals, input_spec, saved_forms
+from tests.support.ft_inputs import EVERYTHING, EXPERTS, SOURCES, word_list
 from tests.support.ft_reference import T5, tokens
+from tests.support.graphs import IDS, assert_every_form_equals, input_spec, saved_forms
 from tests.support.stacks import assert_close, normal
 
 LENGTHS = ([None], "int32")

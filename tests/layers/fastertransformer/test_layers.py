@@ -12,19 +12,13 @@ import pytest
 import paddle_fast as pf
 from paddle_fast.base._dtypes import DTYPES
 from paddle_fast.base._tensors import to_array
-from tests.device.common import ON_PLUGIN
+from tests.support.devices import ON_PLUGIN
+from tests.support.ft_inputs import EVERYTHING, EXPERTS, SOURCES, word_list
 from tests.support.ft_reference import END, START, T5, bucket, tokens
 from tests.support.reference import chi_square_is_plausible, kept_distribution, log_softmax
 
-SOURCES = [[5, 9, 3, 1], [1], [7, 7, 0, *range(2, 30)]]
 LONG = [*range(2, 37)] * 4
-EVERYTHING = {
-    "is_return_output_log_probs": True,
-    "is_return_cum_log_probs": True,
-    "is_return_cross_attentions": True,
-}
 ABSOLUTE = {"absolute": True, "buckets": 200}
-EXPERTS = {"experts": 5, "moe_k": 1, "moe_layers": (1,)}
 
 
 def run(model, sources=SOURCES, beams=1, limit=12, top_k=0, top_p=0, **options):
@@ -36,15 +30,6 @@ def run(model, sources=SOURCES, beams=1, limit=12, top_k=0, top_p=0, **options):
         for row in zip(result.ids, result.lengths, strict=True)
     ]
     return result
-
-
-def word_list(*rows):
-    grid = np.zeros((len(rows), 2, max(sum(map(len, words)) for words in rows) + 1), np.int32)
-    grid[:, 1] = -1
-    for (ids, ends), words in zip(grid, rows, strict=True):
-        ids[: sum(map(len, words))] = [token for word in words for token in word]
-        ends[: len(words)] = np.cumsum([len(word) for word in words])
-    return grid
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ import paddle
 import pytest
 
 import paddle_fast as pf
-from tests.layers.paddlenlp.test_faster_transformer import hypotheses
 from tests.support import stacks, tiny
+from tests.support.paddlenlp_models import hypotheses
 
 nlp = pytest.importorskip("paddlenlp.transformers")
 

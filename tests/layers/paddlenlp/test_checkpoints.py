@@ -11,9 +11,9 @@ from paddle.static import InputSpec
 
 import paddle_fast as pf
 from paddle_fast.formats._pdparams import read_pdparams
-from tests.layers.paddlenlp.test_faster_transformer import STATE, hypotheses
-from tests.layers.test_static_graphs import predictor_of
 from tests.support import tiny
+from tests.support.graphs import predictor_of
+from tests.support.paddlenlp_models import STATE, hypotheses
 
 BEAM = tiny.CASES["beam"]["v1_beam4"]
 CLASSES = [

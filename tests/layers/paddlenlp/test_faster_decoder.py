@@ -5,48 +5,15 @@ from paddle import nn
 
 import paddle_fast as pf
 from tests.support import tiny
-
-
-def loaded(**options):
-    model = pf.FasterDecoder(**{**tiny.ARGUMENTS, "max_out_len": 24, **options})
-    model.load(str(tiny.CHECKPOINT))
-    return model
-
-
-def decode(model, sources=tiny.SOURCES):
-    ids, scores = model(paddle.to_tensor(sources))
-    return [[tiny.until_eos(made) for made in row] for row in ids.numpy()], scores.numpy()
-
-
-def plain_greedy(model, source, limit):
-    """The model's own parameters, through Paddle's layers, without a cache."""
-    model.eval()
-
-    def embed(side, ids):
-        words = getattr(model, f"{side}_word_embedding")(paddle.to_tensor([ids]))
-        return words + getattr(model, f"{side}_pos_embedding")(paddle.arange(len(ids)))
-
-    memory, made, total = model.transformer.encoder(embed("src", source)), [], 0
-    table = model.trg_word_embedding.word_embedding.weight
-    while len(made) < limit and made[-1:] != [tiny.EOS]:
-        causal = paddle.to_tensor(np.tri(len(made) + 1, dtype=bool))
-        hidden = model.transformer.decoder(embed("trg", [0, *made]), memory, causal)[0, -1:]
-        logits = model.linear(hidden) if "linear.weight" in model.state_dict() else hidden @ table.T
-        gains = nn.functional.log_softmax(logits).numpy()[0]
-        made, total = [*made, int(gains.argmax())], total + gains.max()
-    return made, total
-
-
-def assert_equals_plain_paddle(model):
-    found, scores = decode(model, tiny.SOURCES[:3])
-    for (made,), (score,), source in zip(found, scores, tiny.ROWS, strict=False):
-        expected, total = plain_greedy(model, source, model.max_out_len)
-        assert made == expected
-        assert score == pytest.approx(total, abs=1e-3)
+from tests.support.paddlenlp_models import (
+    assert_equals_plain_paddle,
+    decode,
+    faster_decoder,
+)
 
 
 def test_greedy_layout():
-    ids, scores = loaded()(paddle.to_tensor(tiny.SOURCES))
+    ids, scores = faster_decoder()(paddle.to_tensor(tiny.SOURCES))
     case = tiny.CASES["beam"]["v1_beam1"]
     assert (ids.dtype, scores.dtype) == (paddle.int64, paddle.float32)
     np.testing.assert_array_equal(ids.numpy(), np.transpose(case["ids"], (0, 2, 1)))
@@ -60,7 +27,7 @@ def test_beam_search_equals_paddlenlp(name):
     # PaddleNLP's v1 makes one token more than its limit; v2's lower beams depend on its batch.
     options = {**case["kwargs"], "max_out_len": case["kwargs"]["max_out_len"] + v1}
     compared = slice(None if v1 else 1)
-    found, scores = decode(loaded(**options))
+    found, scores = decode(faster_decoder(**options))
     assert [row[compared] for row in found] == [row[compared] for row in case["hypotheses"]]
     np.testing.assert_allclose(
         scores[:, compared], np.array(case["scores"])[:, compared], atol=1e-3
@@ -68,7 +35,7 @@ def test_beam_search_equals_paddlenlp(name):
 
 
 def test_float16_weights_leave_the_parameters_alone():
-    model = loaded(use_fp16_decoder=True)
+    model = faster_decoder(use_fp16_decoder=True)
     _, scores = decode(model)
     expected = tiny.CASES["greedy"]["sum_log_prob"]
     np.testing.assert_allclose(scores[:, 0], expected, atol=0.02)
@@ -102,24 +69,26 @@ def test_weights_from_a_parents_set_state_dict_and_from_an_optimiser():
 
 
 def test_other_max_length_keeps_its_own_position_table():
-    assert [made for (made,) in decode(loaded(max_length=30))[0]] == tiny.CASES["greedy"]["ids"]
+    assert [made for (made,) in decode(faster_decoder(max_length=30))[0]] == tiny.CASES["greedy"][
+        "ids"
+    ]
 
 
 def test_relative_limit_stops_at_the_position_table():
-    assert [made for (made,) in decode(loaded(max_out_len=64, rel_len=True))[0]] == tiny.CASES[
-        "greedy"
-    ]["ids"]
+    assert [
+        made for (made,) in decode(faster_decoder(max_out_len=64, rel_len=True))[0]
+    ] == tiny.CASES["greedy"]["ids"]
 
 
 def test_sliced_and_transposed_input():
-    model, expected = loaded(), tiny.CASES["greedy"]["ids"]
+    model, expected = faster_decoder(), tiny.CASES["greedy"]["ids"]
     views = [paddle.to_tensor(tiny.SOURCES.T.copy()).T, paddle.to_tensor(tiny.SOURCES)[1::3, :]]
     for view, rows in zip(views, [expected, expected[1::3]], strict=True):
         assert [tiny.until_eos(row[0]) for row in model(view)[0].numpy()] == rows
 
 
 def test_batch_of_no_rows():
-    ids, scores = loaded(beam_size=2)(paddle.zeros([0, 5], "int64"))
+    ids, scores = faster_decoder(beam_size=2)(paddle.zeros([0, 5], "int64"))
     assert (ids.shape[:2], scores.shape) == ([0, 2], [0, 2])
 
 
@@ -130,9 +99,9 @@ def test_checkpoint_that_does_not_fit_changes_nothing():
         model.load(tiny.CHECKPOINT)
     np.testing.assert_array_equal(model.trg_word_embedding.word_embedding.weight.numpy(), before)
     with pytest.raises(ValueError, match=r"no use for the weights transformer\.decoder\.layers\.1"):
-        loaded(num_decoder_layers=1)
+        faster_decoder(num_decoder_layers=1)
     with pytest.raises(ValueError, match=r"lacks the weights linear\.weight"):
-        loaded(weight_sharing=False)
+        faster_decoder(weight_sharing=False)
 
 
 @pytest.mark.parametrize(
@@ -148,4 +117,4 @@ def test_checkpoint_that_does_not_fit_changes_nothing():
 )
 def test_bad_setting_is_named(options, message):
     with pytest.raises(ValueError, match=message):
-        decode(loaded(**options))
+        decode(faster_decoder(**options))

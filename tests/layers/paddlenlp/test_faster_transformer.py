@@ -3,54 +3,19 @@
 import numpy as np
 import paddle
 import pytest
-from paddle import nn
 
 import paddle_fast as pf
 from tests.support import reference, tiny
+from tests.support.paddlenlp_models import (
+    STATE,
+    OwnEncoder,
+    faster_transformer,
+    generator,
+    hypotheses,
+)
 
-STATE = paddle.load(str(tiny.CHECKPOINT), return_numpy=True)
 REFERENCE = reference.Transformer(STATE, heads=4)
 STRATEGIES = {"v1": "beam_search", "v2": "beam_search_v2"}
-
-
-def faster_transformer(**options):
-    model = pf.FasterTransformer(**{**tiny.ARGUMENTS, "max_out_len": 24, **options})
-    model.load(tiny.CHECKPOINT)
-    return model
-
-
-def generator(**options):
-    model = pf.TransformerGenerator(**{**tiny.ARGUMENTS, "max_out_len": 24, **options})
-    model.load(state_dict=STATE)
-    return model
-
-
-class OwnEncoder(nn.Layer):
-    """A user's model: Paddle's encoder, then InferTransformerDecoding."""
-
-    def __init__(self, **options):
-        super().__init__()
-        self.parts = parts = faster_transformer()
-        words = parts.trg_word_embedding.word_embedding
-        self.linear = nn.Linear(64, 60)
-        self.linear.weight.set_value(words.weight.numpy().T.copy())
-        layers = parts.transformer.decoder, words, parts.trg_pos_embedding.pos_encoder, self.linear
-        self.decoding = pf.InferTransformerDecoding(
-            *layers, 2, 4, 64, **{"max_out_len": 24, **options}
-        )
-        self.eval()
-
-    def forward(self, src_word, trg_word=None):
-        kept = src_word != 0
-        positions = paddle.cumsum(paddle.ones_like(src_word), 1) - 1
-        x = self.parts.src_word_embedding(src_word) + self.parts.src_pos_embedding(positions)
-        memory = self.parts.transformer.encoder(x, kept.unsqueeze([1, 2]))
-        return self.decoding(memory, kept.astype("int32").sum(1), trg_word)
-
-
-def hypotheses(ids):
-    """From [T, B, K]."""
-    return [[tiny.until_eos(made) for made in row] for row in np.transpose(ids, (1, 2, 0))]
 
 
 def expected_hypotheses(name):

@@ -6,8 +6,8 @@ import pytest
 
 import paddle_fast as pf
 from paddle_fast.base._tensors import to_tensor
-from tests.layers.paddlenlp import test_decoder_layers as small
-from tests.layers.paddlenlp.test_decoder_layers import SIZE, B, D, H, S
+from tests.support import decoder_steps as small
+from tests.support.decoder_steps import SIZE, B, D, H, S
 
 pytestmark = pytest.mark.stress
 

@@ -8,9 +8,14 @@ import pytest
 from paddle import nn
 
 import paddle_fast as pf
-from tests.layers.paddlenlp.test_faster_decoder import assert_equals_plain_paddle, loaded
-from tests.layers.paddlenlp.test_faster_transformer import faster_transformer, generator, hypotheses
 from tests.support import stacks, tiny
+from tests.support.paddlenlp_models import (
+    assert_equals_plain_paddle,
+    faster_decoder,
+    faster_transformer,
+    generator,
+    hypotheses,
+)
 
 SOURCES = paddle.to_tensor(tiny.SOURCES)
 BEAMS = tiny.CASES["beam"]
@@ -34,7 +39,7 @@ def test_decoding_is_the_search_after_the_encoder():
 
 
 def test_decoder_is_one_step_of_the_stack_that_the_model_has_now():
-    model, rng = loaded(), np.random.default_rng(0)
+    model, rng = faster_decoder(), np.random.default_rng(0)
     plain = model.transformer.decoder = stacks.decoder(64, 4, norm=False, normalize_before=True)
     x, memory = stacks.normal(rng, 2, 1, 64), stacks.normal(rng, 2, 5, 64)
     caches = (
@@ -77,7 +82,7 @@ def test_assigned_settings_act():
         (faster_transformer, "eos_id", 2, "was built with 1"),
         (faster_transformer, "use_fp16_decoding", True, "was built with False"),
         (generator, "topk", 10, "FasterTransformer samples"),
-        (loaded, "diversity_rate", 1.0, "no setting 'diversity_rate'"),
+        (faster_decoder, "diversity_rate", 1.0, "no setting 'diversity_rate'"),
     ],
 )
 def test_assignment_that_cannot_act_is_refused(make, name, value, message):
@@ -162,7 +167,7 @@ def test_other_arithmetic_around_the_stacks_is_refused_by_name(change, message):
 
 
 def test_parts_that_stop_being_shared_are_followed():
-    model = loaded(max_out_len=4)
+    model = faster_decoder(max_out_len=4)
     model.src_word_embedding = stacks.randomise(copy.deepcopy(model.trg_word_embedding), 1)
     assert_equals_plain_paddle(model)
     model.linear = stacks.randomise(nn.Linear(64, 60), 2)

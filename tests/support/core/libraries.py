@@ -1,14 +1,14 @@
 """Builds the core with its CUDA back end: for the emulated runtime, or for this machine's GPU."""
 
 import functools
-from pathlib import Path
 
-from custom_ops import build, toolkit
-from tests.core.driver import Core
+from benchmarks.driver import Core, build_for_gpu
+from custom_ops import build
+from tests.support import ROOT
 
-HERE = Path(__file__).parent
+EMULATOR = ROOT / "tests" / "cuda"
 OUTPUT = build.OBJECTS.parent
-FLAGS = ["-x", "c++", "-O2", f"-I{HERE / 'include'}", "-Wno-unknown-pragmas"]
+FLAGS = ["-x", "c++", "-O2", f"-I{EMULATOR / 'include'}", "-Wno-unknown-pragmas"]
 # CUDA code reads shared memory as several types, and a GPU refuses a misaligned load.
 FLAGS += ["-fno-strict-aliasing", "-fsanitize=alignment", "-fno-sanitize-recover"]
 
@@ -20,7 +20,7 @@ def emulated_library(output, replacement=None, more=(), libraries=()):
     """
     sources = [
         replacement if replacement and replacement.name == source.name else source
-        for source in [*build.cuda_sources(), *sorted(HERE.glob("*.cc"))]
+        for source in [*build.cuda_sources(), *sorted(EMULATOR.glob("*.cc"))]
     ]
 
     def flags(source):
@@ -44,9 +44,7 @@ def paths(backend):
     """The core, and the library that has its cudaMalloc."""
     if backend == "emulated":
         return (emulated_library(OUTPUT / "emulated" / "libemulated.so"),) * 2
-    found = toolkit.find_toolkit()
-    build.build_with_cuda(OUTPUT / "gpu" / build.LIBRARY, found)
-    return OUTPUT / "gpu" / build.LIBRARY, found.runtime
+    return build_for_gpu()
 
 
 def cuda_core(backend):

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from paddle_fast.engine._description import serialise
+from benchmarks.driver import packed
 from paddle_fast.families import _transformer as t
-from paddle_fast.weights._packing import pack
 
 IDS = {"start_id": 0, "fill_id": 1, "end_ids": 1}
 
@@ -19,11 +18,6 @@ def stack_records(state, heads, side):
         layer = replace(layer, cross_heads=heads)
     count = sum(name.startswith(at) and name.endswith("linear1.weight") for name in state)
     return t.stack(f"{at}.", [layer] * count, t.layer_norm(f"{at}.norm", width, 1e-5))
-
-
-def packed(core, records, state, precision="float32"):
-    description, weights = serialise(records)
-    return description, [core.put(array) for array in pack(weights, state, precision)]
 
 
 def translation_records(state, heads):

@@ -1,11 +1,11 @@
-"""Builds the CPU core with a sanitizer, and runs this folder's tests on it."""
+"""Builds the CPU core with a sanitizer, and runs tests/core on it."""
 
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 from custom_ops import build
+from tests.support import ROOT
 
 # The compiler's flag, and the runtime, which has to be the first library of its process.
 KINDS = {
@@ -39,7 +39,7 @@ def run_tests(kind, *arguments):
     line = [sys.executable, "-m", "pytest", "-q", "-x", "-s", f"--sanitizer={kind}", *arguments]
     return subprocess.run(
         line,
-        cwd=Path(__file__).parents[2],
+        cwd=ROOT,
         env=os.environ | settings,
         capture_output=True,
         text=True,
