@@ -8,79 +8,39 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .engine._nvidia_wheels import offer_to_paddle as _offer_to_paddle
 from .engine._saved_graphs import watch_loaders as _watch_loaders
 
-if TYPE_CHECKING:
-    from .engine._library import load_ops
-    from .generation._conversation import Conversation
-    from .generation._export import export
-    from .generation._model import Model, load
-    from .generation._results import Generation
-    from .generation._stream import Token
-    from .layers._swap import accelerate, disable_fast_encoder, enable_fast_encoder
-    from .layers.fastertransformer._t5 import FTT5, FTT5Decoding, FTT5Encoder
-    from .layers.fastertransformer._weights import FTT5DecodingWeight, FTT5EncoderWeight
-    from .layers.paddlenlp._decoder import (
-        InferTransformerDecoder,
-        get_op_cache_config,
-        infer_transformer_decoder,
-        transfer_param,
-    )
-    from .layers.paddlenlp._decoding import InferTransformerDecoding
-    from .layers.paddlenlp._embeddings import position_encoding_init
-    from .layers.paddlenlp._faster_decoder import FasterDecoder
-    from .layers.paddlenlp._faster_transformer import FasterTransformer
-    from .layers.paddlenlp._generator import TransformerGenerator
-    from .layers.paddlenlp._infer_model import InferTransformerModel
-
-__all__ = [
-    "FTT5",
-    "Conversation",
-    "FTT5Decoding",
-    "FTT5DecodingWeight",
-    "FTT5Encoder",
-    "FTT5EncoderWeight",
-    "FasterDecoder",
-    "FasterTransformer",
-    "Generation",
-    "InferTransformerDecoder",
-    "InferTransformerDecoding",
-    "InferTransformerModel",
-    "Model",
-    "Token",
-    "TransformerGenerator",
-    "accelerate",
-    "disable_fast_encoder",
-    "enable_fast_encoder",
-    "export",
-    "get_op_cache_config",
-    "infer_transformer_decoder",
-    "load",
-    "load_ops",
-    "position_encoding_init",
-    "transfer_param",
-]
-
-# Imported on first use: the core, and the command's help and diagnosis, work without Paddle.
-_HOMES = [
-    ".engine._library",
-    ".generation._model",
-    ".generation._stream",
-    ".generation._export",
-    ".layers._swap",
-    ".layers.paddlenlp._decoder",
-    ".layers.paddlenlp._decoding",
-    ".layers.paddlenlp._faster_decoder",
-    ".layers.paddlenlp._faster_transformer",
-    ".layers.paddlenlp._infer_model",
-    ".layers.paddlenlp._generator",
-    ".layers.paddlenlp._embeddings",
-    ".layers.fastertransformer._weights",
-    ".layers.fastertransformer._t5",
-]
+# Each name is imported on first use, so that the command's help and diagnosis work without Paddle.
+_MODULES = {
+    "load_ops": ".engine._library",
+    "Conversation": ".generation._conversation",
+    "export": ".generation._export",
+    "Model": ".generation._model",
+    "load": ".generation._model",
+    "Generation": ".generation._results",
+    "Token": ".generation._stream",
+    "accelerate": ".layers._swap",
+    "disable_fast_encoder": ".layers._swap",
+    "enable_fast_encoder": ".layers._swap",
+    "FTT5": ".layers.fastertransformer._t5",
+    "FTT5Decoding": ".layers.fastertransformer._t5",
+    "FTT5Encoder": ".layers.fastertransformer._t5",
+    "FTT5DecodingWeight": ".layers.fastertransformer._weights",
+    "FTT5EncoderWeight": ".layers.fastertransformer._weights",
+    "InferTransformerDecoder": ".layers.paddlenlp._decoder",
+    "get_op_cache_config": ".layers.paddlenlp._decoder",
+    "infer_transformer_decoder": ".layers.paddlenlp._decoder",
+    "transfer_param": ".layers.paddlenlp._decoder",
+    "InferTransformerDecoding": ".layers.paddlenlp._decoding",
+    "position_encoding_init": ".layers.paddlenlp._embeddings",
+    "FasterDecoder": ".layers.paddlenlp._faster_decoder",
+    "FasterTransformer": ".layers.paddlenlp._faster_transformer",
+    "TransformerGenerator": ".layers.paddlenlp._generator",
+    "InferTransformerModel": ".layers.paddlenlp._infer_model",
+}
 
 _NO_PADDLE = (
     "paddle_fast needs PaddlePaddle. For a CPU, install paddlepaddle (the extra paddle-fast[cpu]); "
@@ -98,16 +58,41 @@ def _require_paddle() -> None:
         raise ImportError(_NO_PADDLE)
 
 
-def __getattr__(name: str) -> Any:
-    if name in __all__:
+if TYPE_CHECKING:
+    from .engine._library import load_ops as load_ops
+    from .generation._conversation import Conversation as Conversation
+    from .generation._export import export as export
+    from .generation._model import Model as Model
+    from .generation._model import load as load
+    from .generation._results import Generation as Generation
+    from .generation._stream import Token as Token
+    from .layers._swap import accelerate as accelerate
+    from .layers._swap import disable_fast_encoder as disable_fast_encoder
+    from .layers._swap import enable_fast_encoder as enable_fast_encoder
+    from .layers.fastertransformer._t5 import FTT5 as FTT5
+    from .layers.fastertransformer._t5 import FTT5Decoding as FTT5Decoding
+    from .layers.fastertransformer._t5 import FTT5Encoder as FTT5Encoder
+    from .layers.fastertransformer._weights import FTT5DecodingWeight as FTT5DecodingWeight
+    from .layers.fastertransformer._weights import FTT5EncoderWeight as FTT5EncoderWeight
+    from .layers.paddlenlp._decoder import InferTransformerDecoder as InferTransformerDecoder
+    from .layers.paddlenlp._decoder import get_op_cache_config as get_op_cache_config
+    from .layers.paddlenlp._decoder import infer_transformer_decoder as infer_transformer_decoder
+    from .layers.paddlenlp._decoder import transfer_param as transfer_param
+    from .layers.paddlenlp._decoding import InferTransformerDecoding as InferTransformerDecoding
+    from .layers.paddlenlp._embeddings import position_encoding_init as position_encoding_init
+    from .layers.paddlenlp._faster_decoder import FasterDecoder as FasterDecoder
+    from .layers.paddlenlp._faster_transformer import FasterTransformer as FasterTransformer
+    from .layers.paddlenlp._generator import TransformerGenerator as TransformerGenerator
+    from .layers.paddlenlp._infer_model import InferTransformerModel as InferTransformerModel
+else:
+    __all__ = sorted(_MODULES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         _require_paddle()
-        for home in _HOMES:
-            module = importlib.import_module(home, __name__)
-            if hasattr(module, name):
-                globals()[name] = getattr(module, name)
-                return globals()[name]
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(_MODULES[name], __name__), name)
+        return globals()[name]
 
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__

@@ -49,7 +49,7 @@ def members(owner):
 
 
 def public():
-    for name in sorted(pf.__all__):
+    for name in pf.__all__:
         value = getattr(pf, name)
         for rest in dict.fromkeys(members(value)) if inspect.isclass(value) else [signature(value)]:
             yield name + rest
@@ -62,6 +62,10 @@ def public():
 
 def test_public_names_and_signatures():
     assert list(public()) == PUBLIC.splitlines()
+
+
+def test_type_checkers_see_the_public_names():
+    assert sorted(re.findall(r"import (\w+) as \1\b", inspect.getsource(pf))) == pf.__all__
 
 
 def words(text):
