@@ -94,7 +94,8 @@ class Unit:
 
 def cpp_command(flags: list[str]) -> tuple[str, ...]:
     # Without contraction, only multiply_add fuses, so every tile shape rounds alike.
-    base = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off"]
+    # C++20 lets argument structs be filled by field name; g++ 8 and 9 know it only as c++2a.
+    base = ["-std=c++2a", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off"]
     return (*compiler(), *base, "-fno-math-errno", f"-I{SOURCES}", *WARNINGS, *flags)
 
 
@@ -134,6 +135,7 @@ def cuda_units(toolkit: Toolkit) -> list[Unit]:
     targets = [f"-gencode=arch=compute_{name},code=sm_{name}" for name in toolkit.architectures]
     targets.append("-gencode=arch=compute_{0},code=compute_{0}".format(toolkit.architectures[-1]))
     host = ",".join(["-fPIC", "-fvisibility=hidden", *WARNINGS])
+    # CUDA 11 has no C++20, so kernels and the headers that they include stay C++17.
     device = [toolkit.nvcc, "-ccbin", toolkit.host_compiler, "-std=c++17", "-O3", f"-I{SOURCES}"]
     device += [*targets, "-Xcompiler", host, "-Xptxas", "-v", "-Wno-deprecated-gpu-targets"]
     headers = [f"-isystem{folder}" for folder in toolkit.headers]

@@ -13,7 +13,7 @@ namespace {
 constexpr int kShared = 4;
 
 // One thread's memory. `width` is the head size in whole vectors.
-struct Desk {
+struct ThreadBuffers {
   int width;
   int64_t capacity;  // Keys, in whole vectors.
   const float** keys;
@@ -48,7 +48,7 @@ void gather(const Attend& a, const Plane& plane, int sequence, int head, Keys ke
   const int size = a.cache.head_size;
   const bool in_place = readable_in_place(a.cache);
   for (int j = keys.begin; j < keys.count; ++j) {
-    const int64_t start = plane.start(a.span.holder(sequence, j), head, j);
+    const int64_t start = plane.start(a.span.ancestor(sequence, j), head, j);
     if (in_place) {
       vectors[j] = static_cast<const float*>(plane.data) + start;
       for (int i = 0; i < size; i += 16) __builtin_prefetch(vectors[j] + i, 0, 2);
@@ -68,18 +68,18 @@ void gather(const Attend& a, const Plane& plane, int sequence, int head, Keys ke
 }
 
 template <int kRows>
-void score(const Attend& a, const Desk& desk, Keys keys) {
+void score(const Attend& a, const ThreadBuffers& buffers, Keys keys) {
   constexpr int kKeys = kLanes / kRows;
   for (int j = keys.begin; j < keys.count; j += kKeys) {
     Vec products[kLanes] = {};
-    for (int i = 0; i < desk.width; i += kLanes) {
+    for (int i = 0; i < buffers.width; i += kLanes) {
       PF_UNROLL
       for (int k = 0; k < kKeys; ++k) {
-        const Vec key = load(desk.keys[j + k] + i);
+        const Vec key = load(buffers.keys[j + k] + i);
         PF_UNROLL
         for (int r = 0; r < kRows; ++r) {
           Vec& total = products[r * kKeys + k];
-          total = multiply_add(load(desk.queries + r * desk.width + i), key, total);
+          total = multiply_add(load(buffers.queries + r * buffers.width + i), key, total);
         }
       }
     }
@@ -88,13 +88,14 @@ void score(const Attend& a, const Desk& desk, Keys keys) {
     store(scores, a.cap > 0 ? soft_cap(scaled, a.cap) : scaled);
     PF_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      std::memcpy(desk.scores + r * desk.capacity + j, scores + r * kKeys, kKeys * sizeof(float));
+      std::memcpy(buffers.scores + r * buffers.capacity + j, scores + r * kKeys,
+                  kKeys * sizeof(float));
     }
   }
 }
 
 // Turns a row's scores into weights, zero past its own keys. Returns what normalises them.
-float weigh(const Attend& a, int row, int head, float* scores, Keys keys) {
+float softmax(const Attend& a, int row, int head, float* scores, Keys keys) {
   const int visible = std::max(a.span.visible[row], keys.begin);
   const int first = std::min(a.first_key(row), visible);
   if (a.bias.data) {
@@ -114,16 +115,18 @@ float weigh(const Attend& a, int row, int head, float* scores, Keys keys) {
 
 // Elements from `first` on of each row's weighted values, in strips as wide as still fit.
 template <int kRows, int kVectors>
-void mix(const Desk& desk, Keys keys, const float* scales, Rows y, int size, int first) {
-  for (; first + kVectors * kLanes <= desk.width; first += kVectors * kLanes) {
+void mix(const ThreadBuffers& buffers, Keys keys, const float* scales, Rows y, int size,
+         int first) {
+  for (; first + kVectors * kLanes <= buffers.width; first += kVectors * kLanes) {
     Vec total[kRows][kVectors] = {};
     for (int j = keys.begin; j < keys.count; ++j) {
       PF_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const Vec value = load(desk.values[j] + first + v * kLanes);
+        const Vec value = load(buffers.values[j] + first + v * kLanes);
         PF_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          total[r][v] = multiply_add(splat(desk.scores[r * desk.capacity + j]), value, total[r][v]);
+          total[r][v] =
+              multiply_add(splat(buffers.scores[r * buffers.capacity + j]), value, total[r][v]);
         }
       }
     }
@@ -138,67 +141,68 @@ void mix(const Desk& desk, Keys keys, const float* scales, Rows y, int size, int
       std::copy_n(strip[r], std::min(kVectors * kLanes, size - first), y[r] + first);
     }
   }
-  if constexpr (kVectors > 1) mix<kRows, kVectors / 2>(desk, keys, scales, y, size, first);
+  if constexpr (kVectors > 1) mix<kRows, kVectors / 2>(buffers, keys, scales, y, size, first);
 }
 
 template <int kRows>
-void attend_rows(const Attend& a, const Desk& desk, int row, int head) {
+void attend_rows(const Attend& a, const ThreadBuffers& buffers, int row, int head) {
   const int size = a.cache.head_size;
   const Keys keys(a, row, row + kRows);
   float scales[kRows];
   for (int r = 0; r < kRows; ++r) {
     const float* query = a.queries[row + r] + head * size;
     for (int i = 0; i < size; i += kLanes) {
-      store(desk.queries + r * desk.width + i, load_first(query + i, size - i));
+      store(buffers.queries + r * buffers.width + i, load_first(query + i, size - i));
     }
   }
-  score<kRows>(a, desk, keys);
+  score<kRows>(a, buffers, keys);
   for (int r = 0; r < kRows; ++r) {
-    scales[r] = weigh(a, row + r, head, desk.scores + r * desk.capacity, keys);
+    scales[r] = softmax(a, row + r, head, buffers.scores + r * buffers.capacity, keys);
   }
-  mix<kRows, kRows == 1 ? 8 : kRegisters / 8>(desk, keys, scales,
+  mix<kRows, kRows == 1 ? 8 : kRegisters / 8>(buffers, keys, scales,
                                               {a.y[row] + head * size, a.y.stride}, size, 0);
 }
 
 // Rows [first, last) of one head. Keys are gathered once for each run of rows that share them.
-void attend_range(const Attend& a, const Desk& desk, int first, int last, int head) {
+void attend_range(const Attend& a, const ThreadBuffers& buffers, int first, int last, int head) {
   const int cache_head = head / (a.heads / a.cache.heads);
   for (int row = first; row < last;) {
     const int sequence = a.span.sequence[row];
     int end = row + 1;
     while (end < last && a.span.sequence[end] == sequence) ++end;
     const Keys keys(a, row, end);
-    gather(a, a.cache.keys, sequence, cache_head, keys, desk.width, desk.keys, desk.copies);
-    gather(a, a.cache.values, sequence, cache_head, keys, desk.width, desk.values,
-           desk.copies + desk.capacity * desk.width);
-    for (; row + kShared <= end; row += kShared) attend_rows<kShared>(a, desk, row, head);
-    for (; row < end; ++row) attend_rows<1>(a, desk, row, head);
+    gather(a, a.cache.keys, sequence, cache_head, keys, buffers.width, buffers.keys,
+           buffers.copies);
+    gather(a, a.cache.values, sequence, cache_head, keys, buffers.width, buffers.values,
+           buffers.copies + buffers.capacity * buffers.width);
+    for (; row + kShared <= end; row += kShared) attend_rows<kShared>(a, buffers, row, head);
+    for (; row < end; ++row) attend_rows<1>(a, buffers, row, head);
   }
 }
 
 }  // namespace
 
-void attend(const Attend& a, const Workshop& shop) {
+void attend(const Attend& a, const Workspace& workspace) {
   constexpr int kRowsPerItem = 32;
   const int width = round_up(a.cache.head_size, kLanes);
   const int keys = *std::max_element(a.span.visible, a.span.visible + a.rows);
   const int64_t capacity = round_up(keys + 1, 16);
   const int64_t copies = readable_in_place(a.cache) ? 0 : 2 * capacity * width;
-  const int64_t desk_bytes =
+  const int64_t buffer_bytes =
       round_up(2 * capacity * sizeof(float*) + 4 * (kShared * (width + capacity) + copies), 64);
   // The cache comes from memory or from another core, which costs more than the arithmetic.
-  const int threads = shop.threads_for(int64_t{4} * a.rows * a.heads * width * keys);
-  char* memory = shop.scratch(threads * desk_bytes);
+  const int threads = workspace.threads_for(int64_t{4} * a.rows * a.heads * width * keys);
+  char* memory = workspace.scratch(threads * buffer_bytes);
 
   const int ranges = ceil_div(a.rows, kRowsPerItem);
   parallel_for(threads, a.heads * ranges, [&](int item, int thread) {
-    const auto** vectors = reinterpret_cast<const float**>(memory + thread * desk_bytes);
+    const auto** vectors = reinterpret_cast<const float**>(memory + thread * buffer_bytes);
     float* queries = reinterpret_cast<float*>(vectors + 2 * capacity);
     float* scores = queries + kShared * width;
-    const Desk desk{
+    const ThreadBuffers buffers{
         width, capacity, vectors, vectors + capacity, queries, scores, scores + kShared * capacity};
     const int first = item % ranges * kRowsPerItem;
-    attend_range(a, desk, first, std::min(first + kRowsPerItem, a.rows), item / ranges);
+    attend_range(a, buffers, first, std::min(first + kRowsPerItem, a.rows), item / ranges);
   });
 }
 

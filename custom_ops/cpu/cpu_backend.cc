@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/kernels/attention_probabilities.h"
 #include "core/kernels/backend.h"
-#include "core/kernels/weigh.h"
 #include "core/search/search_rules.h"
 #include "cpu/column.h"
 #include "cpu/half.h"
@@ -24,14 +24,14 @@ class CpuBackend final : public Backend {
   CpuBackend(const pf_call& call, int threads)
       : Backend(call),
         set_(chosen_instruction_set()),
-        shop_{chosen_threads(threads), Scratch(*this)} {}
+        workspace_{chosen_threads(threads), Scratch(*this)} {}
 
-  void normalize(const Normalize& a) override { set_.normalize(a, shop_); }
-  void rotate(const Rotate& a) override { set_.rotate(a, shop_); }
-  void linear(const Linear& a) override { set_.linear(a, shop_); }
-  void attend(const Attend& a) override { set_.attend(a, shop_); }
-  void top_k(const TopK& a) override { set_.top_k(a, shop_); }
-  void sample(const Sample& a) override { set_.sample(a, shop_); }
+  void normalize(const Normalize& a) override { set_.normalize(a, workspace_); }
+  void rotate(const Rotate& a) override { set_.rotate(a, workspace_); }
+  void linear(const Linear& a) override { set_.linear(a, workspace_); }
+  void attend(const Attend& a) override { set_.attend(a, workspace_); }
+  void top_k(const TopK& a) override { set_.top_k(a, workspace_); }
+  void sample(const Sample& a) override { set_.sample(a, workspace_); }
 
   void embed(const Embed& a) override {
     const int width = a.table.in;
@@ -52,7 +52,7 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void admit(const Admit& a) override {
+  void limit_capacity(const LimitCapacity& a) override {
     for_rows(a.experts, a.rows, [&](int expert) { a.serve(expert); });
   }
 
@@ -95,7 +95,7 @@ class CpuBackend final : public Backend {
              [&](int row) { a.apply(row, 0, 1); });
   }
 
-  void shorten(const Shorten& a) override {
+  void apply_lengths(const ApplyLengths& a) override {
     for (int row = 0; row < a.rows; ++row) a.apply(row, 0, 1);
   }
 
@@ -119,10 +119,10 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void weigh(const Weigh& w) override {
+  void attention_probabilities(const AttentionProbabilities& w) override {
     const Attend& a = w.attention;
     for_rows(a.rows, int64_t{a.heads} * a.cache.head_size * a.span.max_keys, [&](int row) {
-      for (int head = 0; head < a.heads; ++head) weigh_head(w, row, head, OneThread{});
+      for (int head = 0; head < a.heads; ++head) head_probabilities(w, row, head, OneThread{});
     });
   }
 
@@ -146,16 +146,18 @@ class CpuBackend final : public Backend {
   // Slots with nothing to compute are dropped.
   int schedule(const Search& s) override {
     int rows = 0;
-    for (int slot = 0; slot < s.slots(); ++slot) {
-      s.row_of[slot] = -1;
-      if (needs_row(s, slot)) fill_row(s, slot, rows++);
+    for (int beam = 0; beam < s.total_beams(); ++beam) {
+      s.row_of[beam] = -1;
+      if (needs_row(s, beam)) fill_row(s, beam, rows++);
     }
     return rows;
   }
 
-  void edit(Edit edit, const Search& s, Rows logits, int rows) override {
-    const int work = edit == Edit::kTemper ? s.options.vocabulary : s.options.max_tokens;
-    for_rows(rows, work, [&](int row) { edit_row(edit, s, row, logits[row], OneThread{}); });
+  void process_logits(Processor processor, const Search& s, Rows logits, int rows) override {
+    const int work =
+        processor == Processor::kTemperature ? s.options.vocabulary : s.options.max_length;
+    for_rows(rows, work,
+             [&](int row) { process_row(processor, s, row, logits[row], OneThread{}); });
   }
 
   void advance(const Search& s) override {
@@ -170,12 +172,12 @@ class CpuBackend final : public Backend {
   }
 
   // Enough to be bound by arithmetic, and for a small model half a second of it.
-  int rows_per_pass(int64_t weights) const override {
+  int tokens_per_pass(int64_t weights) const override {
     return std::clamp<int64_t>(30'000'000'000 / (weights + 1), 48, 384);
   }
 
   // Four rows of float32 arithmetic take about as long as the memory takes to bring the weights.
-  int spare_rows() const override {
+  int max_draft_tokens() const override {
     return std::min(size_from_environment("PADDLE_FAST_TOKENS_PER_STEP", 4), 64) - 1;
   }
 
@@ -192,11 +194,12 @@ class CpuBackend final : public Backend {
  private:
   template <class Body>
   void for_rows(int rows, int64_t work_per_row, const Body& body) {
-    parallel_for(shop_.threads_for(rows * work_per_row), rows, [&](int row, int) { body(row); });
+    parallel_for(workspace_.threads_for(rows * work_per_row), rows,
+                 [&](int row, int) { body(row); });
   }
 
   const InstructionSet& set_;
-  const Workshop shop_;
+  const Workspace workspace_;
   std::vector<float> gathered_;
 };
 

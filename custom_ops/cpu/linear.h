@@ -87,7 +87,7 @@ inline void finish(const Linear a, const Share<Inputs> share, Read read) {
 // weights. Then calls compute(share) until all rows have met all panels, about `side_by_side` at a
 // time.
 template <class Inputs, class Compute>
-void share_out(const Linear& a, const Workshop& shop, int side_by_side, int spare,
+void share_out(const Linear& a, const Workspace& workspace, int side_by_side, int spare,
                Compute compute) {
   // Staged inputs are reread for every panel, so they should stay in the L2 cache.
   constexpr int64_t kStagedBytes = 256 << 10;
@@ -97,19 +97,20 @@ void share_out(const Linear& a, const Workshop& shop, int side_by_side, int spar
   const int most = std::clamp<int64_t>(kStagedBytes / row_bytes, kFewestRows, kMostRows);
   const int batch =
       std::min(a.rows, round_up(ceil_div(a.rows, ceil_div(a.rows, most)), kWholeTiles));
-  const int threads = shop.threads_for(int64_t{w.in} * w.out * std::min(a.rows, 6));
+  const int threads = workspace.threads_for(int64_t{w.in} * w.out * std::min(a.rows, 6));
   const int panels = ceil_div(w.out, kPanel);
   const int rounds = std::max(1, ceil_div(panels - side_by_side, threads * side_by_side));
   const int items = side_by_side == 1 ? panels : std::min(panels, rounds * threads);
   const int span = ceil_div(panels, items);
   // A thread's memory holds a normalised row, and later a share's sums.
   const int64_t per_thread = std::max(span * batch * kPanel + spare, round_up(w.in, kPanel));
-  auto* work = reinterpret_cast<float*>(shop.scratch(4 * threads * per_thread + batch * row_bytes));
+  auto* work =
+      reinterpret_cast<float*>(workspace.scratch(4 * threads * per_thread + batch * row_bytes));
   auto* staged = reinterpret_cast<Inputs*>(work + threads * per_thread);
 
   for (int first = 0; first < a.rows; first += batch) {
     const int rows = std::min(batch, a.rows - first);
-    const int stagers = std::min(threads, shop.threads_for(int64_t{rows} * w.in));
+    const int stagers = std::min(threads, workspace.threads_for(int64_t{rows} * w.in));
     parallel_for(stagers, rows, [&](int row, int thread) {
       float* x = a.x[first + row];
       if (a.norm.kind != NormKind::kNone) {
@@ -132,6 +133,6 @@ void share_out(const Linear& a, const Workshop& shop, int side_by_side, int spar
   }
 }
 
-void linear_int8(const Linear& a, const Workshop& shop);
+void linear_int8(const Linear& a, const Workspace& workspace);
 
 }  // namespace pf::cpu::PF_ISA

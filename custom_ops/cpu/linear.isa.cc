@@ -247,12 +247,12 @@ void compute(const Linear& a, const Share<Inputs>& share) {
 
 }  // namespace
 
-void linear(const Linear& a, const Workshop& shop) {
+void linear(const Linear& a, const Workspace& workspace) {
   const Matrix& w = a.weight;
-  if (w.is_int8()) return linear_int8(a, shop);
+  if (w.is_int8()) return linear_int8(a, workspace);
   const int panels = a.rows > kTileRows ? 1 : w.packed ? packed_panels() : kPlainPanels;
   with_type(w.dtype, [&](auto type) {
-    share_out<Inputs>(a, shop, panels, kDepth * kPanel,
+    share_out<Inputs>(a, workspace, panels, kDepth * kPanel,
                       [&](const Share<Inputs>& share) { compute<decltype(type)>(a, share); });
   });
 }

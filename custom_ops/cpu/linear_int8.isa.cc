@@ -156,21 +156,22 @@ void compute_panel(const Linear& a, const Share<typename Lanes::Input>& share) {
 }
 
 template <class Lanes>
-void multiply(const Linear& a, const Workshop& shop) {
-  share_out<typename Lanes::Input>(a, shop, 1, 0,
+void multiply(const Linear& a, const Workspace& workspace) {
+  share_out<typename Lanes::Input>(a, workspace, 1, 0,
                                    [&](const auto& share) { compute_panel<Lanes>(a, share); });
 }
 
 }  // namespace
 
-void linear_int8(const Linear& a, const Workshop& shop) {
+void linear_int8(const Linear& a, const Workspace& workspace) {
 #ifdef PF_QUAD_PRODUCTS
   // Both give the same sums. One tile would not repay the copy.
   if (a.weight.byte_inputs) {
-    return a.rows > kTileRows ? multiply<Quads>(a, shop) : multiply<Pairs<INT8_MAX>>(a, shop);
+    return a.rows > kTileRows ? multiply<Quads>(a, workspace)
+                              : multiply<Pairs<INT8_MAX>>(a, workspace);
   }
 #endif
-  multiply<Pairs<INT16_MAX>>(a, shop);
+  multiply<Pairs<INT16_MAX>>(a, workspace);
 }
 
 }  // namespace pf::cpu::PF_ISA

@@ -60,14 +60,14 @@ void rotate_row(const Rotate& a, int row) {
 
 }  // namespace
 
-void normalize(const Normalize& a, const Workshop& shop) {
-  parallel_for(shop.threads_for(int64_t{a.rows} * a.width), a.rows,
+void normalize(const Normalize& a, const Workspace& workspace) {
+  parallel_for(workspace.threads_for(int64_t{a.rows} * a.width), a.rows,
                [&](int row, int) { normalize_row(a.x[row], a.y[row], a.width, a.norm, a.add); });
 }
 
-void rotate(const Rotate& a, const Workshop& shop) {
+void rotate(const Rotate& a, const Workspace& workspace) {
   const int64_t work = int64_t{a.rows} * (a.query_heads + a.key_heads) * a.head_size;
-  parallel_for(shop.threads_for(work), a.rows, [&](int row, int) { rotate_row(a, row); });
+  parallel_for(workspace.threads_for(work), a.rows, [&](int row, int) { rotate_row(a, row); });
 }
 
 }  // namespace pf::cpu::PF_ISA

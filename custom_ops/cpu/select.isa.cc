@@ -127,15 +127,16 @@ void sample_row(const Sample& a, int row, float* spare) {
 
 }  // namespace
 
-void top_k(const TopK& a, const Workshop& shop) {
-  parallel_for(shop.threads_for(int64_t{a.rows} * a.vocabulary), a.rows,
+void top_k(const TopK& a, const Workspace& workspace) {
+  parallel_for(workspace.threads_for(int64_t{a.rows} * a.vocabulary), a.rows,
                [&](int row, int) { top_k_row(a, row); });
 }
 
-void sample(const Sample& a, const Workshop& shop) {
-  const int threads = std::min(shop.threads_for(int64_t{a.rows} * a.vocabulary), a.rows);
-  const Rows spare{reinterpret_cast<float*>(shop.scratch(sizeof(float) * threads * a.vocabulary)),
-                   a.vocabulary};
+void sample(const Sample& a, const Workspace& workspace) {
+  const int threads = std::min(workspace.threads_for(int64_t{a.rows} * a.vocabulary), a.rows);
+  const Rows spare{
+      reinterpret_cast<float*>(workspace.scratch(sizeof(float) * threads * a.vocabulary)),
+      a.vocabulary};
   parallel_for(threads, a.rows, [&](int row, int thread) { sample_row(a, row, spare[thread]); });
 }
 

@@ -142,7 +142,7 @@ Pool& pool() {
 }  // namespace
 
 int available_cores() {
-  const int quota = std::min<int64_t>(cgroup_allowance().cores, kMaxThreads);
+  const int quota = std::min<int64_t>(cgroup_limits().cores, kMaxThreads);
   cpu_set_t allowed;
   const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
                         ? CPU_COUNT(&allowed)

@@ -8,7 +8,7 @@
 namespace pf::cpu {
 
 // What a kernel may use besides its arguments.
-struct Workshop {
+struct Workspace {
   int threads;
   std::function<char*(int64_t bytes)> scratch;  // Aligned to 64 bytes; one request per kernel.
 
@@ -16,14 +16,14 @@ struct Workshop {
   int threads_for(int64_t work) const { return work < 16384 ? 1 : threads; }
 };
 
-#define PF_DECLARE_VECTOR_KERNELS(isa)               \
-  namespace isa {                                    \
-  void normalize(const Normalize&, const Workshop&); \
-  void rotate(const Rotate&, const Workshop&);       \
-  void linear(const Linear&, const Workshop&);       \
-  void attend(const Attend&, const Workshop&);       \
-  void top_k(const TopK&, const Workshop&);          \
-  void sample(const Sample&, const Workshop&);       \
+#define PF_DECLARE_VECTOR_KERNELS(isa)                \
+  namespace isa {                                     \
+  void normalize(const Normalize&, const Workspace&); \
+  void rotate(const Rotate&, const Workspace&);       \
+  void linear(const Linear&, const Workspace&);       \
+  void attend(const Attend&, const Workspace&);       \
+  void top_k(const TopK&, const Workspace&);          \
+  void sample(const Sample&, const Workspace&);       \
   }
 
 PF_DECLARE_VECTOR_KERNELS(portable)

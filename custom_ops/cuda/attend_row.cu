@@ -34,7 +34,7 @@ template <class T, int kPerLane>
 __global__ void __launch_bounds__(kWarps* kWarp, 1)
     by_row(const Attend a, float* splits, const Rows new_keys, const Rows new_values) {
   constexpr int kKeys = 16 / kPerLane;  // At a time: their loads are all in flight together.
-  take_turn();
+  begin_kernel();
   const int row = blockIdx.x / a.heads, head = blockIdx.x % a.heads, size = a.cache.head_size;
   const int cache_head = head / (a.heads / a.cache.heads);
   const int sequence = a.span.sequence[row], visible = a.span.visible[row];
@@ -57,11 +57,11 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
        first += stride) {
     // Lane k looks up key k for the whole warp. Past the end, the last key stands in, weightless.
     const int own = first + lane_index() % kKeys, position = min(own, visible - 1);
-    const int holder = a.span.holder(sequence, position);
+    const int ancestor = a.span.ancestor(sequence, position);
     const float offset = own < visible ? a.score_offset(row, head, own) : -kInfinity;
     const auto address = [&](const Plane& plane, Rows fresh) {
       const T* cached =
-          static_cast<const T*>(plane.data) + plane.start(holder, cache_head, position);
+          static_cast<const T*>(plane.data) + plane.start(ancestor, cache_head, position);
       return position == newest ? reinterpret_cast<uint64_t>(fresh[row] + cache_head * size)
                                 : reinterpret_cast<uint64_t>(cached);
     };
@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
 }
 
 __global__ void merge_splits(const Attend a, const float* splits, int count) {
-  take_turn();
+  begin_kernel();
   const int row = blockIdx.x / a.heads, head = blockIdx.x % a.heads, size = a.cache.head_size;
   for (int i = thread_index(); i < size; i += thread_count()) {
     RunningSoftmax merged;

@@ -27,10 +27,10 @@ PF_DEVICE void load_keys(const Attend& a, Tile<kSize>& tile, int sequence, int h
   const int cache_head = head / (a.heads / a.cache.heads);
 #pragma unroll 4
   for (int k = warp_index(); k < kWarp; k += kWarps) {
-    const int position = min(first + k, count - 1), holder = a.span.holder(sequence, position);
+    const int position = min(first + k, count - 1), ancestor = a.span.ancestor(sequence, position);
     const auto read = [&](const Plane& plane, int i) {
       const T* vector =
-          static_cast<const T*>(plane.data) + plane.start(holder, cache_head, position);
+          static_cast<const T*>(plane.data) + plane.start(ancestor, cache_head, position);
       return i < a.cache.head_size ? widen(vector[plane.within(i)]) : 0;
     };
 #pragma unroll
@@ -60,7 +60,7 @@ PF_DEVICE void score_keys(const Tile<kSize>& tile, float (&scores)[kRowsPerWarp]
 template <class T, int kSize>
 __global__ void __launch_bounds__(kWarps* kWarp, 1) by_tile(const Attend a) {
   constexpr int kPerLane = kSize / kWarp;
-  take_turn();
+  begin_kernel();
   Tile<kSize>& tile = *shared_memory<Tile<kSize>>();
   const int first_row = blockIdx.x / a.heads * kTileRows, head = blockIdx.x % a.heads;
   const int rows = min(kTileRows, a.rows - first_row), size = a.cache.head_size;

@@ -71,12 +71,14 @@ class CudaBackend final : public Backend {
   void embed(const Embed& a) override { cuda::embed(a, launcher_); }
   void normalize(const Normalize& a) override { cuda::normalize(a, launcher_); }
   void rotate(const Rotate& a) override { cuda::rotate(a, launcher_); }
-  void admit(const Admit& a) override { cuda::admit(a, launcher_); }
+  void limit_capacity(const LimitCapacity& a) override { cuda::limit_capacity(a, launcher_); }
   void group(const Routing& a) override { cuda::group(a, launcher_); }
   void mix(const Mix& a) override { cuda::mix(a, launcher_); }
-  void shorten(const Shorten& a) override { cuda::shorten(a, launcher_); }
+  void apply_lengths(const ApplyLengths& a) override { cuda::apply_lengths(a, launcher_); }
   void append(const Append& a) override { cuda::append(a, launcher_); }
-  void weigh(const Weigh& a) override { cuda::weigh(a, launcher_); }
+  void attention_probabilities(const AttentionProbabilities& a) override {
+    cuda::attention_probabilities(a, launcher_);
+  }
   void top_k(const TopK& a) override { cuda::top_k(a, launcher_); }
   void sample(const Sample& a) override { cuda::sample(a, launcher_); }
   void convert(const Convert& a) override { cuda::convert(a, launcher_); }
@@ -121,14 +123,14 @@ class CudaBackend final : public Backend {
 
   int schedule(const Search& s) override {
     cuda::schedule(s, launcher_);
-    return s.slots();
+    return s.total_beams();
   }
 
-  void edit(Edit edit, const Search& s, Rows logits, int rows) override {
-    cuda::edit(edit, s, logits, rows, launcher_);
+  void process_logits(Processor processor, const Search& s, Rows logits, int rows) override {
+    cuda::process_logits(processor, s, logits, rows, launcher_);
   }
 
-  int rows_per_pass(int64_t) const override { return 2048; }
+  int tokens_per_pass(int64_t) const override { return 2048; }
 
   void clear(void* memory, int64_t bytes) override {
     check(cudaMemsetAsync(memory, 0, bytes, launcher_.stream), "clearing memory");

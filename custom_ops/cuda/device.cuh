@@ -33,7 +33,7 @@ PF_DEVICE void wait_for_predecessor() {}
 #endif
 
 // The start of a kernel that has nothing to read early.
-PF_DEVICE void take_turn() {
+PF_DEVICE void begin_kernel() {
   let_successor_start();
   wait_for_predecessor();
 }
@@ -85,29 +85,29 @@ PF_DEVICE T warp_reduce(T value, Merge merge) {
   return value;
 }
 
-// Each of the values, over a block of whole warps; every thread gets the results. `board` is
+// Each of the values, over a block of whole warps; every thread gets the results. `shared` is
 // kCount * kWarp floats of shared memory, free again on return.
 template <int kCount, class Merge>
-PF_DEVICE void block_reduce(float (&values)[kCount], float* board, Merge merge) {
+PF_DEVICE void block_reduce(float (&values)[kCount], float* shared, Merge merge) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     values[i] = warp_reduce(values[i], merge);
-    if (lane_index() == 0) board[warp_index() * kCount + i] = values[i];
+    if (lane_index() == 0) shared[warp_index() * kCount + i] = values[i];
   }
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) values[i] = board[i];
+  for (int i = 0; i < kCount; ++i) values[i] = shared[i];
   for (int warp = 1; warp < thread_count() / kWarp; ++warp) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = merge(values[i], board[warp * kCount + i]);
+    for (int i = 0; i < kCount; ++i) values[i] = merge(values[i], shared[warp * kCount + i]);
   }
   __syncthreads();
 }
 
 template <class Merge>
-PF_DEVICE float block_reduce(float value, float* board, Merge merge) {
+PF_DEVICE float block_reduce(float value, float* shared, Merge merge) {
   float values[] = {value};
-  block_reduce(values, board, merge);
+  block_reduce(values, shared, merge);
   return values[0];
 }
 

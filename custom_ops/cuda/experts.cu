@@ -9,15 +9,15 @@
 namespace pf::cuda {
 namespace {
 
-__global__ void admit_rows(const Admit a) {
-  take_turn();
+__global__ void admit_rows(const LimitCapacity a) {
+  begin_kernel();
   const int expert = blockIdx.x * thread_count() + thread_index();
   if (expert < a.experts) a.serve(expert);
 }
 
 // A warp per expert. Its rows follow those of all lower experts, and a lane's those of lower lanes.
 __global__ void group_choices(const Routing a) {
-  take_turn();
+  begin_kernel();
   const int expert = blockIdx.x;
   int lower = 0, count = 0;
   for (int choice = lane_index(); choice < a.choices(); choice += kWarp) {
@@ -53,7 +53,7 @@ PF_DEVICE int expert_of_group(const Routing& a, int group) {
 // The grid is [groups * strips]. Between chunks, a row's sums wait in y.
 template <class T, int kRows>
 __global__ void __launch_bounds__(kMostThreads, 1) routed_rows(const Routed routed, int strips) {
-  take_turn();
+  begin_kernel();
   const Routing& routing = routed.routing;
   const int expert = expert_of_group(routing, blockIdx.x / strips);
   if (expert < 0) return;
@@ -107,13 +107,13 @@ void launch_routed(const Routed& a, Launcher& launcher) {
 }
 
 __global__ void mix_rows(const Mix a) {
-  take_turn();
+  begin_kernel();
   a.apply(blockIdx.x, thread_index(), thread_count());
 }
 
 }  // namespace
 
-void admit(const Admit& a, Launcher& launcher) {
+void limit_capacity(const LimitCapacity& a, Launcher& launcher) {
   const int threads = threads_for(a.experts);
   launcher.launch(admit_rows, ceil_div(a.experts, threads), threads, 0, a);
 }

@@ -57,18 +57,18 @@ inline bool is_aligned(const Matrix& w) { return reinterpret_cast<uintptr_t>(w.d
 void embed(const Embed&, Launcher&);
 void normalize(const Normalize&, Launcher&);
 void rotate(const Rotate&, Launcher&);
-void shorten(const Shorten&, Launcher&);
+void apply_lengths(const ApplyLengths&, Launcher&);
 void append(const Append&, Launcher&);
 void convert(const Convert&, Launcher&);
 void fingerprint(const Fingerprint&, Launcher&);
-void weigh(const Weigh&, Launcher&);
+void attention_probabilities(const AttentionProbabilities&, Launcher&);
 void top_k(const TopK&, Launcher&);
 void sample(const Sample&, Launcher&);
 
 void linear_of_few_rows(const Linear&, Launcher&);
 void linear_of_many_rows(const Linear&, Launcher&);
 
-void admit(const Admit&, Launcher&);
+void limit_capacity(const LimitCapacity&, Launcher&);
 void group(const Routing&, Launcher&);
 void routed(const Routed&, Launcher&);
 void mix(const Mix&, Launcher&);
@@ -80,7 +80,7 @@ void attend_by_tile(const Attend&, Launcher&);
 constexpr int kMaxTileHeadSize = 128;
 
 void schedule(const Search&, Launcher&);
-void edit(Edit, const Search&, Rows logits, int rows, Launcher&);
+void process_logits(Processor, const Search&, Rows logits, int rows, Launcher&);
 void advance(const Search&, Launcher&);
 
 // Whether a kernel may be launched while its predecessor runs: the code that the device has loaded

@@ -12,7 +12,7 @@ namespace {
 // largest element just under 2^15: T5's activations go past float16's range.
 template <class T>
 __global__ void stage(const Linear a, T* staged, int64_t stride, float* unscale) {
-  take_turn();
+  begin_kernel();
   const int width = a.weight.in;
   const float* x = a.x[blockIdx.x];
   const Normalizer<1> normalizer(a.norm, {a.x[blockIdx.x], 0}, 1, width, shared_memory<float>());
@@ -39,7 +39,7 @@ constexpr int kWidenedRows = 2;  // By one thread, which reads one pack of them.
 
 // The grid is [panels * groups]: a block turns one block of `w` into packed float16.
 __global__ void widen_blocks(const Matrix w, __half* to) {
-  take_turn();
+  begin_kernel();
   constexpr int kPack = kPackColumns<int8_t>, kAcross = kPanel / kPack;
   const int column = blockIdx.x / w.groups() * kPanel + thread_index() % kAcross * kPack;
   const int first = blockIdx.x % w.groups() * kGroup + thread_index() / kAcross * kWidenedRows;
@@ -77,7 +77,7 @@ void multiply_widened(const Product& whole, __half* widened, Launcher& launcher)
 
 // `sums` may be a.y.
 __global__ void finish(const Linear a, const Rows sums, const float* unscale) {
-  take_turn();
+  begin_kernel();
   const int row = blockIdx.x;
   const float factor = unscale ? unscale[row] : 1;
   for (int column = blockIdx.y * thread_count() + thread_index(); column < a.weight.out;

@@ -5,12 +5,12 @@
 
 namespace pf::cuda {
 
-// Normalises up to kRows rows. The whole block constructs it; `board` is as for block_reduce.
+// Normalises up to kRows rows. The whole block constructs it; `shared` is as for block_reduce.
 template <int kRows>
 struct Normalizer {
   float mean[kRows], scale[kRows];
 
-  PF_DEVICE Normalizer(const Norm& norm, Rows x, int rows, int width, float* board) {
+  PF_DEVICE Normalizer(const Norm& norm, Rows x, int rows, int width, float* shared) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       mean[r] = 0;
@@ -19,11 +19,11 @@ struct Normalizer {
     if (norm.kind == NormKind::kNone) return;
     float sums[kRows];
     if (norm.kind == NormKind::kLayer) {
-      add_up<false>(sums, x, rows, width, board);
+      add_up<false>(sums, x, rows, width, shared);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) mean[r] = sums[r] / width;
     }
-    add_up<true>(sums, x, rows, width, board);
+    add_up<true>(sums, x, rows, width, shared);
 #pragma unroll
     for (int r = 0; r < kRows; ++r) scale[r] = rsqrtf(sums[r] / width + norm.epsilon);
   }
@@ -34,7 +34,7 @@ struct Normalizer {
 
  private:
   template <bool kSquares>
-  PF_DEVICE void add_up(float (&sums)[kRows], Rows x, int rows, int width, float* board) const {
+  PF_DEVICE void add_up(float (&sums)[kRows], Rows x, int rows, int width, float* shared) const {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) sums[r] = 0;
     // A thread's neighbouring columns are in flight at once, and share one address register.
@@ -51,7 +51,7 @@ struct Normalizer {
         }
       }
     }
-    block_reduce(sums, board, Sum());
+    block_reduce(sums, shared, Sum());
   }
 };
 

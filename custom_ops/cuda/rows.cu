@@ -8,7 +8,7 @@ namespace pf::cuda {
 namespace {
 
 __global__ void embed_rows(const Embed a) {
-  take_turn();
+  begin_kernel();
   const int row = blockIdx.x, token = a.tokens[row], width = a.table.in;
   const int column = a.column_of(token);
   for (int i = thread_index(); i < width; i += thread_count()) {
@@ -21,7 +21,7 @@ __global__ void embed_rows(const Embed a) {
 }
 
 __global__ void normalize_rows(const Normalize a) {
-  take_turn();
+  begin_kernel();
   const Rows x{a.x[blockIdx.x], 0};
   const Normalizer<1> normalizer(a.norm, x, 1, a.width, shared_memory<float>());
   for (int i = thread_index(); i < a.width; i += thread_count()) {
@@ -32,7 +32,7 @@ __global__ void normalize_rows(const Normalize a) {
 
 // A block per row and head. A thread takes the pairs of elements that turn together.
 __global__ void rotate_heads(const Rotate a) {
-  take_turn();
+  begin_kernel();
   const int heads = a.query_heads + a.key_heads, row = blockIdx.x / heads,
             head = blockIdx.x % heads;
   const Norm norm = head < a.query_heads ? a.query_norm : a.key_norm;
@@ -55,14 +55,14 @@ __global__ void rotate_heads(const Rotate a) {
   }
 }
 
-__global__ void shorten_rows(const Shorten a) {
-  take_turn();
+__global__ void shorten_rows(const ApplyLengths a) {
+  begin_kernel();
   a.apply(blockIdx.x, lane_index(), kWarp);
 }
 
 template <class T>
 __global__ void append_rows(const Append a) {
-  take_turn();
+  begin_kernel();
   const int row = blockIdx.x, size = a.cache.head_size;
   const int sequence = a.sequence[row], position = a.position[row];
   if (sequence < 0) return;
@@ -79,7 +79,7 @@ __global__ void append_rows(const Append a) {
 
 template <class From, class To>
 __global__ void convert_elements(const From* from, To* to, int64_t count) {
-  take_turn();
+  begin_kernel();
   for (int64_t i = int64_t{blockIdx.x} * thread_count() + thread_index(); i < count;
        i += int64_t{gridDim.x} * thread_count()) {
     narrow(widen(from[i]), to[i]);
@@ -87,7 +87,7 @@ __global__ void convert_elements(const From* from, To* to, int64_t count) {
 }
 
 __global__ void take_fingerprints(const Fingerprint a) {
-  take_turn();
+  begin_kernel();
   const int at = blockIdx.x;
   const uint32_t own = a.share(at / kFingerprintSize, at % kFingerprintSize, lane_index(), kWarp);
   const uint32_t sum = warp_reduce(own, [](uint32_t x, uint32_t y) { return x + y; });
@@ -110,7 +110,7 @@ void rotate(const Rotate& a, Launcher& launcher) {
                   sizeof(float) * kWarp, a);
 }
 
-void shorten(const Shorten& a, Launcher& launcher) {
+void apply_lengths(const ApplyLengths& a, Launcher& launcher) {
   launcher.launch(shorten_rows, a.rows, kWarp, 0, a);
 }
 

@@ -1,5 +1,5 @@
-// The kernels that the core writes for a Team, run by blocks of threads.
-#include "core/kernels/weigh.h"
+// The kernels that the core writes for a ThreadGroup, run by blocks of threads.
+#include "core/kernels/attention_probabilities.h"
 #include "core/search/search_rules.h"
 #include "cuda/device.cuh"
 #include "cuda/launcher.h"
@@ -7,60 +7,62 @@
 namespace pf::cuda {
 namespace {
 
-struct BlockTeam {
+struct Block {
   int rank, size;
 
-  PF_DEVICE BlockTeam() : rank(thread_index()), size(thread_count()) {}
+  PF_DEVICE Block() : rank(thread_index()), size(thread_count()) {}
   PF_DEVICE void sync() const { __syncthreads(); }
   PF_DEVICE void count_down(int32_t* counter) const { atomicAdd(counter, -1); }
 };
 
-// Every slot keeps its row, needed or not, so that a step's shapes never change.
-__global__ void schedule_slots(const Search s) {
-  take_turn();
-  const int slot = blockIdx.x * thread_count() + thread_index();
-  if (slot < s.slots()) fill_row(s, slot, slot);
+// Every beam keeps its row, needed or not, so that a step's shapes never change.
+__global__ void schedule_beams(const Search s) {
+  begin_kernel();
+  const int beam = blockIdx.x * thread_count() + thread_index();
+  if (beam < s.total_beams()) fill_row(s, beam, beam);
 }
 
-__global__ void weigh_heads(const Weigh w) {
-  take_turn();
-  weigh_head(w, blockIdx.x / w.attention.heads, blockIdx.x % w.attention.heads, BlockTeam());
+__global__ void probabilities_of_heads(const AttentionProbabilities w) {
+  begin_kernel();
+  head_probabilities(w, blockIdx.x / w.attention.heads, blockIdx.x % w.attention.heads, Block());
 }
 
-__global__ void edit_rows(const Edit edit, const Search s, const Rows logits) {
-  take_turn();
-  edit_row(edit, s, blockIdx.x, logits[blockIdx.x], BlockTeam());
+__global__ void process_rows(const Processor processor, const Search s, const Rows logits) {
+  begin_kernel();
+  process_row(processor, s, blockIdx.x, logits[blockIdx.x], Block());
 }
 
 __global__ void advance_sentences(const Search s) {
-  take_turn();
-  advance_sentence(s, blockIdx.x, BlockTeam());
+  begin_kernel();
+  advance_sentence(s, blockIdx.x, Block());
 }
 
 __global__ void copy_flag(const int32_t* from, int32_t* to) {
-  take_turn();
+  begin_kernel();
   *to = *from;
 }
 
 }  // namespace
 
 void schedule(const Search& s, Launcher& launcher) {
-  const int threads = threads_for(s.slots());
-  launcher.launch(schedule_slots, ceil_div(s.slots(), threads), threads, 0, s);
+  const int threads = threads_for(s.total_beams());
+  launcher.launch(schedule_beams, ceil_div(s.total_beams(), threads), threads, 0, s);
 }
 
-void weigh(const Weigh& w, Launcher& launcher) {
+void attention_probabilities(const AttentionProbabilities& w, Launcher& launcher) {
   const Attend& a = w.attention;
-  launcher.launch(weigh_heads, a.rows * a.heads, threads_for(a.span.max_keys), 0, w);
+  launcher.launch(probabilities_of_heads, a.rows * a.heads, threads_for(a.span.max_keys), 0, w);
 }
 
-void edit(Edit edit, const Search& s, Rows logits, int rows, Launcher& launcher) {
-  const int items = edit == Edit::kTemper ? s.options.vocabulary : s.options.max_tokens;
-  launcher.launch(edit_rows, rows, threads_for(items), 0, edit, s, logits);
+void process_logits(Processor processor, const Search& s, Rows logits, int rows,
+                    Launcher& launcher) {
+  const int items =
+      processor == Processor::kTemperature ? s.options.vocabulary : s.options.max_length;
+  launcher.launch(process_rows, rows, threads_for(items), 0, processor, s, logits);
 }
 
 void advance(const Search& s, Launcher& launcher) {
-  const int64_t items = std::max(s.options.beams * s.options.offers, s.options.max_new_tokens);
+  const int64_t items = std::max(s.options.beams * s.options.candidates, s.options.max_new_tokens);
   launcher.launch(advance_sentences, s.sentences, threads_for(items), 0, s);
 }
 

@@ -15,17 +15,17 @@ PF_DEVICE uint64_t rank_of(float logit, int id) {
 
 PF_DEVICE int id_of(uint64_t rank) { return static_cast<int>(~static_cast<uint32_t>(rank)); }
 
-struct TopKBoard {
+struct TopKShared {
   uint64_t best[kMaxThreads];  // Of each thread's tokens, the best that is not yet listed.
   float reduce[kWarp];
 };
 
 // One warp takes the best token of all, `count` times, and looks again only at the few tokens of
 // the thread that it came from.
-PF_DEVICE void list_best(const TopK& a, const float* logits, TopKBoard& board) {
+PF_DEVICE void list_best(const TopK& a, const float* logits, TopKShared& shared) {
   const int lane = lane_index(), threads = thread_count();
   uint64_t column_best = 0;  // Of the threads lane, lane + 32, ...
-  for (int t = lane; t < threads; t += kWarp) column_best = Max()(column_best, board.best[t]);
+  for (int t = lane; t < threads; t += kWarp) column_best = Max()(column_best, shared.best[t]);
   __syncwarp();
 
   for (int place = 0; place < a.count; ++place) {
@@ -43,16 +43,16 @@ PF_DEVICE void list_best(const TopK& a, const float* logits, TopKBoard& board) {
     }
     next = warp_reduce(next, Max());
     const int peer = column + lane * kWarp;
-    if (peer == owner) board.best[owner] = next;
-    const uint64_t best = warp_reduce(peer < threads ? board.best[peer] : 0, Max());
+    if (peer == owner) shared.best[owner] = next;
+    const uint64_t best = warp_reduce(peer < threads ? shared.best[peer] : 0, Max());
     if (lane == column) column_best = best;
   }
 }
 
 __global__ void __launch_bounds__(kMaxThreads) top_k_rows(const TopK a) {
   constexpr int kAtOnce = 16;  // Loads in flight per thread.
-  take_turn();
-  TopKBoard& board = *shared_memory<TopKBoard>();
+  begin_kernel();
+  TopKShared& shared = *shared_memory<TopKShared>();
   const float* logits = a.logits[blockIdx.x];
   RunningSoftmax softmax;
   float best = -kInfinity;
@@ -73,14 +73,14 @@ __global__ void __launch_bounds__(kMaxThreads) top_k_rows(const TopK a) {
 #pragma unroll
     for (int u = 0; u < kAtOnce; ++u) softmax.total += softmax.weight(x[u]);
   }
-  board.best[thread_index()] = rank_of(best, best_id);
-  softmax.raise(block_reduce(softmax.largest, board.reduce, Max()));
-  const float total = block_reduce(softmax.total, board.reduce, Sum());
+  shared.best[thread_index()] = rank_of(best, best_id);
+  softmax.raise(block_reduce(softmax.largest, shared.reduce, Max()));
+  const float total = block_reduce(softmax.total, shared.reduce, Sum());
   if (thread_index() == 0 && a.log_sum_exp) {
     a.log_sum_exp[blockIdx.x] = softmax.largest + logf(total);
   }
   if (thread_index() == 0 && a.wanted) a.picked[blockIdx.x] = logits[a.wanted[blockIdx.x]];
-  if (warp_index() == 0) list_best(a, logits, board);
+  if (warp_index() == 0) list_best(a, logits, shared);
 }
 
 // The number, or the sum, of the weights that are at least `floor`.
@@ -120,19 +120,19 @@ PF_DEVICE int spend(const float* weights, int first, int last, float floor, floa
 
 // One block to a multiprocessor: to fit two, the compiler would spill registers.
 __global__ void __launch_bounds__(kMaxThreads, 1) sample_rows(const Sample a) {
-  take_turn();
-  float* board = shared_memory<float>();
+  begin_kernel();
+  float* shared = shared_memory<float>();
   float* weights = a.logits[blockIdx.x];
   const Draw draw = a.draws[blockIdx.x];
   const int count = a.vocabulary;
   float largest = -kInfinity, total = 0;
   for (int i = thread_index(); i < count; i += thread_count()) largest = fmaxf(largest, weights[i]);
-  largest = block_reduce(largest, board, Max());
+  largest = block_reduce(largest, shared, Max());
   for (int i = thread_index(); i < count; i += thread_count()) {
     weights[i] = expf((weights[i] - largest) / draw.temperature);
     total += weights[i];
   }
-  total = block_reduce(total, board, Sum());
+  total = block_reduce(total, shared, Sum());
 
   float floor = 0;
   if (draw.top_k > 0 && draw.top_k < count)
@@ -149,11 +149,11 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sample_rows(const Sample a) {
   for (int i = thread_index() * stretch; i < min(count, (thread_index() + 1) * stretch); ++i) {
     if (weights[i] >= floor) mass += weights[i];
   }
-  float left = draw.uniform * block_reduce(mass, board, Sum());
-  board[thread_index()] = mass;
+  float left = draw.uniform * block_reduce(mass, shared, Sum());
+  shared[thread_index()] = mass;
   __syncthreads();
   if (thread_index() > 0) return;
-  const int first = spend(board, 0, thread_count(), floor, left) * stretch;
+  const int first = spend(shared, 0, thread_count(), floor, left) * stretch;
   const int chosen = spend(weights, first, min(count, first + stretch), floor, left);
   a.ids[blockIdx.x] = chosen;
   a.values[blockIdx.x] = logf(weights[chosen]);
@@ -165,7 +165,7 @@ int threads_for_vocabulary(int size) { return threads_for(ceil_div(size, 16), kM
 }  // namespace
 
 void top_k(const TopK& a, Launcher& launcher) {
-  launcher.launch(top_k_rows, a.rows, threads_for_vocabulary(a.vocabulary), sizeof(TopKBoard), a);
+  launcher.launch(top_k_rows, a.rows, threads_for_vocabulary(a.vocabulary), sizeof(TopKShared), a);
 }
 
 void sample(const Sample& a, Launcher& launcher) {

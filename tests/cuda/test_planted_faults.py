@@ -100,15 +100,15 @@ FAULTS = {
     "result read too early": (
         "search.cu",
         (
-            "  take_turn();\n  *to = *from;",
-            "  const int32_t early = *from;\n  take_turn();\n  *to = early;",
+            "  begin_kernel();\n  *to = *from;",
+            "  const int32_t early = *from;\n  begin_kernel();\n  *to = early;",
         ),
         SEARCH,
         "an access to what kernels write, before the wait",
     ),
     "kernel that never waits": (
         "search.cu",
-        ("  take_turn();\n  *to = *from;", "  (void)to, (void)from;"),
+        ("  begin_kernel();\n  *to = *from;", "  (void)to, (void)from;"),
         SEARCH,
         "ended without the wait",
     ),

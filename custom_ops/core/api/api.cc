@@ -4,7 +4,7 @@
 #include <new>
 
 #include "core/model/ranks.h"
-#include "core/runtime/entries.h"
+#include "core/runtime/job.h"
 
 namespace pf {
 namespace {

@@ -8,8 +8,8 @@
 namespace pf {
 namespace {
 
-// Lowers the allowance to one group's limits. For none, a file holds "max" or -1, or is absent.
-void apply_group(const std::string& folder, Allowance& least) {
+// Lowers the limits to one group's limits. For none, a file holds "max" or -1, or is absent.
+void apply_group(const std::string& folder, CgroupLimits& least) {
   const auto file = [&](const char* name) { return std::ifstream(folder + "/" + name); };
   int64_t bytes = 0, quota = 0, period = 0;
   if (file("memory.max") >> bytes) least.bytes = std::min(least.bytes, bytes);
@@ -35,7 +35,7 @@ std::string unescaped(std::string path) {
 }
 
 // The group at `path` and its ancestors, in the hierarchy of these controllers; v2 names none.
-void apply_hierarchy(const std::string& controllers, const std::string& path, Allowance& least) {
+void apply_hierarchy(const std::string& controllers, const std::string& path, CgroupLimits& least) {
   std::ifstream mounts("/proc/self/mountinfo");
   for (std::string line; std::getline(mounts, line);) {
     std::istringstream words(line);
@@ -57,9 +57,9 @@ void apply_hierarchy(const std::string& controllers, const std::string& path, Al
 
 }  // namespace
 
-const Allowance& cgroup_allowance() {
-  static const Allowance allowance = [] {
-    Allowance least;
+const CgroupLimits& cgroup_limits() {
+  static const CgroupLimits limits = [] {
+    CgroupLimits least;
     std::ifstream groups("/proc/self/cgroup");
     for (std::string id, controllers, path; std::getline(groups, id, ':') &&
                                             std::getline(groups, controllers, ':') &&
@@ -68,7 +68,7 @@ const Allowance& cgroup_allowance() {
     }
     return least;
   }();
-  return allowance;
+  return limits;
 }
 
 }  // namespace pf

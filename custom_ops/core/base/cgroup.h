@@ -6,12 +6,12 @@
 namespace pf {
 
 // INT64_MAX where there is no limit.
-struct Allowance {
+struct CgroupLimits {
   int64_t bytes = INT64_MAX;
   int64_t cores = INT64_MAX;  // Rounded up.
 };
 
 // The least over the process's groups and their ancestors, in cgroup v1 and v2. It is read once.
-const Allowance& cgroup_allowance();
+const CgroupLimits& cgroup_limits();
 
 }  // namespace pf

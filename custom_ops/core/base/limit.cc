@@ -24,13 +24,13 @@ Limit::Limit(const char* variable, int fallback, pf_status status)
 Limit Limit::source() { return {"PADDLE_FAST_MAX_SOURCE", 32768}; }
 Limit Limit::output() { return {"PADDLE_FAST_MAX_OUTPUT", 32768}; }
 
-// A step compares beams x offers candidates with each other.
+// A step compares beams x candidates candidates with each other.
 Limit Limit::beams() { return {"PADDLE_FAST_MAX_BEAMS", 1024}; }
 
 // Linux grants more memory than it has, and kills the process that uses it. A GPU refuses.
 Limit Limit::megabytes(bool on_host) {
   static const int64_t installed = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  const int allowed = std::min(installed, cgroup_allowance().bytes) / 1000000;
+  const int allowed = std::min(installed, cgroup_limits().bytes) / 1000000;
   return {"PADDLE_FAST_MAX_MEGABYTES", on_host ? allowed : kMaxSize, PF_OUT_OF_MEMORY};
 }
 

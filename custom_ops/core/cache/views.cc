@@ -82,15 +82,15 @@ CacheView view_cache(Record& record, TensorList& inputs, int batch, int heads, i
   return {{keys.plane, values.plane, keys.dtype, heads, head_size}, keys.capacity};
 }
 
-Caches view_caches(const Job& job, const std::vector<const Attention*>& attentions, int batch) {
-  const size_t given = job.records.size() - 1;
+Caches view_caches(std::vector<Record>& records, TensorList& inputs,
+                   const std::vector<const Attention*>& attentions, int batch) {
+  const size_t given = records.size() - 1;
   require(given == attentions.size() || given == 0, "the request has ", given,
           " caches; the stack needs one for each of its ", attentions.size(), " attentions");
   Caches caches;
   for (size_t i = 0; i < given; ++i) {
     const Attention& a = *attentions[i];
-    const CacheView view =
-        view_cache(job.records[1 + i], job.inputs, batch, a.cache_heads, a.head_size);
+    const CacheView view = view_cache(records[1 + i], inputs, batch, a.cache_heads, a.head_size);
     std::optional<int>& capacity = a.cross ? caches.memory_capacity : caches.self_capacity;
     require(capacity.value_or(view.capacity) == view.capacity, "one layer's cache has ",
             capacity.value_or(0), " positions and another's ", view.capacity,

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/model/model.h"
-#include "core/runtime/entries.h"
 
 namespace pf {
 
@@ -24,7 +23,8 @@ struct Caches {
 };
 
 // The records after the first give one cache for each attention, or there are none.
-Caches view_caches(const Job& job, const std::vector<const Attention*>& attentions, int batch);
+Caches view_caches(std::vector<Record>& records, TensorList& inputs,
+                   const std::vector<const Attention*>& attentions, int batch);
 
 // Where each row of a [batch, width] grid of tokens stands.
 struct Grid {

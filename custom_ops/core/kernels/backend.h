@@ -9,9 +9,11 @@
 #include "core/base/limit.h"
 #include "core/base/tensor.h"
 #include "core/kernels/kernels.h"
-#include "core/search/search.h"
 
 namespace pf {
+
+struct Search;
+enum class Processor;
 
 // When a slice should pause; by default, never.
 class Deadline {
@@ -58,14 +60,14 @@ class Backend {
   virtual void normalize(const Normalize&) = 0;
   virtual void rotate(const Rotate&) = 0;
   virtual void linear(const Linear&) = 0;
-  virtual void admit(const Admit&) = 0;
+  virtual void limit_capacity(const LimitCapacity&) = 0;
   virtual void group(const Routing&) = 0;
   virtual void routed(const Routed&) = 0;
   virtual void mix(const Mix&) = 0;
-  virtual void shorten(const Shorten&) = 0;
+  virtual void apply_lengths(const ApplyLengths&) = 0;
   virtual void append(const Append&) = 0;
   virtual void attend(const Attend&) = 0;
-  virtual void weigh(const Weigh&) = 0;
+  virtual void attention_probabilities(const AttentionProbabilities&) = 0;
   virtual void top_k(const TopK&) = 0;
   virtual void sample(const Sample&) = 0;
   virtual void convert(const Convert&) = 0;
@@ -79,17 +81,17 @@ class Backend {
 
   // The three kernels of search_rules.h. `schedule` returns the step's number of rows.
   virtual int schedule(const Search&) = 0;
-  virtual void edit(Edit, const Search&, Rows logits, int rows) = 0;
+  virtual void process_logits(Processor, const Search&, Rows logits, int rows) = 0;
   virtual void advance(const Search&) = 0;
 
   virtual void repeat(const Loop&) = 0;
 
   // How many tokens to give a stack that multiplies each by so many weights.
-  virtual int rows_per_pass(int64_t weights) const = 0;
+  virtual int tokens_per_pass(int64_t weights) const = 0;
 
   // How many more rows a step of one row can take at little cost. Above zero, back-end memory is
   // the host's, and steps may differ.
-  virtual int spare_rows() const { return 0; }
+  virtual int max_draft_tokens() const { return 0; }
 
   virtual void clear(void* memory, int64_t bytes) = 0;
 

@@ -103,7 +103,8 @@ struct Routing {
 
   PF_SHARED int choices() const { return rows * chosen; }
 
-  // Negative for none: a router that saw NaN lists no valid expert, and Admit turns choices away.
+  // Negative for none: a router that saw NaN lists no valid expert, and LimitCapacity turns choices
+  // away.
   PF_SHARED int expert_of(int choice) const {
     const int e = expert[choice];
     return e < experts && logit[choice] != -INFINITY ? e : -1;
@@ -159,19 +160,19 @@ struct Mix {
 };
 
 // Each expert takes the first `capacity` rows of a queue that choose it. The others' logits become
-// -infinity, so their share is zero. A queue starts at a row whose turn is 0, and may go on in the
-// next call.
-struct Admit {
+// -infinity, so their share is zero. A queue starts at a row whose queue_position is 0, and may go
+// on in the next call.
+struct LimitCapacity {
   int rows, experts, chosen, capacity;
-  const int32_t* turn;    // [rows]
-  const int32_t* expert;  // [rows, chosen]
-  float* logit;           // [rows, chosen]
-  int32_t* taken;         // [experts]: of the last queue; read only if the first row continues it
+  const int32_t* queue_position;  // [rows]
+  const int32_t* expert;          // [rows, chosen]
+  float* logit;                   // [rows, chosen]
+  int32_t* taken;  // [experts]: of the last queue; read only if the first row continues it
 
   PF_SHARED void serve(int e) const {
-    int count = turn[0] > 0 ? taken[e] : 0;
+    int count = queue_position[0] > 0 ? taken[e] : 0;
     for (int64_t row = 0; row < rows; ++row) {
-      if (turn[row] == 0) count = 0;
+      if (queue_position[row] == 0) count = 0;
       for (int64_t at = row * chosen; at < (row + 1) * chosen; ++at) {
         if (expert[at] == e && ++count > capacity) logit[at] = -INFINITY;
       }
@@ -226,7 +227,7 @@ struct Mask {
 
 // Which keys each row sees: positions [0, visible[r]) of sequence[r]. With an ancestry table, that
 // sequence's position j is stored in sequence ancestry[sequence[r] * max_keys + j].
-struct Span {
+struct VisibleKeys {
   const int32_t* sequence = nullptr;
   const int32_t* visible = nullptr;
   int max_keys = 0;  // No row sees more.
@@ -235,14 +236,14 @@ struct Span {
   bool in_runs = false;  // A hint: many neighbouring rows are of one sequence, as in a prompt.
   bool alone = false;    // A promise: no row sees a key that another row of this pass writes.
 
-  PF_SHARED int holder(int own_sequence, int position) const {
+  PF_SHARED int ancestor(int own_sequence, int position) const {
     return ancestry ? ancestry[int64_t{own_sequence} * max_keys + position] : own_sequence;
   }
 };
 
 // shortened[r] = min(visible[r], lengths[r / tokens]). The host may not have seen the lengths, so a
 // row whose length is not from 1 to `max_keys` sees no key, and its row of x becomes NaN.
-struct Shorten {
+struct ApplyLengths {
   Rows x;
   int rows, width, tokens, max_keys;
   const void* lengths;  // [rows / tokens]
@@ -280,7 +281,7 @@ struct Attend {
   int rows, heads;
   float scale;
   KeyValues cache;
-  Span span;
+  VisibleKeys span;
   const int32_t* position;  // of each query; read only for `bias` and `window`
   DistanceBias bias;
   int window = 0;  // Above 0, a row sees no key before its position - window + 1.
@@ -298,7 +299,7 @@ struct Attend {
 
 // The softmax of an Attend that has a float32 cache of whole heads and no bias, mask, window or
 // ancestry. Row r's head h goes to row first_row[r] + h * head_stride.
-struct Weigh {
+struct AttentionProbabilities {
   Attend attention;
   Rows probabilities;
   const int32_t* first_row;

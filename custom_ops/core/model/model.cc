@@ -109,7 +109,7 @@ bool Stack::reads_memory() const {
   return std::any_of(all.begin(), all.end(), [](const Attention* a) { return a->cross; });
 }
 
-int Stack::rows_per_pass(const Backend& backend) const {
+int Stack::tokens_per_pass(const Backend& backend) const {
   // Ranks hold different weights, and must still cut their passes alike.
   if (split.world() > 1) return checked_size("a pass", {8, split.stages, split.micro_batch});
   int64_t columns = 0;
@@ -123,7 +123,7 @@ int Stack::rows_per_pass(const Backend& backend) const {
       columns += (f.gate ? 3 : 2) * f.up.weight.out;
     }
   }
-  return backend.rows_per_pass(product({columns, width}));
+  return backend.tokens_per_pass(product({columns, width}));
 }
 
 std::vector<Stack> read_model(const pf_call& call, Backend& backend) {

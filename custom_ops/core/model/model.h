@@ -42,7 +42,8 @@ struct FeedForward {
 // The `chosen` likeliest of `count` plain feed-forwards, each times its probability.
 struct Experts {
   int count, chosen;
-  int capacity;  // Above 0, an expert takes only so many tokens of a queue: see Pass::turn.
+  int capacity;  // Above 0, an expert takes only so many tokens of a queue: see
+                 // Pass::queue_position.
   Activation activation;
   Projection router;
   Projection up, down;  // Of expert 0; the others follow, as Routed says.
@@ -92,7 +93,7 @@ struct Stack {
   // In order; a pass brings one cache for each.
   std::vector<const Attention*> attentions() const;
   bool reads_memory() const;
-  int rows_per_pass(const Backend& backend) const;
+  int tokens_per_pass(const Backend& backend) const;
   int vocabulary() const { return head->vocabulary; }
 };
 

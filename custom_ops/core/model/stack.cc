@@ -5,34 +5,35 @@
 namespace pf {
 namespace {
 
-Linear linear_of(const Projection& projection, Rows x, Rows y, int rows, const Norm& norm = {},
+Linear linear_of(const Projection& projection, Rows x, Rows y, int tokens, const Norm& norm = {},
                  Combine combine = Combine::kStore) {
-  return {x, y, rows, norm, projection.weight, projection.bias, 1, Activation::kNone, combine};
+  return {x, y, tokens, norm, projection.weight, projection.bias, 1, Activation::kNone, combine};
 }
 
-Rows buffer(Backend& backend, int rows, int64_t stride) {
-  return {backend.temporary<float>(product({rows, stride})), stride};
+Rows buffer(Backend& backend, int tokens, int64_t stride) {
+  return {backend.temporary<float>(product({tokens, stride})), stride};
 }
 
 // Where each micro-batch ends. With two for each stage, the stages are busy two thirds of the time.
 std::vector<int> micro_batches(const Pass& pass, const Split& split) {
   const int count =
-      pass.watch_memory ? 1 : std::min(pass.rows / split.micro_batch, 2 * split.stages);
+      pass.watch_memory ? 1 : std::min(pass.tokens / split.micro_batch, 2 * split.stages);
   std::vector<int> ends;
   for (int i = 1; i < count; ++i) {
-    int end = static_cast<int>(pass.rows * int64_t{i} / count);
-    if (!pass.cuts.empty()) end = std::upper_bound(pass.cuts.begin(), pass.cuts.end(), end)[-1];
+    int end = static_cast<int>(pass.tokens * int64_t{i} / count);
+    if (!pass.boundaries.empty())
+      end = std::upper_bound(pass.boundaries.begin(), pass.boundaries.end(), end)[-1];
     if (end > (ends.empty() ? 0 : ends.back())) ends.push_back(end);
   }
-  ends.push_back(pass.rows);
+  ends.push_back(pass.tokens);
   return ends;
 }
 
 Pass part_of(Pass pass, int first, int end) {
-  pass.rows = end - first;
+  pass.tokens = end - first;
   for (const int32_t** column :
-       {&pass.place, &pass.position, &pass.turn, &pass.self.sequence, &pass.self.visible,
-        &pass.memory.sequence, &pass.memory.visible, &pass.stored_sequence, &pass.stored_place}) {
+       {&pass.slot, &pass.position, &pass.queue_position, &pass.self.sequence, &pass.self.visible,
+        &pass.memory.sequence, &pass.memory.visible, &pass.stored_sequence, &pass.stored_slot}) {
     if (*column) *column += first;
   }
   for (Mask* mask : {&pass.self.mask, &pass.memory.mask}) {
@@ -55,9 +56,9 @@ const int32_t* PassTable::upload(Backend& backend, Pass& pass) {
   const int32_t* ids = nullptr;
   const std::pair<int32_t Token::*, const int32_t**> fields[] = {
       {&Token::id, &ids},
-      {&Token::place, &pass.place},
+      {&Token::slot, &pass.slot},
       {&Token::position, &pass.position},
-      {&Token::turn, &pass.turn},
+      {&Token::queue_position, &pass.queue_position},
       {&Token::sequence, &pass.self.sequence},
       {&Token::visible, &pass.self.visible},
       {&Token::memory_sequence, &pass.memory.sequence},
@@ -73,12 +74,12 @@ const int32_t* PassTable::upload(Backend& backend, Pass& pass) {
     for (const Token& token : tokens_) columns.push_back(token.*field);
   }
   backend.upload(device_, columns);
-  pass.rows = size();
+  pass.tokens = size();
   tokens_.clear();
   return ids;
 }
 
-StackRunner::StackRunner(Backend& backend, const Stack& stack, int max_rows)
+StackRunner::StackRunner(Backend& backend, const Stack& stack, int max_tokens)
     : backend_(backend), stack_(stack), ranks_(backend, stack.split, stack.width) {
   int wide = 0, attended = 0, branch = 0, spare = 0, chosen = 0, most_experts = 0;
   int64_t experts = 0;
@@ -102,12 +103,12 @@ StackRunner::StackRunner(Backend& backend, const Stack& stack, int max_rows)
       spare = stack.width;
     }
   }
-  hidden_ = buffer(backend, max_rows, stack.width);
-  wide_ = buffer(backend, max_rows, round_up(wide, kPanel) + kStridePadding);
-  attended_ = buffer(backend, max_rows, attended);
-  branch_ = buffer(backend, max_rows, branch);
-  spare_ = buffer(backend, max_rows, spare);
-  const int choices = checked_size("tokens x chosen experts", {max_rows, chosen});
+  hidden_ = buffer(backend, max_tokens, stack.width);
+  wide_ = buffer(backend, max_tokens, round_up(wide, kPanel) + kStridePadding);
+  attended_ = buffer(backend, max_tokens, attended);
+  branch_ = buffer(backend, max_tokens, branch);
+  spare_ = buffer(backend, max_tokens, spare);
+  const int choices = checked_size("tokens x chosen experts", {max_tokens, chosen});
   results_ = buffer(backend, choices, stack.width);
   routing_.offsets = backend.temporary<int32_t>(most_experts + (chosen > 0));
   routing_.sorted_row = backend.temporary<int32_t>(choices);
@@ -115,7 +116,7 @@ StackRunner::StackRunner(Backend& backend, const Stack& stack, int max_rows)
   choices_.logits = wide_;
   routing_.expert = choices_.ids = backend.temporary<int32_t>(choices);
   routing_.logit = choices_.values = backend.temporary<float>(choices);
-  choices_.log_sum_exp = buffer(backend, max_rows, chosen > 0).data;
+  choices_.log_sum_exp = buffer(backend, max_tokens, chosen > 0).data;
   taken_ = backend.temporary<int32_t>(experts);
 }
 
@@ -124,11 +125,11 @@ void StackRunner::embed(const int32_t* tokens, const Pass& pass, const float* ve
   const Split& split = stack_.split;
   // One rank has each token's column, and one adds the positions.
   const float* positions = vectors || split.rank == 0 ? e.positions : nullptr;
-  backend_.embed({hidden_, pass.rows, tokens, pass.position, e.table, e.scale, e.zero_id, positions,
-                  vectors, split.first_token(e.vocabulary, split.rank)});
-  if (!vectors) ranks_.sum_over_world(hidden_, pass.rows);
+  backend_.embed({hidden_, pass.tokens, tokens, pass.position, e.table, e.scale, e.zero_id,
+                  positions, vectors, split.first_token(e.vocabulary, split.rank)});
+  if (!vectors) ranks_.sum_over_world(hidden_, pass.tokens);
   if (e.norm.kind != NormKind::kNone) {
-    backend_.normalize({hidden_, hidden_, pass.rows, stack_.width, e.norm});
+    backend_.normalize({hidden_, hidden_, pass.tokens, stack_.width, e.norm});
   }
 }
 
@@ -145,7 +146,7 @@ void StackRunner::run(const Pass& pass) {
     ranks_.send_to_next_stage(part.hidden_, end - first);
     part.first_row_ = end;
   }
-  ranks_.copy_from_last_stage(hidden_, pass.rows);
+  ranks_.copy_from_last_stage(hidden_, pass.tokens);
 }
 
 // A stage's ranks sum their results in place, so only the first may count what was there.
@@ -168,16 +169,16 @@ void StackRunner::run_sublayers(const Pass& pass) {
       route(*experts, sublayer.before, pass, taken, target);
       taken += experts->count;
     } else {
-      feed_forward(std::get<FeedForward>(sublayer.body), sublayer.before, hidden_, pass.rows,
+      feed_forward(std::get<FeedForward>(sublayer.body), sublayer.before, hidden_, pass.tokens,
                    target);
     }
-    ranks_.sum_over_stage(target.y, pass.rows);
-    if (sublayer.adapter) adapt(*sublayer.adapter, pass.rows);
+    ranks_.sum_over_stage(target.y, pass.tokens);
+    if (sublayer.adapter) adapt(*sublayer.adapter, pass.tokens);
     if (!direct) {
-      backend_.normalize({branch_, hidden_, pass.rows, stack_.width, sublayer.output, true});
+      backend_.normalize({branch_, hidden_, pass.tokens, stack_.width, sublayer.output, true});
     }
     if (sublayer.after.kind != NormKind::kNone) {
-      backend_.normalize({hidden_, hidden_, pass.rows, stack_.width, sublayer.after});
+      backend_.normalize({hidden_, hidden_, pass.tokens, stack_.width, sublayer.after});
     }
   }
 }
@@ -186,11 +187,11 @@ void StackRunner::attend(const Attention& a, const Norm& norm, const Pass& pass,
                          const KeyValues* cache, Target target) {
   Rows part = wide_;
   for (size_t i = 0; i < (a.cross ? 1 : a.inputs.size()); ++i) {
-    backend_.linear(linear_of(a.inputs[i], hidden_, part, pass.rows, norm));
+    backend_.linear(linear_of(a.inputs[i], hidden_, part, pass.tokens, norm));
     part = part.from_column(a.inputs[i].weight.out);
   }
   if (a.rotary || a.query_norm.kind != NormKind::kNone || a.key_norm.kind != NormKind::kNone) {
-    backend_.rotate({wide_, pass.rows, a.heads, a.cache_heads, a.head_size, a.query_norm,
+    backend_.rotate({wide_, pass.tokens, a.heads, a.cache_heads, a.head_size, a.query_norm,
                      a.key_norm, a.rotary, a.rotary_scale, pass.position});
   }
   const Rows keys = wide_.from_column(a.query_width());
@@ -198,45 +199,45 @@ void StackRunner::attend(const Attention& a, const Norm& norm, const Pass& pass,
   const KeyValues source = cache ? *cache
                                  : float32_cache(a, keys[-first_row_], values[-first_row_],
                                                  keys.stride, a.head_size, keys.stride);
-  const Span& span = a.cross ? pass.memory : pass.self;
-  const Attend attention{wide_, attended_,  pass.rows, a.heads,  a.scale, source,
-                         span,  pass.place, a.bias,    a.window, a.cap};
+  const VisibleKeys& span = a.cross ? pass.memory : pass.self;
+  const Attend attention{wide_, attended_, pass.tokens, a.heads,  a.scale, source,
+                         span,  pass.slot, a.bias,      a.window, a.cap};
   if (cache && !a.cross) {
     const Append fresh{keys,
                        values,
-                       pass.rows,
-                       pass.stored_place ? pass.stored_sequence : span.sequence,
-                       pass.stored_place ? pass.stored_place : pass.place,
+                       pass.tokens,
+                       pass.stored_slot ? pass.stored_sequence : span.sequence,
+                       pass.stored_slot ? pass.stored_slot : pass.slot,
                        source};
     backend_.append_and_attend(fresh, attention);
   } else {
     backend_.attend(attention);
   }
   if (a.cross && pass.watch_memory) pass.watch_memory(attention);
-  backend_.linear(linear_of(a.out, attended_, target.y, pass.rows, {}, target.combine));
+  backend_.linear(linear_of(a.out, attended_, target.y, pass.tokens, {}, target.combine));
 }
 
-void StackRunner::feed_forward(const FeedForward& f, const Norm& norm, Rows x, int rows,
+void StackRunner::feed_forward(const FeedForward& f, const Norm& norm, Rows x, int tokens,
                                Target target) {
-  Linear up = linear_of(f.up, x, wide_, rows, norm);
+  Linear up = linear_of(f.up, x, wide_, tokens, norm);
   up.activation = f.activation;
   backend_.linear(up);
-  if (f.gate) backend_.linear(linear_of(*f.gate, x, wide_, rows, norm, Combine::kMultiply));
-  backend_.linear(linear_of(f.down, wide_, target.y, rows, {}, target.combine));
+  if (f.gate) backend_.linear(linear_of(*f.gate, x, wide_, tokens, norm, Combine::kMultiply));
+  backend_.linear(linear_of(f.down, wide_, target.y, tokens, {}, target.combine));
 }
 
 void StackRunner::route(const Experts& e, const Norm& norm, const Pass& pass, int32_t* taken,
                         Target target) {
-  const int rows = pass.rows;
-  backend_.normalize({hidden_, spare_, rows, stack_.width, norm});
-  backend_.linear(linear_of(e.router, spare_, choices_.logits, rows));
-  routing_.rows = choices_.rows = rows;
+  const int tokens = pass.tokens;
+  backend_.normalize({hidden_, spare_, tokens, stack_.width, norm});
+  backend_.linear(linear_of(e.router, spare_, choices_.logits, tokens));
+  routing_.rows = choices_.rows = tokens;
   routing_.experts = choices_.vocabulary = e.count;
   routing_.chosen = choices_.count = e.chosen;
   backend_.top_k(choices_);
-  if (e.capacity > 0 && pass.turn) {
-    backend_.admit(
-        {rows, e.count, e.chosen, e.capacity, pass.turn, choices_.ids, choices_.values, taken});
+  if (e.capacity > 0 && pass.queue_position) {
+    backend_.limit_capacity({tokens, e.count, e.chosen, e.capacity, pass.queue_position,
+                             choices_.ids, choices_.values, taken});
   }
   backend_.group(routing_);
   const Rows inner{wide_.data, wide_.stride / e.chosen};
@@ -247,40 +248,40 @@ void StackRunner::route(const Experts& e, const Norm& norm, const Pass& pass, in
   backend_.mix({results_, target.y, stack_.width, routing_, choices_.log_sum_exp, target.combine});
 }
 
-void StackRunner::adapt(const Adapter& a, int rows) {
+void StackRunner::adapt(const Adapter& a, int tokens) {
   const Target target = a.post ? Target{spare_, Combine::kStore} : Target{branch_, Combine::kAdd};
-  feed_forward(a.g, a.post ? Norm{} : a.norm, branch_, rows, share_of(target));
-  ranks_.sum_over_stage(target.y, rows);
-  if (a.post) backend_.normalize({spare_, branch_, rows, stack_.width, a.norm, true});
+  feed_forward(a.g, a.post ? Norm{} : a.norm, branch_, tokens, share_of(target));
+  ranks_.sum_over_stage(target.y, tokens);
+  if (a.post) backend_.normalize({spare_, branch_, tokens, stack_.width, a.norm, true});
 }
 
-void StackRunner::finish(int rows, Rows out) {
-  backend_.normalize({hidden_, out, rows, stack_.width, stack_.final_norm});
+void StackRunner::finish(int tokens, Rows out) {
+  backend_.normalize({hidden_, out, tokens, stack_.width, stack_.final_norm});
 }
 
-void StackRunner::project(int first_row, int rows, Rows logits) {
+void StackRunner::project(int first_row, int tokens, Rows logits) {
   const Rows x{hidden_[first_row], hidden_.stride};
-  Linear head = linear_of(stack_.head->projection, x, logits, rows, stack_.final_norm);
+  Linear head = linear_of(stack_.head->projection, x, logits, tokens, stack_.final_norm);
   head.scale = stack_.head->scale;
   head.cap = stack_.head->cap;
   ranks_.project(head, stack_.vocabulary());
 }
 
-MemoryWriter::MemoryWriter(Backend& backend, const Stack& decoder, int max_rows)
+MemoryWriter::MemoryWriter(Backend& backend, const Stack& decoder, int max_tokens)
     : backend_(backend), attentions_(decoder.attentions()) {
   int width = 0;
   for (const Attention* a : attentions_) width = std::max(width, a->cache_width());
-  keys_ = buffer(backend, max_rows, 2 * width);
+  keys_ = buffer(backend, max_tokens, 2 * width);
   values_ = keys_.from_column(width);
 }
 
-void MemoryWriter::write(Rows memory, int rows, const int32_t* sequence, const int32_t* place,
+void MemoryWriter::write(Rows memory, int tokens, const int32_t* sequence, const int32_t* slot,
                          const std::vector<KeyValues>& caches) {
   for (size_t i = 0; i < attentions_.size(); ++i) {
     if (!attentions_[i]->cross) continue;
-    backend_.linear(linear_of(attentions_[i]->inputs[1], memory, keys_, rows));
-    backend_.linear(linear_of(attentions_[i]->inputs[2], memory, values_, rows));
-    backend_.append({keys_, values_, rows, sequence, place, caches[i]});
+    backend_.linear(linear_of(attentions_[i]->inputs[1], memory, keys_, tokens));
+    backend_.linear(linear_of(attentions_[i]->inputs[2], memory, values_, tokens));
+    backend_.append({keys_, values_, tokens, sequence, slot, caches[i]});
   }
 }
 

@@ -8,31 +8,31 @@ namespace pf {
 
 // The tokens of one pass.
 struct Pass {
-  int rows = 0;
-  const int32_t* place = nullptr;     // [rows]: among the keys of its sequence
-  const int32_t* position = nullptr;  // [rows]: for position tables and rotation
-  // [rows]: how many tokens queue before it for experts that have a capacity. They are the rows
+  int tokens = 0;
+  const int32_t* slot = nullptr;      // [tokens]: among the keys of its sequence
+  const int32_t* position = nullptr;  // [tokens]: for position tables and rotation
+  // [tokens]: how many tokens queue before it for experts that have a capacity. They are the tokens
   // just before it, in this pass or the runner's last ones. Null if each token comes alone.
-  const int32_t* turn = nullptr;
-  Span self, memory;
-  // [rows]: where new keys go, if not to self.sequence and `place`. Only on the CPU.
-  const int32_t *stored_sequence = nullptr, *stored_place = nullptr;
+  const int32_t* queue_position = nullptr;
+  VisibleKeys self, memory;
+  // [tokens]: where new keys go, if not to self.sequence and `slot`. Only on the CPU.
+  const int32_t *stored_sequence = nullptr, *stored_slot = nullptr;
   // One for each attention of the stack, or none at all: then self-attention reads the keys of this
   // pass, and self.sequence holds the first row of each row's sequence.
   std::vector<KeyValues> caches;
   // If set, it is shown each cross-attention while the queries are still there.
   std::function<void(const Attend&)> watch_memory;
-  // The rows, from 0 up, at which a micro-batch may start. Empty if any row may: then no row sees a
-  // later one.
-  std::vector<int32_t> cuts;
+  // The tokens, from 0 up, at which a micro-batch may start. Empty if any row may: then no row sees
+  // a later one.
+  std::vector<int32_t> boundaries;
 };
 
 // A pass's tokens, listed on the host and uploaded at once.
 class PassTable {
  public:
   struct Token {
-    int32_t id, place, position, sequence, visible, memory_sequence, memory_visible;
-    int32_t turn = 0;
+    int32_t id, slot, position, sequence, visible, memory_sequence, memory_visible;
+    int32_t queue_position = 0;
   };
 
   // Room for `capacity` tokens is allocated once; a longer list allocates anew.
@@ -51,10 +51,10 @@ class PassTable {
   size_t capacity_;
 };
 
-// A stack and the buffers for up to `max_rows` tokens.
+// A stack and the buffers for up to `max_tokens` tokens.
 class StackRunner {
  public:
-  StackRunner(Backend& backend, const Stack& stack, int max_rows);
+  StackRunner(Backend& backend, const Stack& stack, int max_tokens);
 
   // The residual stream: the input and the output of run().
   Rows hidden() const { return hidden_; }
@@ -62,8 +62,8 @@ class StackRunner {
   // With `vectors`, the tokens number their rows.
   void embed(const int32_t* tokens, const Pass& pass, const float* vectors = nullptr);
   void run(const Pass& pass);
-  void finish(int rows, Rows out);
-  void project(int first_row, int rows, Rows logits);
+  void finish(int tokens, Rows out);
+  void project(int first_row, int tokens, Rows logits);
 
  private:
   // Where a sublayer's body puts its result.
@@ -75,9 +75,9 @@ class StackRunner {
   void run_sublayers(const Pass&);
   Target share_of(Target) const;
   void attend(const Attention&, const Norm&, const Pass&, const KeyValues* cache, Target);
-  void feed_forward(const FeedForward&, const Norm&, Rows x, int rows, Target);
+  void feed_forward(const FeedForward&, const Norm&, Rows x, int tokens, Target);
   void route(const Experts&, const Norm&, const Pass&, int32_t* taken, Target);
-  void adapt(const Adapter&, int rows);
+  void adapt(const Adapter&, int tokens);
 
   Backend& backend_;
   const Stack& stack_;
@@ -89,16 +89,16 @@ class StackRunner {
   Rows results_;    // Of experts, a sorted row for each choice.
   TopK choices_{};  // Of experts.
   Routing routing_{};
-  int32_t* taken_;  // Admit's counts, for one Experts after another.
+  int32_t* taken_;  // LimitCapacity's counts, for one Experts after another.
 };
 
 class MemoryWriter {
  public:
-  MemoryWriter(Backend& backend, const Stack& decoder, int max_rows);
+  MemoryWriter(Backend& backend, const Stack& decoder, int max_tokens);
 
   // Writes the keys and values of memory row r into each cross-attention's cache, at
-  // (sequence[r], place[r]).
-  void write(Rows memory, int rows, const int32_t* sequence, const int32_t* place,
+  // (sequence[r], slot[r]).
+  void write(Rows memory, int tokens, const int32_t* sequence, const int32_t* slot,
              const std::vector<KeyValues>& caches);
 
  private:

@@ -4,7 +4,7 @@
 
 #include "core/cache/views.h"
 #include "core/model/stack.h"
-#include "core/runtime/entries.h"
+#include "core/runtime/job.h"
 
 namespace pf {
 namespace {
@@ -52,8 +52,8 @@ std::vector<int32_t> read_per_token(const Job& job, const char* key, int batch, 
 
 // Where the tokens stand among the keys.
 struct Placement {
-  std::vector<int32_t> place;  // Per token.
-  std::vector<int32_t> keys;   // Per batch entry.
+  std::vector<int32_t> slot;  // Per token.
+  std::vector<int32_t> keys;  // Per batch entry.
   int max_keys;
   bool first_step;
 };
@@ -69,7 +69,7 @@ Placement place_tokens(const Job& job, const Caches& caches, int batch, int toke
   Placement p{read_per_token(job, "places", batch, tokens, capacity), std::vector(batch, 1), 1,
               true};
   for (int b = 0; b < batch && tokens > 0; ++b) {
-    std::vector<int32_t> own(&p.place[b * tokens], &p.place[b * tokens] + tokens);
+    std::vector<int32_t> own(&p.slot[b * tokens], &p.slot[b * tokens] + tokens);
     std::sort(own.begin(), own.end());
     const auto twice = std::adjacent_find(own.begin(), own.end());
     if (twice != own.end())
@@ -87,7 +87,8 @@ Placement place_tokens(const Job& job, const Caches& caches, int batch, int toke
   return p;
 }
 
-// A download would drain a GPU's stream, so after the first step only `shorten` sees the values.
+// A download would drain a GPU's stream, so after the first step only `apply_lengths` sees the
+// values.
 void check_lengths(Backend& backend, const std::string& noun, const Tensor* lengths, int batch,
                    int max_keys, bool first_step) {
   if (lengths && !first_step && !backend.is_host()) return require_lengths(noun, *lengths, batch);
@@ -98,11 +99,10 @@ std::vector<int32_t> read_positions(const Job& job, const Stack& stack, const Pl
                                     int batch, int tokens) {
   const int limit = stack.embedding ? stack.embedding->max_positions : kMaxSize;
   if (job.request().has("positions")) return read_per_token(job, "positions", batch, tokens, limit);
-  for (int place : placement.place) {
-    require(place < limit, "a token is at position ", place, "; the model has positions for ",
-            limit);
+  for (int slot : placement.slot) {
+    require(slot < limit, "a token is at position ", slot, "; the model has positions for ", limit);
   }
-  return placement.place;
+  return placement.slot;
 }
 
 // What the embedding looks up: the caller's ids, or else the rows of the caller's vectors.
@@ -148,10 +148,10 @@ void forward(const Job& job) {
   const int tokens = checked_size("the length", {input.shape[1]});
   Limit::source().check(tokens, "the input has ", tokens, " positions");
   Pass pass;
-  pass.rows = checked_size("batch x length", {batch, tokens});
+  pass.tokens = checked_size("batch x length", {batch, tokens});
 
   const std::vector<const Attention*> attentions = stack.attentions();
-  const Caches caches = view_caches(job, attentions, batch);
+  const Caches caches = view_caches(job.records, job.inputs, attentions, batch);
   require(caches.memory_capacity || !stack.reads_memory(), "cross-attention needs caches");
   Placement placement = place_tokens(job, caches, batch, tokens);
   const int keys = placement.max_keys, memory_length = caches.memory_capacity.value_or(0);
@@ -184,7 +184,7 @@ void forward(const Job& job) {
   const int dtype = input.rank == 3 ? input.dtype : PF_FLOAT32;
   const int width = stack.head ? stack.vocabulary() : stack.width;
   void* output = backend.allocate(0, tensor_like(dtype, {batch, tokens, width}));
-  if (pass.rows == 0) return;
+  if (pass.tokens == 0) return;
 
   // The memory's keys and values are computed at step 0 and read from the cache after it.
   if (memory && placement.first_step) {
@@ -196,34 +196,34 @@ void forward(const Job& job) {
   }
 
   PassTable table;
-  for (int r = 0; r < pass.rows; ++r) {
-    const int b = r / tokens, place = placement.place[r];
-    table.add({ids[r], place, positions[r], pass.caches.empty() ? b * tokens : b,
-               std::min(placement.keys[b], causal ? place + 1 : keys), b, memory_length,
+  for (int r = 0; r < pass.tokens; ++r) {
+    const int b = r / tokens, slot = placement.slot[r];
+    table.add({ids[r], slot, positions[r], pass.caches.empty() ? b * tokens : b,
+               std::min(placement.keys[b], causal ? slot + 1 : keys), b, memory_length,
                r % tokens});
   }
-  for (int b = 0; b < batch; ++b) pass.cuts.push_back(b * tokens);
+  for (int b = 0; b < batch; ++b) pass.boundaries.push_back(b * tokens);
   const int32_t* looked_up = table.upload(backend, pass);
 
-  StackRunner runner(backend, stack, pass.rows);
+  StackRunner runner(backend, stack, pass.tokens);
   const Rows hidden = runner.hidden();
-  const int64_t count = int64_t{pass.rows} * stack.width;
+  const int64_t count = int64_t{pass.tokens} * stack.width;
   if (stack.embedding) {
     runner.embed(looked_up, pass, input.rank == 3 ? backend.as_float32("hidden", input) : nullptr);
   } else {
     backend.convert({input.data, hidden.data, input.dtype, PF_FLOAT32, count});
   }
-  const auto shorten = [&](Span& span, const Tensor& given) {
-    int32_t* shortened = backend.temporary<int32_t>(pass.rows);
-    backend.shorten({hidden, pass.rows, stack.width, tokens, span.max_keys, given.data, given.dtype,
-                     span.visible, shortened});
+  const auto apply_lengths = [&](VisibleKeys& span, const Tensor& given) {
+    int32_t* shortened = backend.temporary<int32_t>(pass.tokens);
+    backend.apply_lengths({hidden, pass.tokens, stack.width, tokens, span.max_keys, given.data,
+                           given.dtype, span.visible, shortened});
     span.visible = shortened;
   };
-  if (lengths) shorten(pass.self, *lengths);
-  if (memory_lengths) shorten(pass.memory, *memory_lengths);
+  if (lengths) apply_lengths(pass.self, *lengths);
+  if (memory_lengths) apply_lengths(pass.memory, *memory_lengths);
   runner.run(pass);
-  if (stack.head) return runner.project(0, pass.rows, {static_cast<float*>(output), width});
-  runner.finish(pass.rows, hidden);
+  if (stack.head) return runner.project(0, pass.tokens, {static_cast<float*>(output), width});
+  runner.finish(pass.tokens, hidden);
   backend.convert({hidden.data, output, PF_FLOAT32, dtype, count});
 }
 

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/cache/recycle.h"
-#include "core/runtime/guess.h"
+#include "core/cache/recycler.h"
+#include "core/runtime/draft.h"
 #include "core/runtime/prefill.h"
 #include "core/runtime/search_state.h"
 #include "core/search/search_rules.h"
@@ -21,17 +21,17 @@ struct State {
 bool recycles(const Job& job, const GenerationRequest& r) {
   const SearchOptions& o = r.options;
   return job.call.device == PF_CPU && o.beams > 1 && r.caches.list.empty() &&
-         product({r.sources.sentences(), o.beams, o.max_tokens}) <= INT32_MAX;
+         product({r.sources.sentences(), o.beams, o.max_length}) <= INT32_MAX;
 }
 
-// [position, slot, head, element], so the pages of what a sentence never reaches stay untouched.
+// [position, beam, head, element], so the pages of what a sentence never reaches stay untouched.
 // Entries that are recycled lie evenly apart, so the padding is a cache line after each.
 KeyValues lay_out_self_cache(const Attention& a, const Search& s, bool recycled, Arena& arena) {
   const int64_t entry = a.cache_width() + int64_t{recycled ? 16 : 0};
-  const int64_t all_slots = product({s.slots(), entry}) + (recycled ? 0 : kStridePadding);
-  float* keys = arena.take<float>({s.options.max_tokens - 1, all_slots});
-  float* values = arena.take<float>({s.options.max_tokens - 1, all_slots});
-  return float32_cache(a, keys, values, entry, a.head_size, all_slots);
+  const int64_t all_beams = product({s.total_beams(), entry}) + (recycled ? 0 : kStridePadding);
+  float* keys = arena.take<float>({s.options.max_length - 1, all_beams});
+  float* values = arena.take<float>({s.options.max_length - 1, all_beams});
+  return float32_cache(a, keys, values, entry, a.head_size, all_beams);
 }
 
 State lay_out_state(const Job& job, const GenerationRequest& r, const Stack& decoder,
@@ -52,8 +52,8 @@ uint64_t signature_of(const Job& job, const GenerationRequest& r) {
   uint64_t hash = std::hash<std::string_view>()(job.call.model);
   const auto add = [&](int64_t value) { hash = random_word(hash, value); };
   const SearchOptions& o = r.options;
-  for (int size : {r.sources.sentences(), o.beams, o.offers, static_cast<int>(o.rule),
-                   o.max_new_tokens, o.max_tokens, r.sources.seats}) {
+  for (int size : {r.sources.sentences(), o.beams, o.candidates, static_cast<int>(o.rule),
+                   o.max_new_tokens, o.max_length, r.sources.seats}) {
     add(size);
   }
   for (int b = 0; b < r.sources.sentences() && r.sources.seats == 0; ++b) {
@@ -77,54 +77,59 @@ bool prefill(Backend& backend, const std::vector<Stack>& stacks, const Generatio
   return filled == r.sources.sentences();
 }
 
-// Which kernels lie between the logits and the offers. A sentence that needs none is not changed.
-struct Edits {
-  bool constrain = false, temper = false;
+// Which kernels lie between the logits and the candidates. A sentence that needs none is not
+// changed.
+struct Processors {
+  bool penalties = false, temperature = false;
 
-  explicit Edits(const GenerationRequest& r) {
+  explicit Processors(const GenerationRequest& r) {
     for (const SentenceOptions& own : r.sentences) {
-      constrain |= own.min_new_tokens > 0 || own.no_repeat_ngram_size > 0 ||
-                   own.bad_words.size() > 0 || own.penalises();
-      temper |= own.temperature != 1 && !r.options.sample;
+      penalties |= own.min_new_tokens > 0 || own.no_repeat_ngram_size > 0 ||
+                   own.bad_words.size() > 0 || own.has_penalties();
+      temperature |= own.temperature != 1 && !r.options.sample;
     }
   }
 };
 
-void select_tokens(Backend& backend, const Search& s, Edits edits, Rows logits, int rows) {
+void select_tokens(Backend& backend, const Search& s, Processors processors, Rows logits,
+                   int rows) {
   const SearchOptions& o = s.options;
-  const bool normalised_first = s.edits_log_probabilities();
+  const bool normalised_first = s.processes_log_probabilities();
   float* log_sum_exp = s.log_sum_exp;
-  if (edits.temper && normalised_first) backend.edit(Edit::kTemper, s, logits, rows);
-  if (edits.constrain) {
+  if (processors.temperature && normalised_first)
+    backend.process_logits(Processor::kTemperature, s, logits, rows);
+  if (processors.penalties) {
     if (normalised_first) {
       backend.top_k({logits, rows, o.vocabulary, 0, nullptr, nullptr, log_sum_exp});
       if (!o.renormalize) log_sum_exp = nullptr;
     }
-    backend.edit(Edit::kConstrain, s, logits, rows);
+    backend.process_logits(Processor::kPenalties, s, logits, rows);
   }
-  if (edits.temper && !normalised_first) backend.edit(Edit::kTemper, s, logits, rows);
+  if (processors.temperature && !normalised_first)
+    backend.process_logits(Processor::kTemperature, s, logits, rows);
   if (o.sample) {
     backend.sample({logits, rows, o.vocabulary, s.rows.draw, s.top_ids, s.top_values, log_sum_exp});
   } else {
-    backend.top_k({logits, rows, o.vocabulary, o.offers, s.top_ids, s.top_values, log_sum_exp});
+    backend.top_k({logits, rows, o.vocabulary, o.candidates, s.top_ids, s.top_values, log_sum_exp});
   }
 }
 
 // A lone sequence checks guessed tokens in the rows that its step has to spare. Not with experts,
 // of which each row reads its own, nor on several ranks, where rows cost communication.
-int most_guesses(const Backend& backend, const Search& s, const Stack& stack) {
+int max_drafts(const Backend& backend, const Search& s, const Stack& stack) {
   const bool routes = std::any_of(stack.sublayers.begin(), stack.sublayers.end(), [](auto& each) {
     return std::holds_alternative<Experts>(each.body);
   });
-  return s.slots() == 1 && !routes && stack.split.world() == 1 ? backend.spare_rows() : 0;
+  return s.total_beams() == 1 && !routes && stack.split.world() == 1 ? backend.max_draft_tokens()
+                                                                     : 0;
 }
 
-// Lists the scheduled row, and after it the guesses.
-void add_guesses(PassTable& table, const Search& s, Sources::Tokens source, int most) {
+// Lists the scheduled row, and after it the drafts.
+void add_drafts(PassTable& table, const Search& s, Sources::Tokens source, int most) {
   const Sentence& sentence = s.sentence[0];
   const int left = s.sentence_options[0].max_new_tokens - sentence.step - 1;
   const int first = s.rows.position[0];
-  const auto [ids, count] = guess({s.history, first + 1}, source, std::min(most, left));
+  const auto [ids, count] = draft_tokens({s.history, first + 1}, source, std::min(most, left));
   for (int row = 0; row <= count; ++row) {
     table.add({row == 0 ? s.rows.token[0] : ids[row - 1], first + row, first + row, 0,
                first + row + 1, sentence.memory_start, sentence.memory_length});
@@ -144,47 +149,47 @@ void decode(const Job& job, const GenerationRequest& r, const std::vector<Stack>
   Backend& backend = job.backend;
   const Stack& stack = stacks.back();
   Search s = state.search;
-  give_options(backend, r, s);
-  const int guesses = most_guesses(backend, s, stack), max_rows = s.slots() + guesses;
-  StackRunner decoder(backend, stack, max_rows);
+  upload_options(backend, r, s);
+  const int drafts = max_drafts(backend, s, stack), max_tokens = s.total_beams() + drafts;
+  StackRunner decoder(backend, stack, max_tokens);
   const int64_t logit_stride = round_up(s.options.vocabulary, kPanel);
-  const Rows logits{backend.temporary<float>(product({max_rows, logit_stride})), logit_stride};
-  const Edits edits(r);
+  const Rows logits{backend.temporary<float>(product({max_tokens, logit_stride})), logit_stride};
+  const Processors processors(r);
   const Sources::Tokens source = source_to_copy(r.sources, stacks);
-  PassTable table(max_rows);
+  PassTable table(max_tokens);
   const bool recycled = recycles(job, r);
-  Recycler recycler;
+  SlotRecycler recycler;
 
   Pass pass;
-  pass.place = pass.position = s.rows.position;
+  pass.slot = pass.position = s.rows.position;
   const int32_t* ancestry = s.options.beams > 1 ? s.ancestry : nullptr;
-  pass.self = {s.rows.slot, s.rows.visible, s.options.max_tokens, ancestry, {}};
-  pass.self.alone = guesses == 0;
+  pass.self = {s.rows.beam, s.rows.visible, s.options.max_length, ancestry, {}};
+  pass.self.alone = drafts == 0;
   const int longest_source = std::max(r.sources.width, r.sources.seats);
   pass.memory = {s.rows.memory_start, s.rows.memory_length, longest_source, nullptr, {}};
   pass.caches = state.caches;
 
   const auto step = [&] {
-    const int scheduled = pass.rows = backend.schedule(s);
+    const int scheduled = pass.tokens = backend.schedule(s);
     const int32_t* tokens = s.rows.token;
     if (recycled) recycler.assign(s, pass);
-    if (guesses > 0) {
-      add_guesses(table, s, source, guesses);
+    if (drafts > 0) {
+      add_drafts(table, s, source, drafts);
       tokens = table.upload(backend, pass);
     }
     decoder.embed(tokens, pass);
     decoder.run(pass);
-    decoder.project(0, pass.rows, logits);
+    decoder.project(0, pass.tokens, logits);
     // A right guess's row is the very row that the next step would compute, bit for bit.
     for (int row = 0;;) {
-      select_tokens(backend, s, edits, {logits[row], logit_stride}, scheduled);
+      select_tokens(backend, s, processors, {logits[row], logit_stride}, scheduled);
       backend.advance(s);
       row += scheduled;
-      if (row == pass.rows || s.sentence[0].done || s.live[0].token != tokens[row]) break;
+      if (row == pass.tokens || s.sentence[0].done || s.live[0].token != tokens[row]) break;
       backend.schedule(s);
     }
   };
-  const size_t signature = std::hash<std::string_view>()(job.call.model) + s.slots();
+  const size_t signature = std::hash<std::string_view>()(job.call.model) + s.total_beams();
   repeat(backend, stack.split,
          {step, &s.progress->running, r.pause_at_running, s.options.max_new_tokens, deadline,
           signature});
@@ -210,7 +215,7 @@ void generate(const Job& job) {
                       : backend.allocate(returns_state ? int{PF_STATE} : PF_SCRATCH, like));
   const State state = lay_out_state(job, r, stacks.back(), arena);
 
-  SearchCopy copy(backend, r, state.search);
+  HostSearch copy(backend, r, state.search);
   Progress& progress = copy.progress();
   if (r.state) {
     copy.download();

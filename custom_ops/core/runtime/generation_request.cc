@@ -85,11 +85,11 @@ class Reader {
     o_.rule = request_.choice<BeamRule>("rule", {"v1", "v2", "hugging_face"});
     o_.beams = request_.integer("beams", 1, kMaxSize, 1);
     Limit::beams().check(o_.beams, "there are ", o_.beams, " beams");
-    // Enough that K offers remain when every beam's end tokens are among the best.
-    const int offers_per_beam = o_.rule == BeamRule::kV1 ? 1 : 1 + std::max(ends, 1);
-    checked_size("beams x offers", {o_.beams, o_.beams, offers_per_beam});
+    // Enough that K candidates remain when every beam's end tokens are among the best.
+    const int candidates_per_beam = o_.rule == BeamRule::kV1 ? 1 : 1 + std::max(ends, 1);
+    checked_size("beams x offers", {o_.beams, o_.beams, candidates_per_beam});
     checked_size("batch x beams", {batch_, o_.beams});
-    o_.offers = o_.beams * offers_per_beam;
+    o_.candidates = o_.beams * candidates_per_beam;
     r_.returned = request_.integer("returned", 1, o_.beams, o_.beams);
 
     o_.fill_id = request_.integer("fill_id", 0, top_id);
@@ -119,7 +119,7 @@ class Reader {
     set(&SentenceOptions::max_new_tokens, "max_new_tokens", given, 1);
     set_count(&SentenceOptions::min_new_tokens, "min_new_tokens");
 
-    o_.max_new_tokens = o_.max_tokens = 1;
+    o_.max_new_tokens = o_.max_length = 1;
     for (int b = 0; b < batch_; ++b) {
       int32_t& limit = r_.sentences[b].max_new_tokens;
       const int prompt = r_.sources.prompt(b).size;
@@ -131,7 +131,7 @@ class Reader {
       require(prompt - 1 + limit <= table, "row ", b, " has ", prompt, " token(s) and may get ",
               limit, " more; the model has positions for ", table);
       o_.max_new_tokens = std::max(o_.max_new_tokens, limit);
-      o_.max_tokens = std::max(o_.max_tokens, prompt + limit);
+      o_.max_length = std::max(o_.max_length, prompt + limit);
     }
   }
 
@@ -220,10 +220,10 @@ class Reader {
               "only a model without an encoder takes the caller's caches");
       return;
     }
-    r_.caches = view_caches(job_, decoder_.attentions(), batch_ * o_.beams);
+    r_.caches = view_caches(job_.records, job_.inputs, decoder_.attentions(), batch_ * o_.beams);
     if (!r_.caches.self_capacity) return;
-    require(o_.max_tokens - 1 <= *r_.caches.self_capacity, "the prompt and the output need ",
-            o_.max_tokens - 1, " positions; the cache has ", *r_.caches.self_capacity);
+    require(o_.max_length - 1 <= *r_.caches.self_capacity, "the prompt and the output need ",
+            o_.max_length - 1, " positions; the cache has ", *r_.caches.self_capacity);
     r_.cached = spread("cached", request_.integers("cached", 0, kMaxSize), batch_, 0);
     for (int b = 0; b < batch_; ++b) {
       require(r_.cached[b] < r_.sources.length[b], "cached is ", r_.cached[b], " for row ", b,

@@ -3,6 +3,7 @@
 
 #include "core/cache/views.h"
 #include "core/runtime/sources.h"
+#include "core/search/search.h"
 
 namespace pf {
 

@@ -16,8 +16,8 @@ void fill_from_memory(Backend& backend, const Stack& decoder, const Sources& sou
   table.upload(backend, pass);
   const Rows memory{backend.as_float32("the encoder output", *sources.floats),
                     decoder.memory_width};
-  MemoryWriter(backend, decoder, pass.rows)
-      .write(memory, pass.rows, pass.memory.sequence, pass.place, caches);
+  MemoryWriter(backend, decoder, pass.tokens)
+      .write(memory, pass.tokens, pass.memory.sequence, pass.slot, caches);
 }
 
 }  // namespace
@@ -44,7 +44,7 @@ int fill_from_sources(Backend& backend, const std::vector<Stack>& stacks, const 
     total += sources.length[sentences[i]];
     longest = std::max(longest, sources.length[sentences[i]]);
   }
-  const int most = std::clamp(stacks[0].rows_per_pass(backend), longest, total);
+  const int most = std::clamp(stacks[0].tokens_per_pass(backend), longest, total);
   const float* vectors =
       sources.floats ? backend.as_float32("inputs_embeds", *sources.floats) : nullptr;
   StackRunner encoder(backend, stacks[0], most);
@@ -54,17 +54,17 @@ int fill_from_sources(Backend& backend, const std::vector<Stack>& stacks, const 
   pass.self.max_keys = longest;
   pass.self.in_runs = true;
   do {
-    pass.cuts.clear();
+    pass.boundaries.clear();
     for (; done < count && table.size() + sources.length[sentences[done]] <= most; ++done) {
       const auto [ids, length] = sources.of(sentences[done]);
       const int first_row = table.size(), start = sources.memory_start(sentences[done]);
-      pass.cuts.push_back(first_row);
+      pass.boundaries.push_back(first_row);
       for (int t = 0; t < length; ++t) table.add({ids[t], t, t, first_row, length, start, 0, t});
     }
     encoder.embed(table.upload(backend, pass), pass, vectors);
     encoder.run(pass);
-    encoder.finish(pass.rows, encoder.hidden());
-    writer.write(encoder.hidden(), pass.rows, pass.memory.sequence, pass.place, caches);
+    encoder.finish(pass.tokens, encoder.hidden());
+    writer.write(encoder.hidden(), pass.tokens, pass.memory.sequence, pass.slot, caches);
   } while (done < count && !deadline.passed());
   return done;
 }
@@ -81,7 +81,7 @@ int fill_from_prompts(Backend& backend, const Stack& decoder, const Sources& sou
   const int count = prompt_units(sources, cached), left = count - done;
   if (left == 0) return count;
   // Passes of equal size: a short last one would read all the weights for a few tokens.
-  const int most = ceil_div(left, ceil_div(left, decoder.rows_per_pass(backend)));
+  const int most = ceil_div(left, ceil_div(left, decoder.tokens_per_pass(backend)));
   StackRunner runner(backend, decoder, most);
   PassTable table(most);
   Pass pass;

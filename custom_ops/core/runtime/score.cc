@@ -79,7 +79,7 @@ class Scorer {
         attentions_(attentions),
         results_(results),
         vocabulary_(stacks.back().vocabulary()),
-        most_(std::min<int64_t>(stacks.back().rows_per_pass(backend), targets.total)),
+        most_(std::min<int64_t>(stacks.back().tokens_per_pass(backend), targets.total)),
         capacity_(std::max(most_, targets.longest)),
         logit_rows_(std::min(most_, std::max(kLogitFloats / vocabulary_, 24))),
         runner_(backend, stacks.back(), most_),
@@ -110,9 +110,9 @@ class Scorer {
     for (int t = 0; t < count; ++t) {
       const int32_t id = t < given ? prompt[t] : ids[t - given];
       // Attentions describe a generation, in which each token comes to the experts alone.
-      const int turn = attentions_.heads > 0 ? 0 : t;
-      table_.add(
-          {id, t, t, used_, t + 1, sources_.memory_start(b), sources_.memory_length(b), turn});
+      const int queue_position = attentions_.heads > 0 ? 0 : t;
+      table_.add({id, t, t, used_, t + 1, sources_.memory_start(b), sources_.memory_length(b),
+                  queue_position});
       const int predicted = t + 1 - given;
       result_at_.push_back(predicted < 0 ? -1 : i * targets_.width + predicted);
       if (table_.size() == most_) flush();
@@ -132,7 +132,7 @@ class Scorer {
     backend_.upload(columns_, columns);
     float* layer = attentions_.data;
     const auto watch = [&](const Attend& attend) {
-      backend_.weigh({attend, {layer, sources_.width}, columns_ + rows, width});
+      backend_.attention_probabilities({attend, {layer, sources_.width}, columns_ + rows, width});
       layer += attentions_.layer_stride;
     };
     pass_.watch_memory = nullptr;

@@ -8,7 +8,7 @@
 namespace pf {
 namespace {
 
-// The slots [first, first + count), best first.
+// The beams [first, first + count), best first.
 std::vector<int> by_score(const Hypothesis* hypotheses, int first, int count) {
   std::vector<int> order(count);
   std::iota(order.begin(), order.end(), first);
@@ -21,15 +21,15 @@ Search lay_out_carried(const GenerationRequest& r, Arena& arena) {
   Search s{};
   s.options = r.options;
   s.sentences = r.sources.sentences();
-  const int slots = s.slots(), made = s.options.max_new_tokens;
+  const int beams = s.total_beams(), made = s.options.max_new_tokens;
   s.progress = arena.take<Progress>({1});
   s.sentence = arena.take<Sentence>({s.sentences});
-  s.live = arena.take<Hypothesis>({slots});
-  s.pool = arena.take<Hypothesis>({slots});
-  s.history = arena.take<int32_t>({slots, s.options.max_tokens});
-  s.ancestry = arena.take<int32_t>({slots, s.options.max_tokens});
-  s.gains = arena.take<float>({slots, made});
-  s.pooled = arena.take<Link>({s.options.rule == BeamRule::kV1 ? 0 : slots, made});
+  s.live = arena.take<Hypothesis>({beams});
+  s.pool = arena.take<Hypothesis>({beams});
+  s.history = arena.take<int32_t>({beams, s.options.max_length});
+  s.ancestry = arena.take<int32_t>({beams, s.options.max_length});
+  s.gains = arena.take<float>({beams, made});
+  s.pooled = arena.take<Link>({s.options.rule == BeamRule::kV1 ? 0 : beams, made});
   return s;
 }
 
@@ -37,30 +37,30 @@ Search lay_out_carried(const GenerationRequest& r, Arena& arena) {
 
 Search lay_out_search(const GenerationRequest& r, Arena& arena) {
   Search s = lay_out_carried(r, arena);
-  const int slots = s.slots(), offers = s.options.offers;
-  for (int32_t** column : {&s.rows.token, &s.rows.position, &s.rows.slot, &s.rows.visible,
+  const int beams = s.total_beams(), candidates = s.options.candidates;
+  for (int32_t** column : {&s.rows.token, &s.rows.position, &s.rows.beam, &s.rows.visible,
                            &s.rows.memory_start, &s.rows.memory_length, &s.row_of}) {
-    *column = arena.take<int32_t>({slots});
+    *column = arena.take<int32_t>({beams});
   }
-  s.rows.draw = arena.take<Draw>({slots});
-  s.top_ids = arena.take<int32_t>({slots, offers});
-  s.top_values = arena.take<float>({slots, offers});
-  s.log_sum_exp = arena.take<float>({slots});
-  s.offer = arena.take<Hypothesis>({slots, offers});
-  s.offer_key = arena.take<float>({slots, offers});
-  s.shortlist = arena.take<Hypothesis>({s.sentences, offers});
-  s.penalised = arena.take<float>({slots, s.options.max_tokens});
-  s.spare = arena.take<Link>({slots, s.options.max_new_tokens});
+  s.rows.draw = arena.take<Draw>({beams});
+  s.top_ids = arena.take<int32_t>({beams, candidates});
+  s.top_values = arena.take<float>({beams, candidates});
+  s.log_sum_exp = arena.take<float>({beams});
+  s.offer = arena.take<Hypothesis>({beams, candidates});
+  s.offer_key = arena.take<float>({beams, candidates});
+  s.shortlist = arena.take<Hypothesis>({s.sentences, candidates});
+  s.penalised = arena.take<float>({beams, s.options.max_length});
+  s.spare = arena.take<Link>({beams, s.options.max_new_tokens});
   return s;
 }
 
-void give_options(Backend& backend, const GenerationRequest& r, Search& s) {
+void upload_options(Backend& backend, const GenerationRequest& r, Search& s) {
   s.sentence_options = backend.upload(r.sentences);
   s.words = backend.upload(r.words);
   s.token_texts = r.token_texts;
 }
 
-SearchCopy::SearchCopy(Backend& backend, const GenerationRequest& request, const Search& search)
+HostSearch::HostSearch(Backend& backend, const GenerationRequest& request, const Search& search)
     : backend_(backend), request_(request), device_(search.progress) {
   Arena measure;
   lay_out_carried(request, measure);
@@ -70,10 +70,10 @@ SearchCopy::SearchCopy(Backend& backend, const GenerationRequest& request, const
   for (int b = 0; b < host_.sentences; ++b) host_.sentence[b].done = 1;
 }
 
-void SearchCopy::download() { backend_.copy_to_host(image_.data(), device_, image_.size()); }
-void SearchCopy::upload() const { backend_.copy_to_device(device_, image_.data(), image_.size()); }
+void HostSearch::download() { backend_.copy_to_host(image_.data(), device_, image_.size()); }
+void HostSearch::upload() const { backend_.copy_to_device(device_, image_.data(), image_.size()); }
 
-void SearchCopy::start(int b) {
+void HostSearch::start(int b) {
   const Sources& sources = request_.sources;
   const auto [prompt, length] = sources.prompt(b);
   progress().running += host_.sentence[b].done;
@@ -86,20 +86,20 @@ void SearchCopy::start(int b) {
                        0};
   // Only the first beam is alive, and its cache holds the prompt for them all.
   const int first = b * host_.options.beams;
-  for (int slot = first; slot < first + host_.options.beams; ++slot) {
-    host_.live[slot] = host_.pool[slot] = no_hypothesis();
-    std::copy_n(prompt, length, host_.history_of(slot));
-    std::fill_n(host_.ancestry_of(slot), length, first);
+  for (int beam = first; beam < first + host_.options.beams; ++beam) {
+    host_.live[beam] = host_.pool[beam] = no_hypothesis();
+    std::copy_n(prompt, length, host_.history_of(beam));
+    std::fill_n(host_.ancestry_of(beam), length, first);
   }
   host_.live[first].score = 0;
   host_.live[first].token = prompt[length - 1];
 }
 
-void SearchCopy::write_outputs() const {
+void HostSearch::write_outputs() const {
   const Search& s = host_;
   const int beams = s.options.beams, returned = request_.returned;
   struct Chosen {
-    int slot;
+    int beam;
     bool pooled;
   };
   // The pool comes first; a place that it leaves empty takes the live hypothesis of that rank.
@@ -112,7 +112,7 @@ void SearchCopy::write_outputs() const {
     for (int rank = 0; rank < returned; ++rank) {
       const bool from_pool = rank < s.sentence[b].pooled;
       chosen.push_back({from_pool ? pooled[rank] : live[rank], from_pool});
-      const Hypothesis& hypothesis = (from_pool ? s.pool : s.live)[chosen.back().slot];
+      const Hypothesis& hypothesis = (from_pool ? s.pool : s.live)[chosen.back().beam];
       lengths.push_back(hypothesis.length);
       scores.push_back(hypothesis.score);
     }
@@ -123,10 +123,10 @@ void SearchCopy::write_outputs() const {
   std::vector<int32_t> ids(lengths.size() * longest, s.options.fill_id);
   std::vector<float> gains(ids.size());
   for (size_t i = 0; i < lengths.size(); ++i) {
-    const auto [slot, pooled] = chosen[i];
-    const int prompt = s.sentence[slot / beams].prompt_length;
+    const auto [beam, pooled] = chosen[i];
+    const int prompt = s.sentence[beam / beams].prompt_length;
     for (int t = 0; t < lengths[i]; ++t) {
-      const Link link = pooled ? s.pooled[s.made_at(slot, t)] : s.link(slot, prompt, t);
+      const Link link = pooled ? s.pooled[s.made_at(beam, t)] : s.link(beam, prompt, t);
       ids[i * longest + t] = link.token;
       gains[i * longest + t] = link.gain;
     }

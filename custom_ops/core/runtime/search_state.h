@@ -6,16 +6,16 @@
 
 namespace pf {
 
-// The state. What a slice only reads is not part of it, and is set by give_options.
+// The state. What a slice only reads is not part of it, and is set by upload_options.
 Search lay_out_search(const GenerationRequest& request, Arena& arena);
 
-void give_options(Backend& backend, const GenerationRequest& request, Search& search);
+void upload_options(Backend& backend, const GenerationRequest& request, Search& search);
 
 // A host copy of what a search carries from step to step. It moves in one transfer.
-class SearchCopy {
+class HostSearch {
  public:
   // Of a search that has not begun.
-  SearchCopy(Backend& backend, const GenerationRequest& request, const Search& search);
+  HostSearch(Backend& backend, const GenerationRequest& request, const Search& search);
 
   void download();
   void upload() const;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/model/model.h"
-#include "core/runtime/entries.h"
+#include "core/runtime/job.h"
 
 namespace pf {
 

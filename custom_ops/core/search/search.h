@@ -1,4 +1,4 @@
-// The settings and the state of a search. Sentence b owns the beam slots [b * K, (b + 1) * K).
+// The settings and the state of a search. Sentence b owns the beam beams [b * K, (b + 1) * K).
 #pragma once
 
 #include "core/kernels/kernels.h"
@@ -6,7 +6,7 @@
 namespace pf {
 
 enum class BeamRule {
-  kV1,           // Ended hypotheses keep their slots. With one beam: greedy search or sampling.
+  kV1,           // Ended hypotheses keep their beams. With one beam: greedy search or sampling.
   kV2,           // Ended ones enter a pool, ranked by sum / ((5 + n) / 6)^penalty.
   kHuggingFace,  // Those among the K best enter a pool, ranked by sum / n^penalty.
 };
@@ -34,10 +34,11 @@ struct TokenTexts {
 struct SearchOptions {
   BeamRule rule;
   int beams;
-  int offers;  // The best tokens that each beam offers, and the best offers that a step looks at.
+  int candidates;  // The best tokens that each beam candidates, and the best candidates that a step
+                   // looks at.
   int vocabulary;
   int max_new_tokens;  // The largest of the sentences',
-  int max_tokens;      // and the same with their prompts.
+  int max_length;      // and the same with their prompts.
   Words end_ids;
   int fill_id;
   int first_id, last_id;  // Forced at the first step and at the limit; -1 for none.
@@ -56,7 +57,7 @@ struct SentenceOptions {
   Words bad_words, stop_words, stop_texts;
   Words prefix;  // Just the ids.
 
-  PF_SHARED bool penalises() const { return repetition_penalty != 1 || presence_penalty != 0; }
+  PF_SHARED bool has_penalties() const { return repetition_penalty != 1 || presence_penalty != 0; }
 };
 
 struct Sentence {
@@ -75,15 +76,15 @@ struct Hypothesis {
   int32_t ended;
   int32_t token;   // The last one,
   float gain;      // and its log-probability.
-  int32_t parent;  // The slot that it extends; -1 once its history has been copied from there.
-  int32_t choice;  // The token's rank among that slot's offers.
+  int32_t parent;  // The beam that it extends; -1 once its history has been copied from there.
+  int32_t choice;  // The token's rank among that beam's candidates.
 };
 
 // One new token of a hypothesis.
 struct Link {
   int32_t token;
   float gain;
-  int32_t holder;  // The ancestry of the token before.
+  int32_t ancestor;  // The ancestry of the token before.
 };
 
 struct Progress {
@@ -95,14 +96,14 @@ struct Progress {
 
 // What the stack reads about each row of a step.
 struct StepRows {
-  int32_t *token, *position, *slot, *visible, *memory_start, *memory_length;
+  int32_t *token, *position, *beam, *visible, *memory_start, *memory_length;
   Draw* draw;
 };
 
 // What may be done to a step's logits before tokens are chosen.
-enum class Edit { kConstrain, kTemper };
+enum class Processor { kPenalties, kTemperature };
 
-// N is max_new_tokens, L is max_tokens and C is offers.
+// N is max_new_tokens, L is max_length and C is candidates.
 struct Search {
   SearchOptions options;
   int sentences;
@@ -116,46 +117,46 @@ struct Search {
   Hypothesis* live;    // [B * K]
   Hypothesis* pool;    // [B * K], unordered
   int32_t* history;    // [B * K, L]: the prompt, then the new tokens
-  int32_t* ancestry;   // [B * K, L]: the slot whose cache holds each position, or see recycle.h
+  int32_t* ancestry;   // [B * K, L]: the beam whose cache holds each position, or see recycler.h
   float* gains;        // [B * K, N]
   Link* pooled;        // [B * K, N]
 
   // Rewritten by each step.
   StepRows rows;
-  int32_t* row_of;        // [B * K]: a slot's row, or -1 if it has nothing to compute
+  int32_t* row_of;        // [B * K]: a beam's row, or -1 if it has nothing to compute
   int32_t* top_ids;       // [rows, C]
   float* top_values;      // [rows, C]
   float* log_sum_exp;     // [rows]
   Hypothesis* offer;      // [B * K, C]
-  float* offer_key;       // [B * K, C]: what offers are selected by
+  float* offer_key;       // [B * K, C]: what candidates are selected by
   Hypothesis* shortlist;  // [B, C], best first
   float* penalised;       // [rows, L]
   Link* spare;            // [B * K, N]
 
-  PF_SHARED int slots() const { return sentences * options.beams; }
-  PF_SHARED int32_t* history_of(int slot) const {
-    return history + int64_t{slot} * options.max_tokens;
+  PF_SHARED int total_beams() const { return sentences * options.beams; }
+  PF_SHARED int32_t* history_of(int beam) const {
+    return history + int64_t{beam} * options.max_length;
   }
-  PF_SHARED int32_t* ancestry_of(int slot) const {
-    return ancestry + int64_t{slot} * options.max_tokens;
+  PF_SHARED int32_t* ancestry_of(int beam) const {
+    return ancestry + int64_t{beam} * options.max_length;
   }
-  PF_SHARED int64_t made_at(int slot, int t) const {
-    return int64_t{slot} * options.max_new_tokens + t;
+  PF_SHARED int64_t made_at(int beam, int t) const {
+    return int64_t{beam} * options.max_new_tokens + t;
   }
 
   // New token t of a live hypothesis.
-  PF_SHARED Link link(int slot, int prompt, int t) const {
-    return {history_of(slot)[prompt + t], gains[made_at(slot, t)],
-            ancestry_of(slot)[prompt + t - 1]};
+  PF_SHARED Link link(int beam, int prompt, int t) const {
+    return {history_of(beam)[prompt + t], gains[made_at(beam, t)],
+            ancestry_of(beam)[prompt + t - 1]};
   }
-  PF_SHARED void set_link(int slot, int prompt, int t, Link link) const {
-    history_of(slot)[prompt + t] = link.token;
-    gains[made_at(slot, t)] = link.gain;
-    ancestry_of(slot)[prompt + t - 1] = link.holder;
+  PF_SHARED void set_link(int beam, int prompt, int t, Link link) const {
+    history_of(beam)[prompt + t] = link.token;
+    gains[made_at(beam, t)] = link.gain;
+    ancestry_of(beam)[prompt + t - 1] = link.ancestor;
   }
 
   // Beam search edits log-probabilities without renormalising them; the rest edit logits.
-  PF_SHARED bool edits_log_probabilities() const {
+  PF_SHARED bool processes_log_probabilities() const {
     return options.beams > 1 || options.rule != BeamRule::kV1;
   }
 };

@@ -1,8 +1,8 @@
 // The rules of search, written once for every back end.
 //
-// A Team is the set of threads that share one row or sentence: `rank` and `size`, `sync()`, which
-// also makes their writes visible to each other, and `count_down(counter)`, safe between teams.
-// It is one thread on the CPU and one block on a GPU.
+// A ThreadGroup is the set of threads that share one row or sentence: `rank` and `size`, `sync()`,
+// which also makes their writes visible to each other, and `count_down(counter)`, safe between
+// teams. It is one thread on the CPU and one block on a GPU.
 #pragma once
 
 #include <math.h>
@@ -32,23 +32,23 @@ PF_SHARED bool same_tokens(const int32_t* a, const int32_t* b, int count) {
 
 // ---- schedule
 
-PF_SHARED bool needs_row(const Search& s, int slot) {
-  const Hypothesis& beam = s.live[slot];
-  return !s.sentence[slot / s.options.beams].done && !beam.ended && beam.score > -kInfinity;
+PF_SHARED bool needs_row(const Search& s, int beam) {
+  const Hypothesis& live = s.live[beam];
+  return !s.sentence[beam / s.options.beams].done && !live.ended && live.score > -kInfinity;
 }
 
-// Describes `slot` as `row` of the step. A slot that needs no row may still be given one: it sees
+// Describes `beam` as `row` of the step. A beam that needs no row may still be given one: it sees
 // no key and writes none.
-PF_SHARED void fill_row(const Search& s, int slot, int row) {
-  const Sentence& sentence = s.sentence[slot / s.options.beams];
-  const SentenceOptions& own = s.sentence_options[slot / s.options.beams];
-  const bool needed = needs_row(s, slot);
+PF_SHARED void fill_row(const Search& s, int beam, int row) {
+  const Sentence& sentence = s.sentence[beam / s.options.beams];
+  const SentenceOptions& own = s.sentence_options[beam / s.options.beams];
+  const bool needed = needs_row(s, beam);
   const int position = needed ? sentence.prompt_length - 1 + sentence.step : 0;
-  s.row_of[slot] = needed ? row : -1;
-  if (needed) s.ancestry_of(slot)[position] = slot;
-  s.rows.token[row] = needed ? s.live[slot].token : s.options.fill_id;
+  s.row_of[beam] = needed ? row : -1;
+  if (needed) s.ancestry_of(beam)[position] = beam;
+  s.rows.token[row] = needed ? s.live[beam].token : s.options.fill_id;
   s.rows.position[row] = position;
-  s.rows.slot[row] = needed ? slot : -1;
+  s.rows.beam[row] = needed ? beam : -1;
   s.rows.visible[row] = needed ? position + 1 : 0;
   s.rows.memory_start[row] = sentence.memory_start;
   s.rows.memory_length[row] = needed ? sentence.memory_length : 0;
@@ -59,29 +59,29 @@ PF_SHARED void fill_row(const Search& s, int slot, int row) {
 // ---- edit
 
 // Applies the penalties and the bans to one row's logits.
-template <class Team>
-PF_SHARED void constrain_row(const Search& s, int row, float* logits, Team team) {
-  const int slot = s.rows.slot[row], b = slot / s.options.beams;
+template <class ThreadGroup>
+PF_SHARED void constrain_row(const Search& s, int row, float* logits, ThreadGroup group) {
+  const int beam = s.rows.beam[row], b = beam / s.options.beams;
   const SentenceOptions& own = s.sentence_options[b];
   const int seen = s.rows.visible[row];  // The history's length, prompt included.
-  const int32_t* history = s.history_of(slot);
+  const int32_t* history = s.history_of(beam);
 
-  if (own.penalises()) {
+  if (own.has_penalties()) {
     // All are read before any is written, so a token that repeats is penalised once.
-    const float origin = s.edits_log_probabilities() ? s.log_sum_exp[row] : 0;
-    float* penalised = s.penalised + int64_t{row} * s.options.max_tokens;
-    for (int i = team.rank; i < seen; i += team.size) {
+    const float origin = s.processes_log_probabilities() ? s.log_sum_exp[row] : 0;
+    float* penalised = s.penalised + int64_t{row} * s.options.max_length;
+    for (int i = group.rank; i < seen; i += group.size) {
       const float x = logits[history[i]] - origin;
       const float scaled = x < 0 ? x * own.repetition_penalty : x / own.repetition_penalty;
       penalised[i] = scaled - own.presence_penalty + origin;
     }
-    team.sync();
-    for (int i = team.rank; i < seen; i += team.size) logits[history[i]] = penalised[i];
-    team.sync();
+    group.sync();
+    for (int i = group.rank; i < seen; i += group.size) logits[history[i]] = penalised[i];
+    group.sync();
   }
 
   if (const int context = own.no_repeat_ngram_size - 1; context >= 0) {
-    for (int i = team.rank; i + context < seen; i += team.size) {
+    for (int i = group.rank; i + context < seen; i += group.size) {
       if (same_tokens(history + i, history + seen - context, context)) {
         logits[history[i + context]] = -kInfinity;
       }
@@ -92,7 +92,7 @@ PF_SHARED void constrain_row(const Search& s, int row, float* logits, Team team)
   for (int at = own.bad_words.first; at < own.bad_words.last; at += 1 + s.words[at], ++index) {
     const int context = s.words[at] - 1;
     const int32_t* word = s.words + at + 1;
-    if (index % team.size == team.rank && context < seen &&
+    if (index % group.size == group.rank && context < seen &&
         same_tokens(word, history + seen - context, context)) {
       logits[word[context]] = -kInfinity;
     }
@@ -100,18 +100,19 @@ PF_SHARED void constrain_row(const Search& s, int row, float* logits, Team team)
 
   if (s.sentence[b].step < own.min_new_tokens) {
     const Words ends = s.options.end_ids;
-    for (int at = ends.first + 2 * team.rank; at < ends.last; at += 2 * team.size) {
+    for (int at = ends.first + 2 * group.rank; at < ends.last; at += 2 * group.size) {
       logits[s.words[at + 1]] = -kInfinity;
     }
   }
 }
 
-template <class Team>
-PF_SHARED void edit_row(Edit edit, const Search& s, int row, float* logits, Team team) {
-  if (s.rows.slot[row] < 0) return;
-  if (edit == Edit::kConstrain) return constrain_row(s, row, logits, team);
+template <class ThreadGroup>
+PF_SHARED void process_row(Processor processor, const Search& s, int row, float* logits,
+                           ThreadGroup group) {
+  if (s.rows.beam[row] < 0) return;
+  if (processor == Processor::kPenalties) return constrain_row(s, row, logits, group);
   const float temperature = s.rows.draw[row].temperature;
-  for (int i = team.rank; i < s.options.vocabulary; i += team.size) logits[i] /= temperature;
+  for (int i = group.rank; i < s.options.vocabulary; i += group.size) logits[i] /= temperature;
 }
 
 // ---- advance
@@ -164,26 +165,26 @@ PF_SHARED int forced_token(const Search& s, const SentenceOptions& own, int step
 
 PF_SHARED Hypothesis no_hypothesis() { return {-kInfinity, 0, 0, 0, 0, -1, 0}; }
 
-// The j-th best way for a slot to go on. A forced token is the only way, and costs nothing.
-PF_SHARED Hypothesis make_offer(const Search& s, const SentenceOptions& own, int prompt, int slot,
+// The j-th best way for a beam to go on. A forced token is the only way, and costs nothing.
+PF_SHARED Hypothesis make_offer(const Search& s, const SentenceOptions& own, int prompt, int beam,
                                 int j, int forced) {
-  const Hypothesis beam = s.live[slot];
-  const int row = s.row_of[slot];
-  if (beam.ended && j == 0) return {beam.score, beam.length, 1, s.options.fill_id, 0, slot, 0};
+  const Hypothesis live = s.live[beam];
+  const int row = s.row_of[beam];
+  if (live.ended && j == 0) return {live.score, live.length, 1, s.options.fill_id, 0, beam, 0};
   if (row < 0) return no_hypothesis();
   if (!(fabsf(s.log_sum_exp[row]) < kInfinity)) {
     s.progress->not_finite = 1;
     return no_hypothesis();
   }
-  const int64_t at = int64_t{row} * s.options.offers + j;
+  const int64_t at = int64_t{row} * s.options.candidates + j;
   const int token = forced < 0 ? s.top_ids[at] : j == 0 ? forced : -1;
   if (token < 0) return no_hypothesis();
   const float gain = forced < 0 ? s.top_values[at] - s.log_sum_exp[row] : 0;
-  const int32_t* made = s.history_of(slot) + prompt;
-  const bool ended = completes_word(s, s.options.end_ids, made, beam.length, token) ||
-                     completes_word(s, own.stop_words, made, beam.length, token) ||
-                     completes_text(s, own.stop_texts, made, beam.length, token);
-  return {beam.score + gain, beam.length + 1, ended, token, gain, slot, j};
+  const int32_t* made = s.history_of(beam) + prompt;
+  const bool ended = completes_word(s, s.options.end_ids, made, live.length, token) ||
+                     completes_word(s, own.stop_words, made, live.length, token) ||
+                     completes_text(s, own.stop_texts, made, live.length, token);
+  return {live.score + gain, live.length + 1, ended, token, gain, beam, j};
 }
 
 // What a pooled hypothesis's sum is divided by.
@@ -223,7 +224,7 @@ PF_SHARED bool pool_is_settled(const SearchOptions& o, const SentenceOptions& ow
   return worst >= best_live / length_divisor(o, own, longest ? own.max_new_tokens : sentence.step);
 }
 
-// Deals the shortlist out to the beam slots and the pool, and returns the sentence after the step.
+// Deals the shortlist out to the beam beams and the pool, and returns the sentence after the step.
 PF_SHARED Sentence deal(const Search& s, const SentenceOptions& own, int b, Sentence sentence) {
   const SearchOptions& o = s.options;
   Hypothesis* live = s.live + b * o.beams;
@@ -233,8 +234,8 @@ PF_SHARED Sentence deal(const Search& s, const SentenceOptions& own, int b, Sent
 
   int kept = 0;
   float best_live = -kInfinity;
-  for (int rank = 0; rank < o.offers; ++rank) {
-    Hypothesis offer = s.shortlist[int64_t{b} * o.offers + rank];
+  for (int rank = 0; rank < o.candidates; ++rank) {
+    Hypothesis offer = s.shortlist[int64_t{b} * o.candidates + rank];
     if (offer.parent < 0) break;
     if (o.rule == BeamRule::kV1 || !(offer.ended || (hugging_face && at_limit))) {
       if (kept == o.beams) continue;
@@ -258,70 +259,70 @@ PF_SHARED Sentence deal(const Search& s, const SentenceOptions& own, int b, Sent
 }
 
 // Gives each new hypothesis its parent's tokens and ancestry. No cache entry moves.
-template <class Team>
-PF_SHARED void inherit(const Search& s, int b, const Sentence& before, Team team) {
+template <class ThreadGroup>
+PF_SHARED void inherit(const Search& s, int b, const Sentence& before, ThreadGroup group) {
   const int first = b * s.options.beams, last = first + s.options.beams;
   const int prompt = before.prompt_length, step = before.step;
   // A lone beam is its own parent.
   const int from = s.options.beams == 1 && s.pool[first].parent < 0 ? step : 0;
   // A thread owns whole columns, so it can permute them without waiting for the others.
-  for (int t = from + team.rank; t <= step; t += team.size) {
+  for (int t = from + group.rank; t <= step; t += group.size) {
     const auto link_of = [&](const Hypothesis& h) {
       if (t < step) return s.link(h.parent, prompt, t);
       return Link{h.token, h.gain, s.ancestry_of(h.parent)[prompt + t - 1]};
     };
-    for (int slot = first; slot < last; ++slot) {
-      if (s.pool[slot].parent >= 0) s.pooled[s.made_at(slot, t)] = link_of(s.pool[slot]);
-      if (s.live[slot].parent >= 0) s.spare[s.made_at(slot, t)] = link_of(s.live[slot]);
+    for (int beam = first; beam < last; ++beam) {
+      if (s.pool[beam].parent >= 0) s.pooled[s.made_at(beam, t)] = link_of(s.pool[beam]);
+      if (s.live[beam].parent >= 0) s.spare[s.made_at(beam, t)] = link_of(s.live[beam]);
     }
-    for (int slot = first; slot < last; ++slot) {
-      if (s.live[slot].parent >= 0) s.set_link(slot, prompt, t, s.spare[s.made_at(slot, t)]);
+    for (int beam = first; beam < last; ++beam) {
+      if (s.live[beam].parent >= 0) s.set_link(beam, prompt, t, s.spare[s.made_at(beam, t)]);
     }
   }
-  team.sync();
-  for (int slot = first + team.rank; slot < last; slot += team.size) s.pool[slot].parent = -1;
+  group.sync();
+  for (int beam = first + group.rank; beam < last; beam += group.size) s.pool[beam].parent = -1;
 }
 
 // One step of sentence b, from the top tokens of its rows.
-template <class Team>
-PF_SHARED void advance_sentence(const Search& s, int b, Team team) {
+template <class ThreadGroup>
+PF_SHARED void advance_sentence(const Search& s, int b, ThreadGroup group) {
   const SearchOptions& o = s.options;
   const Sentence sentence = s.sentence[b];
   const SentenceOptions own = s.sentence_options[b];
   if (sentence.done) return;
-  const int count = o.beams * o.offers;
+  const int count = o.beams * o.candidates;
   Hypothesis* offer = s.offer + int64_t{b} * count;
   float* key = s.offer_key + int64_t{b} * count;
-  Hypothesis* shortlist = s.shortlist + int64_t{b} * o.offers;
+  Hypothesis* shortlist = s.shortlist + int64_t{b} * o.candidates;
 
   const int forced = forced_token(s, own, sentence.step);
-  for (int i = team.rank; i < count; i += team.size) {
-    const Hypothesis made = make_offer(s, own, sentence.prompt_length, b * o.beams + i / o.offers,
-                                       i % o.offers, forced);
+  for (int i = group.rank; i < count; i += group.size) {
+    const Hypothesis made = make_offer(s, own, sentence.prompt_length,
+                                       b * o.beams + i / o.candidates, i % o.candidates, forced);
     offer[i] = made;
     key[i] = selection_key(o, own, made);
-    if (i < o.offers) shortlist[i] = no_hypothesis();
+    if (i < o.candidates) shortlist[i] = no_hypothesis();
   }
-  team.sync();
+  group.sync();
 
   // An offer's rank is the number of better ones.
-  for (int i = team.rank; i < count; i += team.size) {
+  for (int i = group.rank; i < count; i += group.size) {
     const float mine = key[i];
     if (!(mine > -kInfinity)) continue;
     int rank = 0;
-    for (int j = 0; j < count && rank < o.offers; ++j) {
+    for (int j = 0; j < count && rank < o.candidates; ++j) {
       rank += key[j] > mine || (key[j] == mine && j < i);
     }
-    if (rank < o.offers) shortlist[rank] = offer[i];
+    if (rank < o.candidates) shortlist[rank] = offer[i];
   }
-  team.sync();
+  group.sync();
 
-  if (team.rank == 0) {
+  if (group.rank == 0) {
     s.sentence[b] = deal(s, own, b, sentence);
-    if (s.sentence[b].done) team.count_down(&s.progress->running);
+    if (s.sentence[b].done) group.count_down(&s.progress->running);
   }
-  team.sync();
-  inherit(s, b, sentence, team);
+  group.sync();
+  inherit(s, b, sentence, group);
 }
 
 }  // namespace pf

@@ -2,14 +2,14 @@
 // Shapes are checked, but the values in index tensors are the caller's to keep in range.
 #include "core/cache/views.h"
 #include "core/model/model.h"
-#include "core/runtime/entries.h"
+#include "core/runtime/job.h"
 
 namespace pf {
 namespace {
 
-class Probe {
+class SingleKernel {
  public:
-  explicit Probe(const Job& job)
+  explicit SingleKernel(const Job& job)
       : job_(job),
         request_(job.request()),
         weights_(request_, job.inputs, job.backend, request_.flag("byte_inputs")) {}
@@ -152,11 +152,11 @@ class Probe {
     const KeyValues kv = cache();
     const int heads = request_.size("heads"), width = heads * kv.head_size;
     const int queries = request_.integer("mask.queries", 1, rows_, 1);
-    Span span{integers("sequence", {rows_}),
-              integers("visible", {rows_}),
-              request_.size("max_keys"),
-              nullptr,
-              {}};
+    VisibleKeys span{integers("sequence", {rows_}),
+                     integers("visible", {rows_}),
+                     request_.size("max_keys"),
+                     nullptr,
+                     {}};
     span.in_runs = request_.flag("in_runs");
     if (request_.has("ancestry")) span.ancestry = integers("ancestry", {kAny, span.max_keys});
     span.mask = view_mask(job_.backend, "mask", request_.optional_tensor("mask", job_.inputs),
@@ -219,6 +219,6 @@ class Probe {
 
 }  // namespace
 
-void run_kernel(const Job& job) { Probe(job).run(); }
+void run_kernel(const Job& job) { SingleKernel(job).run(); }
 
 }  // namespace pf

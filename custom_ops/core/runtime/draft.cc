@@ -1,4 +1,4 @@
-#include "core/runtime/guess.h"
+#include "core/runtime/draft.h"
 
 #include <algorithm>
 
@@ -6,7 +6,7 @@ namespace pf {
 
 // On news text, the token after a match of one token is right a fifth of the time, which barely
 // pays for its row; after a match of two, about half the time. So n matched tokens earn n - 1.
-Sources::Tokens guess(Sources::Tokens history, Sources::Tokens source, int most) {
+Sources::Tokens draft_tokens(Sources::Tokens history, Sources::Tokens source, int most) {
   const int32_t* end = history.data + history.size;
   Sources::Tokens best{end, 0};
   for (const auto& [text, size] : {source, history}) {

@@ -7,16 +7,16 @@
 
 namespace pf {
 
-// For a search in host memory, whose caches hold (slot, position) as entry position * slots + slot.
-// An ancestry table reaches any entry from any position, by a holder outside [0, slots).
-class Recycler {
+// For a search in host memory, whose caches hold (beam, position) as entry position * beams + beam.
+// An ancestry table reaches any entry from any position, by a ancestor outside [0, beams).
+class SlotRecycler {
  public:
   // Gives each scheduled row of the pass the lowest entry that no row has among its ancestors.
   void assign(const Search& s, Pass& pass);
 
  private:
   std::vector<bool> needed_;
-  std::vector<int32_t> sequence_, place_;
+  std::vector<int32_t> sequence_, slot_;
 };
 
 }  // namespace pf

@@ -7,6 +7,6 @@ namespace pf {
 
 // What followed the latest of the longest earlier matches of the history's end, in the history or
 // in `source`. It has at most `most` tokens, and lies in one of the two.
-Sources::Tokens guess(Sources::Tokens history, Sources::Tokens source, int most);
+Sources::Tokens draft_tokens(Sources::Tokens history, Sources::Tokens source, int most);
 
 }  // namespace pf
