@@ -1,4 +1,4 @@
-"""The time until t5-small is ready, and the time that a call spends in Python."""
+"""The time until t5-small is ready, a call's time in Python, and the memory of a first token."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import paddle
 
 import paddle_fast as pf
 
-from .common import T5_PREFIX, TRANSLATOR, print_table, processor
+from .common import LANGUAGE_MODEL, T5_PREFIX, TRANSLATOR, megabytes, print_table, processor
 
 TEXT = T5_PREFIX + "The committee will publish its report at the end of next week."
 READY = """
@@ -49,6 +49,15 @@ def python_seconds(model: pf.Model, batch: int) -> tuple[float, float]:
     return whole - sum(inside), whole
 
 
+def first_token_megabytes() -> float:
+    """What caches for SmolLM2's whole context take once they hold one token."""
+    model = pf.load(LANGUAGE_MODEL, device="cpu")
+    before = megabytes("VmRSS")
+    model.setup_caches(1)
+    model([[1]], input_pos=[0])
+    return megabytes("VmRSS") - before
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=TRANSLATOR)
@@ -62,6 +71,7 @@ def main() -> None:
         python, whole = map(statistics.median, zip(*turns, strict=True))
         rows.append([batch, f"{1e3 * whole:.1f}", f"{1e3 * python:.2f}", f"{python / whole:.1%}"])
     print_table(["Batch", "Call, ms", "Outside the op, ms", "Share"], rows)
+    print(f"{LANGUAGE_MODEL}: one token in the own loop takes {first_token_megabytes():.0f} MB")
 
 
 if __name__ == "__main__":

@@ -11,14 +11,16 @@ import numpy as np
 
 
 class Slab:
-    """Hands out zeroed arrays from large mappings, which the kernel can back with huge pages.
+    """Hands out zeroed arrays from large mappings, whose pages take memory once they are written.
 
-    A step reads every weight once, so with 4 KB pages it would miss the TLB on every page.
+    Weights want `huge_pages`: a step reads them all, and would miss the TLB on every 4 KB page.
+    A cache does not, since its first token would touch a 2 MB page for every head.
     """
 
     _SIZE = 256 << 20
 
-    def __init__(self) -> None:
+    def __init__(self, huge_pages: bool = True) -> None:
+        self._advice = mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE
         self._free = np.empty(0, np.uint8)
 
     def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
@@ -26,7 +28,7 @@ class Slab:
         if size > self._free.size:
             mapping = mmap.mmap(-1, max(size, self._SIZE), mmap.MAP_PRIVATE)
             with contextlib.suppress(OSError):  # A kernel without huge pages.
-                mapping.madvise(mmap.MADV_HUGEPAGE)
+                mapping.madvise(self._advice)
             self._free = np.frombuffer(mapping, np.uint8)
         taken, self._free = self._free[:size], self._free[-(-size // 64) * 64 :]
         return taken.view(dtype).reshape(shape)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..base._devices import is_cpu, place_of
+from ..base._devices import Place, find_place, is_cpu, name_of
 from ..base._dtypes import DTYPES
 from ..base._slab import Slab
-from ..base._tensors import Portable, to_array, to_tensor
+from ..base._tensors import to_array, to_tensor
 from ..engine import _core
 from ..engine._calls import Plane
 from ._loaded import Loaded
@@ -21,18 +22,39 @@ class Caches:
     """Zeroed room for `capacity` tokens of each row. On the CPU, memory is taken as it is used."""
 
     def __init__(self, model: Loaded, batch: int, capacity: int, dtype: str = "float32") -> None:
-        self._description = model.description
-        self.batch, self.capacity, self.dtype = batch, capacity, dtype
-        self.tensors = [to_tensor(a, model.place) for a in self._zeros(capacity, model.place)]
+        self._description, self._device = model.description, name_of(model.place)
+        self.batch, self.dtype = batch, dtype
+        self.used = 0
+        """Only the slots before this one survive growing and pickling. The owner sets it."""
+        self._allocate(capacity)
         self.planes = [
             (Plane(index, "bhtd", 0), Plane(index, "bhtd", 1)) for index in range(len(self.tensors))
         ]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "tensors": Portable(self.tensors)}
+    def __getstate__(self) -> tuple[dict[str, Any], list[np.ndarray]]:
+        return {**vars(self), "tensors": None, "_arrays": None}, self._contents()
 
-    def _zeros(self, capacity: int, place: Any) -> list[np.ndarray]:
-        slab, shapes = Slab(), cache_shapes(self._description, self.batch, capacity)
+    def __setstate__(self, state: tuple[dict[str, Any], list[np.ndarray]]) -> None:
+        vars(self).update(state[0])
+        self._allocate(self.capacity, state[1])
+
+    def grow(self, capacity: int) -> None:
+        self._allocate(capacity, self._contents())
+
+    def _contents(self) -> list[np.ndarray]:
+        return [array[..., : self.used, :] for array in self._arrays or map(to_array, self.tensors)]
+
+    def _allocate(self, capacity: int, contents: Sequence[np.ndarray] = ()) -> None:
+        place = find_place(self._device)
+        arrays = self._zeros(capacity, place)
+        for array, kept in zip(arrays, contents, strict=False):
+            array[..., : self.used, :] = kept
+        self.tensors = [to_tensor(array, place) for array in arrays]
+        self._arrays = arrays if is_cpu(place) else []  # CPU tensors share the arrays' memory.
+        self.capacity = capacity
+
+    def _zeros(self, capacity: int, place: Place) -> list[np.ndarray]:
+        slab, shapes = Slab(huge_pages=False), cache_shapes(self._description, self.batch, capacity)
         if is_cpu(place):
             size = sum(map(math.prod, shapes)) * DTYPES[self.dtype].itemsize
             _core.check_memory(f"caches for {self.batch} row(s) of {capacity} tokens", size)
@@ -42,11 +64,3 @@ class Caches:
             raise MemoryError(
                 f"there is no memory to cache {self.batch} row(s) of {capacity} tokens"
             ) from None
-
-    def grow(self, capacity: int) -> None:
-        """Makes more room, and keeps what is cached."""
-        arrays = self._zeros(capacity, place := place_of(self.tensors[0]))
-        for array, old in zip(arrays, self.tensors, strict=True):
-            array[..., : self.capacity, :] = to_array(old)
-        self.tensors = [to_tensor(array, place) for array in arrays]
-        self.capacity = capacity

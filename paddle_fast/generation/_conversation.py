@@ -90,6 +90,7 @@ class Conversation:
         if self._caches is None:
             self._caches = Caches(self._model, 1, capacity)
         else:
+            self._caches.used = len(self._cached)
             self._caches.grow(capacity)
 
     def _slices(self, request: _decoding.Request, slice_ms: int) -> Iterator[Decoded]:

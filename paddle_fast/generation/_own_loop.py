@@ -56,7 +56,15 @@ class OwnLoop:
         request, written = _passes.with_caches(
             self._profile, self._written, tokens, mask, input_pos
         )
-        logits = self._run(request, self._caches.tensors, self._caches.planes)
+        slots = request.inputs["places"]
+        self._caches.used = max(self._caches.used, int(slots.max()) + 1)
+        try:
+            logits = self._run(request, self._caches.tensors, self._caches.planes)
+        except (ValueError, MemoryError):  # The core refuses a call before it writes anything.
+            raise
+        except BaseException:  # An interrupted pass has written its slots in only some layers.
+            np.put_along_axis(self._written, slots, False, axis=1)
+            raise
         self._written = written
         return logits
 
