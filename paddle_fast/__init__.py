@@ -10,7 +10,7 @@ import importlib.util
 import warnings
 from typing import TYPE_CHECKING
 
-from .engine._nvidia_wheels import offer_to_paddle as _offer_to_paddle
+from .engine._nvidia_wheels import preload_nvidia_wheels as _preload_nvidia_wheels
 from .engine._saved_graphs import watch_loaders as _watch_loaders
 
 # Each name is imported on first use, so that the command's help and diagnosis work without Paddle.
@@ -49,7 +49,7 @@ _NO_PADDLE = (
 
 if importlib.util.find_spec("paddle") is None:
     warnings.warn(_NO_PADDLE, stacklevel=2)
-_offer_to_paddle()
+_preload_nvidia_wheels()
 _watch_loaders()
 
 

@@ -13,7 +13,7 @@ import paddle_fast
 
 from ..engine import _core, _library_cache
 from ..engine._compiler import find_compiler
-from . import _child
+from . import _trial_process
 
 
 def _library() -> ModuleType:
@@ -92,14 +92,14 @@ def _op_library() -> str:
 
 def _device(needs_gpu: bool) -> str:
     if (device := _paddle().get_device()) != "cpu":
-        return _child.run("first_ops", device)
+        return _trial_process.run("first_ops", device)
     if needs_gpu:
         raise RuntimeError("--gpu needs a GPU, but Paddle's device is the CPU; see CUDA")
     return device
 
 
 def _trial(name: str) -> str:
-    return _child.run(name, _paddle().get_device())
+    return _trial_process.run(name, _paddle().get_device())
 
 
 _CHECKS: dict[str, Callable[[], str]] = {

@@ -27,7 +27,7 @@ def say(message: str) -> None:
 def _report(model: Model, text: str, made: Iterable[int], reasons: Iterable[Any]) -> None:
     """What was lost between the user's text and the ids of the reply."""
     tokenizer = _texts.require_tokenizer(model._loaded.tokenizer, "it cannot read text")
-    if tokenizer.lost_text(tokenizer.encode(text)):
+    if tokenizer.source_has_unknown(tokenizer.encode(text)):
         say("the model cannot read some characters of the prompt")
     if tokenizer.has_unknown(list(made)):
         say("the model wrote an unknown token")

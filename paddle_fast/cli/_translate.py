@@ -69,7 +69,7 @@ def translate(
         texts = [" ".join(tokenizer.decode(ids, prompt).splitlines()) for ids in hypotheses]
         reasons = [finish_reason(model, search, 0, len(prompt), ids) for ids in hypotheses]
         found = {
-            "input": tokenizer.lost_text(source),
+            "input": tokenizer.source_has_unknown(source),
             "output": any(map(tokenizer.has_unknown, hypotheses)),
             "blank": not texts[0].strip(),
             "length": "length" in reasons,

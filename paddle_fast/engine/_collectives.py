@@ -17,8 +17,8 @@ import paddle
 import paddle.distributed as dist
 
 from ..base._devices import download, is_cpu
-from . import _core, _store
-from ._lifelines import Lifelines
+from . import _core, _prefix_store
+from ._barrier import MonitoredBarrier
 from ._records import read_records
 
 # The launcher shows the log of the first rank that it finds ended. One that has only lost a peer
@@ -35,7 +35,7 @@ def _group(members: range, backend: str) -> Any:
     """Every rank must make every group, in the same order."""
     if (members, backend) not in _groups:
         prefix = f"paddle_fast/groups/{len(_groups)}"
-        with _store.under(prefix) if backend == "gloo" else contextlib.nullcontext():
+        with _prefix_store.under(prefix) if backend == "gloo" else contextlib.nullcontext():
             _groups[members, backend] = dist.new_group(list(members), backend)  # type: ignore[arg-type]
     return _groups[members, backend]
 
@@ -55,21 +55,21 @@ def _explaining_a_lost_peer() -> Iterator[None]:
 
 
 @functools.cache
-def _lifelines() -> Lifelines:
+def _barrier() -> MonitoredBarrier:
     store = paddle.base.core.create_or_get_global_tcp_store()
-    return Lifelines(store, dist.get_rank(), dist.get_world_size())
+    return MonitoredBarrier(store, dist.get_rank(), dist.get_world_size())
 
 
-def connect_lifelines() -> None:
+def connect_barrier() -> None:
     """Once this is done, an exchange or `require_all_ranks` raises if a rank has gone."""
     with _turn, _explaining_a_lost_peer():
-        _lifelines()
+        _barrier()
 
 
 def require_all_ranks() -> None:
     """Raises if a rank has gone. For long work between two exchanges."""
     with _turn, _explaining_a_lost_peer():
-        _lifelines().check()
+        _barrier().check()
 
 
 def _gather_equal(own: np.ndarray) -> np.ndarray:
@@ -80,7 +80,7 @@ def _gather_equal(own: np.ndarray) -> np.ndarray:
         for a in (every, own)
     ]
     with _explaining_a_lost_peer():
-        _lifelines().meet()
+        _barrier().wait()
         dist.stream.all_gather(gathered, sent, group=_group(range(len(every)), "gloo"))
     return every
 
@@ -116,11 +116,11 @@ def _checksum(data: bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:7], "little")
 
 
-def agree(facts: Mapping[str, Any], offer: int = 0) -> int:
-    """Raises on every rank unless all have the same facts. Returns the first rank's `offer`."""
+def agree(facts: Mapping[str, Any], proposal: int = 0) -> int:
+    """Raises on every rank unless all have the same facts. Returns the first rank's `proposal`."""
     text = json.dumps({k: _summary(v) for k, v in facts.items() if v is not None}, sort_keys=True)
     with _turn:
-        every = _gather_equal(np.array([_checksum(text.encode()), offer], np.int64))
+        every = _gather_equal(np.array([_checksum(text.encode()), proposal], np.int64))
         (odd,) = np.nonzero(every[:, 0] != every[0, 0])
         if not odd.size:
             return int(every[0, 1])

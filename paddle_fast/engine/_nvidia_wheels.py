@@ -44,7 +44,7 @@ def _lacking(package: str) -> list[Path]:
     ]
 
 
-def offer_to_paddle() -> None:
+def preload_nvidia_wheels() -> None:
     """Paddle looks once, at its first op on a GPU, so this must come before that."""
     if not _site("paddlepaddle_gpu-2.6.2"):
         return

@@ -23,7 +23,7 @@ def join() -> tuple[int, int]:
     if dist.get_world_size() > 1:
         if not dist.is_initialized():
             dist.init_parallel_env()
-        _collectives.connect_lifelines()  # Before anything that can fail on one machine alone.
+        _collectives.connect_barrier()  # Before anything that can fail on one machine alone.
         # Ranks on one machine share its cores.
         share = int(_core.describe()["threads"]) // int(os.environ.get("PADDLE_LOCAL_SIZE", 1))
         os.environ.setdefault("PADDLE_FAST_THREADS", str(max(share, 1)))

@@ -10,7 +10,7 @@ from ..base._config import Config
 from ..engine._description import Record
 from ..formats._checkpoint import Checkpoint
 from ..formats._generation_config import read_profile
-from ..text._tokenizer_folder import read_folder_tokenizer
+from ..text._auto_tokenizer import read_folder_tokenizer
 
 # By Hugging Face's name.
 ACTIVATIONS = {

@@ -58,7 +58,7 @@ def prompts(profile: Profile, sources: Arrays) -> list[list[int]]:
 def draw_seed(profile: Profile) -> int:
     """Follows paddle.seed; for a split model, the first rank's."""
     seed = download(paddle.randint(0, 2**31 - 1, [1])).item()
-    return agree({"seed": "left out"}, offer=seed) if profile.split else seed
+    return agree({"seed": "left out"}, proposal=seed) if profile.split else seed
 
 
 def _require_room(profile: Profile, mask: np.ndarray, fields: Mapping[str, Any], own: bool) -> None:

@@ -51,7 +51,7 @@ class Loaded:
     @functools.cached_property
     def spellings(self) -> list[bytes]:
         reader = require_tokenizer(self.tokenizer, "it cannot look for stop_strings")
-        return reader.spell(self.profile.vocabulary)
+        return reader.token_bytes(self.profile.vocabulary)
 
     @functools.cached_property
     def token_table(self) -> dict[str, Tensor]:

@@ -22,7 +22,7 @@ from ..families._registry import read_checkpoint, refuse_settings
 from ..formats._exported import MANIFEST, Exported
 from ..formats._locate import find_model
 from ..weights._packing import PRECISIONS, check_names, pack
-from ..weights._sharding import Pieces, share
+from ..weights._sharding import SlicedArrays, share
 from . import _decoding, _inputs, _options, _stream, _texts
 from ._conversation import Conversation
 from ._loaded import Loaded
@@ -200,7 +200,7 @@ def load(
         description, weights = serialise(share(checkpoint.records, split), byte_inputs=dynamic)
     halved = precision == "auto" and not is_cpu(place)
     stored = "16-bit" if halved else precision.removesuffix("_dynamic")
-    arrays = pack(weights, Pieces(checkpoint.tensors), stored)
+    arrays = pack(weights, SlicedArrays(checkpoint.tensors), stored)
     tensors = [to_tensor(array, place) for array in arrays]
     profile = replace(checkpoint.profile, split=split.world > 1)
     return Model(Loaded(description, tensors, profile, checkpoint.tokenizer, precision, threads))

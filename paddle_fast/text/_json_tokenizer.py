@@ -144,7 +144,7 @@ class JsonTokenizer(Tokenizer):
         anchor, start = self._anchor
         return self._tokenizer.decode([*anchor, *ids], skip_special_tokens=False)[start:]
 
-    def spell(self, vocabulary: int) -> list[bytes]:
+    def token_bytes(self, vocabulary: int) -> list[bytes]:
         def spelling(token: int) -> bytes:
             if (piece := self._tokenizer.id_to_token(token)) is None:
                 return b""

@@ -84,10 +84,10 @@ class MarianTokenizer(Tokenizer):
     def has_unknown(self, ids: Sequence[int]) -> bool:
         return any(i not in self._words for i in ids)
 
-    def lost_text(self, source: Sequence[int]) -> bool:
+    def source_has_unknown(self, source: Sequence[int]) -> bool:
         return self._added[self._unknown] in source
 
-    def spell(self, vocabulary: int) -> list[bytes]:
+    def token_bytes(self, vocabulary: int) -> list[bytes]:
         return [self._words.get(i, "").replace(SPACE, " ").encode() for i in range(vocabulary)]
 
     def join(self, ids: Sequence[int], special: bool = False) -> str:

@@ -41,12 +41,12 @@ class Tokenizer(abc.ABC):
     def has_unknown(self, ids: Sequence[int]) -> bool:
         """Whether an output has the unknown token, or an id that the tokenizer lacks."""
 
-    def lost_text(self, source: Sequence[int]) -> bool:
+    def source_has_unknown(self, source: Sequence[int]) -> bool:
         """Whether a source has the unknown token."""
         return self.has_unknown(source)
 
     @abc.abstractmethod
-    def spell(self, vocabulary: int) -> list[bytes]:
+    def token_bytes(self, vocabulary: int) -> list[bytes]:
         """The UTF-8 bytes that each id adds in the middle of an output."""
 
     @abc.abstractmethod

@@ -45,10 +45,10 @@ class WordTokenizer(Tokenizer):
     def has_unknown(self, ids: Sequence[int]) -> bool:
         return self._unk_id in ids or max(ids, default=0) >= len(self._target)
 
-    def lost_text(self, source: Sequence[int]) -> bool:
+    def source_has_unknown(self, source: Sequence[int]) -> bool:
         return self._unk_id in source
 
-    def spell(self, vocabulary: int) -> list[bytes]:
+    def token_bytes(self, vocabulary: int) -> list[bytes]:
         words = (self.join([i]) for i in range(vocabulary))
         return [f" {word}".encode() if word else b"" for word in words]
 

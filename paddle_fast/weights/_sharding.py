@@ -46,7 +46,7 @@ def _read_piece(tensors: Mapping[str, np.ndarray], name: str) -> np.ndarray:
     return stored[name.block]
 
 
-class Pieces(LazyArrays):
+class SlicedArrays(LazyArrays):
     """Stored tensors, and pieces of them. One with a `sliceable` method is read only in part."""
 
     def __init__(self, tensors: Mapping[str, np.ndarray]) -> None:

@@ -6,7 +6,7 @@ import sys
 import paddle
 import pytest
 
-from paddle_fast.cli import _child
+from paddle_fast.cli import _trial_process
 from paddle_fast.cli._main import main
 from paddle_fast.engine import _core
 from paddle_fast.engine._compiler import find_compiler
@@ -123,8 +123,8 @@ def test_cpu_user_gets_the_reason_without_the_cure(capsys, monkeypatch, tmp_path
 )
 def test_failure_of_the_first_ops_is_survived(program, expected, capsys, monkeypatch):
     pretend(monkeypatch, "gpu:0", cuda="1")
-    monkeypatch.setattr(_child, "_PROGRAM", f"import os, time; {program}")
-    monkeypatch.setattr(_child, "_TIMEOUT_SECONDS", 2)
+    monkeypatch.setattr(_trial_process, "_PROGRAM", f"import os, time; {program}")
+    monkeypatch.setattr(_trial_process, "_TIMEOUT_SECONDS", 2)
     line = doctor(capsys)["Device"]
     assert [part for part in ["PROBLEM", *expected] if part not in line] == []
 
@@ -138,7 +138,7 @@ def test_signal_leaves_no_child_and_no_folder(number, tmp_path):
     )
     code = (
         f"import signal; signal.signal({number:d}, signal.SIG_DFL); "
-        f"from paddle_fast.cli import _child as c; c._PROGRAM = {child!r}; c.run('', '')"
+        f"from paddle_fast.cli import _trial_process as c; c._PROGRAM = {child!r}; c.run('', '')"
     )
     env = os.environ | {"TMPDIR": str(temporary)}
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=env)
@@ -151,4 +151,4 @@ def test_child_ignores_a_source_folder_that_it_runs_in(monkeypatch, tmp_path):
     (tmp_path / "paddle_fast.py").write_text("raise ImportError('not the installed package')")
     monkeypatch.setattr(sys, "path", [path for path in sys.path if path])
     monkeypatch.chdir(tmp_path)
-    assert _child.run("first_ops", "cpu") == "cpu runs Paddle's ops and ours"
+    assert _trial_process.run("first_ops", "cpu") == "cpu runs Paddle's ops and ours"

@@ -10,7 +10,7 @@ from paddle_fast.engine._core import Collectives
 from paddle_fast.engine._description import serialise
 from paddle_fast.engine._split import Split
 from paddle_fast.weights._packing import pack
-from paddle_fast.weights._sharding import Pieces, share
+from paddle_fast.weights._sharding import SlicedArrays, share
 
 
 class Rank:
@@ -22,7 +22,9 @@ class Rank:
 
     def model(self, records, state):
         description, weights = serialise(share(records, self.split))
-        return description, [self.core.put(a) for a in pack(weights, Pieces(state), "float32")]
+        return description, [
+            self.core.put(a) for a in pack(weights, SlicedArrays(state), "float32")
+        ]
 
     def _answer(self, name, argument):
         if name == "buffer":

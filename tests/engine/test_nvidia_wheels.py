@@ -68,7 +68,7 @@ def test_cudnn_in_the_default_toolkit_is_kept(site):
     code = f"""import os, paddle_fast.engine._nvidia_wheels as wheels
 os.rename("{site}/later", "{site}/nvidia_cudnn_cu11-8.9.dist-info")
 wheels._SEARCHED["cudnn"][-1] = "{site}/lib64"
-wheels.offer_to_paddle()
+wheels.preload_nvidia_wheels()
 {MAPS}"""
     assert str(site / "nvidia/cudnn") not in run(site, code).stdout
 
@@ -86,7 +86,7 @@ toolkit._wheels("none")  # Its imports need the present user.
 sys.path.insert(0, "{tmp_path}/closed/site")
 if os.getuid() == 0: os.setuid(65534)  # Root reads everything.
 """
-    for call in ("paddle_fast._offer_to_paddle()", "toolkit._wheels('cu*/bin/nvcc')"):
+    for call in ("paddle_fast._preload_nvidia_wheels()", "toolkit._wheels('cu*/bin/nvcc')"):
         run(tmp_path, code + call)
 
 

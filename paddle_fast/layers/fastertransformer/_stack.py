@@ -22,7 +22,7 @@ from ...engine._split import Split
 from ...families._ft_t5 import ACTIVATIONS, describe
 from ...families._t5 import check_buckets
 from ...formats._ft_layout import SLOTS, Part, PartArrays, Stack, list_parts, own_parts
-from ...weights._sharding import Pieces, whole_name
+from ...weights._sharding import SlicedArrays, whole_name
 from ...weights._writes import owned
 from .._fused import FusedLayer
 from .._weights import LayerWeights
@@ -131,7 +131,7 @@ class _Entries(LayerWeights):
         return to_array(self._by_role[part.role].detach().reshape([-1])._slice(start, start + size))
 
     def _arrays(self) -> Mapping[str, np.ndarray]:
-        return Pieces(self._by_name)
+        return SlicedArrays(self._by_name)
 
     def _fixed_dtype(self, weight: Weight) -> str:
         return dtype_name(self._parameters[weight.names[0]])

@@ -26,7 +26,7 @@ _SILENCE = 30
 _PROBE_EVERY = 5
 # A rank that has not connected yet may be busy or gone, and only a limit tells which.
 _FIRST_WAIT = 3600
-_ADDRESS, _POSTED = "paddle_fast/lifelines/address", "paddle_fast/lifelines/posted"
+_ADDRESS, _POSTED = "paddle_fast/barrier/address", "paddle_fast/barrier/posted"
 _LOOPBACK = "127.0.0.1"
 _SIOCGIFADDR = 0x8915
 
@@ -154,7 +154,7 @@ def _keep_alive(link: socket.socket) -> None:
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
-class Lifelines:
+class MonitoredBarrier:
     """Every rank makes one. The first listens until all have connected."""
 
     def __init__(self, store: Any, rank: int, world: int) -> None:
@@ -202,7 +202,7 @@ class Lifelines:
                         raise ConnectionResetError
                 awaited.discard(rank)
 
-    def meet(self) -> None:
+    def wait(self) -> None:
         """Returns when all ranks have called it. Raises ConnectionError if one never will."""
         if self._is_first:
             self._hear_all()

@@ -9,7 +9,7 @@ from threading import Thread
 
 import pytest
 
-from paddle_fast.engine import _lifelines
+from paddle_fast.engine import _barrier
 
 PATIENCE = 60  # seconds
 
@@ -39,15 +39,15 @@ def begin(function, *arguments):
 
 
 def join(store, rank, world):
-    return begin(_lifelines.Lifelines, store, rank, world)
+    return begin(_barrier.MonitoredBarrier, store, rank, world)
 
 
 def posted(store):
     """The first rank's address and token."""
     deadline = time.monotonic() + PATIENCE
-    while not store.add(_lifelines._POSTED, 0) and time.monotonic() < deadline:
+    while not store.add(_barrier._POSTED, 0) and time.monotonic() < deadline:
         time.sleep(0.01)
-    host, port, *token = json.loads(store[_lifelines._ADDRESS])
+    host, port, *token = json.loads(store[_barrier._ADDRESS])
     return (host, port), *token
 
 
@@ -69,21 +69,21 @@ def end(rank):
 
 def test_nobody_leaves_a_meeting_before_the_last_has_come(ranks):
     for late in ranks:
-        early = [begin(rank.meet) for rank in ranks if rank is not late]
+        early = [begin(rank.wait) for rank in ranks if rank is not late]
         assert not wait(early, 0.2).done
         late.check()  # One that waits is not lost.
-        for meeting in [*early, begin(late.meet)]:
+        for meeting in [*early, begin(late.wait)]:
             meeting.result(PATIENCE)
 
 
 def test_a_lost_rank_is_noticed_while_another_is_busy_and_that_one_is_told(ranks):
-    meeting = begin(ranks[0].meet)
+    meeting = begin(ranks[0].wait)
     end(ranks[2])
     with pytest.raises(ConnectionError, match="rank 2 has left the job"):
         meeting.result(PATIENCE)
     for rank in ranks[:2]:
         with pytest.raises(ConnectionError):
-            begin(rank.meet).result(PATIENCE)
+            begin(rank.wait).result(PATIENCE)
         with pytest.raises(ConnectionError):
             rank.check()
 
@@ -96,7 +96,7 @@ def test_another_program_is_not_taken_for_a_rank_and_the_port_closes():
         with socket.create_connection(address) as other:
             other.sendall(said)
     ranks = [rank.result(PATIENCE) for rank in (first, join(store, 1, 2))]
-    for meeting in [begin(rank.meet) for rank in ranks]:
+    for meeting in [begin(rank.wait) for rank in ranks]:
         meeting.result(PATIENCE)
     with socket.socket() as again:
         again.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -107,9 +107,9 @@ def test_a_rank_of_another_job_is_turned_away():
     stores = Store(), Store()
     firsts = [join(store, 0, 2) for store in stores]
     (address, *_), (_, *token) = map(posted, stores)
-    mixed = Store(stores[1] | {_lifelines._ADDRESS: json.dumps([*address, *token])})
+    mixed = Store(stores[1] | {_barrier._ADDRESS: json.dumps([*address, *token])})
     with pytest.raises(ConnectionError):
-        begin(join(mixed, 1, 2).result(PATIENCE).meet).result(10)
+        begin(join(mixed, 1, 2).result(PATIENCE).wait).result(10)
     for job in [*(join(store, 1, 2) for store in stores), *firsts]:
         job.result(PATIENCE)
 
@@ -119,7 +119,7 @@ def test_an_idle_caller_does_not_hold_up_a_greeting_that_comes_in_parts():
     first = join(store, 0, 2)
     address, token = posted(store)
     with socket.create_connection(address, 10) as idle, socket.create_connection(address) as rank:
-        greeting = _lifelines._greeting(token, 1)
+        greeting = _barrier._greeting(token, 1)
         rank.sendall(greeting[:5])
         assert not wait([first], 0.1).done
         rank.sendall(greeting[5:])
@@ -128,7 +128,7 @@ def test_an_idle_caller_does_not_hold_up_a_greeting_that_comes_in_parts():
 
 
 def test_callers_do_not_extend_the_wait(monkeypatch):
-    monkeypatch.setattr(_lifelines, "_FIRST_WAIT", 0.5)
+    monkeypatch.setattr(_barrier, "_FIRST_WAIT", 0.5)
     store = Store()
     first = join(store, 0, 2)
     address, *_ = posted(store)
@@ -145,7 +145,7 @@ def test_a_refused_rank_names_the_address():
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         host, port = deaf.getsockname()
-        store = Store({_lifelines._POSTED: 1, _lifelines._ADDRESS: json.dumps([host, port, ""])})
+        store = Store({_barrier._POSTED: 1, _barrier._ADDRESS: json.dumps([host, port, ""])})
         with pytest.raises(ConnectionError, match=f"rank 0 at {host}:{port}: .*refused"):
             join(store, 1, 2).result(PATIENCE)
 
@@ -165,11 +165,11 @@ def test_a_forked_child_neither_ends_its_rank_nor_hides_its_end(ranks, lost):
     child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(PATIENCE,))
     child.start()
     try:
-        for meeting in [begin(rank.meet) for rank in ranks]:
+        for meeting in [begin(rank.wait) for rank in ranks]:
             meeting.result(PATIENCE)
         end(ranks[lost])
         with pytest.raises(ConnectionError, match=f"rank {lost} has left the job"):
-            begin(ranks[1 - lost].meet).result(10)
+            begin(ranks[1 - lost].wait).result(10)
     finally:
         child.kill()
         child.join()
@@ -177,6 +177,6 @@ def test_a_forked_child_neither_ends_its_rank_nor_hides_its_end(ranks, lost):
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_rank_that_never_comes_is_not_awaited_for_ever(rank, monkeypatch):
-    monkeypatch.setattr(_lifelines, "_FIRST_WAIT", 0.1)
+    monkeypatch.setattr(_barrier, "_FIRST_WAIT", 0.1)
     with pytest.raises(TimeoutError, match=rf"rank {1 - rank} has not come in 0\.1 s"):
         join(Store(), rank, 2).result(PATIENCE)
