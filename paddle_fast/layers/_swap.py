@@ -6,14 +6,14 @@ import contextlib
 import copy
 import functools
 from collections.abc import Iterator
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from paddle import nn
 
 from ..engine._library import load_ops_preferring
-from ._inspect import HookError, plain_class
-from ._stacks import FusedDecoder, FusedEncoder, FusedEncoderLayer, FusedStack
-from ._weights import LayerWeights
+from ..weights._layer_weights import LayerWeights
+from ._describe import HookError, plain_class
+from ._fused_stacks import FusedDecoder, FusedEncoder, FusedEncoderLayer, FusedStack
 
 _L = TypeVar("_L", bound=nn.Layer)
 
@@ -28,7 +28,7 @@ _ENCODERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
 
 @functools.cache
 def _fused_class(plain: type) -> type:
-    """A user's subclass keeps its own methods."""
+    """Returns the class for a swapped layer. A user's subclass keeps its own methods in it."""
     if plain in _FUSED:
         return _FUSED[plain]
     (fused,) = (fused for kind, fused in _FUSED.items() if issubclass(plain, kind))
@@ -36,13 +36,13 @@ def _fused_class(plain: type) -> type:
     return type(f"Fused{plain.__name__}", (fused, plain), members)
 
 
-def _blank(plain: type) -> Any:
+def _new_instance(plain: type) -> FusedStack:
     return object.__new__(_fused_class(plain))
 
 
-def _reduce(layer: FusedStack, protocol: int) -> tuple[Any, ...]:
-    """Pickle finds a class by its name, which one made above does not have."""
-    return _blank, (layer._plain_class,), layer.__getstate__()
+def _reduce(layer: FusedStack, protocol: int) -> tuple[object, ...]:
+    """Pickle imports a class by its name, which fails for those that `_fused_class` makes."""
+    return _new_instance, (layer._plain_class,), layer.__getstate__()
 
 
 def _outermost(layer: nn.Layer, kinds: tuple[type, ...]) -> Iterator[nn.Layer]:
@@ -55,35 +55,35 @@ def _outermost(layer: nn.Layer, kinds: tuple[type, ...]) -> Iterator[nn.Layer]:
             yield from _outermost(child, kinds)
 
 
-def _become(layer: nn.Layer, kind: type) -> None:
+def _set_class(layer: nn.Layer, kind: type) -> None:
     object.__setattr__(layer, "__class__", kind)
     # A graph that to_static made of the old forward would go on being run.
     if layer._original_funcs.pop("forward", None):
         vars(layer).pop("forward", None)
 
 
-def _fused_twin(layer: nn.Layer, precision: str | None, library: str | None) -> FusedStack:
-    """Shares the sublayers and parameters of `layer`, which stays as it is."""
-    twin: Any = object.__new__(type(layer))
+def _fused_copy(layer: nn.Layer, precision: str | None, library: str | None) -> FusedStack:
+    """Returns a swapped layer that shares the parts of `layer`, which stays as it is."""
+    fused = cast(FusedStack, object.__new__(type(layer)))
     hooked = layer._forward_pre_hooks or layer._forward_post_hooks
     for key, value in vars(layer).items():
-        # A hook's handle removes it from the table that it was put in.
+        # Tables with hooks are shared, so that a hook's handle removes the hook from both layers.
         own = isinstance(value, dict | set) and not (hooked and key.startswith("_forward_"))
-        vars(twin)[key] = copy.copy(value) if own else value
-    _become(twin, _fused_class(plain_class(layer)))
-    twin._weights = LayerWeights(precision)
-    with contextlib.suppress(HookError):  # Hooks come and go.
-        twin._weights.follow(twin, twin._records)
+        fused.__dict__[key] = copy.copy(value) if own else value
+    _set_class(fused, _fused_class(plain_class(layer)))
+    fused._weights = LayerWeights(precision)
+    with contextlib.suppress(HookError):  # A hook may be removed later, so it is no error.
+        fused._sync_weights()
     load_ops_preferring(library)
-    return twin
+    return fused
 
 
 def _switch(layers: list[nn.Layer], precision: str | None, library: str | None) -> None:
-    """All of them or, if one is refused, none."""
-    twins = [_fused_twin(layer, precision, library) for layer in layers]
-    for layer, twin in zip(layers, twins, strict=True):
-        _become(layer, type(twin))
-        layer._weights = twin._weights
+    """Swaps all of the layers in place or, if one is refused, none."""
+    swapped = [_fused_copy(layer, precision, library) for layer in layers]
+    for layer, fused in zip(layers, swapped, strict=True):
+        _set_class(layer, type(fused))
+        layer._weights = fused._weights
 
 
 def accelerate(layer: _L) -> _L:
@@ -99,7 +99,7 @@ def accelerate(layer: _L) -> _L:
             "TransformerEncoder, so there is nothing to accelerate"
         )
     if stacks[0] is layer:
-        return cast(_L, _fused_twin(layer, None, None))
+        return cast(_L, _fused_copy(layer, None, None))
     _switch(stacks, None, None)
     return layer
 
@@ -117,6 +117,6 @@ def disable_fast_encoder(self: _L) -> _L:
     """Undoes `enable_fast_encoder`, and returns the layer."""
     for layer in _outermost(self, _ENCODERS):
         if isinstance(layer, FusedStack):
-            _become(layer, plain_class(layer))
+            _set_class(layer, plain_class(layer))
             del layer._weights
     return self

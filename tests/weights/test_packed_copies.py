@@ -12,8 +12,8 @@ from paddle import nn
 import paddle_fast as pf
 from paddle_fast.base._devices import place_of
 from paddle_fast.engine._calls import fingerprint
-from paddle_fast.layers import _weights
-from paddle_fast.weights import _writes
+from paddle_fast.layers import _fused_layer
+from paddle_fast.weights import _layer_weights, _structure, _writes
 from tests.support import tiny
 from tests.support.devices import ON_PLUGIN
 from tests.support.ft_reference import T5, tokens
@@ -106,14 +106,14 @@ def test_beneath_a_parent_that_is_a_graph(trained):
 
 
 def test_write_while_the_copies_are_being_made(trained, monkeypatch):
-    model, pack = copy.deepcopy(trained), _weights.pack
+    model, pack = copy.deepcopy(trained), _layer_weights.pack
 
     def interrupted(*arguments):
         yield from pack(*arguments)
         WRITES["set_value"](model, model.state_dict()[NAME])
 
     with monkeypatch.context() as patch:
-        patch.setattr(_weights, "pack", interrupted)
+        patch.setattr(_layer_weights, "pack", interrupted)
         decode(model)
     assert_equals_plain_paddle(model)
 
@@ -121,7 +121,7 @@ def test_write_while_the_copies_are_being_made(trained, monkeypatch):
 def test_writes_to_another_model_pack_nothing(trained, monkeypatch):
     model, other = copy.deepcopy(trained), copy.deepcopy(trained)
     expected, _ = decode(model)
-    monkeypatch.delattr(_weights, "pack")
+    monkeypatch.delattr(_layer_weights, "pack")
     for write in ("set_value", "SGD"):
         WRITES[write](other, other.state_dict()[NAME])
     assert decode(model)[0] == expected
@@ -299,7 +299,7 @@ def test_only_exposed_parameters_are_read_whole(trained, monkeypatch, tmp_path):
 
     call_each(), call_each()
     monkeypatch.setattr(_writes, "fingerprint", counted)
-    monkeypatch.delattr(_weights, "pack")
+    monkeypatch.delattr(_layer_weights, "pack")
     alias = storage_of(weight := model.state_dict()[NAME])
     call_each()
     del alias
@@ -310,10 +310,10 @@ def test_only_exposed_parameters_are_read_whole(trained, monkeypatch, tmp_path):
 def test_refresh_packs_again(trained, monkeypatch):
     model = copy.deepcopy(trained)
     expected, _ = decode(model)
-    monkeypatch.setattr(_weights, "pack", Mock(wraps=_weights.pack))
+    monkeypatch.setattr(_layer_weights, "pack", Mock(wraps=_layer_weights.pack))
     model.refresh()
     assert decode(model)[0] == expected
-    _weights.pack.assert_called_once()
+    _layer_weights.pack.assert_called_once()
 
 
 @pytest.mark.skipif(paddle.__version__ < "3", reason="its Embedding with a pad cannot be lazy")
@@ -325,3 +325,18 @@ def test_parameters_that_are_initialised_late():
     model.load(str(tiny.CHECKPOINT))
     model.eval()
     assert_equals_plain_paddle(model)
+
+
+def test_a_call_compares_the_structure_once_where_there_are_gpus(trained, monkeypatch):
+    model, matches = copy.deepcopy(trained), _structure.Structure.matches
+    expected, _ = decode(model)
+    compared = []
+
+    def counted(structure, root):
+        compared.append(root)
+        return matches(structure, root)
+
+    monkeypatch.setattr(_fused_layer, "has_gpus", lambda: True)
+    monkeypatch.setattr(_structure.Structure, "matches", counted)
+    assert decode(model)[0] == expected
+    assert compared == [model]

@@ -22,10 +22,10 @@ from ...engine._split import Split
 from ...families._ft_t5 import ACTIVATIONS, describe
 from ...families._t5 import check_buckets
 from ...formats._ft_layout import SLOTS, Part, PartArrays, Stack, list_parts, own_parts
+from ...weights._layer_weights import LayerWeights
 from ...weights._sharding import SlicedArrays, whole_name
-from ...weights._writes import owned
-from .._fused import FusedLayer
-from .._weights import LayerWeights
+from ...weights._writes import in_paddle_memory
+from .._fused_layer import FusedLayer
 
 
 def read_stack(
@@ -96,7 +96,7 @@ def read_entries(name: str, side: str, given: Any) -> list[Tensor]:
         )
     for number, entry in enumerate(entries):
         if isinstance(entry, np.ndarray):
-            entries[number] = owned(to_tensor(entry.copy(), find_place(None)))
+            entries[number] = in_paddle_memory(to_tensor(entry.copy(), find_place(None)))
         dtype = require_tensor(f"{name}[{number}]", entries[number]).dtype
         if dtype not in [getattr(paddle, one) for one in DTYPES]:
             raise ValueError(f"{name}[{number}] is {dtype}; it must be {' or '.join(DTYPES)}")
@@ -120,7 +120,7 @@ class _Entries(LayerWeights):
     def __reduce__(self) -> tuple[Any, ...]:
         return _Entries, (self._side, self._parts)
 
-    def _holder(self, root: paddle.nn.Layer, name: str) -> Tensor:
+    def _find(self, root: paddle.nn.Layer, name: str) -> Tensor:
         role = self._by_name.places[whole_name(name)][0].role
         self._by_role[role] = root._parameters[f"w_{SLOTS[self._side].index(role)}"]
         return self._by_role[role]

@@ -18,7 +18,7 @@ from ...engine._calls import Tensor, fusion_forward
 from ...engine._description import serialise
 from ...formats._checkpoint import Profile
 from ...formats._ft_layout import SLOTS
-from .._fused import fused_call
+from .._fused_layer import fused_call
 from ._search import Arguments
 from ._stack import StackLayer, read_entries, read_stack
 

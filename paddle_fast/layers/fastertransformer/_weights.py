@@ -22,7 +22,7 @@ from ...engine._calls import Tensor
 from ...formats._ft_files import Files, stored_dtype
 from ...formats._ft_layout import SLOTS, Part, Stack, list_parts, own_parts, own_values
 from ...weights._packing import check_names
-from ...weights._writes import owned
+from ...weights._writes import in_paddle_memory
 
 # A weight class is not told these sizes. Each shows in the parts of some roles, once those before
 # it are known.
@@ -128,7 +128,9 @@ class _WeightList(nn.Layer):
             shares = [own_values(part, read(part), self._split) for part in own]
             made.append(np.concatenate(shares).reshape(shape))
         # Each array is freed once it has been copied.
-        self.w = [owned(to_tensor(made.pop(0), find_place(None))) for _ in SLOTS[self._side]]
+        self.w = [
+            in_paddle_memory(to_tensor(made.pop(0), find_place(None))) for _ in SLOTS[self._side]
+        ]
 
     def load_from_bin(self, ckpt_path: str | os.PathLike[str], model_type: str) -> None:
         """`model_type` "Megatron" means the standard file names, and any other DeepSpeed's."""
@@ -177,7 +179,9 @@ class _WeightList(nn.Layer):
 
     def _cast(self, dtype: str) -> None:
         """Layers that were built from the old entries keep those."""
-        self.w[:] = [owned(cast(f"w[{n}]", tensor, dtype)) for n, tensor in enumerate(self.w)]
+        self.w[:] = [
+            in_paddle_memory(cast(f"w[{n}]", tensor, dtype)) for n, tensor in enumerate(self.w)
+        ]
 
     def to_float(self) -> None:
         self._cast("float32")

@@ -15,9 +15,9 @@ from ...base._tensors import cast, is_tensor, moved, require_tensor, shape_of, z
 from ...base._tracing import untranslated
 from ...engine._calls import Plane, Tensor, fusion_decoder, fusion_forward
 from ...engine._description import Record
-from .._fused import FusedLayer, fused_call
-from .._inspect import describe_stack
-from .._weights import LayerWeights
+from ...weights._layer_weights import LayerWeights
+from .._describe import describe_stack
+from .._fused_layer import FusedLayer, fused_call
 
 
 def _writable(name: str, cache: Tensor) -> Tensor:

@@ -9,9 +9,9 @@ from ...base._names import names_keywords
 from ...base._tensors import require_tensor
 from ...engine._calls import Tensor
 from ...engine._description import Record
-from .._fused import FusedLayer, fused_call
-from .._inspect import describe_stack
-from .._weights import LayerWeights
+from ...weights._layer_weights import LayerWeights
+from .._describe import describe_stack
+from .._fused_layer import FusedLayer, fused_call
 from ._embeddings import TiedProjection, describe_embedding, describe_head, word_table
 from ._search import Search
 from ._settings import FUSED_SETTINGS, HasSettings

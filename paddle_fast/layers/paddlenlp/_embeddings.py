@@ -14,7 +14,7 @@ from ...engine import _description
 from ...engine._calls import Tensor
 from ...engine._description import Matrix, Record
 from ...families import _transformer
-from .._inspect import is_paddlenlps, require_plain
+from .._describe import is_from_paddlenlp, require_plain
 
 
 def position_encoding_init(n_position: int, d_pos_vec: int, dtype: str = "float32") -> np.ndarray:
@@ -68,7 +68,7 @@ class TiedProjection:
 def require_wrapper(name: str, part: Any, ours: type, width: int) -> None:
     """One of the two classes above, or PaddleNLP's of the same name."""
     named: list[Any] = [kind for kind in type(part).__mro__ if kind.__name__ == ours.__name__]
-    require_plain(name, part, next((k for k in named if is_paddlenlps(k.forward)), ours))
+    require_plain(name, part, next((k for k in named if is_from_paddlenlp(k.forward)), ours))
     if part.emb_dim != width:
         raise ValueError(f"{name}.emb_dim is {part.emb_dim}; it must be d_model, {width}")
 

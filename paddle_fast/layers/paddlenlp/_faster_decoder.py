@@ -8,8 +8,8 @@ from paddle import nn
 
 from ...base._names import names_keywords
 from ...engine._calls import Tensor
-from .._fused import fused_call
-from .._weights import LayerWeights
+from ...weights._layer_weights import LayerWeights
+from .._fused_layer import fused_call
 from ._decoder import InferTransformerDecoder, get_op_cache_config
 from ._search import Search, strategy_of
 from ._translation_model import TranslationModel

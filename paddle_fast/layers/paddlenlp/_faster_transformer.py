@@ -6,8 +6,8 @@ from typing import Any
 
 from ...base._names import names_keywords
 from ...engine._calls import Tensor
-from .._fused import fused_call
-from .._weights import LayerWeights
+from ...weights._layer_weights import LayerWeights
+from .._fused_layer import fused_call
 from ._decoding import InferTransformerDecoding
 from ._settings import FUSED_SETTINGS
 from ._translation_model import TranslationModel

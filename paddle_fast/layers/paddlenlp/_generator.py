@@ -9,7 +9,7 @@ import numpy as np
 
 from ...base._names import names_keywords
 from ...engine._calls import Tensor
-from .._fused import fused_call
+from .._fused_layer import fused_call
 from ._faster_transformer import FasterTransformer
 from ._infer_model import InferTransformerModel
 from ._loading import Path, TakesCheckpoints

@@ -10,8 +10,8 @@ from ...base import _checks
 from ...base._names import names_keywords
 from ...base._tensors import may_equal, require_tensor
 from ...engine._calls import Tensor
-from .._fused import fused_call
-from .._weights import LayerWeights
+from ...weights._layer_weights import LayerWeights
+from .._fused_layer import fused_call
 from ._search import Search, strategy_of
 from ._settings import PLAIN_SETTINGS
 from ._translation_model import TranslationModel

@@ -12,8 +12,8 @@ from ...base import _checks
 from ...base._tensors import require_tensor
 from ...engine._calls import Decoded, Tensor
 from ...engine._description import Matrix, Record
-from .._fused import FusedLayer
-from .._inspect import describe_stack, refuse_hooks, require_plain
+from .._describe import describe_stack, refuse_hooks, require_plain
+from .._fused_layer import FusedLayer
 from ._embeddings import (
     PositionalEmbedding,
     TiedProjection,

@@ -10,29 +10,31 @@ from typing import Any
 
 import numpy as np
 import paddle
+from paddle import Tensor
 
-from ..base._devices import place_of
+from ..base._devices import Place, place_of
 from ..base._lazy import LazyArrays
 from ..base._tensors import to_array, to_tensor
 from ..base._wrapping import before
-from ..engine._calls import Tensor
-from ..weights._writes import Watch, address_of
-from ._programs import survey
+from ._static_programs import held_and_written
+from ._writes import Snapshot, WriteTracker, address_of
 
-# By scope, and by the name of the first copy. A program goes on working without its layer.
-_followed: weakref.WeakKeyDictionary[Any, dict[str, ScopeCopies]] = weakref.WeakKeyDictionary()
+Scope = Any  # Paddle's stubs do not export this class.
+
+# The copies in each scope, by their first name. They are kept here since a program outlives layers.
+_tracked: weakref.WeakKeyDictionary[Scope, dict[str, ScopeCopies]] = weakref.WeakKeyDictionary()
 
 
-def _before_run(_executor: Any, program: Any = None, *rest: Any, **keywords: Any) -> None:
+def _before_run(_executor: object, program: object = None, *rest: Any, **keywords: Any) -> None:
     """The scope is the sixth argument of `Executor.run`."""
     scope = keywords.get("scope") or (rest[4:5] or [None])[0] or paddle.static.global_scope()
-    for copies in list(_followed.get(scope, {}).values()):
+    for copies in list(_tracked.get(scope, {}).values()):
         copies.prepare_for(program or paddle.static.default_main_program(), scope)
 
 
-def _before_saving(*_: Any, **__: Any) -> None:
+def _before_saving(*_: object, **__: object) -> None:
     scope = paddle.static.global_scope()
-    for copies in list(_followed.get(scope, {}).values()):
+    for copies in list(_tracked.get(scope, {}).values()):
         copies.update(scope)
 
 
@@ -45,7 +47,10 @@ def _observe_executors() -> None:
 
 
 class ScopeCopies:
-    """`parameters` gives their names in the scope, by those that `pack` knows them by."""
+    """The packed copies of one layer, which are the variables `names` of a scope.
+
+    `parameters` maps each name that `pack` reads to that parameter's variable in the scope.
+    """
 
     def __init__(
         self,
@@ -54,41 +59,42 @@ class ScopeCopies:
         pack: Callable[[Mapping[str, np.ndarray]], Iterator[np.ndarray]],
     ) -> None:
         self._names, self._parameters, self._pack = names, parameters, pack
-        self._tensors: dict[str, Tensor] = {}  # which share the parameters' memory
-        self._watch = Watch()
-        self._state: Any = None
+        self._tensors: dict[str, Tensor] = {}  # These share the memory of the scope's parameters.
+        self._tracker = WriteTracker()
+        self._packed_at: Snapshot | None = None
 
-    def fill(self, values: Mapping[str, np.ndarray], place: Any) -> None:
-        """Writes the parameters into the global scope, and follows them there from now on."""
+    def fill(self, values: Mapping[str, np.ndarray], place: Place) -> None:
+        """Writes the parameters into the global scope, and tracks them there from now on."""
         scope = paddle.static.global_scope()
         with paddle.base.dygraph.guard():
             for name, array in values.items():
-                made = to_tensor(array, place)  # Its storage does not keep it alive.
+                made = to_tensor(array, place)  # The variable keeps the tensor alive for the copy.
                 scope.var(name).get_tensor()._copy_from(made.get_tensor(), place)
         self.update(scope)
         _observe_executors()
-        _followed.setdefault(scope, {})[self._names[0]] = self
+        _tracked.setdefault(scope, {})[self._names[0]] = self
 
-    def prepare_for(self, program: Any, scope: Any) -> None:
-        held, written = survey(program)
+    def prepare_for(self, program: object, scope: Scope) -> None:
+        """Updates the copies if `program` reads them, and notes the parameters it may write."""
+        held, written = held_and_written(program)
         # A loaded inference program has copies of the same names, but no parameters.
         if self._names[0] in held and not held.isdisjoint(self._tensors):
             self.update(scope)
-            held = written  # It holds every parameter, though only the copies are read.
+            held = written  # This program holds every parameter, but reads only the copies.
         for name in held & self._tensors.keys():
-            self._watch.doubt(address_of(self._tensors[name]) or 0)
+            self._tracker.mark_shared(address_of(self._tensors[name]) or 0)
 
-    def update(self, scope: Any) -> None:
+    def update(self, scope: Scope) -> None:
         with paddle.base.dygraph.guard():
             for name in self._parameters.values():
                 storage = scope.var(name).get_tensor()
                 if address_of(storage) != address_of(self._tensors.get(name)):
                     self._tensors[name] = paddle.base.core.eager.Tensor(storage)
             live = list(self._tensors.values())
-            state = self._watch.look(live, own_holders=2)
-            if state != self._state:
+            snapshot = self._tracker.snapshot(live, own_references=2)  # The scope holds one too.
+            if snapshot != self._packed_at:
                 names = self._parameters
                 arrays = LazyArrays(names, lambda key: to_array(self._tensors[names[key]]))
                 for name, array in zip(self._names, list(self._pack(arrays)), strict=True):
                     scope.var(name).get_tensor().set(array, place_of(live[0]))
-                self._state = state
+                self._packed_at = snapshot

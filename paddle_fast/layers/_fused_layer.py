@@ -1,4 +1,4 @@
-"""What every layer that calls an op shares: its weights, and its way into a static graph."""
+"""The base class of the layers that call an op: their weights, device and static graphs."""
 
 from __future__ import annotations
 
@@ -11,29 +11,29 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import paddle
-from paddle import nn
+from paddle import Tensor, nn
 
-from ..base._devices import as_current, has_gpus, is_cpu, place_of
+from ..base._devices import Place, as_current, has_gpus, is_cpu
 from ..base._tracing import untranslated
 from ..base._wrapping import before
 from ..engine import _library
-from ..engine._calls import Tensor
 from ..engine._description import Record
-from ._weights import LayerWeights
+from ..weights._layer_weights import LayerWeights
+from ._describe import has_summary_hooks
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-# The layers whose packed copies a graph holds.
+# A graph of `to_static` holds the packed copies of these layers.
 _traced: set[weakref.ref[FusedLayer]] = set()
 
 
 @untranslated
-def _update_copies(graph: Any, *_: Any, **__: Any) -> None:
-    """Comes before a graph of `to_static` runs, since that runs no Python of ours."""
+def _update_copies(graph: Any, *_: object, **__: object) -> None:
+    """Updates the copies before a graph of `to_static` runs, since the graph calls no `forward`."""
     held = set(map(id, graph._params))
     for reference in list(_traced):
         layer = reference()
-        if layer is not None and "_weights" in vars(layer) and layer._weights.packed_among(held):
+        if layer is not None and "_weights" in vars(layer) and layer._weights.has_copy_among(held):
             layer._model()
 
 
@@ -45,10 +45,10 @@ def _observe_graphs() -> None:
 
 
 def fused_call(method: _F) -> _F:
-    """For a method that calls the ops: `untranslated`, and run on the layer's own device."""
+    """Decorates a method that calls an op: it is `untranslated`, and runs on the layer's device."""
 
     @functools.wraps(method)
-    def wrapper(self: Any, *arguments: Any, **keywords: Any) -> Any:
+    def wrapper(self: FusedLayer, *arguments: object, **keywords: object) -> object:
         if not (has_gpus() and paddle.in_dynamic_mode()) or is_cpu(place := self._place()):
             return method(self, *arguments, **keywords)
         with as_current(place):
@@ -58,37 +58,43 @@ def fused_call(method: _F) -> _F:
 
 
 class FusedLayer(nn.Layer):
-    """A subclass gives `_records`, and calls `_start` once the parts that they describe exist."""
+    """A subclass describes its parts in `_records`, and calls `_start` once those parts exist."""
 
     def _records(self) -> list[Record]:
         raise NotImplementedError
 
     def _root(self) -> nn.Layer:
-        """The layer where the records' names start."""
+        """Returns the layer in which the names of the records' tensors are looked up."""
         return self
 
     def _start(self, weights: LayerWeights, library: str | os.PathLike[str] | None) -> None:
-        weights.follow(self._root(), self._records)
+        weights.sync(self._root(), self._records)
         _library.load_ops_preferring(library)
         self._weights = weights
 
-    def _place(self) -> Any:
-        self._weights.follow(self._root(), self._records)
-        return place_of(self._weights.parameters(())[0])
+    def _place(self) -> Place:
+        return self._weights.place(self._root(), self._records)
+
+    def _sync_weights(self) -> None:
+        self._weights.sync(self._root(), self._records)
+
+    def _is_summarised(self) -> bool:
+        return self._weights.cached("summarised", lambda: has_summary_hooks(self._root()))
 
     def _model(self, may_wait: bool = True) -> tuple[str, list[Tensor]]:
-        """An op's description and weights, as they are now. `may_wait` is `Watch.look`'s."""
-        self._weights.follow(self._root(), self._records)
-        if self._weights.watched:
-            # An error would keep those functions from ever removing their hooks.
+        """Returns the op's current description and weights. See `WriteTracker` for `may_wait`."""
+        self._sync_weights()
+        if self._is_summarised():
+            # This is only a warning, since after an error paddle.summary never removes its hooks.
             warnings.warn(
                 f"the parts of {type(self).__name__} run as one op, so paddle.summary and "
                 "paddle.flops do not see them",
                 stacklevel=2,
             )
-        return self._model_as_described(may_wait)
+        return self._synced_model(may_wait)
 
-    def _model_as_described(self, may_wait: bool = True) -> tuple[str, list[Tensor]]:
+    def _synced_model(self, may_wait: bool = True) -> tuple[str, list[Tensor]]:
+        """This is `_model` for a caller that has just called `_sync_weights`."""
         if not (self._weights.in_place or paddle.in_dynamic_mode()):
             _observe_graphs()
             _traced.add(weakref.ref(self, _traced.discard))
@@ -96,7 +102,7 @@ class FusedLayer(nn.Layer):
 
     def refresh(self) -> None:
         """Makes the op's copies of the weights again, if it has any, after an unreported write."""
-        self._weights.forget()
+        self._weights.invalidate()
         if self._weights.in_graph:
             self._model()
 
@@ -105,14 +111,14 @@ class FusedLayer(nn.Layer):
 
     def _state_dict_impl(
         self,
-        destination: Any = None,
+        destination: dict[str, Tensor] | None = None,
         include_sublayers: bool = True,
         structured_name_prefix: str = "",
         include_non_persistable_buffer: bool = False,
         *rest: Any,
         **keywords: Any,
-    ) -> Any:
-        """`paddle.jit.save` looks a graph's tensors up here, among the non-persistable buffers."""
+    ) -> dict[str, Tensor]:
+        """Lists the op's weights as non-persistable buffers, so `paddle.jit.save` finds them."""
         arguments = include_sublayers, structured_name_prefix, include_non_persistable_buffer
         state = super()._state_dict_impl(destination, *arguments, *rest, **keywords)
         if include_non_persistable_buffer and self._weights.in_graph:

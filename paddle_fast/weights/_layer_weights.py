@@ -1,7 +1,8 @@
-"""Hands a layer's parameters to the ops, and never hands over stale ones."""
+"""Gives the ops a layer's description and weights, and keeps both up to date with the layer."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import threading
@@ -10,25 +11,24 @@ from typing import Any, TypeVar
 
 import numpy as np
 import paddle
+from paddle import Tensor, nn
 
-from ..base._devices import place_of
+from ..base._devices import Place, place_of
 from ..base._dtypes import DTYPES
 from ..base._lazy import LazyArrays
 from ..base._tensors import dtype_name, to_array, to_tensor
-from ..engine._calls import Tensor
 from ..engine._description import Record, Weight, serialise
-from ..weights._outline import Outline
-from ..weights._packing import pack
-from ..weights._writes import Watch
-from ._inspect import drops_out, is_watched
-from ._programs import written_by
-from ._scope import ScopeCopies
+from ._packing import pack
+from ._static_copies import ScopeCopies
+from ._static_programs import written_by
+from ._structure import Structure
+from ._writes import Snapshot, WriteTracker
 
 _T = TypeVar("_T")
 
-# Packing is rare, and a lock for each layer would keep layers from being copied.
+# All layers share this lock: packing is rare, and a layer that held a lock could not be copied.
 _packing = threading.Lock()
-# A fork waits for it: a child has no thread that would finish the packing and release it.
+# A fork waits for the lock, since the child would have no thread to release it.
 os.register_at_fork(
     before=_packing.acquire, after_in_parent=_packing.release, after_in_child=_packing.release
 )
@@ -37,71 +37,69 @@ os.register_at_fork(
 _numbers = itertools.count()
 
 
-def _find(root: paddle.nn.Layer, name: str) -> Tensor:
-    """Through the layers' own tables: while a graph is traced, attributes are placeholders."""
-    *path, last = name.split(".")
-    for key in path:
-        root = root._sub_layers[key]
-    return root._parameters[last]
-
-
 class LayerWeights:
     """The description of a layer's arithmetic, and the tensors that it numbers.
 
     Without a `precision`, the ops read the parameters in place. With one, they read packed copies,
-    which are made again when the parameters have been written.
-
-    Matrices whose names start with one of `halved` are float16 whatever the precision.
+    which are made again when the parameters have been written. Matrices whose names start with one
+    of `float16_prefixes` are float16 whatever the precision.
     """
 
-    def __init__(self, precision: str | None, halved: tuple[str, ...] = ()) -> None:
-        self._precision, self._halved = precision, halved
+    def __init__(self, precision: str | None, float16_prefixes: tuple[str, ...] = ()) -> None:
+        self._precision, self._float16_prefixes = precision, float16_prefixes
         self.description = ""
         self._weights: list[Weight] = []
         self._parameters: dict[str, Tensor] = {}
-        self._outline: Outline | None = None
-        self._remembered: dict[Any, Any] = {}
-        self._watch = Watch()
+        self._structure: Structure | None = None
+        self._cache: dict[object, Any] = {}
+        self._tracker = WriteTracker()
         self._packed: list[Tensor] = []
-        self._packed_state: Any = None
+        self._packed_at: Snapshot | None = None
         self.in_place = precision is None
-        self.drops_out = False
-        self.watched = False  # by paddle.summary
-        self.in_graph = False  # A static graph holds the tensors.
+        self.in_graph = False  # Whether a static graph holds the tensors.
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LayerWeights, (self._precision, self._halved)
+    def __reduce__(self) -> tuple[object, ...]:
+        return LayerWeights, (self._precision, self._float16_prefixes)
 
-    def follow(self, root: paddle.nn.Layer, describe: Callable[[], list[Record]]) -> None:
-        """Describes `root`, where the records' names start, again if a part of it has changed."""
-        if self._outline is not None and self._outline.fits(root):
+    def sync(self, root: nn.Layer, describe: Callable[[], list[Record]]) -> None:
+        """Calls `describe` again if a part of `root` has changed. Its names are paths in `root`."""
+        if self._structure is not None and self._structure.matches(root):
             return
         description, weights = serialise(describe(), join_qkv=not self.in_place)
-        self._parameters = {name: self._holder(root, name) for w in weights for name in w.names}
+        self._parameters = {name: self._find(root, name) for w in weights for name in w.names}
         if (description, weights) != (self.description, self._weights):
             self.description, self._weights = description, weights
             self._packed = []
-            self.forget()
-        self.drops_out, self.watched = drops_out(root), is_watched(root)
-        self._outline, self._remembered = Outline(root), {}
-        # An address may be lent before the first call. Under LazyGuard there is none yet.
+            self.invalidate()
+        self._structure, self._cache = Structure(root), {}
+        # A raw pointer may be taken before the first call. Under LazyGuard there is no memory yet.
         if not self.in_place and self.has_values:
-            self._watch.cover([p for p in self.parameters(()) if p._is_initialized()])
+            self._tracker.track([p for p in self.parameters() if p._is_initialized()])
 
-    def remembered(self, key: Any, make: Callable[[], _T]) -> _T:
-        """What `make` returns, kept until a part of the layer changes."""
-        if key not in self._remembered:
-            self._remembered[key] = make()
-        return self._remembered[key]
+    def place(self, root: nn.Layer, describe: Callable[[], list[Record]]) -> Place:
+        """Returns the first parameter's device. It skips `sync` while that name still exists."""
+        with contextlib.suppress(StopIteration, KeyError, AttributeError):
+            return place_of(self._find(root, next(iter(self._parameters))))
+        self.sync(root, describe)
+        return place_of(self.parameters()[0])
 
-    def parameters(self, but: tuple[str, ...]) -> list[Tensor]:
-        """Those whose names hold none of `but`."""
+    def cached(self, key: object, make: Callable[[], _T]) -> _T:
+        """Returns the result of `make`, which is kept until a part of the layer changes."""
+        if key not in self._cache:
+            self._cache[key] = make()
+        return self._cache[key]
+
+    def parameters(self, but: tuple[str, ...] = ()) -> list[Tensor]:
+        """Returns the described parameters, except those whose names contain a string of `but`."""
         named = self._parameters.items()
-        return self.remembered(but, lambda: [p for n, p in named if not any(b in n for b in but)])
+        return self.cached(but, lambda: [p for n, p in named if not any(b in n for b in but)])
 
-    def _holder(self, root: paddle.nn.Layer, name: str) -> Tensor:
-        """The parameter in which the values of that name lie."""
-        return _find(root, name)
+    def _find(self, root: nn.Layer, name: str) -> Tensor:
+        """Reads the layers' own tables, since attributes are placeholders in a traced graph."""
+        *path, last = name.split(".")
+        for key in path:
+            root = root._sub_layers[key]
+        return root._parameters[last]
 
     def _arrays(self) -> Mapping[str, np.ndarray]:
         return LazyArrays(self._parameters, lambda name: to_array(self._parameters[name]))
@@ -109,28 +107,29 @@ class LayerWeights:
     def _fixed_dtype(self, weight: Weight) -> str:
         return "float32"
 
-    def forget(self) -> None:
-        self._watch.forget()
+    def invalidate(self) -> None:
+        self._tracker.mark_written()
 
-    def until_written(self) -> Callable[[], bool]:
-        """A function that says whether the parameters still have the values that they have now."""
-        watch = self._watch
-        watch.cover(self.parameters(()))
-        writes = watch.writes
-        return lambda: watch.writes == writes
+    def unwritten_check(self) -> Callable[[], bool]:
+        """Returns a function that says whether the parameters still have their present values."""
+        tracker = self._tracker
+        tracker.track(self.parameters())
+        writes = tracker.writes
+        return lambda: tracker.writes == writes
 
-    def packed_among(self, ids: set[int]) -> bool:
+    def has_copy_among(self, ids: set[int]) -> bool:
+        """A graph holds all of the copies or none, so only the first one's `id` is looked up."""
         return any(id(tensor) in ids for tensor in self._packed[:1])
 
     @property
     def has_values(self) -> bool:
-        """Parameters that were made under `paddle.enable_static` have none."""
+        """Parameters that were made under `paddle.enable_static` have no values."""
         return isinstance(next(iter(self._parameters.values())), paddle.base.core.eager.Tensor)
 
     def tensors(self, may_wait: bool = True) -> list[Tensor]:
         if not paddle.in_dynamic_mode() and not self.in_graph:
             self.in_graph, self._packed = True, []
-            self.forget()
+            self.invalidate()
         if self.in_place:
             return [self._parameters[weight.names[0]] for weight in self._weights]
         if paddle.in_dynamic_mode():
@@ -153,19 +152,19 @@ class LayerWeights:
 
     def _pack(self, arrays: Mapping[str, np.ndarray]) -> Iterator[np.ndarray]:
         def precision(weight: Weight) -> str:
-            if weight.names[0].startswith(self._halved):
+            if weight.names[0].startswith(self._float16_prefixes):
                 return "float16"
-            # A graph fixes each dtype, so there it must not depend on the values.
+            # "auto" picks a dtype by the values, but a graph cannot change its dtypes later.
             fixed = self.in_graph and self._precision == "auto"
             return self._fixed_dtype(weight) if fixed else str(self._precision)
 
         return pack(self._weights, arrays, precision)
 
     def _fresh_copies(self, may_wait: bool = True) -> list[Tensor]:
-        live = self.parameters(())
+        live = self.parameters()
         with _packing:
-            state = self._watch.look(live, may_wait=may_wait)
-            if state != self._packed_state:
+            snapshot = self._tracker.snapshot(live, may_wait=may_wait)
+            if snapshot != self._packed_at:
                 place = place_of(live[0])
                 made = [to_tensor(array, place) for array in self._pack(self._arrays())]
                 if self.in_graph and self._packed:
@@ -175,24 +174,24 @@ class LayerWeights:
                     for tensor in made:
                         tensor.name = f"op_weight_{next(_numbers)}"
                     self._packed = made
-                self._packed_state = state
+                self._packed_at = snapshot
             return self._packed
 
     def _declare(self) -> list[Tensor]:
-        """For parameters without values: NaN stands in until `fill`."""
+        """Declares the copies in a static program. They hold NaN until `fill` is called."""
         blanks = {
             name: np.broadcast_to(np.float32(0), shape)
             for weight in self._weights
             for name, shape in zip(weight.names, weight.shapes, strict=True)
         }
-        unset = paddle.nn.initializer.Constant(float("nan"))
+        unset = nn.initializer.Constant(float("nan"))
         self._packed = [
             paddle.static.create_parameter(array.shape, array.dtype.name, default_initializer=unset)  # type: ignore[arg-type]
             for array in self._pack(blanks)
         ]
         return self._packed
 
-    def fill(self, arrays: Mapping[str, np.ndarray], place: Any) -> None:
+    def fill(self, arrays: Mapping[str, np.ndarray], place: Place) -> None:
         """Gives the parameters and the declared copies their values, in the global scope."""
         if not self._packed:
             raise RuntimeError("the model is in no program yet; call it before export_params")

@@ -1,4 +1,4 @@
-"""What a static program, of either kind, does with parameters. It knows them by name."""
+"""Finds the names of the parameters that a static program, legacy or PIR, holds and writes."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from typing import Any
 
 import paddle
 
-_surveyed: weakref.WeakKeyDictionary[Any, tuple[int, set[str], set[str]]]
-_surveyed = weakref.WeakKeyDictionary()
+# For each program: its number of ops when it was read, and the result of `held_and_written`.
+_cache: weakref.WeakKeyDictionary[Any, tuple[int, set[str], set[str]]]
+_cache = weakref.WeakKeyDictionary()
 
 
 def _ops(block: Any) -> Iterator[Any]:
@@ -20,7 +21,7 @@ def _ops(block: Any) -> Iterator[Any]:
 
 
 def _names(value: Any) -> Iterator[str]:
-    """Of the parameter that a value is, or of those that it lists."""
+    """Yields the name of each parameter in a PIR value, which may be a list of values."""
     op = value.get_defining_op()
     if op is not None and op.name() == "builtin.parameter":
         yield op.attrs()["parameter_name"]
@@ -48,11 +49,11 @@ def _held_by(program: Any) -> set[str]:
     return {value.name for value in program.global_block().all_parameters()}
 
 
-def survey(program: Any) -> tuple[set[str], set[str]]:
-    """Those that it holds, and those that it writes. They are found again when it has grown."""
+def held_and_written(program: Any) -> tuple[set[str], set[str]]:
+    """The result is cached until ops are added to the program."""
     if isinstance(program, paddle.static.CompiledProgram):
         program = program._program or paddle.base.framework.IrGraph(program._graph).to_program()
     size = len(program.global_block().ops)
-    if _surveyed.get(program, [None])[0] != size:
-        _surveyed[program] = size, _held_by(program), written_by(program)
-    return _surveyed[program][1:]
+    if _cache.get(program, [None])[0] != size:
+        _cache[program] = size, _held_by(program), written_by(program)
+    return _cache[program][1:]

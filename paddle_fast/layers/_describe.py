@@ -1,4 +1,4 @@
-"""Reads the settings of Paddle's own Transformer layers, and refuses those we would get wrong."""
+"""Describes Paddle's Transformer layers as records, and refuses what the op would get wrong."""
 
 from __future__ import annotations
 
@@ -30,46 +30,45 @@ _STACKS = {
     nn.TransformerDecoder: nn.TransformerDecoderLayer,
 }
 
-# The methods of Paddle's classes that a call goes through.
+# A call goes through these methods of Paddle's classes, so none of them may be patched.
 _ARITHMETIC = ("__call__", "forward", "_prepare_qkv", "compute_kv")
 
-# The widest head that the kernels take.
-_HEAD_SIZE = 512
+_MAX_HEAD_SIZE = 512  # The kernels take no wider head.
 
 
 class HookError(ValueError):
     """A part has a hook, which the op would not run."""
 
 
-def _hooks(layer: nn.Layer) -> list[Any]:
+def _hooks(layer: nn.Layer) -> list[object]:
     return [*layer._forward_pre_hooks.values(), *layer._forward_post_hooks.values()]
 
 
-def _only_counts(hook: Any) -> bool:
-    """Whether it is one of paddle.summary or paddle.flops."""
+def _is_summary_hook(hook: object) -> bool:
+    """The hooks of paddle.summary and paddle.flops only count, and change no result."""
     return str(getattr(hook, "__module__", "")).startswith("paddle.hapi.")
 
 
-def is_watched(root: nn.Layer) -> bool:
-    return any(_only_counts(hook) for part in root.sublayers() for hook in _hooks(part))
+def has_summary_hooks(root: nn.Layer) -> bool:
+    return any(_is_summary_hook(hook) for part in root.sublayers() for hook in _hooks(part))
 
 
 def refuse_hooks(name: str, layer: nn.Layer) -> None:
-    if not all(map(_only_counts, _hooks(layer))):
+    if not all(map(_is_summary_hook, _hooks(layer))):
         raise HookError(f"{name} has a forward hook, which the fused op would not run")
 
 
-def _home(function: Any) -> str:
-    """The module of the code itself, which `functools.wraps` does not disguise."""
+def _defining_module(function: object) -> str:
+    """Unlike `__module__`, this name is not changed by `functools.wraps`."""
     return str(getattr(function, "__globals__", {}).get("__name__"))
 
 
-def is_paddlenlps(method: Any) -> bool:
+def is_from_paddlenlp(method: object) -> bool:
     """Importing PaddleNLP replaces methods of Paddle's stacks with ones of the same arithmetic."""
-    return _home(method).startswith("paddlenlp.transformers.")
+    return _defining_module(method).startswith("paddlenlp.transformers.")
 
 
-def drops_out(root: nn.Layer) -> bool:
+def has_active_dropout(root: nn.Layer) -> bool:
     return any(
         (isinstance(part, nn.Dropout) and part.p)
         or (isinstance(part, nn.MultiHeadAttention) and part.dropout)
@@ -79,7 +78,7 @@ def drops_out(root: nn.Layer) -> bool:
 
 
 def plain_class(layer: nn.Layer) -> type:
-    """The class that a layer had before it was accelerated."""
+    """Returns the class that a layer had before it was accelerated."""
     return getattr(layer, "_plain_class", type(layer))
 
 
@@ -87,14 +86,14 @@ def _public_name(kind: type) -> str:
     return f"paddle.nn.{kind.__name__}" if hasattr(nn, kind.__name__) else kind.__name__
 
 
-def require_plain(name: str, layer: nn.Layer, kind: Any, hooks_run: bool = False) -> None:
-    """A subclass passes if it overrides none of the base's methods but the constructor."""
+def require_plain(name: str, layer: nn.Layer, kind: type, hooks_run: bool = False) -> None:
+    """Raises unless `layer` computes what `kind` does. A subclass may override the constructor."""
     if not isinstance(layer, kind):
         raise TypeError(f"{name} is a {type(layer).__name__}; it must be a {_public_name(kind)}")
     found = plain_class(layer)
     for method, original in [*vars(kind).items(), ("__call__", kind.__call__)]:
-        known = _home(original).startswith(("paddle.", "paddle_fast.")) or is_paddlenlps(original)
-        if method in _ARITHMETIC and not known:
+        known = _defining_module(original).startswith(("paddle.", "paddle_fast."))
+        if method in _ARITHMETIC and not (known or is_from_paddlenlp(original)):
             raise TypeError(f"{name} is a {kind.__name__}, whose {method} has been replaced")
         if not inspect.isfunction(original) or method in ("__init__", "__setattr__", "extra_repr"):
             continue
@@ -123,8 +122,8 @@ def _norm_epsilon(name: str, norm: nn.LayerNorm) -> float:
     return norm._epsilon
 
 
-def _activation(name: str, activation: Any) -> str:
-    if type(activation) in _ACTIVATIONS:
+def _activation(name: str, activation: object) -> str:
+    if isinstance(activation, nn.Layer) and type(activation) in _ACTIVATIONS:
         require_plain(f"{name}.activation", activation, type(activation))
     if type(activation) is nn.GELU and activation._approximate in (True, "tanh"):
         return "gelu_tanh"
@@ -148,17 +147,17 @@ def _check_heads(name: str, attention: nn.MultiHeadAttention) -> None:
         raise ValueError(
             f"{name} has {heads} heads of {size}; they must fill its width, {width[1]}"
         )
-    if size > _HEAD_SIZE:
-        raise ValueError(f"{name} has heads of {size}; they must be at most {_HEAD_SIZE} wide")
+    if size > _MAX_HEAD_SIZE:
+        raise ValueError(f"{name} has heads of {size}; they must be at most {_MAX_HEAD_SIZE} wide")
 
 
-def _layer_settings(name: str, layer: Any, decoder: bool) -> LayerSettings:
+def _layer_settings(name: str, layer: nn.Layer, decoder: bool) -> LayerSettings:
     attentions = ["self_attn", "cross_attn"] if decoder else ["self_attn"]
     norms = [f"norm{number}" for number in range(1, len(attentions) + 2)]
     linears = [f"{a}.{part}_proj" for a in attentions for part in ("q", "k", "v", "out")]
     linears += ["linear1", "linear2"]
     dropouts = ["dropout", *(f"dropout{number}" for number in range(1, len(norms) + 1))]
-    # By name, since `named_sublayers` lists a shared part only once.
+    # The parts are looked up by name, since `named_sublayers` lists a shared part only once.
     parts = {}
     for keys, kind in [
         (attentions, nn.MultiHeadAttention),
@@ -172,7 +171,7 @@ def _layer_settings(name: str, layer: Any, decoder: bool) -> LayerSettings:
         _check_heads(f"{name}.{key}", parts[key])
     # PaddleNLP's forward sets need_weights anew in each call.
     needs_weights = any(parts[key].need_weights for key in attentions)
-    if needs_weights and not is_paddlenlps(nn.TransformerEncoderLayer.forward):
+    if needs_weights and not is_from_paddlenlp(nn.TransformerEncoderLayer.forward):
         raise ValueError(f"{name} has need_weights=True, but attention weights are not computed")
     for key in dropouts:
         part = _part(name, layer, key)
@@ -204,13 +203,13 @@ def _layer_settings(name: str, layer: Any, decoder: bool) -> LayerSettings:
 
 
 def describe_stack(
-    stack: paddle.nn.Layer,
+    stack: nn.Layer,
     kind: type,
     prefix: str = "",
     final_norm: bool = True,
     hooks_run: bool = False,
 ) -> list[Record]:
-    """The records of a TransformerEncoder or TransformerDecoder whose keys start with `prefix`.
+    """Describes a TransformerEncoder or TransformerDecoder whose state keys start with `prefix`.
 
     `hooks_run` says that the stack itself is still called, so its own hooks are allowed.
     """

@@ -1,4 +1,4 @@
-"""Paddle's TransformerDecoder, TransformerEncoder and its layer: one op where it can be."""
+"""The classes that the swap gives Paddle's TransformerDecoder, TransformerEncoder and its layer."""
 
 from __future__ import annotations
 
@@ -8,26 +8,29 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import paddle
-from paddle import nn
+from paddle import Tensor, nn
 
-from ..engine._calls import Tensor
+from ..engine._core import is_over_limit
 from ..engine._description import Record
-from ._fused import FusedLayer
-from ._gradients import differentiable_pass, graph_has_gradients, needs_gradient, replica
-from ._inspect import describe_encoder_layer, describe_stack, is_paddlenlps
-from ._stack_pass import Cache, Pass, decoder_pass, encoder_pass, lengthened, pairs, run_pass
-from ._translator import Unswapped, stack_forward
-from ._weights import LayerWeights
+from ..weights._layer_weights import LayerWeights
+from ._describe import describe_encoder_layer, describe_stack, has_active_dropout, is_from_paddlenlp
+from ._fused_layer import FusedLayer
+from ._gradients import differentiable_pass, graph_has_gradients, needs_gradient, plain_copy
+from ._sot_fallback import PlainForward, stack_forward
+from ._stack_pass import Cache, StackInputs, as_caches, extend_caches, run_pass
 
 # Importing PaddleNLP gives Paddle's `forward` these arguments, after its own.
 _EXTRAS = ("output_attentions", "output_hidden_states", "return_dict")
 
 
 def _wants_dict(
-    kind: Any, values: Sequence[Any], keywords: Mapping[str, Any], names: Sequence[str] = _EXTRAS
+    kind: type[nn.Layer],
+    values: Sequence[object],
+    keywords: Mapping[str, object],
+    names: Sequence[str] = _EXTRAS,
 ) -> bool:
-    """Reads the arguments that Paddle's own `forward` lacks."""
-    names = names if is_paddlenlps(kind.forward) else ()
+    """Checks the arguments that PaddleNLP adds to `forward`, and returns its `return_dict`."""
+    names = names if is_from_paddlenlp(kind.forward) else ()
     if len(values) > len(names):
         raise TypeError(f"forward got {len(values) - len(names)} arguments too many")
     extras = {**dict(zip(names, values, strict=False)), **keywords}
@@ -39,7 +42,7 @@ def _wants_dict(
     return bool(extras.get("return_dict"))
 
 
-def _result(output: Tensor, caches: Sequence[Any] | None, as_dict: bool) -> Any:
+def _result(output: Tensor, caches: Sequence[object] | None, as_dict: bool) -> object:
     if not as_dict:
         return output if caches is None else (output, caches)
     from paddlenlp.transformers.model_outputs import BaseModelOutputWithPastAndCrossAttentions
@@ -51,31 +54,32 @@ def _result(output: Tensor, caches: Sequence[Any] | None, as_dict: bool) -> Any:
 class FusedStack(FusedLayer):
     """Mixed into a Paddle class, whose own `forward` runs whenever the op's answer might differ."""
 
-    _plain_class: Any
+    _plain_class: type[nn.Layer]
     _warned = False
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        """A stack makes its further layers from the class of the first."""
+        """The swap never calls this, but a new stack does when it clones a swapped layer."""
         super().__init__(*arguments, **keywords)
         self._weights = LayerWeights(None)
 
     @property
-    def _unswapped(self) -> Unswapped:
-        return self._weights.remembered("unswapped", lambda: Unswapped(self))
+    def _plain_forward(self) -> PlainForward:
+        return self._weights.cached("plain_forward", lambda: PlainForward(self))
 
-    def _either(self, fused: Callable[[], Any], plain: Callable[[], Any]) -> Any:
+    def _fused_or_plain(self, fused: Callable[[], object], plain: Callable[[], object]) -> object:
+        """Calls `fused`, or else `plain` with a warning that gives the reason."""
         if self.training:
             return plain()
-        obstacle = self._obstacle()
-        if obstacle is not None:
-            self._warn(obstacle)
+        if (reason := self._fallback_reason()) is not None:
+            self._warn(reason)
+            return plain()
         # A dropout that is left on, as in Monte Carlo dropout, is training too.
-        if obstacle is not None or self._weights.drops_out:
+        if self._weights.cached("dropout", lambda: has_active_dropout(self)):
             return plain()
         try:
             return fused()
         except (TypeError, ValueError) as error:
-            if "the limit is" in str(error):  # Paddle would run out of time or memory over it.
+            if is_over_limit(error):  # So long an input would overwhelm Paddle's layers too.
                 raise
             refusal = error
         try:
@@ -86,14 +90,15 @@ class FusedStack(FusedLayer):
         return result
 
     def _graph_weights(self) -> list[Tensor]:
-        return [] if self._obstacle() else super()._graph_weights()
+        return [] if self._fallback_reason() else super()._graph_weights()
 
-    def _obstacle(self) -> str | None:
+    def _fallback_reason(self) -> str | None:
+        """Brings the description up to date, and says why the op cannot run, if it cannot."""
         try:
-            self._weights.follow(self, self._records)
+            self._sync_weights()
         except (TypeError, ValueError) as error:
             return str(error)
-        return "paddle.summary or paddle.flops watches its parts" if self._weights.watched else None
+        return "paddle.summary or paddle.flops watches its parts" if self._is_summarised() else None
 
     def _warn(self, reason: str) -> None:
         if not self._warned:
@@ -101,25 +106,24 @@ class FusedStack(FusedLayer):
             name = self._plain_class.__name__
             warnings.warn(f"the {name} runs Paddle's own layers, since {reason}", stacklevel=5)
 
-    def _run(self, call: Pass, layers: int) -> tuple[Tensor, list[Any]]:
-        """Comes after `_obstacle`, which has brought the description up to date."""
+    def _run(self, inputs: StackInputs, layers: int) -> tuple[Tensor, list[Any]]:
+        """Returns the output and the new caches. `_fallback_reason` must have been called."""
         weights, eager = self._weights, paddle.in_dynamic_mode()
         if paddle.is_grad_enabled() if eager else graph_has_gradients():
-            unread = ("cross_attn.k_proj", "cross_attn.v_proj") if call.static else ()
+            unread = ("cross_attn.k_proj", "cross_attn.v_proj") if inputs.static else ()
             parameters = weights.parameters(unread)
-            if needs_gradient(call, parameters):
+            if needs_gradient(inputs, parameters):
                 if not eager:
                     raise ValueError("it is in a graph that is being trained")
-                stack = weights.remembered("replica", lambda: replica(self))
-                model = self._model_as_described()
-                unwritten = weights.until_written()
+                stack = weights.cached("plain_copy", lambda: plain_copy(self))
+                model = self._synced_model()
                 output, caches = differentiable_pass(
-                    model, layers, call, stack, parameters, unwritten
+                    model, layers, inputs, stack, parameters, weights.unwritten_check()
                 )
-                return output, pairs(caches)
-        model = self._model_as_described()
-        output, caches = run_pass(model, layers, call, lengthened(call, model[1][0]))
-        return output, pairs(caches)
+                return output, as_caches(caches)
+        model = self._synced_model()
+        output, caches = run_pass(model, layers, inputs, extend_caches(inputs, model[1][0]))
+        return output, as_caches(caches)
 
 
 class FusedDecoder(FusedStack, nn.TransformerDecoder):
@@ -141,18 +145,18 @@ class FusedDecoder(FusedStack, nn.TransformerDecoder):
     ) -> Any:
         arguments = tgt, memory, tgt_mask, memory_mask, cache
 
-        def fused() -> Any:
+        def fused() -> object:
             as_dict = _wants_dict(nn.TransformerDecoder, values, keywords)
-            if memory is None and is_paddlenlps(nn.TransformerDecoder.forward):
+            if memory is None and is_from_paddlenlp(nn.TransformerDecoder.forward):
                 raise ValueError("memory is None, which leaves out the attention to it")
             layers = list(self.layers)
-            output, grown = self._run(decoder_pass(layers, *arguments), len(layers))
+            output, grown = self._run(StackInputs.of_decoder(layers, *arguments), len(layers))
             if cache is None:
                 return _result(output, None, as_dict)
             return _result(output, [(a, b[1]) for a, b in zip(grown, cache, strict=True)], as_dict)
 
         plain = functools.partial(super().forward, *arguments, *values, **keywords)
-        return self._either(fused, plain)
+        return self._fused_or_plain(fused, plain)
 
 
 class FusedEncoder(FusedStack, nn.TransformerEncoder):
@@ -170,26 +174,26 @@ class FusedEncoder(FusedStack, nn.TransformerEncoder):
         *values: Any,
         **keywords: Any,
     ) -> Any:
-        def fused() -> Any:
+        def fused() -> object:
             as_dict = _wants_dict(nn.TransformerEncoder, values, keywords)
-            if is_paddlenlps(nn.TransformerEncoder.forward):
+            if is_from_paddlenlp(nn.TransformerEncoder.forward):
                 return _result(*self._as_paddlenlp(src, src_mask, cache), as_dict)
-            layers = list(self.layers)
-            output, grown = self._run(encoder_pass(layers, src, src_mask, cache), len(layers))
+            inputs = StackInputs.of_encoder(list(self.layers), src, src_mask, cache)
+            output, grown = self._run(inputs, len(self.layers))
             return _result(output, grown or None, as_dict)
 
         plain = functools.partial(super().forward, src, src_mask, cache, *values, **keywords)
-        return self._either(fused, plain)
+        return self._fused_or_plain(fused, plain)
 
     def _as_paddlenlp(
         self, src: Tensor, src_mask: Tensor | None, cache: Sequence[Any] | None
-    ) -> tuple[Tensor, tuple[Any, ...] | None]:
-        """Its models set `_use_cache`, and pass caches as plain tuples."""
+    ) -> tuple[Tensor, tuple[object, ...] | None]:
+        """PaddleNLP's models set `_use_cache` on the encoder, and pass caches as plain tuples."""
         layers = list(self.layers)
         if cache is None and getattr(self, "_use_cache", False):
             cache = [tuple(layers[0].gen_cache(src))] * len(layers)
         named = None if cache is None else [Cache(*own) for own in cache]
-        output, grown = self._run(encoder_pass(layers, src, src_mask, named), len(layers))
+        output, grown = self._run(StackInputs.of_encoder(layers, src, src_mask, named), len(layers))
         if cache is None or not getattr(self, "_use_cache", True):
             return output, None
         both = zip(grown, cache, strict=True)
@@ -207,15 +211,15 @@ class FusedEncoderLayer(FusedStack, nn.TransformerEncoderLayer):
         self,
         src: Tensor,
         src_mask: Tensor | None = None,
-        cache: Any = None,
+        cache: object = None,
         *values: Any,
         **keywords: Any,
     ) -> Any:
-        def fused() -> Any:
+        def fused() -> object:
             _wants_dict(nn.TransformerEncoderLayer, values, keywords, _EXTRAS[:1])
             caches = None if cache is None else [cache]
-            output, grown = self._run(encoder_pass([self], src, src_mask, caches), 1)
+            output, grown = self._run(StackInputs.of_encoder([self], src, src_mask, caches), 1)
             return (output, grown[0]) if grown else output
 
         plain = functools.partial(super().forward, src, src_mask, cache, *values, **keywords)
-        return self._either(fused, plain)
+        return self._fused_or_plain(fused, plain)
