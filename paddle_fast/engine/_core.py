@@ -116,6 +116,11 @@ def limit(kind: str) -> int:
     return int(describe()[f"PADDLE_FAST_MAX_{kind}"])
 
 
+def is_over_limit(error: Exception) -> bool:
+    """Says whether an error comes from a `limit`. The core gives those no status of their own."""
+    return "; the limit is " in str(error)
+
+
 def check_memory(what: str, size: int) -> None:
     """The core's limit on a call's memory, for `size` bytes that are not yet allocated."""
     if (megabytes := -(-size // 10**6)) > (most := limit("MEGABYTES")):
