@@ -14,7 +14,7 @@ from ._dtypes import from_paddle
 _T = TypeVar("_T")
 
 
-def integer(name: str, value: Any, low: int = 0, high: int | None = None) -> int:
+def integer(name: str, value: object, low: int = 0, high: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} is {value!r}; it must be an integer")
     if int(value) < low or (high is not None and int(value) > high):
@@ -23,7 +23,7 @@ def integer(name: str, value: Any, low: int = 0, high: int | None = None) -> int
     return int(value)
 
 
-def real(name: str, value: Any) -> float:
+def real(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} is {value!r}; it must be a number")
     if not math.isfinite(value):
@@ -31,10 +31,10 @@ def real(name: str, value: Any) -> float:
     return float(value)
 
 
-def positive(name: str, value: Any) -> float:
-    if real(name, value) <= 0:
+def positive(name: str, value: object) -> float:
+    if (number := real(name, value)) <= 0:
         raise ValueError(f"{name} is {value}; it must be above 0")
-    return float(value)
+    return number
 
 
 def divisor(name: str, value: int, whole_name: str, whole: int) -> int:
@@ -43,13 +43,13 @@ def divisor(name: str, value: int, whole_name: str, whole: int) -> int:
     return value
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} is {value!r}; it must be True or False")
     return bool(value)
 
 
-def text(name: str, value: Any) -> str:
+def text(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{name} is {value!r}; it must be a string")
     try:
@@ -59,19 +59,19 @@ def text(name: str, value: Any) -> str:
     return value
 
 
-def switch(name: str, value: Any) -> bool:
-    """A flag that may also be 0 or 1."""
+def switch(name: str, value: object) -> bool:
+    """Checks a flag that may also be given as 0 or 1."""
     return bool(choice(name, value, [False, True]))
 
 
-def choice(name: str, value: _T, choices: Collection[Any]) -> _T:
+def choice(name: str, value: _T, choices: Collection[object]) -> _T:
     if value not in list(choices):
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
     return value
 
 
 def _on_host(value: Any) -> Any:
-    """An array for a tensor of Paddle's, whose own conversions may not wait for its device."""
+    """Downloads a Paddle tensor, whose own conversions may not wait for its device."""
     if not hasattr(value, "place"):
         return value
     from ._devices import download  # Nothing else here needs Paddle.
@@ -80,14 +80,14 @@ def _on_host(value: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """Python's numbers and lists, from arrays and tensors at any depth."""
+    """Converts arrays and tensors, at any depth of nesting, into Python's numbers and lists."""
     if hasattr(value, "tolist"):
         return _on_host(value).tolist()
     return [plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def sequence(name: str, value: Any) -> list[Any]:
-    """A list, tuple, array or tensor, as a list."""
+def sequence(name: str, value: object) -> list[Any]:
+    """Converts a list, tuple, array or tensor into a list."""
     listed = plain(value) if hasattr(value, "tolist") else value
     if not isinstance(listed, list | tuple):
         raise TypeError(f"{name} is {value!r}; it must be a list")
@@ -101,8 +101,8 @@ def one_for_each(name: str, values: Sized, count: int, things: str = "inputs") -
         )
 
 
-def array(name: str, value: Any) -> np.ndarray:
-    """A tensor, an array or nested lists, as an array."""
+def array(name: str, value: object) -> np.ndarray:
+    """Converts a tensor, an array or nested lists into an array."""
     if hasattr(value, "place"):
         return from_paddle(_on_host(value))
     if hasattr(value, "numpy"):
@@ -113,13 +113,13 @@ def array(name: str, value: Any) -> np.ndarray:
         raise ValueError(f"the rows of {name} differ in length; pad them") from None
 
 
-def token_ids(name: str, value: Any, vocabulary: int, pad_id: int | None = None) -> list[int]:
-    """A `pad_id` may lie outside the vocabulary."""
+def token_ids(name: str, value: object, vocabulary: int, pad_id: int | None = None) -> list[int]:
+    """Checks that each id is in the vocabulary or is `pad_id`, which may lie outside it."""
     ids = sequence(name, value)
     if all(type(token) is int and 0 <= token < vocabulary for token in ids):
-        return ids  # Ten times as fast as naming each.
+        return ids  # This check is ten times as fast as the one below, which names each id.
 
-    def checked(i: int, token: Any) -> int:
+    def checked(i: int, token: object) -> int:
         low, high = (
             (pad_id, pad_id) if pad_id is not None and token == pad_id else (0, vocabulary - 1)
         )

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
 from . import _checks
 
-_REQUIRED: Any = object()
+_T = TypeVar("_T")
+_REQUIRED = object()
 
 
 def read_text(path: Path) -> str:
@@ -25,7 +26,7 @@ def read_text(path: Path) -> str:
 class Config:
     def __init__(self, path: Path) -> None:
         self.path = path
-        parse: Callable[[str], Any] = json.loads if path.suffix == ".json" else yaml.safe_load
+        parse = json.loads if path.suffix == ".json" else yaml.safe_load
         try:
             self.values: dict[str, Any] = parse(read_text(path))
         except (json.JSONDecodeError, yaml.YAMLError) as error:
@@ -33,24 +34,24 @@ class Config:
         if not isinstance(self.values, dict):
             raise ValueError(f"{path} must hold a mapping from settings to values")
 
-    def get(self, key: str, default: Any = _REQUIRED) -> Any:
-        """A null counts as absent."""
+    def get(self, key: str, default: object = _REQUIRED) -> Any:
+        """Returns a setting, or else the default. A null in the file counts as absent."""
         value = self.values.get(key)
         if value is None and default is _REQUIRED:
             raise ValueError(f"{self.path} lacks the setting {key!r}")
         return default if value is None else value
 
     def assume(self, **defaults: Any) -> None:
-        """For the keys that the file leaves out. A null in the file stays."""
+        """Gives defaults to the keys that the file leaves out. A null in the file stays null."""
         self.values = defaults | self.values
 
     def alias(self, **keys: str) -> None:
-        """Each keyword is another name for a key and, as in transformers, outranks it."""
+        """Takes other="key" pairs. As in transformers, a value under `other` replaces the key's."""
         given = {key: self.get(other, None) for other, key in keys.items()}
         self.values |= {key: value for key, value in given.items() if value is not None}
 
     def section(self, key: str) -> Config:
-        """The settings nested under `key`; none if it is absent."""
+        """Returns the settings nested under `key`, which are empty if it is absent."""
         values = self.get(key, {})
         if not isinstance(values, dict):
             raise ValueError(f"{self.name(key)} is {values!r}; it must be a mapping")
@@ -59,25 +60,26 @@ class Config:
         return nested
 
     def name(self, key: str) -> str:
+        """Returns what an error calls the setting."""
         return f"{key} in {self.path}"
 
-    def size(self, key: str, default: Any = _REQUIRED) -> int:
+    def size(self, key: str, default: object = _REQUIRED) -> int:
         return _checks.integer(self.name(key), self.get(key, default), 1)
 
-    def token(self, key: str, vocabulary: int, default: Any = _REQUIRED) -> int:
+    def token(self, key: str, vocabulary: int, default: object = _REQUIRED) -> int:
         return _checks.integer(self.name(key), self.get(key, default), 0, vocabulary - 1)
 
-    def real(self, key: str, default: Any = _REQUIRED) -> float:
+    def real(self, key: str, default: object = _REQUIRED) -> float:
         return _checks.real(self.name(key), self.get(key, default))
 
-    def positive(self, key: str, default: Any = _REQUIRED) -> float:
+    def positive(self, key: str, default: object = _REQUIRED) -> float:
         return _checks.positive(self.name(key), self.get(key, default))
 
-    def divisor(self, key: str, whole_key: str, whole: int, default: Any = _REQUIRED) -> int:
+    def divisor(self, key: str, whole_key: str, whole: int, default: object = _REQUIRED) -> int:
         return _checks.divisor(self.name(key), self.size(key, default), whole_key, whole)
 
-    def flag(self, key: str, default: Any = _REQUIRED) -> bool:
+    def flag(self, key: str, default: object = _REQUIRED) -> bool:
         return _checks.flag(self.name(key), self.get(key, default))
 
-    def choice(self, key: str, choices: Collection[Any], default: Any = _REQUIRED) -> Any:
+    def choice(self, key: str, choices: Collection[_T], default: object = _REQUIRED) -> _T:
         return _checks.choice(self.name(key), self.get(key, default), choices)

@@ -1,4 +1,4 @@
-"""Paddle's places, by the names that users give them, and the ways to and from them."""
+"""Translates between device names and Paddle's places, and reads tensors from devices."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from paddle import Tensor
 
 Place = paddle.CPUPlace | paddle.CUDAPlace | paddle.CustomPlace
 
-# Paddle's current device is the whole process's, so threads take turns at relying on it.
+# Paddle has one current device for the whole process, so only one thread may switch it at a time.
 _switching = threading.RLock()
 
 
 def find_place(device: str | None) -> Place:
-    """Paddle's current device unless one is named."""
+    """Returns the place of a name such as "gpu:1", or for None Paddle's current place."""
     name = paddle.get_device() if device is None else device
     if name == "cpu":
         return paddle.CPUPlace()
     match = re.fullmatch(r"(\w+)(?::(\d+))?", name) if isinstance(name, str) else None
-    # Whether the ops run on a plug-in's devices is for the core to say.
+    # A plug-in's devices pass here; the core refuses those that it cannot run on.
     plug_ins = paddle.device.get_all_custom_device_type() or []
     if match is None or match[1] not in ["gpu", *plug_ins]:
         raise ValueError(f"device is {name!r}; it must be 'cpu', 'gpu' or 'gpu:N'")
@@ -41,7 +41,7 @@ def find_place(device: str | None) -> Place:
 
 
 def place_of(tensor: Tensor) -> Place:
-    """Pinned memory counts as the CPU's."""
+    """Returns the tensor's place. Pinned memory counts as the CPU's."""
     place = tensor.place
     if place.is_gpu_place():
         return paddle.CUDAPlace(place.gpu_device_id())
@@ -55,7 +55,7 @@ def is_cpu(place: Place) -> bool:
 
 
 def name_of(place: Place) -> str:
-    """What `find_place` takes."""
+    """Returns the name from which `find_place` makes this place."""
     if is_cpu(place):
         return "cpu"
     kind = place.get_device_type() if isinstance(place, paddle.CustomPlace) else "gpu"
@@ -68,7 +68,7 @@ def has_gpus() -> bool:
 
 
 def download(tensor: Tensor) -> np.ndarray:
-    """On a GPU, `numpy` waits for neither a stream of the caller's nor a second device."""
+    """Returns the values once they are ready. `numpy` alone waits only for one GPU stream."""
     if has_gpus() and not is_cpu(place := place_of(tensor)):
         paddle.device.current_stream(place).synchronize()
     return tensor.numpy()
@@ -76,7 +76,7 @@ def download(tensor: Tensor) -> np.ndarray:
 
 @contextlib.contextmanager
 def as_current(place: Place) -> Iterator[None]:
-    """Paddle's ops launch on its current GPU, even for tensors that are on another."""
+    """Makes `place` current, since Paddle launches ops there wherever their tensors are."""
     with _switching:
         if (callers := paddle.get_device()) == name_of(place):
             yield

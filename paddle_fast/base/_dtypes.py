@@ -14,5 +14,5 @@ STORED_DTYPES = {**DTYPES, "uint8": np.dtype(np.uint8)}
 
 
 def from_paddle(found: np.ndarray) -> np.ndarray:
-    """Paddle has no uint16 of its own: it stands in for bfloat16."""
+    """Views uint16 as bfloat16, which is what Paddle means by it in a NumPy array."""
     return found.view(ml_dtypes.bfloat16) if found.dtype == np.uint16 else found

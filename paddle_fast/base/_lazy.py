@@ -8,7 +8,7 @@ import numpy as np
 
 
 class LazyArrays(Mapping[str, np.ndarray]):
-    """Nothing is kept, so packing a model holds one stored tensor at a time."""
+    """Caches nothing, so that packing a model holds only one stored tensor at a time."""
 
     def __init__(self, names: Collection[str], read: Callable[[str], np.ndarray]) -> None:
         self._names, self._read = names, read

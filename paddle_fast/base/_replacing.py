@@ -1,4 +1,4 @@
-"""Puts new files in the place of old ones, which a failure leaves as they were."""
+"""Replaces files in such a way that a failure leaves the old ones as they were."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import threading
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-# The folder takes no new file, or the old file is a mount point.
+# These errors mean that the folder takes no new file, or that the old file is a mount point.
 _CANNOT_RENAME = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY)
 
 _STAGING, _ASIDE = ".paddle_fast-partial-", "replaced"
@@ -23,7 +23,7 @@ _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[bool]:
-    """Says whether it got the lock, which the system releases if the process dies."""
+    """Tries to lock the folder, and yields whether it did. A process's death frees its locks."""
     with contextlib.ExitStack() as held:
         try:
             descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
@@ -36,13 +36,13 @@ def _locked(folder: Path) -> Iterator[bool]:
 
 @contextlib.contextmanager
 def staging(folder: Path) -> Iterator[Path]:
-    """A place in `folder` for unfinished files, which nobody else can enter."""
+    """Makes a private, locked subfolder of `folder` for unfinished files."""
     with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as name, _locked(Path(name)):
         yield Path(name)
 
 
 def remove_abandoned(folder: Path) -> None:
-    """The unfinished files of a killed process. If it had set old files aside, all stay."""
+    """Deletes the staging folders of killed processes, except any that holds replaced files."""
     for path in folder.glob(f"{_STAGING}*"):
         with _locked(path) as abandoned:
             if abandoned and not (path / _ASIDE).exists():
@@ -51,10 +51,10 @@ def remove_abandoned(folder: Path) -> None:
 
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """A signal to end the process waits for the block. Only the main thread can arrange that."""
+    """Delays signals that end the process until the block is over, if this is the main thread."""
     in_main = threading.current_thread() is threading.main_thread()
     found = {number: signal.getsignal(number) for number in _ENDING_SIGNALS if in_main}
-    # One that an embedding program has set shows as None, and could not be put back.
+    # A handler that was set outside Python shows as None, and could not be restored.
     handlers = {number: handler for number, handler in found.items() if handler is not None}
     arrived: list[int] = []
     for number in handlers:
@@ -69,7 +69,7 @@ def _uninterrupted() -> Iterator[None]:
 
 
 def _sync(path: Path) -> None:
-    """Some file systems report a full disk only now."""
+    """Flushes a file to the disk. Some file systems report a full disk only then."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -77,7 +77,7 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _take_after(new: Path, old: Path) -> bool:
+def _copy_permissions(new: Path, old: Path) -> bool:
     """Gives `new` the permissions of `old`. Returns whether it got the owner and group too."""
     wanted = old.stat()
     with contextlib.suppress(OSError):  # Access control lists are among the attributes.
@@ -87,7 +87,7 @@ def _take_after(new: Path, old: Path) -> bool:
                     os.setxattr(new, name, os.getxattr(old, name))
                 else:
                     os.removexattr(new, name)
-    with contextlib.suppress(OSError):  # Only root may give a file away, so the group comes first.
+    with contextlib.suppress(OSError):  # The group goes first: only root may change the owner.
         os.chown(new, -1, wanted.st_gid)
         os.chown(new, wanted.st_uid, -1)
     got = new.stat()
@@ -115,14 +115,14 @@ def _overwrite(path: Path, data: bytes) -> None:
 
 @_uninterrupted()
 def write_file(path: Path, data: bytes) -> None:
-    """In one step, unless that would cost the file its owner or its other names."""
+    """Writes by an atomic rename, or in place if that would lose the file's owner or hard links."""
     path = path.resolve()
     try:
         with staging(path.parent) as folder:
             new = folder / path.name
             new.write_bytes(data)
             _sync(new)
-            if not path.exists() or (_take_after(new, path) and path.stat().st_nlink == 1):
+            if not path.exists() or (_copy_permissions(new, path) and path.stat().st_nlink == 1):
                 new.replace(path)
                 return
     except OSError as error:
@@ -132,13 +132,15 @@ def write_file(path: Path, data: bytes) -> None:
 
 
 @_uninterrupted()
-def move_in(staged: Path, folder: Path, ours: Collection[str], seal: str) -> None:
+def move_in(staged: Path, folder: Path, ours: Collection[str], marker: str) -> None:
     """Exchanges the files of `folder` that are named in `ours` for those in `staged`.
 
-    Readers need the file `seal`. It leaves first and comes last, so that none meets a mixture.
+    Readers need the file `marker`. It is removed first and added last, so that no reader sees old
+    and new files together.
     """
     old = [path for path in folder.iterdir() if path.name in ours and not path.is_dir()]
-    new = sorted(staged.iterdir(), key=lambda path: path.name == seal)
+    old.sort(key=lambda path: path.name != marker)
+    new = sorted(staged.iterdir(), key=lambda path: path.name == marker)
     for path in new:
         target = folder / path.name
         if os.path.lexists(target) and target not in old:
@@ -148,9 +150,9 @@ def move_in(staged: Path, folder: Path, ours: Collection[str], seal: str) -> Non
             )
         _sync(path)
         if target.exists():
-            _take_after(path, target)
+            _copy_permissions(path, target)
     (aside := staged / _ASIDE).mkdir()
-    moves = [(path, aside / path.name) for path in sorted(old, key=lambda path: path.name != seal)]
+    moves = [(path, aside / path.name) for path in old]
     moves += [(path, folder / path.name) for path in new]
     try:
         for source, target in moves:

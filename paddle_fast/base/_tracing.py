@@ -5,27 +5,27 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import paddle
 
-_F = TypeVar("_F", bound=Callable[..., Any])
+_F = TypeVar("_F", bound=Callable[..., object])
 
 
 def untranslated(function: _F) -> _F:
-    """Keeps `paddle.jit.to_static` from rewriting a function that serves both modes as it is.
+    """Keeps `paddle.jit.to_static` from rewriting a function that already works in both modes.
 
     A full graph traces it. The bytecode translator (`full_graph=False`) runs it eagerly.
     """
 
     @functools.wraps(paddle.jit.not_to_static(function))
-    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+    def wrapper(*arguments: object, **keywords: object) -> object:
         translator = paddle.base.core.set_eval_frame(None)
         try:
             return function(*arguments, **keywords)
         finally:
             paddle.base.core.set_eval_frame(translator)
 
-    # A graph's inputs take their names from here.
+    # Paddle names a graph's inputs after the parameters of this signature.
     wrapper.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
     return cast(_F, wrapper)

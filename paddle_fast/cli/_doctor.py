@@ -17,7 +17,7 @@ from . import _trial_process
 
 
 def _library() -> ModuleType:
-    """Imported late, so that the other checks can be made without Paddle."""
+    """Imports engine/_library.py late, so that the other checks can be made without Paddle."""
     paddle_fast._require_paddle()
     from ..engine import _library
 
@@ -25,7 +25,7 @@ def _library() -> ModuleType:
 
 
 def _only_to_build(check: Callable[[], str]) -> Callable[[], str]:
-    """What it checks is not missed while the cache has the op library."""
+    """Marks a check whose failure does not matter while the cache has the op library."""
 
     def lenient() -> str:
         try:
@@ -121,7 +121,7 @@ _TRIALS: dict[str, Callable[[], str]] = {
 
 
 def _report(checks: dict[str, Callable[[], str]], failed: dict[str, str]) -> None:
-    """Adds to `failed`. If that has something already, the checks are not worth making."""
+    """Prints each finding and adds failures to `failed`. Runs no check after an earlier failure."""
     obstacle = next(iter(failed), None)
     for name, check in checks.items():
         try:

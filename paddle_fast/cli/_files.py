@@ -17,7 +17,7 @@ from ..base import _replacing
 
 
 def read_lines(path: Path | None, encoding: str) -> list[str]:
-    """From the file, or standard input. A lone CR ends a line only in text that has no LF."""
+    """Reads the file, or standard input. A lone CR ends a line only in text that has no LF."""
     data = path.read_bytes() if path else sys.stdin.buffer.read()
     try:
         text = data.decode(encoding)
@@ -36,7 +36,7 @@ def read_lines(path: Path | None, encoding: str) -> list[str]:
 
 
 def _descriptor(path: Path) -> tuple[int, int] | None:
-    """The process and the number, if `path` leads to an open file as /dev/stderr does."""
+    """Returns the process and descriptor number, if `path` leads to one as /dev/stderr does."""
     for _ in range(40):  # Linux follows no more links.
         folder = os.path.realpath(path.parent)
         if found := re.fullmatch(r"/proc/(\d+)(?:/task/\d+)?/fd/(\d+)", f"{folder}/{path.name}"):
@@ -48,7 +48,7 @@ def _descriptor(path: Path) -> tuple[int, int] | None:
 
 
 def is_replaced(path: Path | None) -> bool:
-    """A pipe or a device must not be, nor a file that the shell has opened."""
+    """Says whether output replaces the file, which it cannot for a pipe, device or descriptor."""
     return bool(path and not _descriptor(path) and (path.is_file() or not path.exists()))
 
 
@@ -56,7 +56,7 @@ def _open_stream(path: Path) -> BinaryIO:
     process, number = _descriptor(path) or (None, -1)
     if process is None or process != int(os.readlink("/proc/self")):
         return path.open("ab" if path.is_file() else "wb")
-    if not os.get_inheritable(number):  # It is not the caller's, but one that a library has opened.
+    if not os.get_inheritable(number):  # A library has opened this descriptor, not the caller.
         raise OSError(errno.EBADF, os.strerror(errno.EBADF))
     os.write(number, b"")  # This fails if it is open only for reading.
     return open(number, "wb", closefd=False)
@@ -72,7 +72,7 @@ def _writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def open_output(path: Path | None) -> Iterator[BinaryIO]:
-    """The file, or standard output. A file is replaced only when the block has succeeded."""
+    """Opens the file, or standard output. A file is replaced only when the block has succeeded."""
     if path is None:
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()

@@ -1,4 +1,4 @@
-"""The lines that a job has finished, kept beside its output until that is written."""
+"""Keeps a job's finished lines beside its output, so that a killed job can resume."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ._files import is_replaced
 _HEADING = b"The progress of paddle-fast translate"
 
 
-def _open_as_it_is(path: str | Path, flags: int) -> int:
+def _open_safely(path: str | Path, flags: int) -> int:
     """Follows no link, waits for no pipe, and makes a new file private."""
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
 
@@ -37,12 +37,12 @@ class Journal:
         self._own: tuple[Path, int] | None = None
 
     def _files(self) -> Iterator[tuple[Path, BinaryIO]]:
-        """Those that really are journals of this user's, each open after its heading."""
+        """Yields this user's journals of the output, each open and positioned after its heading."""
         pattern = re.escape(self._output.name) + r"\.progress\d+"
         for path in self._output.parent.iterdir() if self.is_kept else []:
             if not re.fullmatch(pattern, path.name):
                 continue
-            with contextlib.suppress(OSError), open(path, "rb", opener=_open_as_it_is) as file:
+            with contextlib.suppress(OSError), open(path, "rb", opener=_open_safely) as file:
                 found = os.fstat(file.fileno())
                 ours = stat.S_ISREG(found.st_mode) and found.st_uid == os.geteuid()
                 if ours and file.read(len(_HEADING)) == _HEADING:
@@ -53,7 +53,7 @@ class Journal:
         while True:
             path = Path(f"{self._output}.progress{next(numbers)}")
             with contextlib.suppress(FileExistsError):
-                return path, _open_as_it_is(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+                return path, _open_safely(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
 
     def read(self) -> dict[str, Any]:
         entries: dict[str, Any] = {}
@@ -63,7 +63,7 @@ class Journal:
                     entries |= json.loads(line)
         return entries
 
-    def add(self, entries: Mapping[str, Any]) -> None:
+    def add(self, entries: Mapping[str, object]) -> None:
         if self.is_kept and entries:
             heading = b"" if self._own else _HEADING
             self._own = self._own or self._create()

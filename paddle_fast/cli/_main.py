@@ -18,8 +18,8 @@ from ..weights._packing import PRECISIONS
 from . import _doctor, _files, _flags, _terminal
 from ._terminal import say
 
-# Keywords of `load`, with their flags' placeholders and help.
-_OF_A_TRAINING_RUN = {
+# These keywords of `load` are flags too. Each has its placeholder and its help.
+_TRAINING_RUN_FLAGS = {
     "vocab_file": ("F", "the vocabulary of both languages"),
     "src_vocab": ("F", "the source's vocabulary"),
     "trg_vocab": ("F", "the target's vocabulary"),
@@ -29,7 +29,7 @@ _OF_A_TRAINING_RUN = {
     "unk_token": ("TOKEN", "default: <unk>"),
     "pad_token": ("TOKEN", "as in training; needed if the files do not show it"),
 }
-_LINES_NAMED = 10  # in a report of a problem
+_LINES_NAMED = 10  # A report of a problem names at most this many lines.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -39,7 +39,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _load(arguments: argparse.Namespace) -> paddle_fast.Model:
     threads = getattr(arguments, "threads", None)
-    files = {name: getattr(arguments, name) for name in _OF_A_TRAINING_RUN}
+    files = {name: getattr(arguments, name) for name in _TRAINING_RUN_FLAGS}
     return paddle_fast.load(
         arguments.model, arguments.precision, arguments.device, threads, **files
     )
@@ -112,7 +112,7 @@ def _add_model_arguments(parser: argparse.ArgumentParser, runs: bool = True) -> 
         add("--threads", type=_flags.positive, metavar="N", help="default: the cores, up to 16")
         add("--encoding", default="utf-8", help="of the input; default: utf-8")
     group = parser.add_argument_group("a PaddleNLP model's files and tokens")
-    for name, (metavar, meaning) in _OF_A_TRAINING_RUN.items():
+    for name, (metavar, meaning) in _TRAINING_RUN_FLAGS.items():
         group.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=meaning)
     _flags.add_options(parser, one_call=runs)
 

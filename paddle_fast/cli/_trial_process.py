@@ -13,7 +13,7 @@ from pathlib import Path
 
 # A driver may first have to compile the kernels for a GPU that is newer than they are.
 _TIMEOUT_SECONDS = 180
-_CHARACTERS = 400  # of an error. Paddle's summary comes last, after its trace.
+_CHARACTERS = 400  # Only the end of an error is shown: Paddle's summary follows its trace.
 _FINDING = "finding.txt"
 
 # With the parent's path, the child imports this package and not a source folder that it runs in.
@@ -24,7 +24,7 @@ _WHEELS = (
     "extra does; for another build, put that library's folder on LD_LIBRARY_PATH"
 )
 
-# By what Paddle or CUDA prints. Without its kernels Paddle fails in many ways, so that comes first.
+# The keys match what Paddle or CUDA prints. Missing kernels come first: they cause the others too.
 _CURES = {
     r"not compatible with Paddle installation with arch|Mismatched GPU Architecture"
     r"|compute capability in your current machine is \d+, which is not supported": (
@@ -48,7 +48,7 @@ def _failure(output: str, ending: str) -> RuntimeError:
 
 @contextlib.contextmanager
 def _exit_on_signals() -> Iterator[None]:
-    """A signal that would end the process at once raises SystemExit, so that clean-up runs."""
+    """Turns the signals that would end the process into SystemExit, so that clean-up runs."""
     fatal = [n for n in (signal.SIGHUP, signal.SIGTERM) if signal.getsignal(n) == signal.SIG_DFL]
     for number in fatal:
         signal.signal(number, lambda number, _: sys.exit(128 + number))
@@ -60,7 +60,7 @@ def _exit_on_signals() -> Iterator[None]:
 
 
 def run(trial: str, device: str) -> str:
-    """The finding of that function of _trials.py."""
+    """Runs the function of _trials.py that has this name, and returns its finding."""
     program = _PROGRAM.format(path=sys.path, module=__name__)
     with _exit_on_signals(), tempfile.TemporaryDirectory(prefix="paddle_fast") as folder:
         command, log = [sys.executable, "-c", program, trial, device, folder], Path(folder, "log")
@@ -79,7 +79,7 @@ def run(trial: str, device: str) -> str:
 
 
 def main(trial: str, device: str, folder: str) -> None:
-    """The child's side."""
+    """Runs in the child process."""
     import paddle
 
     from . import _trials

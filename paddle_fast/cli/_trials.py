@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import paddle
+from numpy.typing import ArrayLike
 from paddle import inference, nn
 from safetensors.numpy import save_file
 
@@ -34,28 +35,30 @@ class Size:
     length: int  # of the longest source, and of each output
 
 
-# Five rows of four beams are more than the 16 rows above which cuBLAS does the products.
+# A batch of five at four beams has over 16 tokens in a step, so cuBLAS does the products.
 TINY = Size(width=32, heads=2, layers=1, vocabulary=96, batch=5, length=6)
 SMALL = Size(width=512, heads=8, layers=6, vocabulary=32128, batch=32, length=32)  # as t5-small
 
-# In tokens a second: a device that makes TINY's batch within 10 ms goes on to SMALL.
+# A device that reaches this many tokens a second, which is TINY's batch in 10 ms, goes on to SMALL.
 _FAST = TINY.batch * TINY.length / 0.010
 _TIMING_SECONDS = 0.4  # for each speed
 
-# For a value of about 1. With every weight of SMALL moved by as much as float16 rounds, the worst
-# row's log-probability used a quarter of it.
+# This is the tolerance for a value of about 1. With every weight of SMALL moved by as much as
+# float16 rounds, the worst row's log-probability used a quarter of it.
 _TOLERANCE = 0.02
 
-# In log-probability a token: how far a beam search's worst row, and the mean of the others, may lie
-# below the CPU's. A near tie can cost a row its best beam, but helps as often as it harms. Greedy
-# search loses 0.1 to 0.2 on average, and arbitrary tokens about 1 at TINY and 5 at SMALL.
+# A beam search's worst row, and the mean of the others, may lie this far per token below the CPU's
+# score. A near tie can cost a row its best beam, but helps as often as it harms. Greedy search
+# loses 0.1 to 0.2 on average, and arbitrary tokens about 1 at TINY and 5 at SMALL.
 _WORST_DEFICIT, _MEAN_DEFICIT = 0.4, 0.04
 
 Speeds = dict[str, float]
 Answer = tuple[list[list[int]], list[float]]  # Each row's best ids, and their log-probability.
 
 
-def _require_close(what: str, found: Any, expected: Any, tolerance: float = _TOLERANCE) -> None:
+def _require_close(
+    what: str, found: ArrayLike, expected: ArrayLike, tolerance: float = _TOLERANCE
+) -> None:
     if not (error := np.abs(np.subtract(found, expected)).max()) <= tolerance:  # NaN too
         raise RuntimeError(
             f"{what} differ from the CPU's by {error:.3g}; rounding explains {tolerance:.2g}"
@@ -63,7 +66,7 @@ def _require_close(what: str, found: Any, expected: Any, tolerance: float = _TOL
 
 
 def _speed(call: Callable[[], object], tokens: int) -> float:
-    """`call` has run before, and waits for its result."""
+    """Returns tokens a second. `call` must have run before, and must wait for its result."""
     started, calls = time.perf_counter(), 0
     while (seconds := time.perf_counter() - started) < _TIMING_SECONDS:
         call()
@@ -72,13 +75,13 @@ def _speed(call: Callable[[], object], tokens: int) -> float:
 
 
 def _random(shape: tuple[int, ...], spread: float, draw: np.random.Generator) -> np.ndarray:
-    """A vector is a gain or a bias, which lies about 1."""
+    """Draws a matrix about 0, or a vector, which is a gain or a bias, about 1."""
     values = draw.standard_normal(shape, np.float32)
     return 1 + values / 8 if len(shape) == 1 else values * np.float32(spread)
 
 
 def _write_model(size: Size, folder: Path) -> None:
-    """A T5 with float16 weights, which every device holds without loss."""
+    """Writes a T5 with float16 weights, which every device holds without loss."""
     head = size.width // size.heads
     settings = {"model_type": "t5", "tie_word_embeddings": False, "pad_token_id": 0}
     settings |= {"d_model": size.width, "d_ff": 4 * size.width, "d_kv": head}
@@ -118,39 +121,39 @@ class _Task:
         return [row[0] for row in found.sequences], [row[0] for row in found.scores]
 
     def score(self, ids: list[list[int]]) -> np.ndarray:
-        """The CPU's log-probability of each token."""
+        """Returns the CPU's log-probability of each token."""
         return np.array(self.on_cpu.score(self.ids[: len(ids)], ids, self.mask[: len(ids)]))
 
     def check(self, beams: int, rows: int, answer: Answer) -> None:
-        """A near tie may fall either way, so the CPU scores the ids that the device chose."""
+        """Checks an answer by scoring its ids on the CPU, since a near tie may fall either way."""
         (ids, scores), length = answer, self.size.length
         if (lengths := [*map(len, ids)]) != [length] * rows:
             raise RuntimeError(
                 f"at beam {beams}, {rows} output(s) of {length} tokens are due, but the lengths "
                 f"are {lengths}"
             )
-        due, tolerance = self.score(ids), _TOLERANCE * math.sqrt(length)
-        _require_close(f"the log-probabilities at beam {beams}", scores, due.sum(1), tolerance)
+        rescored, tolerance = self.score(ids), _TOLERANCE * math.sqrt(length)
+        _require_close(f"the log-probabilities at beam {beams}", scores, rescored.sum(1), tolerance)
         if beams == 1:
-            self._check_tokens(ids, due)
+            self._check_tokens(ids, rescored)
         else:
-            self._check_deficits(beams, due.sum(1))
+            self._check_deficits(beams, rescored.sum(1))
 
-    def _check_tokens(self, ids: list[list[int]], due: np.ndarray) -> None:
-        """The CPU searches on from each place where it would choose another token."""
+    def _check_tokens(self, ids: list[list[int]], rescored: np.ndarray) -> None:
+        """Checks that wherever the CPU would choose another token, the two are nearly tied."""
         rows = len(ids)
         best = self.generate(self.on_cpu, 1, rows)[0]
         while (differs := np.not_equal(best, ids)).any():
             first = differs & (differs.cumsum(1) == 1)
-            found, expected = due[first], self.score(best)[first]
+            found, expected = rescored[first], self.score(best)[first]
             _require_close("the log-probabilities of greedy choices", found, expected)
             ends = np.where(differs.any(1), differs.argmax(1) + 1, self.size.length)
             prefixes = [row[:end] for row, end in zip(ids, ends, strict=True)]
             best = self.generate(self.on_cpu, 1, rows, prefix_ids=prefixes)[0]
 
-    def _check_deficits(self, beams: int, due: np.ndarray) -> None:
-        best = self.generate(self.on_cpu, beams, len(due))[1]
-        *others, worst = np.sort(best - due) / self.size.length
+    def _check_deficits(self, beams: int, rescored: np.ndarray) -> None:
+        best = self.generate(self.on_cpu, beams, len(rescored))[1]
+        *others, worst = np.sort(best - rescored) / self.size.length
         if worst > _WORST_DEFICIT or sum(others) > _MEAN_DEFICIT * len(others):
             raise RuntimeError(
                 f"at beam {beams}, the outputs' log-probabilities are below the CPU's by up to "
@@ -168,7 +171,7 @@ class _Task:
 
 
 def _timed(trial: Callable[[str, Size, Path], Speeds]) -> Callable[[str, Path], str]:
-    """Runs it at each size that suits the device. Its first speed must be that of a batch."""
+    """Runs a trial at each size that suits the device. Its first speed must be that of a batch."""
 
     def run(device: str, folder: Path) -> str:
         for size in (TINY, SMALL):
@@ -183,7 +186,7 @@ def _timed(trial: Callable[[str, Size, Path], Speeds]) -> Callable[[str, Path], 
 
 
 def first_ops(device: str, folder: Path) -> str:
-    """On a GPU, Paddle's product needs cuBLAS and its softmax cuDNN."""
+    """Runs a product and a softmax, which need cuBLAS and cuDNN on a GPU, and then a model."""
     values = _random((8, 8), 0.5, np.random.default_rng(0))
     tensor, weights = paddle.to_tensor(values), np.exp(values @ values)
     found = nn.functional.softmax(paddle.matmul(tensor, tensor)).numpy()
@@ -205,8 +208,10 @@ def generation(device: str, size: Size, folder: Path) -> Speeds:
     return speeds
 
 
-def _decode(decoder: nn.Layer, arrays: list[np.ndarray], place: Any = None) -> np.ndarray:
-    """One step for each position of the target. The inputs are at `place`."""
+def _decode(
+    decoder: nn.Layer, arrays: list[np.ndarray], place: paddle.base.libpaddle.Place | None = None
+) -> np.ndarray:
+    """Runs one step for each position of the target, with the inputs at `place`."""
     memory, mask, *steps = (paddle.to_tensor(array, place=place) for array in arrays)
     cache, outputs = decoder.gen_cache(memory), []
     for step in steps:

@@ -1,4 +1,4 @@
-"""A connection from each rank to the first, on which ranks wait for each other.
+"""A barrier that notices a lost rank, over a TCP connection from each rank to rank 0.
 
 Gloo waits only 30 s for a peer, and a launcher watches only the ranks of its own machine. Here a
 rank is waited for as long as it lives, however busy it is: its kernel closes the connection when
@@ -19,13 +19,16 @@ import time
 import weakref
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-# The seconds after which a machine that answers nothing counts as gone: as many as gloo gives it.
-_SILENCE = 30
+if TYPE_CHECKING:
+    from paddle.base.libpaddle import Store
+
+# A machine that answers nothing for this many seconds counts as gone, as it does for gloo.
+_TIMEOUT = 30
 _PROBE_EVERY = 5
-# A rank that has not connected yet may be busy or gone, and only a limit tells which.
-_FIRST_WAIT = 3600
+# A rank that has not connected yet may be busy or gone, and only a time limit tells which.
+_CONNECT_TIMEOUT = 3600
 _ADDRESS, _POSTED = "paddle_fast/barrier/address", "paddle_fast/barrier/posted"
 _LOOPBACK = "127.0.0.1"
 _SIOCGIFADDR = 0x8915
@@ -34,7 +37,10 @@ _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def _close_copies() -> None:
-    """A forked child's would hide its rank's end. A shutdown would hang up for the rank too."""
+    """Closes a forked child's copies of the sockets, which would hide the end of its parent.
+
+    A shutdown, unlike a close, would end the parent's connections too.
+    """
     for copy in _sockets:
         copy.close()
 
@@ -43,7 +49,7 @@ os.register_at_fork(after_in_child=_close_copies)
 
 
 def _interface_address(name: str) -> str:
-    """Its first IPv4 address, or else its IPv6 address of the widest scope."""
+    """Returns the interface's first IPv4 address, or else its IPv6 address of the widest scope."""
     with socket.socket() as probe, contextlib.suppress(OSError):
         answer = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
         return socket.inet_ntoa(answer[20:24])
@@ -56,162 +62,163 @@ def _interface_address(name: str) -> str:
 
 
 def _listen(host: str) -> socket.socket:
-    """On the first of its addresses that this machine has, or else on the loopback."""
+    """Listens on the first of the host's addresses that this machine has, or on the loopback."""
     for family, *_, address in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM):
         with contextlib.suppress(OSError):
             return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
     return socket.create_server((_LOOPBACK, 0), backlog=socket.SOMAXCONN)
 
 
-def _open_door(world: int) -> tuple[socket.socket, str]:
+def _open_listener(world: int) -> tuple[socket.socket, str]:
     """Listens where gloo does, which the job must reach anyway. Also returns the host to call."""
     if os.environ.get("PADDLE_LOCAL_SIZE") == str(world):
         return _listen(_LOOPBACK), _LOOPBACK
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "")
     is_named = len(interface) > 1  # Paddle ignores a shorter name.
-    door = _listen(_interface_address(interface) if is_named else socket.gethostname())
-    host, _ = socket.getnameinfo(door.getsockname(), socket.NI_NUMERICHOST)
+    listener = _listen(_interface_address(interface) if is_named else socket.gethostname())
+    host, _ = socket.getnameinfo(listener.getsockname(), socket.NI_NUMERICHOST)
     endpoints = os.environ.get("PADDLE_TRAINER_ENDPOINTS", "").split(",")
     first, *others = (endpoint.rpartition(":")[0] for endpoint in endpoints)
     if ipaddress.ip_address(host).is_loopback and not is_named and set(others) - {first}:
-        door.close()  # Gloo can work even so, as it may call the other machines from here.
+        # The other machines cannot reach this address. Gloo can still work, by calling them.
+        listener.close()
         return _listen("0.0.0.0"), first
-    return door, host
+    return listener, host
 
 
 def _greeting(token: str, rank: int) -> bytes:
     return f"{token}{rank:8}".encode()
 
 
-def _callers(door: socket.socket, size: int) -> Generator[tuple[socket.socket, bytes], None, None]:
-    """Each with its first `size` bytes, until the time is up. A slow one holds up no other."""
-    deadline, poll = time.monotonic() + _FIRST_WAIT, select.poll()
-    heard: dict[int, tuple[socket.socket, bytes]] = {}
-    door.setblocking(False)
-    poll.register(door, select.POLLIN)
+def _incoming(listener: socket.socket, size: int) -> Generator[tuple[socket.socket, bytes]]:
+    """Yields each new connection with its first `size` bytes. A slow one delays no other."""
+    deadline, poll = time.monotonic() + _CONNECT_TIMEOUT, select.poll()
+    received: dict[int, tuple[socket.socket, bytes]] = {}
+    listener.setblocking(False)
+    poll.register(listener, select.POLLIN)
     try:
         while (left := deadline - time.monotonic()) > 0:
             for number, _ in poll.poll(1000 * left):
-                if number == door.fileno():
+                if number == listener.fileno():
                     with contextlib.suppress(BlockingIOError, ConnectionError):
-                        _sockets.add(link := door.accept()[0])
-                        heard[link.fileno()] = link, b""
-                        poll.register(link, select.POLLIN)
+                        _sockets.add(connection := listener.accept()[0])
+                        received[connection.fileno()] = connection, b""
+                        poll.register(connection, select.POLLIN)
                     continue
-                (link, said), more = heard[number], b""
+                (connection, data), more = received[number], b""
                 with contextlib.suppress(OSError):
-                    more = link.recv(size - len(said))
-                heard[number] = link, said + more
-                if not more or len(said + more) == size:
-                    poll.unregister(link)
-                    yield heard.pop(number)
+                    more = connection.recv(size - len(data))
+                received[number] = connection, data + more
+                if not more or len(data + more) == size:
+                    poll.unregister(connection)
+                    yield received.pop(number)
     finally:
-        for link, _ in heard.values():
-            link.close()
+        for connection, _ in received.values():
+            connection.close()
 
 
-def _accept(store: Any, world: int) -> dict[int, socket.socket]:
+def _accept(store: Store, world: int) -> dict[int, socket.socket]:
     token = secrets.token_hex(16)
-    awaited, links = {_greeting(token, rank): rank for rank in range(1, world)}, {}
-    door, host = _open_door(world)
-    _sockets.add(door)
-    port = door.getsockname()[1]
-    with door, contextlib.closing(_callers(door, len(_greeting(token, 0)))) as callers:
+    awaited, connections = {_greeting(token, rank): rank for rank in range(1, world)}, {}
+    listener, host = _open_listener(world)
+    _sockets.add(listener)
+    port = listener.getsockname()[1]
+    with listener, contextlib.closing(_incoming(listener, len(_greeting(token, 0)))) as incoming:
         store.set(_ADDRESS, json.dumps([host, port, token]))
         store.add(_POSTED, 1)
-        for link, said in callers:
-            if rank := awaited.pop(said, None):
-                links[rank] = link
+        for connection, data in incoming:
+            if rank := awaited.pop(data, None):
+                connections[rank] = connection
             else:
-                link.close()  # Something else has found the port.
+                connection.close()  # Something else has found the port.
             if not awaited:
-                return links
+                return connections
     late = min(awaited.values())
-    raise TimeoutError(f"rank {late} has not come in {_FIRST_WAIT} s to {host}:{port}")
+    raise TimeoutError(f"rank {late} has not come in {_CONNECT_TIMEOUT} s to {host}:{port}")
 
 
-def _connect(store: Any, rank: int) -> socket.socket:
+def _connect(store: Store, rank: int) -> socket.socket:
     started = time.monotonic()
     while not store.add(_POSTED, 0):  # Unlike a waiting `get`, this lets Ctrl-C through.
-        if (waited := time.monotonic() - started) > _FIRST_WAIT:
-            raise TimeoutError(f"rank 0 has not come in {_FIRST_WAIT} s")
+        if (waited := time.monotonic() - started) > _CONNECT_TIMEOUT:
+            raise TimeoutError(f"rank 0 has not come in {_CONNECT_TIMEOUT} s")
         time.sleep(min(waited / 10, 0.05))
     host, port, token = json.loads(store.get(_ADDRESS))
     try:
-        _sockets.add(link := socket.create_connection((host, port), _SILENCE))
-        link.sendall(_greeting(token, rank))
+        _sockets.add(connection := socket.create_connection((host, port), _TIMEOUT))
+        connection.sendall(_greeting(token, rank))
     except OSError as error:
         raise ConnectionError(f"cannot connect to rank 0 at {host}:{port}: {error}") from error
-    return link
+    return connection
 
 
-def _keep_alive(link: socket.socket) -> None:
-    link.settimeout(None)
-    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_EVERY)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_EVERY)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _SILENCE)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+def _keep_alive(connection: socket.socket) -> None:
+    connection.settimeout(None)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_EVERY)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_EVERY)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _TIMEOUT)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
 class MonitoredBarrier:
-    """Every rank makes one. The first listens until all have connected."""
+    """Every rank makes one. Rank 0 listens until all the others have connected."""
 
-    def __init__(self, store: Any, rank: int, world: int) -> None:
-        self._links = {0: _connect(store, rank)} if rank else _accept(store, world)
-        for link in self._links.values():
-            _keep_alive(link)
+    def __init__(self, store: Store, rank: int, world: int) -> None:
+        self._peers = {0: _connect(store, rank)} if rank else _accept(store, world)
+        for connection in self._peers.values():
+            _keep_alive(connection)
         self._is_first = rank == 0
 
     def _watch(self, event: int, milliseconds: int | None) -> list[int]:
-        """The ranks whose connections have the event, or have failed."""
+        """Returns the ranks whose connections have the poll event, or have failed."""
         poll = select.poll()
-        for link in self._links.values():
-            poll.register(link, event)
+        for connection in self._peers.values():
+            poll.register(connection, event)
         ready = dict(poll.poll(milliseconds))
-        return [rank for rank, link in self._links.items() if link.fileno() in ready]
+        return [rank for rank, connection in self._peers.items() if connection.fileno() in ready]
 
-    def _lose(self, rank: int) -> ConnectionError:
-        """Hangs up on all, so that the ranks that are connected only to this one learn it too."""
-        for link in self._links.values():
+    def _abort(self, rank: int) -> ConnectionError:
+        """Shuts every connection down, so that the other ranks learn of the lost one too."""
+        for connection in self._peers.values():
             with contextlib.suppress(OSError):
-                link.shutdown(socket.SHUT_RDWR)
+                connection.shutdown(socket.SHUT_RDWR)
         return ConnectionError(
-            f"rank {rank} has left the job, or its machine has not answered for {_SILENCE} s"
+            f"rank {rank} has left the job, or its machine has not answered for {_TIMEOUT} s"
         )
 
     @contextlib.contextmanager
-    def _link_to(self, rank: int) -> Iterator[socket.socket]:
+    def _connection_to(self, rank: int) -> Iterator[socket.socket]:
         try:
-            yield self._links[rank]
+            yield self._peers[rank]
         except OSError:
-            raise self._lose(rank) from None
+            raise self._abort(rank) from None
 
-    def _tell_all(self) -> None:
-        for rank in self._links:
-            with self._link_to(rank) as link:
-                link.sendall(b".", socket.MSG_NOSIGNAL)
+    def _send_all(self) -> None:
+        for rank in self._peers:
+            with self._connection_to(rank) as connection:
+                connection.sendall(b".", socket.MSG_NOSIGNAL)
 
-    def _hear_all(self) -> None:
-        """Listens to all at once, so that a slow rank does not hide a lost one."""
-        awaited = set(self._links)
+    def _receive_all(self) -> None:
+        """Waits on all connections at once, so that a slow rank does not hide a lost one."""
+        awaited = set(self._peers)
         while awaited:
             for rank in self._watch(select.POLLIN, None):
-                with self._link_to(rank) as link:
-                    if not link.recv(1):
+                with self._connection_to(rank) as connection:
+                    if not connection.recv(1):
                         raise ConnectionResetError
                 awaited.discard(rank)
 
     def wait(self) -> None:
         """Returns when all ranks have called it. Raises ConnectionError if one never will."""
         if self._is_first:
-            self._hear_all()
-            self._tell_all()
+            self._receive_all()
+            self._send_all()
         else:
-            self._tell_all()
-            self._hear_all()
+            self._send_all()
+            self._receive_all()
 
     def check(self) -> None:
         """Raises ConnectionError if a rank is known to have gone. It does not wait."""
         for rank in self._watch(select.POLLRDHUP, 0):
-            raise self._lose(rank)
+            raise self._abort(rank)

@@ -10,29 +10,30 @@ import json
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
+from paddle import Tensor
+from paddle.distributed.communication.group import Group
 
-from ..base._devices import download, is_cpu
+from ..base._devices import Place, download, is_cpu
 from . import _core, _prefix_store
 from ._barrier import MonitoredBarrier
 from ._records import read_records
 
-# The launcher shows the log of the first rank that it finds ended. One that has only lost a peer
-# waits this long, in seconds, so that it is the peer's.
+# The launcher shows the log of the first rank that it finds ended. A rank that has only lost a peer
+# waits this many seconds before it raises, so that the log shown is that of the peer.
 _GRACE = 5
 
-_groups: dict[tuple[range, str], Any] = {}  # by members and back end
+_groups: dict[tuple[range, str], Group] = {}  # by members and back end
 
-# Two threads' collectives would interleave.
-_turn = threading.RLock()
+# Only one thread may run collectives at a time, since two threads' would interleave.
+_lock = threading.RLock()
 
 
-def _group(members: range, backend: str) -> Any:
-    """Every rank must make every group, in the same order."""
+def _group(members: range, backend: str) -> Group:
+    """Makes a group on its first use. Every rank must make every group, in the same order."""
     if (members, backend) not in _groups:
         prefix = f"paddle_fast/groups/{len(_groups)}"
         with _prefix_store.under(prefix) if backend == "gloo" else contextlib.nullcontext():
@@ -62,18 +63,18 @@ def _barrier() -> MonitoredBarrier:
 
 def connect_barrier() -> None:
     """Once this is done, an exchange or `require_all_ranks` raises if a rank has gone."""
-    with _turn, _explaining_a_lost_peer():
+    with _lock, _explaining_a_lost_peer():
         _barrier()
 
 
 def require_all_ranks() -> None:
-    """Raises if a rank has gone. For long work between two exchanges."""
-    with _turn, _explaining_a_lost_peer():
+    """Raises if a rank has gone. Long work between two exchanges should call this."""
+    with _lock, _explaining_a_lost_peer():
         _barrier().check()
 
 
 def _gather_equal(own: np.ndarray) -> np.ndarray:
-    """On the CPU, whatever the model's device."""
+    """Gathers an array of the same size from every rank, on the CPU whatever the model's device."""
     every = np.empty((dist.get_world_size(), own.size), own.dtype)
     gathered, sent = [
         paddle.base.core.eager.Tensor(value=a.ravel(), place=paddle.CPUPlace(), zero_copy=True)
@@ -86,15 +87,15 @@ def _gather_equal(own: np.ndarray) -> np.ndarray:
 
 
 def gather(own: np.ndarray) -> list[np.ndarray]:
-    """Every rank's array, flat. Their sizes may differ."""
-    with _turn:
+    """Returns every rank's array, flattened. Their sizes may differ."""
+    with _lock:
         sizes = _gather_equal(np.array([own.size], np.int64))[:, 0]
         every = _gather_equal(np.resize(own, max(sizes.max(), 1)))
     return [values[:size] for values, size in zip(every, sizes, strict=True)]
 
 
-def join_attentions(own: Any, description: str) -> Any:
-    """[layers, B, K, heads, T, S], from each rank's layers and heads."""
+def join_attentions(own: Tensor, description: str) -> Tensor:
+    """Joins each rank's layers and heads into the cross attentions [layers, B, K, heads, T, S]."""
     *_, decoder = (fields for kind, fields in read_records(description) if kind == "stack")
     tensor, layers = int(decoder["tensor_ranks"]), gather(np.array(own.shape[:1]))
     shares = zip(gather(download(own)), layers, strict=True)
@@ -103,7 +104,7 @@ def join_attentions(own: Any, description: str) -> Any:
     return paddle.to_tensor(np.concatenate(stages), place=own.place)
 
 
-def _summary(value: Any) -> str:
+def _summary(value: object) -> str:
     if isinstance(value, paddle.Tensor):
         return f"{list(value.shape)} with the checksum {_checksum(download(value).tobytes()):x}"
     text = repr(value)
@@ -116,10 +117,10 @@ def _checksum(data: bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:7], "little")
 
 
-def agree(facts: Mapping[str, Any], proposal: int = 0) -> int:
+def agree(facts: Mapping[str, object], proposal: int = 0) -> int:
     """Raises on every rank unless all have the same facts. Returns the first rank's `proposal`."""
     text = json.dumps({k: _summary(v) for k, v in facts.items() if v is not None}, sort_keys=True)
-    with _turn:
+    with _lock:
         every = _gather_equal(np.array([_checksum(text.encode()), proposal], np.int64))
         (odd,) = np.nonzero(every[:, 0] != every[0, 0])
         if not odd.size:
@@ -134,14 +135,14 @@ def agree(facts: Mapping[str, Any], proposal: int = 0) -> int:
 
 
 class _Exchange:
-    """pf_collectives of paddle_fast.h, for one call. Each method's result is a tensor."""
+    """Implements paddle_fast.h's pf_collectives for one op call. Each method returns its result."""
 
-    def __init__(self, place: Any) -> None:
+    def __init__(self, place: paddle.base.libpaddle.Place) -> None:
         self._place, self._on_gpu = place, place.is_gpu_place()
-        self._tensors: dict[tuple[int, bool], Any] = {}
+        self._tensors: dict[tuple[int, bool], Tensor] = {}
         self.failure: BaseException | None = None
 
-    def _tensor(self, count: int, gathered: bool) -> Any:
+    def _tensor(self, count: int, gathered: bool) -> Tensor:
         if (count, gathered) not in self._tensors:
             if len(self._tensors) > 8:  # Sizes change as rows finish.
                 self._tensors.clear()
@@ -150,71 +151,73 @@ class _Exchange:
             )
         return self._tensors[count, gathered]
 
-    def _run(self, collective: Callable[..., Any], members: range, *arguments: Any) -> Any:
+    def _run(
+        self, collective: Callable[..., object], members: range, result: Tensor, *more: object
+    ) -> Tensor:
         group = _groups[members, "nccl" if self._on_gpu else "gloo"]
         with _explaining_a_lost_peer():
-            collective(*arguments, group=group, use_calc_stream=self._on_gpu)
-        return arguments[0]
+            collective(result, *more, group=group, use_calc_stream=self._on_gpu)
+        return result
 
-    def buffer(self, count: int) -> Any:
+    def buffer(self, count: int) -> Tensor:
         self._count, self._buffer = count, self._tensor(count, False)
         return self._buffer
 
-    def sum(self, members: range) -> Any:
+    def sum(self, members: range) -> Tensor:
         return self._run(dist.stream.all_reduce, members, self._buffer)
 
-    def gather(self, members: range) -> Any:
+    def gather(self, members: range) -> Tensor:
         every = self._tensor(self._count * len(members), True)
         return self._run(dist.stream.all_gather, members, every, self._buffer)
 
-    def broadcast(self, members: range) -> Any:
+    def broadcast(self, members: range) -> Tensor:
         return self._run(dist.stream.broadcast, members, self._buffer, members[-1])
 
-    def send(self, members: range) -> Any:
-        """Gloo matches a send by each side's count of its group's calls, so a pair has its own."""
+    def send(self, members: range) -> Tensor:
+        """Uses a group of two, since gloo matches a send by each side's count of group calls."""
         pair = members[members.index(dist.get_rank()) :][:2]
         return self._run(dist.stream.send, pair, self._buffer, pair[1])
 
-    def receive(self, members: range) -> Any:
+    def receive(self, members: range) -> Tensor:
         pair = members[members.index(dist.get_rank()) - 1 :][:2]
         return self._run(dist.stream.recv, pair, self._buffer, pair[0])
 
 
-_current: _Exchange  # of the thread whose turn it is
+_current: _Exchange  # It belongs to the thread that holds `_lock`.
 
 
-def _answer(name: str, argument: Any) -> int | None:
+def _callback(name: str, argument: int | range) -> int | None:
     try:
         return getattr(_current, name)(argument).data_ptr()
-    except BaseException as error:  # Ctrl-C too: nothing can be raised through the core.
+    except BaseException as error:  # Nothing can be raised through the core, not even Ctrl-C.
         _current.failure = error
         return None
 
 
 @functools.cache
 def _installed_table() -> _core.Collectives:
-    table = _core.Collectives(_answer)
+    table = _core.Collectives(_callback)
     # Several copies of the core may be loaded. Its bare name finds the one that the ops found.
     table.install(ctypes.CDLL(_core.LIBRARY.name))
     return table
 
 
-def connect(groups: Iterable[range], place: Any) -> None:
+def connect(groups: Iterable[range], place: Place) -> None:
     """Makes the groups that a model's calls will name."""
     for members in groups:
         _group(members, "gloo" if is_cpu(place) else "nccl")
 
 
 @contextlib.contextmanager
-def together(facts: Mapping[str, Any], weight: Any) -> Iterator[None]:
-    """Around an op of a split model, whose arguments are the `facts`."""
+def together(facts: Mapping[str, object], weight: Tensor) -> Iterator[None]:
+    """Wraps an op call of a split model, after checking that all ranks pass the same `facts`."""
     global _current
     if not paddle.in_dynamic_mode():
         raise ValueError(
             "a model that is split across ranks runs only in eager mode; to export it or make a "
             "static graph, load it in one process"
         )
-    with _turn:
+    with _lock:
         _installed_table()
         agree(facts)
         _current = _Exchange(weight.place)

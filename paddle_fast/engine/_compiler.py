@@ -8,7 +8,7 @@ import shutil
 
 
 def find_compiler() -> list[str]:
-    """The command, which may have several words, such as `ccache g++`."""
+    """Returns the compiler's command, which may have several words, such as `ccache g++`."""
     command = shlex.split(os.environ.get("CXX", "")) or ["g++"]
     if shutil.which(command[0]) is None:
         raise RuntimeError(

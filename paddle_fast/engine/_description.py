@@ -15,13 +15,13 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Matrix:
-    """Stored matrices side by side: `outputs` has one width for each name."""
+    """Names stored matrices that are joined side by side. `outputs` has one width for each name."""
 
     names: tuple[str, ...]
     inputs: int
     outputs: tuple[int, ...]
     transposed: bool  # stored as [out, in]
-    aligned: bool = False  # Each starts a new panel, as experts do.
+    aligned: bool = False  # Each matrix starts a new panel, as the experts' must.
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -30,7 +30,7 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Array:
-    """A float32 array: `make` of the stored ones, which by default are put end to end."""
+    """A float32 array that `make` computes from the stored ones. By default it joins them."""
 
     names: tuple[str, ...]
     shapes: tuple[tuple[int, ...], ...]
@@ -59,6 +59,12 @@ class Linear:
         return {key: self.weight, f"{key}.bias": self.bias}
 
 
+def linear(name: str, inputs: int, outputs: int, bias: bool, transposed: bool) -> Linear:
+    """Describes a layer that is stored as `name`.weight and, if it has a `bias`, `name`.bias."""
+    weight = matrix(f"{name}.weight", inputs, outputs, transposed)
+    return Linear(weight, vector(f"{name}.bias", outputs) if bias else None)
+
+
 @dataclass(frozen=True)
 class Norm:
     kind: str  # layer or rms
@@ -73,7 +79,7 @@ class Norm:
 
 @dataclass(frozen=True)
 class Adapter:
-    """y + g(norm(y)) if `position` is pre, y + norm(g(y)) if post; g(y) = down(silu(up(y)))."""
+    """Computes y + g(norm(y)) if `position` is pre, else y + norm(g(y)); g = down(silu(up))."""
 
     up: Linear
     down: Linear
@@ -140,7 +146,7 @@ def feed_forward(
     gate: Linear | None = None,
     **parts: Norm | Adapter | None,
 ) -> Record:
-    """down(activation(up(x)) * gate(x)). `parts` are the sublayer's norms and adapter."""
+    """Computes down(activation(up(x)) * gate(x)). `parts` are the sublayer's norms and adapter."""
     fields = {"inner": down.weight.inputs, "activation": activation}
     return "feed_forward", {**fields, "up": up, "down": down, "gate": gate, **parts}
 
@@ -154,7 +160,7 @@ def experts(
     capacity: int | None = None,
     **norms: Norm | None,
 ) -> Record:
-    """The `chosen` likeliest experts' down(activation(up(x))), each times its probability."""
+    """Sums down(activation(up(x))) of the `chosen` likeliest experts, weighted by probability."""
     sizes = {"count": len(ups), "chosen": chosen, "inner": downs[0].weight.inputs}
     up, down = (_side_by_side(linears, aligned=True) for linears in (ups, downs))
     linears = {"router": router, "up": up, "down": down}
@@ -177,7 +183,7 @@ def _with_joined_qkv(fields: Fields) -> Fields:
 def serialise(
     records: Iterable[Record], join_qkv: bool = True, byte_inputs: bool = False
 ) -> tuple[str, list[Weight]]:
-    """The description's text, and the weights that it numbers. A shared weight is listed once."""
+    """Returns the description's text and the weights that it numbers, each listed once."""
     numbers: dict[Weight, int] = {}
     lines = [record("model", {"version": FORMAT_VERSION, "byte_inputs": byte_inputs or None})]
     for kind, given in records:

@@ -22,13 +22,13 @@ from ._compiler import find_compiler
 
 OP_LIBRARY = "paddle_fast_ops.so"
 
-# Beside the op library. Its lines are the Paddle that it was built for, `_INTERFACE`, and the
-# digests of the op library and the core.
+# This file lies beside the op library. Its lines are the Paddle that the library was built for,
+# `_INTERFACE`, and the digests of the library and the core.
 STAMP = "paddle_fast_ops.paddle"
 
 FILES = (OP_LIBRARY, _core.LIBRARY.name, STAMP)
 
-# Goes up whenever this package comes to need something that an earlier op library lacks.
+# Raise this number whenever the package comes to need something that older op libraries lack.
 _INTERFACE = "interface 3"
 
 _SHIP_A_LIBRARY = (
@@ -80,7 +80,7 @@ def _compile(folder: Path) -> None:
 
 
 def _files(library: Path) -> list[Path]:
-    """In the order of `FILES`. The op library itself may have been renamed."""
+    """Returns the paths of `FILES` beside an op library, which itself may have been renamed."""
     return [library, *map(library.with_name, FILES[1:])]
 
 
@@ -89,7 +89,7 @@ def _stamp(library: Path) -> list[str]:
 
 
 def _why_unusable(library: Path) -> str | None:
-    """The system's loader checks next to nothing, and a cut file would end the process."""
+    """Checks a library before it is loaded, since loading a truncated one ends the process."""
     if os.path.isdir(library.parent) and not os.access(library.parent, os.X_OK):
         return "is in a folder that is closed to this user"
     if not os.path.isfile(library):
@@ -110,7 +110,7 @@ def _why_unusable(library: Path) -> str | None:
     return None
 
 
-def _fill(entry: Path) -> None:
+def _build_into(entry: Path) -> None:
     # A killed build's compiler may still be writing, so its folder is never reused.
     for stale in entry.glob("work*"):
         shutil.rmtree(stale, ignore_errors=True)
@@ -123,8 +123,8 @@ def _fill(entry: Path) -> None:
     shutil.rmtree(work)
 
 
-def _cached() -> Path:
-    """Where the op library for this Paddle and these sources belongs."""
+def _cache_path() -> Path:
+    """Returns the cache's path for the op library of this Paddle and these sources."""
     if not all(path.exists() for path in [*_SOURCES, _SETUP]):
         _require_interpreter()  # Freezing tools leave sources out.
     digests = map(_digests.of_file, [*_SOURCES, _SETUP, _core.library_path()])
@@ -133,12 +133,12 @@ def _cached() -> Path:
 
 
 def is_built() -> bool:
-    return _why_unusable(_cached()) is None
+    return _why_unusable(_cache_path()) is None
 
 
 def build() -> Path:
-    """The cache's op library, compiled unless it is there and whole."""
-    library = _cached()
+    """Returns the cache's op library, and first compiles it if it is missing or damaged."""
+    library = _cache_path()
     entry = library.parent
     if reason := _why_unusable(library):
         _require_interpreter()
@@ -147,7 +147,7 @@ def build() -> Path:
             _library_cache.require_private(entry)
             with FileLock(entry / "lock", mode=0o644):
                 if _why_unusable(library):
-                    _fill(entry)
+                    _build_into(entry)
         except OSError as error:
             raise RuntimeError(
                 f"the op library {library} {reason}, and cannot be built there ({error}); "
@@ -167,7 +167,7 @@ def write_library(staged: Path) -> None:
 
 
 def copy_library(folder: Path) -> Path:
-    """Puts the op library into `folder`, in the place of an earlier copy."""
+    """Puts the op library into `folder`, replacing an earlier copy."""
     folder.mkdir(parents=True, exist_ok=True)
     _replacing.remove_abandoned(folder)
     with _replacing.staging(folder) as staged:
@@ -177,7 +177,7 @@ def copy_library(folder: Path) -> Path:
 
 
 def load_ops(library: str | os.PathLike[str] | None = None) -> None:
-    """Makes the ops known to Paddle. A process holds one op library: the first.
+    """Makes the ops known to Paddle. A process keeps the first op library that it loads.
 
     `library` is the result of `paddle-fast build --output`, or its folder. It is native code, so
     name only one that you trust. By default it is the cache's, which is compiled if need be.
@@ -202,7 +202,7 @@ def load_ops(library: str | os.PathLike[str] | None = None) -> None:
 
 
 def load_ops_preferring(library: str | os.PathLike[str] | None) -> None:
-    """For the layers' library arguments, which PaddleNLP's scripts fill with a path of theirs."""
+    """Loads a layer's library argument, or warns and builds ours if that is PaddleNLP's library."""
     if library is not None and (reason := _why_unusable(Path(library).absolute())):
         warnings.warn(f"the op library {library} {reason}; building one instead", stacklevel=3)
         library = None

@@ -1,4 +1,4 @@
-"""Where op libraries are kept, and who may write there. Needs no Paddle."""
+"""Finds the cache of op libraries, and checks who can write to it. Needs no Paddle."""
 
 from __future__ import annotations
 
@@ -14,19 +14,19 @@ _VARIABLE = "PADDLE_FAST_CACHE"
 def folder() -> Path:
     if named := os.environ.get(_VARIABLE):
         return Path(named).expanduser().absolute()
-    # A relative one would let the working folder, which may be a stranger's model, supply code.
+    # A relative path would let the working folder, which may be a stranger's model, supply code.
     base = Path(os.environ.get("XDG_CACHE_HOME", ""))
     return (base if base.is_absolute() else Path.home() / ".cache") / "paddle_fast"
 
 
 def make_entry(entry: Path) -> None:
-    """Whatever the umask, only the owner may write to the new folders."""
+    """Makes the entry's missing folders, writable only by their owner whatever the umask."""
     for path in [*reversed(entry.parents), entry]:
         if not path.is_dir():
             path.mkdir(0o755, exist_ok=True)
 
 
-def _why_open(path: Path, named: bool) -> str | None:
+def _why_untrusted(path: Path, named: bool) -> str | None:
     found, home = path.stat(), os.path.expanduser("~")
     # Whoever owns this package or the home folder can run code here anyway.
     owners = [os.stat(own).st_uid for own in (__file__, home) if os.path.exists(own)]
@@ -43,15 +43,15 @@ def _why_open(path: Path, named: bool) -> str | None:
 
 
 def require_private(entry: Path, names: Iterable[str] = ()) -> None:
-    """Whoever can write to an entry, or put another in its place, can run code in this process.
+    """Refuses an entry that others can write to or replace, since they could run code here.
 
-    To name the cache is to vouch for its owner, its group and the folders above an entry.
+    A user who sets PADDLE_FAST_CACHE trusts its owner, its group and the folders above an entry.
     """
     named, home = bool(os.environ.get(_VARIABLE)), Path(os.path.expanduser("~"))
     if home in entry.resolve().parents and not home.stat().st_mode & (stat.S_IXGRP | stat.S_IXOTH):
         return  # Nobody else can enter.
     above = [] if named else [entry.parent.parent, entry.parent]
     for path in [*above, entry, *(entry / name for name in names)]:
-        if reason := _why_open(path, named):
+        if reason := _why_untrusted(path, named):
             cure = "" if named else f", or name a cache that you trust in {_VARIABLE}"
             raise RuntimeError(f"{reason}, so no code is loaded from it; make it yours alone{cure}")

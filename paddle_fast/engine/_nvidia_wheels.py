@@ -17,12 +17,12 @@ from pathlib import Path
 
 from ._core import NATIVE
 
-# By package, the folders in which Paddle looks. The empty one stands for the loader's own search.
+# Paddle looks for each package in these folders. The empty name stands for the loader's own search.
 _SEARCHED = {"cublas": [""], "cudnn": ["", "/usr/local/cuda/lib64"]}
 
 
 def _site(distribution: str) -> Path | None:
-    """The folder of sys.path that has it. Path.glob would raise at one that cannot be read."""
+    """Finds a distribution's folder on sys.path. Path.glob would raise at an unreadable folder."""
     pattern = f"{distribution}.dist-info"
     return next((Path(site) for site in sys.path if glob.glob(pattern, root_dir=site)), None)
 
@@ -36,7 +36,7 @@ def _opens(name: str) -> bool:
 
 
 def _lacking(package: str) -> list[Path]:
-    """The aliases of those of its libraries that Paddle would not find."""
+    """Returns the aliases of the package's libraries that Paddle would not find."""
     return [
         alias
         for alias in NATIVE.glob(f"lib{package}*.alias")
@@ -45,7 +45,7 @@ def _lacking(package: str) -> list[Path]:
 
 
 def preload_nvidia_wheels() -> None:
-    """Paddle looks once, at its first op on a GPU, so this must come before that."""
+    """Must run before Paddle's first op on a GPU, which looks for the libraries only once."""
     if not _site("paddlepaddle_gpu-2.6.2"):
         return
     for package in _SEARCHED:

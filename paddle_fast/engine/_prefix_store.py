@@ -1,4 +1,4 @@
-"""A part of the job's store, for one gloo group.
+"""Gives each gloo group its own keys in the job's store, as torch's PrefixStore does.
 
 Paddle's gloo groups all post their addresses under the same keys, and read each other's. Its store
 can neither delete a key nor be subclassed. So the group gets a client whose requests come to a
@@ -13,7 +13,6 @@ import socket
 import struct
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import paddle
 import paddle.distributed as dist
@@ -24,10 +23,10 @@ _GET, _SET, _WAIT = map(_COMMAND.pack, (1, 3, 4))
 _PRESENT = _COMMAND.pack(1)
 
 
-def _pass_on(link: socket.socket, store: Any, prefix: str) -> None:
-    """Ends with the client. If it fails, the link closes, and so the client raises."""
+def _forward(connection: socket.socket, store: paddle.base.libpaddle.Store, prefix: str) -> None:
+    """Serves the client until it closes. A failure here closes the socket, so the client raises."""
     wait_for = functools.cache(store.get)  # Gloo sets a key once, and asks for it three times.
-    with link, link.makefile("rb") as requests:
+    with connection, connection.makefile("rb") as requests:
 
         def field() -> bytes:
             return requests.read(*_SIZE.unpack(requests.read(_SIZE.size)))
@@ -40,22 +39,22 @@ def _pass_on(link: socket.socket, store: Any, prefix: str) -> None:
                 )
             key = prefix + field().decode()
             if command == _SET:
-                store.set(key, field())
+                store.set(key, field())  # type: ignore[arg-type]
             else:
                 value = wait_for(key)
-                link.sendall(_PRESENT if command == _WAIT else _SIZE.pack(len(value)) + value)
+                connection.sendall(_PRESENT if command == _WAIT else _SIZE.pack(len(value)) + value)
 
 
 @contextlib.contextmanager
 def under(prefix: str) -> Iterator[None]:
-    """A group that is made in here has its keys under the prefix."""
+    """A group that is made within this block has its keys under the prefix."""
     whole = dist.collective._default_store
-    with socket.create_server(("127.0.0.1", 0)) as door:
-        # A client that expects no workers says nothing yet.
-        client = paddle.base.core.TCPStore(*door.getsockname(), False, 0)  # type: ignore[call-arg]
-        link, _ = door.accept()
-    link.settimeout(None)  # The program may have set a default.
-    threading.Thread(target=_pass_on, args=(link, whole, prefix), daemon=True).start()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        # With a world size of 0 the constructor sends nothing, so it needs no answer yet.
+        client = paddle.base.core.TCPStore(*listener.getsockname(), False, 0)  # type: ignore[call-arg]
+        connection, _ = listener.accept()
+    connection.settimeout(None)  # The program may have set a default.
+    threading.Thread(target=_forward, args=(connection, whole, prefix), daemon=True).start()
     dist.collective._set_default_store(client)
     try:
         yield

@@ -1,15 +1,14 @@
-"""This process's place in a job of `python -m paddle.distributed.launch`."""
+"""Joins this process to a job of `python -m paddle.distributed.launch`."""
 
 from __future__ import annotations
 
 import os
 from dataclasses import replace
-from typing import Any
 
 import paddle.distributed as dist
 
 from ..base import _checks
-from ..base._devices import find_place, is_cpu
+from ..base._devices import Place, find_place, is_cpu
 from . import _collectives, _core
 from ._split import WHOLE, Split
 
@@ -19,11 +18,11 @@ _MICRO_BATCH = {"cpu": 16, "gpu": 128}
 
 
 def join() -> tuple[int, int]:
-    """The rank and the world size. Initialises the process group if the caller has not."""
+    """Returns the rank and the world size. Initialises the process group if the caller has not."""
     if dist.get_world_size() > 1:
         if not dist.is_initialized():
             dist.init_parallel_env()
-        _collectives.connect_barrier()  # Before anything that can fail on one machine alone.
+        _collectives.connect_barrier()  # This must precede anything that can fail on one machine.
         # Ranks on one machine share its cores.
         share = int(_core.describe()["threads"]) // int(os.environ.get("PADDLE_LOCAL_SIZE", 1))
         os.environ.setdefault("PADDLE_FAST_THREADS", str(max(share, 1)))
@@ -31,7 +30,7 @@ def join() -> tuple[int, int]:
 
 
 def find_split(**sizes: int) -> Split:
-    """From the numbers of tensor ranks and of stages, under the caller's names for them."""
+    """Takes the numbers of tensor ranks and of stages, under the names that errors should use."""
     tensor, stages = (_checks.integer(name, size, 1) for name, size in sizes.items())
     if tensor * stages == 1:
         return WHOLE
@@ -44,16 +43,16 @@ def find_split(**sizes: int) -> Split:
     return Split(tensor, stages, join()[0])
 
 
-def own_place(device: str | None) -> Any:
-    """In a job of several ranks, "gpu" is the one that the launcher gave this rank."""
+def own_place(device: str | None) -> Place:
+    """Finds the device. With several ranks, "gpu" is the GPU that the launcher gave this rank."""
     own = device == "gpu" and dist.get_world_size() > 1
     return find_place(f"gpu:{dist.ParallelEnv().device_id}" if own else device)
 
 
-def connect(split: Split, place: Any, **facts: Any) -> Split:
-    """Once the ranks agree on the split and the model's `facts`, lets the core reach the others.
+def connect(split: Split, place: Place, **facts: object) -> Split:
+    """Checks that the ranks agree on the split and on `facts`, and makes their groups.
 
-    Returns the split as it suits the device.
+    Returns the split with the micro-batch size that suits the device.
     """
     if split.world == 1:
         return split

@@ -26,18 +26,18 @@ def _prepare_for(graph: bytes) -> None:
 
     from ._library import load_ops
 
-    # A library that was loaded by hand serves as it is.
+    # If the caller has loaded an op library by hand, Paddle knows the ops already.
     known = OpProtoHolder.instance().op_proto_map
     if any(name.decode() not in known for name in set(_OUR_OPS.findall(graph))):
         load_ops()
 
 
-def _prepare_for_file(path: str | os.PathLike[str], *_: Any, **__: Any) -> None:
-    if os.path.isfile(path):  # Paddle reports a missing one.
+def _prepare_for_file(path: str | os.PathLike[str], *_: object, **__: object) -> None:
+    if os.path.isfile(path):  # Paddle reports a missing file.
         _prepare_for(Path(path).read_bytes())
 
 
-def _prepare_for_config(config: Any, *_: Any, **__: Any) -> None:
+def _prepare_for_config(config: Any, *_: object, **__: object) -> None:
     if config.model_from_memory():
         return
     path = config.prog_file()
@@ -47,7 +47,7 @@ def _prepare_for_config(config: Any, *_: Any, **__: Any) -> None:
     )
 
 
-def _prepare_for_buffer(config: Any, graph: str | bytes, *_: Any) -> None:
+def _prepare_for_buffer(config: object, graph: str | bytes, *_: object) -> None:
     _prepare_for(graph.encode() if isinstance(graph, str) else graph)
 
 
@@ -68,7 +68,7 @@ def _wrap_loaders() -> None:
 
 
 class _AfterPaddle:
-    """An import finder and loader that leaves the work to Paddle's own, and then wraps."""
+    """An import hook that lets Paddle be imported as usual, and then wraps its graph loaders."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -81,8 +81,8 @@ class _AfterPaddle:
             self._loader, spec.loader = spec.loader, self  # type: ignore[assignment]
         return spec
 
-    def __getattr__(self, name: str) -> Any:
-        """Whatever else is asked of Paddle's loader, such as its data files."""
+    def __getattr__(self, name: str) -> object:
+        """Passes other requests, such as those for data files, on to Paddle's own loader."""
         return getattr(object.__getattribute__(self, "_loader"), name)
 
     def create_module(self, spec: ModuleSpec) -> ModuleType | None:
@@ -97,7 +97,7 @@ class _AfterPaddle:
 
 @functools.cache
 def watch_loaders() -> None:
-    """Now, or as soon as Paddle has been imported."""
+    """Wraps Paddle's graph loaders now, or as soon as Paddle has been imported."""
     if sys.modules.get("paddle") is None:
         sys.meta_path.insert(0, _AfterPaddle())
     else:

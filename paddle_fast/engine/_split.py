@@ -7,7 +7,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Split:
-    """`tensor` neighbouring ranks share each stage's layers. All ranks share the vocabulary."""
+    """Each pipeline stage's layers are divided among `tensor` neighbouring ranks.
+
+    The vocabulary is divided among all ranks. The methods return what belongs to `rank`.
+    """
 
     tensor: int = 1
     stages: int = 1
@@ -19,7 +22,7 @@ class Split:
         return self.tensor * self.stages
 
     def groups(self) -> list[range]:
-        """The ranks that exchange with each other: all, stages, pipelines and their neighbours."""
+        """Lists the groups that exchange data: all ranks, stages, pipelines and their pairs."""
         world, tensor = range(self.world), self.tensor
         stages = [world[first : first + tensor] for first in world[::tensor]]
         pipelines = [world[first::tensor] for first in range(tensor)]

@@ -26,8 +26,7 @@ def _layer(config: Config, at: str, side: str) -> list[d.Record]:
     heads = config.divisor(f"{side}_attention_heads", "d_model", width)
 
     def linear(name: str, inputs: int = width, outputs: int = width) -> d.Linear:
-        weight = d.matrix(f"{at}.{name}.weight", inputs, outputs, transposed=True)
-        return d.Linear(weight, d.vector(f"{at}.{name}.bias", outputs))
+        return d.linear(f"{at}.{name}", inputs, outputs, bias=True, transposed=True)
 
     def attention(kind: str, name: str) -> d.Record:
         projections = [linear(f"{name}.{part}_proj") for part in ("q", "k", "v", "out")]
@@ -49,9 +48,9 @@ def describe(
     positions: Callable[[str], tuple[d.Array, d.Norm | None]],
     target_vocabulary: int | None = None,
 ) -> tuple[list[d.Record], list[str]]:
-    """The records, and the stored names that they may leave unused.
+    """Returns the records, and the stored names that they may leave unused.
 
-    `positions` gives a stack's table and the norm after it, from the start of the stack's names.
+    `positions` takes the prefix of a stack's names, and gives its table and the norm after that.
     With a `target_vocabulary` the decoder has an embedding of its own.
     """
     config.alias(num_attention_heads="encoder_attention_heads")

@@ -19,7 +19,7 @@ from ..formats._ft_layout import Part, PartArrays, Stack
 from ..weights._sharding import complete_share
 from . import _hugging_face, _t5
 
-# By FasterTransformer's name: the activation, and whether it is gated.
+# This maps FasterTransformer's names to an activation, and whether it is gated.
 ACTIVATIONS = {
     name: (activation, gated)
     for activation, gated, names in [
@@ -104,7 +104,7 @@ def _stack(side: str, config: Config, structure: Config, memory_width: int) -> S
 
 
 def describe(s: Stack, parts: Iterable[Part], split: Split = WHOLE) -> list[d.Record]:
-    """The records name the parts, which are the rank's own, as `PartArrays` does."""
+    """Makes a stack's records from the rank's own parts, under the names of `PartArrays`."""
     heads = len(split.heads(s.heads))
     by_role = {(part.role, part.layer): part for part in parts}
 
@@ -185,7 +185,7 @@ def load(folder: Path) -> Checkpoint:
     files.check_names(parts)
     files.check_sizes(parts)
     tensors, prefixes = PartArrays(parts, files.read), _t5.task_prefixes(decoder)
-    # The section also holds the library defaults of its day, such as a length of 20.
+    # The converter also copied transformers' defaults, such as a length of 20, which must not act.
     decoder.values = {
         "pad_token_id": decoder.get("pad_token_id", None),
         **{key: decoder.get(key) for key in ("decoder_start_token_id", "eos_token_id")},

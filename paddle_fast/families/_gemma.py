@@ -1,4 +1,4 @@
-"""Gemma 1, 2 and 3, as departures from Llama."""
+"""Gemma 1, 2 and 3, described by how they differ from Llama."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ._rotary import rotation, shared_rotation
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 
 
-def _first(config: Config, activation: str, attention: Callable[[int], d.Fields]) -> Variant:
+def _gemma_1(config: Config, activation: str, attention: Callable[[int], d.Fields]) -> Variant:
     return Variant(
         ACTIVATIONS[activation],
         attention,
@@ -37,8 +37,8 @@ def _cap(config: Config, key: str) -> float | None:
     return None if config.get(key, None) is None else config.positive(key)
 
 
-def _later(config: Config, period: int, fields: dict[str, d.Fields]) -> Variant:
-    """`fields` are by type of layer. By default, every `period`-th layer is full."""
+def _gemma_2(config: Config, period: int, fields: dict[str, d.Fields]) -> Variant:
+    """Describes Gemma 2 and 3. `fields` is by layer type; each `period`-th layer has no window."""
     layers = config.size("num_hidden_layers")
     usual = [_SLIDING if (index + 1) % period else _FULL for index in range(layers)]
     name = config.name("layer_types")
@@ -48,7 +48,7 @@ def _later(config: Config, period: int, fields: dict[str, d.Fields]) -> Variant:
     windows = {_SLIDING: config.size("sliding_window", 4096), _FULL: None}
     activation = config.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh")
     return replace(
-        _first(config, activation, lambda i: {**fields[types[i]], "window": windows[types[i]]}),
+        _gemma_1(config, activation, lambda i: {**fields[types[i]], "window": windows[types[i]]}),
         score_scale=config.positive("query_pre_attn_scalar", 256) ** -0.5,
         output_norms=True,
         logit_cap=_cap(config, "final_logit_softcapping"),
@@ -65,14 +65,14 @@ def load_1(config: Config) -> Checkpoint:
     config.choice("hidden_activation", same, activation)
     fields = shared_rotation(config)
     tensors = with_hugging_face_names(read_torch_weights(config), config.size("head_dim"))
-    return decoder(config, tensors, _first(config, activation, lambda _: fields))
+    return decoder(config, tensors, _gemma_1(config, activation, lambda _: fields))
 
 
 def load_2(config: Config) -> Checkpoint:
     _assume_shared(config)
     config.assume(num_key_value_heads=4, attn_logit_softcapping=50, final_logit_softcapping=30)
     fields = {**shared_rotation(config), "soft_cap": _cap(config, "attn_logit_softcapping")}
-    variant = _later(config, 2, {_SLIDING: fields, _FULL: fields})
+    variant = _gemma_2(config, 2, {_SLIDING: fields, _FULL: fields})
     return decoder(config, read_torch_weights(config), variant)
 
 
@@ -89,7 +89,7 @@ def load_3(config: Config) -> Checkpoint:
         _SLIDING: rotation(config, by_type.section(_SLIDING), local_theta),
         _FULL: rotation(config, scaling, config.positive("rope_theta", 1e6)),
     }
-    variant = _later(config, config.size("sliding_window_pattern", 6), fields)
+    variant = _gemma_2(config, config.size("sliding_window_pattern", 6), fields)
     return decoder(config, read_torch_weights(config), replace(variant, head_norms=True))
 
 

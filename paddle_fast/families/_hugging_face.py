@@ -1,4 +1,4 @@
-"""What Hugging Face folders have in common: weights, tokenizer and generation settings."""
+"""What the families of Hugging Face folders share: activation names, tokenizer and settings."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..formats._checkpoint import Checkpoint
 from ..formats._generation_config import read_profile
 from ..text._auto_tokenizer import read_folder_tokenizer
 
-# By Hugging Face's name.
+# This maps Hugging Face's names to those of a description.
 ACTIVATIONS = {
     "relu": "relu",
     "gelu": "gelu",
@@ -24,7 +24,7 @@ ACTIVATIONS = {
 
 
 def _refuse_windows(config: Config, max_positions: int | None) -> None:
-    """transformers' cache applies such a key even to a family whose layers ignore it."""
+    """Refuses a window that the layers ignore, since transformers' cache would still apply it."""
     for key in ("sliding_window", "attention_chunk_size"):
         if (window := config.get(key, None)) and window < (max_positions or window + 1):
             raise ValueError(
@@ -41,7 +41,7 @@ def checkpoint(
     max_positions: int | None = None,
     task_prefixes: Mapping[str, str] | None = None,
 ) -> Checkpoint:
-    """A family's records, with the tokenizer and generation settings that lie beside `config`."""
+    """Adds the tokenizer and generation settings that lie beside `config` to a family's records."""
     if "layer_types" not in config.values and not any(
         fields.get("window") for _, fields in records
     ):

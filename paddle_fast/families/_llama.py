@@ -23,7 +23,7 @@ _VISION = ("vision_tower.", "multi_modal_projector.")
 
 @dataclass(frozen=True)
 class Variant:
-    """Where a family departs from Llama."""
+    """The ways in which a family differs from Llama."""
 
     activation: str
     attention: Callable[[int], d.Fields]  # each layer's rotation, window and cap
@@ -31,7 +31,7 @@ class Variant:
     embedding_scale: float = 1.0
     gain_offset: float = 0.0  # A norm multiplies by its stored weight plus this.
     output_norms: bool = False  # Each sublayer's output is normalised too.
-    head_norms: bool = False  # So is each head of the queries and keys.
+    head_norms: bool = False  # Each head of the queries and keys is normalised.
     logit_cap: float | None = None
 
 
@@ -50,15 +50,14 @@ def _layer(config: Config, variant: Variant, at: str, index: int) -> list[d.Reco
 
     def linear(name: str, inputs: int, outputs: int) -> d.Linear:
         biased = config.flag("mlp_bias" if name.startswith("mlp") else "attention_bias", False)
-        weight = d.matrix(f"{at}.{name}_proj.weight", inputs, outputs, transposed=True)
-        return d.Linear(weight, d.vector(f"{at}.{name}_proj.bias", outputs) if biased else None)
+        return d.linear(f"{at}.{name}_proj", inputs, outputs, biased, transposed=True)
 
     def norms(size: int, **names: str) -> d.Fields:
         return {key: _norm(config, variant, f"{at}.{name}", size) for key, name in names.items()}
 
     first = norms(width, norm_before="input_layernorm")
     second = norms(width, norm_before="post_attention_layernorm")
-    if variant.output_norms:  # The same name then belongs to another norm.
+    if variant.output_norms:  # post_attention_layernorm then names another norm.
         first |= norms(width, norm_output="post_attention_layernorm")
         second = norms(
             width, norm_before="pre_feedforward_layernorm", norm_output="post_feedforward_layernorm"
@@ -83,7 +82,7 @@ def decoder(config: Config, tensors: Mapping[str, np.ndarray], variant: Variant)
     config.choice("is_causal", [True], True)
 
     def stored(ending: str, usual: str) -> str:
-        """What comes before a name depends on the class that saved the model."""
+        """Finds a name by its ending; its prefix depends on the class that saved the model."""
         return next((name for name in tensors if name.endswith(ending)), usual + ending)
 
     root = stored(_FIRST_NORM, "model.").removesuffix(_FIRST_NORM)
@@ -113,22 +112,22 @@ def _from_paddle_layout(
 ) -> Mapping[str, np.ndarray]:
     for key in ("alibi", "use_long_sequence_strategies", "rope_scaling_type"):  # PaddleNLP's
         config.choice(key, [False], False)
-    # PaddleFormers' head always lies as an embedding does; PaddleNLP 3's does if it is tied.
+    # PaddleFormers stores the head as [vocabulary, width]; PaddleNLP 3 does so only if it is tied.
     as_embedding = "paddlenlp_version" not in config.values or (
         config.flag("tie_word_embeddings", False) and config.get("paddlenlp_version", "2") >= "3"
     )
-    turned = ("_proj.weight",) if as_embedding else ("_proj.weight", "lm_head.weight")
+    transposed = ("_proj.weight",) if as_embedding else ("_proj.weight", "lm_head.weight")
 
     def read(name: str) -> np.ndarray:
         stored = from_paddle(tensors[name])
-        return stored.T if name.endswith(turned) else stored
+        return stored.T if name.endswith(transposed) else stored
 
     return LazyArrays(tensors, read)
 
 
 def load(config: Config) -> Checkpoint:
-    share = config.size("hidden_size") // config.size("num_attention_heads")
-    size = config.values["head_dim"] = config.size("head_dim", share)
+    usual = config.size("hidden_size") // config.size("num_attention_heads")
+    size = config.values["head_dim"] = config.size("head_dim", usual)
     config.assume(max_position_embeddings=2048, eos_token_id=2)
     activation = ACTIVATIONS[config.choice("hidden_act", ACTIVATIONS, "silu")]
     rotation = shared_rotation(config)

@@ -13,7 +13,7 @@ from ._hugging_face import checkpoint
 
 
 def _position_table(length: int, width: int) -> np.ndarray:
-    """All the sines, then all the cosines."""
+    """Each row has all the sines, and then all the cosines."""
     angles = np.arange(length)[:, None] * 10000.0 ** (-np.arange(0, width, 2) / width)
     return np.concatenate([np.sin(angles), np.cos(angles[:, : width // 2])], axis=1)
 

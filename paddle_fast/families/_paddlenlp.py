@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -19,13 +18,15 @@ from ..formats._vocabulary import SpecialIds, read_vocabulary, special_ids, stat
 from ..text._word_tokenizer import WordTokenizer
 from . import _transformer as t
 
-# The values of decoding_strategy, in a YAML and in the layers.
+# These are the values of decoding_strategy, in a YAML and in the layers.
 BEAM_RULES = {"beam_search": "v1", "beam_search_v2": "v2"}
 STRATEGIES = (*BEAM_RULES, "topk_sampling", "topp_sampling", "sampling")
 
 
-def sampling_cuts(topk: Any, topp: Any, named: Callable[[str], str] = str) -> tuple[int, float]:
-    """generate's top_k and top_p, from PaddleNLP's pair, in which 0 turns one of them off."""
+def sampling_cuts(
+    topk: object, topp: object, named: Callable[[str], str] = str
+) -> tuple[int, float]:
+    """Returns generate's top_k and top_p for PaddleNLP's pair, in which 0 turns one of them off."""
     top_k, top_p = _checks.integer(named("topk"), topk), _checks.real(named("topp"), topp)
     if not 0 <= top_p <= 1:
         raise ValueError(f"{named('topp')} is {topp}; it must be from 0 to 1")
@@ -73,8 +74,8 @@ def _words(
     return ids, WordTokenizer(source.words, target.words, *ids)
 
 
-def _strategy(config: Config) -> tuple[str, dict[str, Any]]:
-    """The beam rule and any sampling defaults. The fused samples' key outranks the scripts'."""
+def _strategy(config: Config) -> tuple[str, dict[str, float]]:
+    """Returns the beam rule and sampling defaults. decoding_strategy beats beam_search_version."""
     if config.get("decoding_strategy", None) is None:
         return config.choice("beam_search_version", BEAM_RULES.values(), "v1"), {}
     strategy = config.choice("decoding_strategy", STRATEGIES)
@@ -84,7 +85,7 @@ def _strategy(config: Config) -> tuple[str, dict[str, Any]]:
     return "v1", {"do_sample": True, "num_beams": 1, "top_k": top_k, "top_p": top_p}
 
 
-def _refuse_idle(config: RunConfig, rule: str, samples: bool, fused: bool) -> None:
+def _refuse_unused(config: RunConfig, rule: str, samples: bool, fused: bool) -> None:
     if samples:
         config.refuse(["beam_size", "alpha", "diversity_rate"], "this decoding_strategy samples")
     else:
@@ -99,7 +100,7 @@ def _refuse_idle(config: RunConfig, rule: str, samples: bool, fused: bool) -> No
         config.refuse(["n_layer"], "num_encoder_layers and num_decoder_layers outrank it")
 
 
-def load(location: Path, settings: Mapping[str, Any]) -> Checkpoint:
+def load(location: Path, settings: Mapping[str, object]) -> Checkpoint:
     """`location` is a folder or a YAML, and `settings` outrank the YAML's."""
     config = read_config(location, settings)
     stacks = _stacks(config)
@@ -127,7 +128,7 @@ def load(location: Path, settings: Mapping[str, Any]) -> Checkpoint:
 
     rule, sampling = _strategy(config)
     fused = config.get("decoding_strategy", None) is not None
-    _refuse_idle(config, rule, bool(sampling), fused)
+    _refuse_unused(config, rule, bool(sampling), fused)
     profile = Profile(
         rule=rule,
         source_vocabulary=source,

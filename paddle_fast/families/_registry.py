@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from ..base._config import Config
 from ..formats._checkpoint import Checkpoint
@@ -12,7 +11,7 @@ from ..formats._ft_files import SETTINGS
 from ..formats._locate import ADAPTER_FILES
 from . import _bart, _ft_t5, _gemma, _llama, _marian, _paddlenlp, _t5
 
-# By model_type.
+# The keys are the values of model_type in a config.json.
 _FAMILIES = {
     "bart": _bart.load,
     "gemma": _gemma.load_1,
@@ -27,7 +26,7 @@ _FAMILIES = {
 }
 
 
-def refuse_settings(location: Path, settings: Mapping[str, Any]) -> None:
+def refuse_settings(location: Path, settings: Mapping[str, object]) -> None:
     for name in settings:
         raise TypeError(
             f"load takes no {name!r} for {location}: only a PaddleNLP checkpoint takes "
@@ -35,7 +34,7 @@ def refuse_settings(location: Path, settings: Mapping[str, Any]) -> None:
         )
 
 
-def read_checkpoint(location: Path, **settings: Any) -> Checkpoint:
+def read_checkpoint(location: Path, **settings: object) -> Checkpoint:
     if (location / SETTINGS).exists():
         refuse_settings(location, settings)
         return _ft_t5.load(location)

@@ -10,7 +10,7 @@ from ..base._config import Config
 from ..engine import _description as d
 
 
-def _llama3_share(settings: Config, frequencies: np.ndarray, trained: int) -> np.ndarray:
+def _llama3_ramp(settings: Config, frequencies: np.ndarray, trained: int) -> np.ndarray:
     slow, fast = settings.positive("low_freq_factor"), settings.positive("high_freq_factor")
     if fast <= slow:
         raise ValueError(
@@ -19,12 +19,12 @@ def _llama3_share(settings: Config, frequencies: np.ndarray, trained: int) -> np
     return np.interp(trained * frequencies / (2 * math.pi), [slow, fast], [1, 0])
 
 
-def _yarn_share(settings: Config, theta: float, pairs: int, trained: int) -> np.ndarray:
-    def pair_that_turns(times: float) -> float:
+def _yarn_ramp(settings: Config, theta: float, pairs: int, trained: int) -> np.ndarray:
+    def pair_with_rotations(times: float) -> float:
         return pairs * math.log(trained / (2 * math.pi * times), theta)
 
-    first = pair_that_turns(settings.positive("beta_fast", 32))
-    last = pair_that_turns(settings.positive("beta_slow", 1))
+    first = pair_with_rotations(settings.positive("beta_fast", 32))
+    last = pair_with_rotations(settings.positive("beta_slow", 1))
     if settings.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
@@ -41,14 +41,14 @@ def _yarn_scale(settings: Config, factor: float) -> float:
 
 
 def rotation(config: Config, settings: Config, theta: float) -> d.Fields:
-    """An attention's fields. `settings` has the scaling, and may have a theta of its own."""
+    """Returns an attention's rotary fields. `settings` has the scaling, and may replace theta."""
     size = config.size("head_dim")
     if size % 2:
         raise ValueError(f"{config.name('head_dim')} is {size}; rotary positions need it even")
     for place in (config, settings):
         place.choice("partial_rotary_factor", [1], 1)
     theta = settings.positive("rope_theta", theta)
-    # Rounded where training rounded: at position 8,191 one bit of a frequency moves the angle 5e-4.
+    # This rounds as training did: at position 8,191 one bit of a frequency moves the angle by 5e-4.
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
 
@@ -62,15 +62,15 @@ def rotation(config: Config, settings: Config, theta: float) -> d.Fields:
         factor = settings.positive("factor")
         slowed: np.ndarray | int = 1  # the share of each frequency that the factor divides
         if kind == "llama3":
-            slowed = _llama3_share(settings, frequencies, trained)
+            slowed = _llama3_ramp(settings, frequencies, trained)
         elif kind == "yarn":
-            slowed = _yarn_share(settings, theta, size // 2, trained)
+            slowed = _yarn_ramp(settings, theta, size // 2, trained)
             scale = _yarn_scale(settings, factor)
         frequencies = frequencies * (1 - slowed) + frequencies / factor * slowed
     return {"rotary": d.Array((), (), lambda: frequencies), "rotary_scale": scale}
 
 
 def shared_rotation(config: Config) -> d.Fields:
-    """For a model whose layers all turn alike. transformers 5 renamed the key."""
+    """Returns the rotary fields that all layers share. transformers 5 renamed the key."""
     key = "rope_scaling" if config.get("rope_scaling", None) else "rope_parameters"
     return rotation(config, config.section(key), config.positive("rope_theta", 1e4))

@@ -23,12 +23,12 @@ _UNUSED = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weigh
 
 
 def buckets_by_distance(buckets: int, reach: int, both_ways: bool) -> np.ndarray:
-    """The bucket of each key position - query position from -reach to reach."""
+    """Returns the bucket of each distance (key minus query position) from -reach to reach."""
     distance = np.arange(-reach, reach + 1)
     per_side = buckets // 2 if both_ways else buckets
     size = np.abs(distance) if both_ways else np.maximum(-distance, 0)
     exact = per_side // 2
-    # In float32, as in training: the rounding decides some boundaries.
+    # This uses float32, as training did, because the rounding decides some boundaries.
     growth = np.log(np.maximum(size, 1).astype(np.float32) / np.float32(exact))
     spread = growth / np.float32(math.log(reach / exact)) * np.float32(per_side - exact)
     bucket = np.where(size < exact, size, np.minimum(exact + spread.astype(int), per_side - 1))
@@ -44,9 +44,9 @@ def check_buckets(name: str, buckets: int, reach: int) -> None:
 
 
 def scales_logits(config: Config) -> bool:
-    """transformers 5 always writes tie_word_embeddings: true, and has another key for this."""
+    """Tied models scale, but transformers 5 always says tied and has another key for scaling."""
     is_tied = config.flag("tie_word_embeddings", True)
-    switch = config.get("model_type", None) == _SWITCH  # It never reads that key.
+    switch = config.get("model_type", None) == _SWITCH  # Switch never reads the other key.
     return is_tied if switch else config.flag("scale_decoder_outputs", is_tied)
 
 
@@ -59,7 +59,7 @@ def task_prefixes(config: Config) -> dict[str, str]:
 
 
 def _expert_layers(config: Config, side: str, layers: int) -> range:
-    """Switch Transformers spaces them evenly, from the second layer on."""
+    """Returns the layers that have experts. Switch spaces them evenly from the second layer on."""
     key = f"num_sparse_{side}_layers"
     wanted = _checks.integer(config.name(key), config.get(key, 3))
     key = f"{side}_sparse_step"
@@ -68,7 +68,7 @@ def _expert_layers(config: Config, side: str, layers: int) -> range:
 
 
 def _require_cache(config: Config) -> None:
-    """Without one, transformers' steps read the whole output again, and so fill the experts."""
+    """Without a cache, transformers routes the whole output at each step, which fills experts."""
     settings = read_settings(config)
     if not settings.flag("use_cache", True):
         raise ValueError(
@@ -96,8 +96,8 @@ def _stack(config: Config, side: str, layers: int, table: d.Matrix) -> list[d.Re
         epsilon = config.real("layer_norm_epsilon", 1e-6)
         return d.Norm("rms", epsilon, d.vector(f"{name}.weight", width))
 
-    def linear(name: str, inputs: int, outputs: int) -> d.Linear:
-        return d.Linear(d.matrix(f"{name}.weight", inputs, outputs, transposed=True))
+    def linear(name: str, inputs: int, outputs: int, bias: bool = False) -> d.Linear:
+        return d.linear(name, inputs, outputs, bias, transposed=True)
 
     def attention(kind: str, at: str, name: str, bias: d.Array | None) -> d.Record:
         projections = [linear(f"{at}.{name}.{part}", width, heads * head_size) for part in "qkv"]
@@ -116,9 +116,7 @@ def _stack(config: Config, side: str, layers: int, table: d.Matrix) -> list[d.Re
     def experts(at: str) -> d.Record:
         count, name = config.size("num_experts", 8), f"{at}.mlp.router.classifier"
         config.choice("router_dtype", ["float32"], "float32")
-        router = linear(name, width, count)
-        if config.flag("router_bias", False):
-            router = d.Linear(router.weight, d.vector(f"{name}.bias", count))
+        router = linear(name, width, count, config.flag("router_bias", False))
         names = [f"{at}.mlp.experts.expert_{number}" for number in range(count)]
         ups = [linear(f"{name}.wi", width, inner) for name in names]
         downs = [linear(f"{name}.wo", inner, width) for name in names]

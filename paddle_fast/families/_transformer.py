@@ -19,7 +19,7 @@ SCRIPT_POSITIONS = ("encoder.pos_encoder.weight", "decoder.pos_encoder.weight")
 
 @dataclass(frozen=True)
 class LayerSettings:
-    """What a layer's state keys do not say."""
+    """The settings of a layer that its state keys do not show."""
 
     width: int
     heads: int
@@ -45,11 +45,11 @@ def layer_norm(
 
 
 def layer(at: str, s: LayerSettings) -> list[d.Record]:
-    """An encoder or decoder layer whose state keys start with `at`."""
+    """Describes an encoder or decoder layer whose state keys start with `at`."""
 
     def linear(name: str, inputs: int, outputs: int) -> d.Linear:
-        bias = None if f"{name}.bias" in s.absent else d.vector(f"{at}{name}.bias", outputs)
-        return d.Linear(d.matrix(f"{at}{name}.weight", inputs, outputs), bias)
+        bias = f"{name}.bias" not in s.absent
+        return d.linear(at + name, inputs, outputs, bias, transposed=False)
 
     def norm(number: int) -> dict[str, d.Norm]:
         name = f"norm{number}"
@@ -80,7 +80,7 @@ def stack(
     final_norm: d.Norm | None,
     names: Sequence[str] | None = None,
 ) -> list[d.Record]:
-    """A TransformerEncoder or TransformerDecoder whose state keys start with `prefix`.
+    """Describes a TransformerEncoder or TransformerDecoder whose state keys start with `prefix`.
 
     Without `names` the layers are numbered.
     """
@@ -91,7 +91,7 @@ def stack(
 
 
 def position_table(length: int, width: int, dtype: str = "float32") -> np.ndarray:
-    """PaddleNLP's: all the sines, then all the cosines, then a zero if the width is odd."""
+    """Each row has all the sines, then all the cosines, then a zero if the width is odd."""
     half = width // 2
     angles = np.arange(length)[:, None] * 10000.0 ** -(np.arange(half) / max(half - 1, 1))
     parts = [np.sin(angles), np.cos(angles), np.zeros((length, width % 2))]
@@ -99,7 +99,7 @@ def position_table(length: int, width: int, dtype: str = "float32") -> np.ndarra
 
 
 def fitted_positions(stored: np.ndarray | None, length: int, width: int) -> np.ndarray:
-    """PaddleNLP's table is never trained, so one of another length is simply computed again."""
+    """Returns a table of `length` rows. PaddleNLP never trains it, so it can be computed again."""
     if stored is None:
         return position_table(length, width)
     if stored.shape[1:] != (width,) or len(stored) == length:
@@ -121,7 +121,7 @@ def translation_model(
     weight_sharing: bool,
     pad_id: int,
 ) -> list[d.Record]:
-    """The two stacks between PaddleNLP's embeddings and its vocabulary projection."""
+    """Puts the two stacks between PaddleNLP's embeddings and its vocabulary projection."""
     width = decoder[0][1]["width"]
     source, target = vocabularies
     table = d.matrix(TARGET_EMBEDDING, width, target, transposed=True)
@@ -141,5 +141,4 @@ def embedding(words: d.Matrix, positions: str, length: int, pad_id: int | None) 
 
 
 def own_head(width: int, vocabulary: int, bias: bool) -> d.Record:
-    offset = d.vector("linear.bias", vocabulary) if bias else None
-    return d.head(d.Linear(d.matrix("linear.weight", width, vocabulary), offset))
+    return d.head(d.linear("linear", width, vocabulary, bias, transposed=False))

@@ -1,11 +1,11 @@
-"""An exported folder's manifest and weights, read without its graph, so under any Paddle."""
+"""Reads and writes an exported folder. Its graph is not read, so any Paddle can open it."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +26,11 @@ GRAPH = "model"  # the stem of the graph's files
 WEIGHTS = f"{GRAPH}.pdiparams"
 FORMAT_VERSION = 1
 
-# What Paddle writes before each tensor: a version, a count of offset tables, another version, and
+# Before each tensor Paddle writes a version, a count of offset tables, another version, and
 # the size of the description that comes between this and the values.
 _HEADER = struct.Struct("<IQII")
 
-# By the tokenizer's kind, for a manifest that lists no files.
+# These are the files of each kind of tokenizer. Format 1 lets a manifest leave out its file list.
 _TOKENIZER_FILES = {
     "json": ["tokenizer.json"],
     "marian": ["source.spm", "target.spm", "vocab.json", "target_vocab.json"],
@@ -38,8 +38,8 @@ _TOKENIZER_FILES = {
 }
 
 
-def write_manifest(folder: Path, profile: Profile, **entries: Any) -> None:
-    """It lists the files that `folder` holds by now."""
+def write_manifest(folder: Path, profile: Profile, **entries: object) -> None:
+    """Must be called last, since the manifest lists the files that `folder` holds."""
     values = {"format_version": FORMAT_VERSION, "profile": dataclasses.asdict(profile), **entries}
     values["files"] = sorted(path.name for path in folder.iterdir())
     text = json.dumps(values, indent=1, default=lambda array: array.tolist())
@@ -57,7 +57,7 @@ def _read_manifest(folder: Path) -> Config:
 
 
 def _holds_only_a_template(path: Path) -> bool:
-    """As an export's does; the one that transformers saves has further settings."""
+    """Tells an export's tokenizer_config.json from transformers', which has further settings."""
     try:
         keys = {key for key in Config(path).values if not key.endswith("_token")}
     except (OSError, ValueError):
@@ -66,7 +66,7 @@ def _holds_only_a_template(path: Path) -> bool:
 
 
 def _implied_files(folder: Path, manifest: Config) -> list[str]:
-    """Without the op library's, which every export has."""
+    """Infers the files of an export whose manifest has no list, apart from the op library's."""
     kind = manifest.section("tokenizer").get("kind", None)
     names = [WEIGHTS, *_TOKENIZER_FILES.get(kind, [])]
     if kind == "json" and _holds_only_a_template(folder / "tokenizer_config.json"):
@@ -77,7 +77,7 @@ def _implied_files(folder: Path, manifest: Config) -> list[str]:
 
 
 def written_files(folder: Path) -> list[str]:
-    """The names of what the export in `folder` wrote, by its own account."""
+    """Returns the names of the files that the export in `folder` wrote."""
     manifest = _read_manifest(folder)
     names = manifest.get("files", None) or _implied_files(folder, manifest)
     if not isinstance(names, list):
@@ -105,20 +105,18 @@ class Exported:
         self.precision: str = manifest.get("precision")
         self._table_bytes: list[int] = manifest.get("token_table", [])
         self._path = folder / WEIGHTS
-        settings: Mapping[str, Any] | None = manifest.get("tokenizer", None)
+        settings = manifest.get("tokenizer", None)
         try:
             self.profile = Profile(**manifest.get("profile"))
             self._weights = [
                 (STORED_DTYPES[kind], tuple(shape)) for kind, *shape in manifest.get("weights")
             ]
-            self.tokenizer: Tokenizer | None = (
-                _read_tokenizer(folder, **settings) if settings else None
-            )
+            self.tokenizer = _read_tokenizer(folder, **settings) if settings else None
         except (TypeError, KeyError) as error:
             raise ValueError(f"{manifest.path} is damaged: {error}") from None
 
     def weights(self, with_table: bool = False) -> Iterator[np.ndarray]:
-        """Only the graph needs the table of tokens that follows them; a model has its tokenizer."""
+        """Yields the weights. The token table after them serves only the graph's stop strings."""
         slab, damaged = Slab(), f"{self._path} is cut short, or belongs to another {MANIFEST}"
         with self._path.open("rb") as file:
 

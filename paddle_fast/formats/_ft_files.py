@@ -11,9 +11,9 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..base import _checks
 from ..base._config import Config, read_text
@@ -29,8 +29,8 @@ _SPARE = re.compile(
 )
 
 
-def _value(text: str) -> Any:
-    """The converters write Python's literals."""
+def _value(text: str) -> object:
+    """Parses a setting, which the converters write as a Python literal or as bare text."""
     try:
         return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
     except (ValueError, SyntaxError):
@@ -51,19 +51,19 @@ class Section(Config):
     def name(self, key: str) -> str:
         return f"{key} in [{self._section}] of {self.path}"
 
-    def flag(self, key: str, default: Any = False) -> bool:
+    def flag(self, key: str, default: object = False) -> bool:
         return _checks.switch(self.name(key), self.get(key, default))
 
 
 class Files:
     """Joins the slices of whatever number of tensor ranks the folder was saved for."""
 
-    def __init__(self, folder: Path, dtype: np.dtype[Any], deepspeed: bool) -> None:
+    def __init__(self, folder: Path, dtype: np.dtype, deepspeed: bool) -> None:
         self._folder, self._dtype, self._deepspeed = folder, dtype, deepspeed
         self.names = {path.name for path in folder.iterdir() if path.suffix == ".bin"}
         split = (re.fullmatch(r"(.*)\.\d+\.bin", name) for name in self.names)
         slices = collections.Counter(match[1] for match in split if match)
-        # By the majority, so that a missing or stray file is the one that gets the blame.
+        # Most tensors decide the number of ranks, so that an error names the missing or stray file.
         self._ranks = max(statistics.multimode(slices.values()), default=1)
 
     def expert_layers(self, side: str) -> frozenset[int]:
@@ -71,7 +71,7 @@ class Files:
         return frozenset(int(match[1]) for match in found if match)
 
     def parts(self, stack: Stack) -> list[Part]:
-        """A tied model without a file for its head uses the embedding's."""
+        """Lists the stack's tensors. A tied model without a head file uses the embedding's."""
         parts = list_parts(stack, self._deepspeed)
         (embedding,) = (part for part in parts if part.role == "embedding")
         if stack.tied and "lm_head.weight.bin" not in self.names:
@@ -83,12 +83,12 @@ class Files:
         return [self._folder / f"{part.name}{rank}.bin" for rank in ranks]
 
     def counts(self, part: Part) -> list[int]:
-        """The size of the whole part, as each of its files would have it."""
+        """Returns, for each of the part's files, the whole part's size as that file implies it."""
         files = self._files(part)
         return [len(files) * file.stat().st_size // self._dtype.itemsize for file in files]
 
     def check_names(self, parts: Iterable[Part], beneath: str | tuple[str, ...] = "") -> None:
-        """Only files whose names start with `beneath` can be stray."""
+        """Checks for missing files, and for unused ones whose names start with `beneath`."""
         needed = [file.name for part in parts for file in self._files(part)]
         spare = [n for n in self.names if _SPARE.fullmatch(n) or not n.startswith(beneath)]
         check_names(self.names, needed, spare)
@@ -108,7 +108,7 @@ class Files:
                     )
 
     def read(self, part: Part, expert: int) -> np.ndarray:
-        """The whole tensor, flat; of experts, only one."""
+        """Reads the whole tensor, flattened. Of a part with experts, it reads only that expert."""
         files = self._files(part)
         count = math.prod(part.shape) // len(files)
         offset = expert * count * self._dtype.itemsize
@@ -116,7 +116,7 @@ class Files:
         return np.concatenate([one.reshape(part.runs or 1, -1) for one in slices], 1).ravel()
 
 
-def stored_dtype(folder: Path, declared: Any, width: int) -> np.dtype[Any]:
-    """Megatron-DeepSpeed's converter writes float32, whatever it declares."""
+def stored_dtype(folder: Path, declared: DTypeLike, width: int) -> np.dtype:
+    """Checks a file's size: Megatron-DeepSpeed's converter writes float32 whatever it declares."""
     norm = folder / "encoder.final_layernorm.weight.bin"
     return np.dtype(np.float32 if norm.exists() and norm.stat().st_size == 4 * width else declared)

@@ -24,7 +24,7 @@ def _slots(biased: list[str], tables: list[str], extra: list[str]) -> list[str]:
     return [*biased, *tables, *(f"{role}.bias" for role in biased), *extra, "router", *_ADAPTERS]
 
 
-# The role of each entry of a `.w` list.
+# These are the roles of the entries in the `.w` list of FasterTransformer's weight classes.
 SLOTS = {
     "encoder": _slots(["self_norm", *"qkvo", *_FFN], ["positions", "embedding"], []),
     "decoder": _slots(
@@ -37,6 +37,8 @@ EXPERTS = "mlp.deepspeed_moe"
 
 @dataclass(frozen=True)
 class Stack:
+    """The settings of an encoder or a decoder."""
+
     side: str  # encoder or decoder
     layers: int
     width: int
@@ -45,14 +47,14 @@ class Stack:
     head_size: int
     inner: int
     memory_width: int
-    buckets: int  # With absolute positions, the length of their table.
+    buckets: int  # With absolute positions, this is the length of their table.
     absolute: bool
     with_bias: bool
     gated: bool
     experts: int
     expert_layers: frozenset[int]
     adapter_inner: int
-    # These change no tensor.
+    # The settings below affect no tensor's name or shape.
     activation: str = "relu"
     max_distance: int = 128
     q_scaling: float = 1.0
@@ -64,15 +66,16 @@ class Stack:
 
 @dataclass(frozen=True)
 class Part:
-    """One tensor: a stretch of a `.w` entry, and one file for each tensor rank."""
+    """A tensor, which is a range of a `.w` entry in memory and a file per tensor rank on disk."""
 
     role: str
     layer: int | None
     name: str  # without the rank and ".bin"
     shape: tuple[int, ...]
-    # Flattened, it is this many runs, of which each rank holds its share. None: it is not split.
+    # The flat tensor has this many equal runs, and each rank holds a share of every run.
+    # A tensor that is not split has None.
     runs: int | None = None
-    experts: int = 0  # If not 0, there are so many tensors of that shape, end to end.
+    experts: int = 0  # If not 0, there are this many tensors of that shape, end to end.
 
     @property
     def size(self) -> int:
@@ -140,7 +143,7 @@ def _layer(s: Stack, i: int, deepspeed: bool) -> Iterator[Part]:
 
 
 def list_parts(s: Stack, deepspeed: bool = False) -> list[Part]:
-    """In layer order. `deepspeed` picks Megatron-DeepSpeed's names over the standard ones."""
+    """Lists the tensors in layer order. `deepspeed` picks Megatron-DeepSpeed's file names."""
     final = f"{s.side}.final_layernorm" if deepspeed else f"{s.side}.final_layer_norm"
     parts = list(_norm(s, "final_norm", None, final, s.with_bias))
     for i in range(s.layers):
@@ -161,7 +164,7 @@ def list_parts(s: Stack, deepspeed: bool = False) -> list[Part]:
 
 
 def own_parts(s: Stack, parts: Iterable[Part], split: Split) -> dict[Part, Part]:
-    """What a rank keeps of each part, by the whole one. The ranks' shares must be equal."""
+    """Maps each part that the rank needs to its share of that part. All shares must be equal."""
     layers, kept = split.layers(s.layers), {}
     for part in parts:
         if part.layer is not None and part.layer not in layers:
@@ -179,7 +182,7 @@ def own_parts(s: Stack, parts: Iterable[Part], split: Split) -> dict[Part, Part]
 
 
 def own_values(part: Part, values: np.ndarray, split: Split) -> np.ndarray:
-    """A rank's share of a whole part's values, flat."""
+    """Cuts the rank's share out of a whole part's values, and flattens it."""
     if not part.runs:
         return values.ravel()
     shares = values.reshape(max(part.experts, 1) * part.runs, split.tensor, -1)
@@ -187,7 +190,7 @@ def own_values(part: Part, values: np.ndarray, split: Split) -> np.ndarray:
 
 
 class PartArrays(LazyArrays):
-    """The parts by name, and an expert's by "name/number". `read` gets the part and that number."""
+    """Looks up a part by name, or an expert by "name/number". `read` gets the part and number."""
 
     def __init__(self, parts: Iterable[Part], read: Callable[[Part, int], np.ndarray]) -> None:
         self.places = places = {

@@ -31,7 +31,7 @@ _HUB_FILES = [
     "model-*-of-*.safetensors",
     *ADAPTER_FILES,
 ]
-# Only for a model without safetensors.
+# These are downloaded only for a model that has no safetensors.
 _HUB_PICKLES = ["pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin"]
 
 
@@ -45,7 +45,7 @@ def find_folder(name: str | os.PathLike[str]) -> Path:
         )
     if not (isinstance(name, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)):
         raise FileNotFoundError(f"the model folder {path} does not exist")
-    import huggingface_hub  # Slow to import, and folders do not need it.
+    import huggingface_hub  # It is slow to import, and a local folder does not need it.
 
     try:
         folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=_HUB_FILES))
@@ -62,7 +62,7 @@ def find_folder(name: str | os.PathLike[str]) -> Path:
 
 
 def find_model(name: str | os.PathLike[str]) -> Path:
-    """A folder, or the YAML of a PaddleNLP training run."""
+    """Returns the model's folder, or the YAML of a PaddleNLP training run."""
     path = Path(name).expanduser()
     if path.suffix.lower() not in YAML_SUFFIXES:
         return find_folder(name)

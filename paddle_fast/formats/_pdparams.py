@@ -1,4 +1,4 @@
-"""Reads a .pdparams file: a pickle, which may call nothing, or safetensors."""
+"""Reads a .pdparams file, which is safetensors or a pickle, without running a pickle's code."""
 
 from __future__ import annotations
 
@@ -21,36 +21,37 @@ _SLICED = "UnpackBigParamInfor@@"
 class _Recorded:
     """Stands in for NumPy's array and dtype, whose own unpickling trusts what it is given."""
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: str) -> None:
         self.arguments = arguments
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
 
-def _from_buffer(data: Any, dtype: Any, shape: Any, order: str) -> _Recorded:
+def _from_buffer(data: object, dtype: object, shape: object, order: str) -> _Recorded:
     array = _Recorded()
     array.state = None, shape, dtype, order == "F", data
     return array
 
 
 class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if module.split(".")[0] == "numpy" and name == "_frombuffer":  # Protocol 5's.
-            return lambda *parts: _from_buffer(*parts)  # A function of its own to scribble on.
+    def find_class(self, module: str, name: str) -> object:
+        # A pickle can set attributes on what it gets, so it gets a new function or class each time.
+        if module.split(".")[0] == "numpy" and name == "_frombuffer":  # Protocol 5 uses this.
+            return lambda *parts: _from_buffer(*parts)
         if module.split(".")[0] == "numpy" and name in ("_reconstruct", "ndarray", "dtype"):
-            return type("Recorded", (_Recorded,), {})  # A class of its own to scribble on.
+            return type("Recorded", (_Recorded,), {})
         if (module, name) == ("collections", "OrderedDict"):
             return collections.OrderedDict
         if (module, name) in [("builtins", "tuple"), ("__builtin__", "tuple")]:
             return tuple
-        if (module, name) == ("_codecs", "encode"):  # How protocol 2 writes bytes.
+        if (module, name) == ("_codecs", "encode"):  # Protocol 2 writes bytes in this way.
             return lambda text, encoding: str.encode(text, "latin-1")
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only arrays are allowed")
 
 
-def _array(name: str, value: Any) -> np.ndarray:
-    if isinstance(value, tuple):  # A tensor saved on its own: its name, then its array.
+def _array(name: str, value: object) -> np.ndarray:
+    if isinstance(value, tuple):  # A tensor that was saved on its own is (name, array).
         value = value[1]
     if not isinstance(value, _Recorded):
         raise ValueError(f"{name!r} is a {type(value).__name__}, not an array")

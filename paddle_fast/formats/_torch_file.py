@@ -8,7 +8,7 @@ import pickle
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -38,9 +38,9 @@ class _View(NamedTuple):
 class _Unpickler(pickle.Unpickler):
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
-        self.dtypes: dict[str, np.dtype[Any]] = {}  # by storage
+        self.dtypes: dict[str, np.dtype] = {}  # by storage
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if (module, name) == ("collections", "OrderedDict"):
             return collections.OrderedDict
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
@@ -51,13 +51,13 @@ class _Unpickler(pickle.Unpickler):
             return name
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only tensors are allowed")
 
-    def persistent_load(self, reference: Any) -> str:
+    def persistent_load(self, reference: tuple[str, ...]) -> str:
         _, kind, key, *_ = reference
         self.dtypes[key] = np.dtype(_DTYPES[kind])
         return key
 
 
-def _read_archive(path: Path) -> tuple[Any, Callable[[str], np.ndarray]]:
+def _read_archive(path: Path) -> tuple[dict[str, _View], Callable[[str], np.ndarray]]:
     with zipfile.ZipFile(path) as archive:
         root = archive.namelist()[0].partition("/")[0]
         reader = _Unpickler(archive.open(f"{root}/data.pkl"))
@@ -70,8 +70,8 @@ def _read_archive(path: Path) -> tuple[Any, Callable[[str], np.ndarray]]:
     return views, storage
 
 
-def _read_stream(path: Path) -> tuple[Any, Callable[[str], np.ndarray]]:
-    """Before torch 1.6: three pickled headers, the views, the storages' order, and the storages."""
+def _read_stream(path: Path) -> tuple[dict[str, _View], Callable[[str], np.ndarray]]:
+    """Reads the format before torch 1.6: three headers, the views, the storages' order and data."""
     with path.open("rb") as file:
         for _ in range(3):
             _Unpickler(file).load()
@@ -84,7 +84,7 @@ def _read_stream(path: Path) -> tuple[Any, Callable[[str], np.ndarray]]:
 
 
 def _array(view: _View, storage: np.ndarray) -> np.ndarray:
-    """NumPy checks that the view lies within its storage."""
+    """Makes the view without a copy. NumPy checks that it lies within its storage."""
     size = storage.itemsize
     strides = [stride * size for stride in view.strides]
     return np.ndarray(
@@ -105,10 +105,10 @@ def _reading(path: Path) -> Iterator[None]:
 def read_torch_file(path: Path) -> Mapping[str, np.ndarray]:
     with _reading(path), path.open("rb") as file:
         views, storage = (_read_archive if file.read(2) == b"PK" else _read_stream)(path)
-        homes = {name: view.storage for name, view in views.items()}
+        storage_of = {name: view.storage for name, view in views.items()}
 
     def read(name: str) -> np.ndarray:
         with _reading(path):
-            return _array(views[name], storage(homes[name]))
+            return _array(views[name], storage(storage_of[name]))
 
-    return LazyArrays(homes, read)
+    return LazyArrays(storage_of, read)

@@ -1,4 +1,4 @@
-"""A decoder's weights under torchtune's names, seen as Hugging Face's."""
+"""Presents a decoder's weights that have torchtune's names under Hugging Face's names."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def with_hugging_face_names(
         stored = tensors[originals[name]]
         if not name.endswith(("q_proj.weight", "k_proj.weight")) or len(stored) % head_size:
             return stored
-        # torchtune turns a head's neighbouring elements together, and we turn its two halves.
+        # torchtune rotates neighbouring elements of a head together; the core pairs its two halves.
         pairs = stored.reshape(len(stored) // head_size, head_size // 2, 2, -1)
         return pairs.swapaxes(1, 2).reshape(stored.shape)
 

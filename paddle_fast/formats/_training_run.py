@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 from ..base._config import Config
 from ..base._names import right_name, unknown
@@ -14,7 +13,7 @@ YAML_SUFFIXES = (".yaml", ".yml")
 _CHECKPOINT = "transformer.pdparams"
 _VOCABULARIES = ("vocab_file", "src_vocab", "trg_vocab")
 
-# The keys that are read. Any other is for training, unless it is another name for one of these.
+# These keys are read. Any other is for training, unless it is another name for one of these.
 _KEYS = """
     d_model d_inner_hid n_head n_layer num_encoder_layers num_decoder_layers max_length
     weight_sharing activation normalize_before
@@ -26,9 +25,9 @@ _KEYS = """
 
 
 class RunConfig(Config):
-    """The YAML, under the settings that the caller gave."""
+    """A training YAML, with the caller's `given` settings in place of its own."""
 
-    def __init__(self, path: Path, given: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path, given: Mapping[str, object]) -> None:
         super().__init__(path)
         for key in map(str, self.values):
             if key not in _KEYS and (right := right_name(key, _KEYS)):
@@ -36,7 +35,7 @@ class RunConfig(Config):
         for key in given:
             if key not in _KEYS:
                 raise TypeError(unknown("load", key, _KEYS))
-        # PaddleNLP's YAMLs spell an empty value in Python's way.
+        # PaddleNLP's YAMLs write an empty value as None, which YAML reads as a string.
         stored = {key: value for key, value in self.values.items() if value not in ("None", "")}
         self.given, self.values = given, {**stored, **given}
 
@@ -44,13 +43,13 @@ class RunConfig(Config):
         return key if key in self.given else super().name(key)
 
     def refuse(self, keys: Collection[str], reason: str) -> None:
-        """Idle keys are usual in a YAML, but a caller who gives one expects it to act."""
+        """Raises if the caller gave one of these unused keys. In the YAML they are harmless."""
         for key in self.given:
             if key in keys:
                 raise ValueError(f"{key} would have no effect: {reason}")
 
     def find(self, key: str) -> Path | None:
-        """A path in the YAML counts from where training ran: usually, above the YAML's folder."""
+        """Resolves a path. One in the YAML is relative to where training ran, which is unknown."""
         if (value := self.get(key, None)) is None:
             return None
         if not isinstance(value, str | os.PathLike):
@@ -61,13 +60,16 @@ class RunConfig(Config):
         found = [path for path in tried if path.exists()]
         if len(found) == 1:
             return found[0]
-        said, cure = f"{self.name(key)} is {str(value)!r}", f"give the path as {_spelt(key)}"
+        said, cure = (
+            f"{self.name(key)} is {str(value)!r}",
+            f"give the path as {_as_keyword_or_flag(key)}",
+        )
         if found:
             raise ValueError(f"{said}, which may be {' or '.join(map(str, found))}; {cure}")
         raise FileNotFoundError(f"{said}, but there is no {' or '.join(map(str, tried))}; {cure}")
 
 
-def _spelt(key: str) -> str:
+def _as_keyword_or_flag(key: str) -> str:
     return f"{key}, or with --{key.replace('_', '-')}"
 
 
@@ -82,7 +84,7 @@ def _only_file(folder: Path, usual: str, patterns: list[str], cure: str) -> Path
     return found[0]
 
 
-def read_config(path: Path, given: Mapping[str, Any]) -> RunConfig:
+def read_config(path: Path, given: Mapping[str, object]) -> RunConfig:
     """`path` is a YAML, or a folder with one."""
     if path.is_dir():
         patterns = [f"*{suffix}" for suffix in YAML_SUFFIXES]
@@ -91,17 +93,17 @@ def read_config(path: Path, given: Mapping[str, Any]) -> RunConfig:
 
 
 def find_checkpoint(config: RunConfig, in_folder: bool) -> Path:
-    """A folder holds its own, wherever its YAML was copied from."""
+    """Finds the weights. A folder ignores its YAML's init_from_params, which may be stale."""
     followed = "init_from_params" in config.given or not in_folder
     path = (config.find("init_from_params") if followed else None) or config.path.parent
-    cure = f"name the checkpoint as {_spelt('init_from_params')}"
+    cure = f"name the checkpoint as {_as_keyword_or_flag('init_from_params')}"
     return _only_file(path, _CHECKPOINT, ["*.pdparams"], cure) if path.is_dir() else path
 
 
 def find_vocabularies(
     config: RunConfig, checkpoint: Path, in_folder: bool
 ) -> tuple[Path, Path] | None:
-    """The source's and the target's: those given, the YAML's, or those beside the model."""
+    """Finds the source and target files: those given, the YAML's, or those beside the model."""
     given = in_folder or any(key in config.given for key in _VOCABULARIES)
     joined, source, target = (
         None if given and key not in config.given else config.find(key) for key in _VOCABULARIES

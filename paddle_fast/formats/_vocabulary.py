@@ -12,7 +12,7 @@ from ..base import _checks
 from ..text._word_tokenizer import read_words
 from ._training_run import RunConfig
 
-# The usual spellings. The first three roles are in the order of the YAML's special_token.
+# These are each role's usual tokens. The first three roles have the order of `special_token`.
 _USUAL = {
     "bos": ["<s>", "<bos>", "[BOS]"],
     "eos": ["<e>", "</s>", "<eos>", "[EOS]"],
@@ -36,7 +36,7 @@ class Vocabulary(NamedTuple):
 
 
 def read_vocabulary(path: Path, rows: int, config: RunConfig) -> Vocabulary:
-    """The scripts round its length up to a multiple of pad_factor, to get the embedding's rows."""
+    """Checks its length against the embedding's `rows`, which are rounded up to pad_factor."""
     words, factor = read_words(path), config.size("pad_factor", 8)
     while len(words) > rows and not words[-1]:
         words.pop()
@@ -51,7 +51,7 @@ def read_vocabulary(path: Path, rows: int, config: RunConfig) -> Vocabulary:
 
 
 def stated_ids(config: RunConfig, source: np.ndarray, target_rows: int) -> SpecialIds:
-    """For a model without a vocabulary, which takes ids."""
+    """Reads the special ids of a model that has no vocabulary from its settings."""
     named = [f"{role}_token" for role in _USUAL]
     config.refuse([*named, "unk_idx", "special_token"], "it needs a vocabulary, as vocab_file")
     bos, both = config.token("bos_idx", target_rows, 0), min(len(source), target_rows)
@@ -66,8 +66,8 @@ def stated_ids(config: RunConfig, source: np.ndarray, target_rows: int) -> Speci
     return SpecialIds(bos, eos, 0, config.token("pad_idx", both, bos))
 
 
-def _spellings(role: str, config: RunConfig, words: list[str]) -> list[str]:
-    """Those that the vocabulary has, the likeliest first."""
+def _candidates(role: str, config: RunConfig, words: list[str]) -> list[str]:
+    """Lists the vocabulary's tokens that may have this role, the likeliest first."""
     token_key, id_key = f"{role}_token", f"{role}_idx"
     if id_key in config.given:
         config.refuse([token_key], f"{id_key} is given too")
@@ -79,14 +79,14 @@ def _spellings(role: str, config: RunConfig, words: list[str]) -> list[str]:
     listed = _checks.sequence(config.name("special_token"), config.get("special_token", []))
     place = list(_USUAL).index(role)
     others = {word for other, usual in _USUAL.items() if other != role for word in usual}
-    spelt = {word for word in [*listed[place : place + 1], *_USUAL[role]] if word in words}
+    present = {word for word in [*listed[place : place + 1], *_USUAL[role]] if word in words}
     # The YAML's id may be stale, so it counts last, and only if its word looks like a special one.
     index = _checks.integer(
         config.name(id_key), config.get(id_key, _USUAL_IDS.get(role, len(words)))
     )
     numbered = filter(_LOOKS_SPECIAL.fullmatch, words[index : index + 1])
-    # A vocabulary opens with its special tokens; further down, such a spelling is ordinary text.
-    return [word for word in [*sorted(spelt, key=words.index), *numbered] if word not in others]
+    # A vocabulary opens with its special tokens; further down, such a token is ordinary text.
+    return [word for word in [*sorted(present, key=words.index), *numbered] if word not in others]
 
 
 def _pad(
@@ -96,7 +96,7 @@ def _pad(
     source: Vocabulary,
     embedding: np.ndarray,
 ) -> str:
-    """Which of the `found` spellings, or else BOS, training padded with. `others` are by role."""
+    """Decides whether training padded with a `found` token or with BOS. `others` is by role."""
     words = [*found, others["bos"]]
     ids = [source.words.index(word) for word in words]
     # Training leaves the pad's row at zero, unless the projection shares it.
@@ -120,10 +120,10 @@ def _pad(
 def special_ids(
     config: RunConfig, source: Vocabulary, target: Vocabulary, embedding: np.ndarray
 ) -> SpecialIds:
-    """By their spellings, since the YAML keeps its ids whatever vocabulary training was given."""
+    """Finds the ids by their tokens, since a YAML's ids may belong to another vocabulary."""
     tokens: dict[str, str] = {}
     for role, usual in _USUAL.items():
-        found = _spellings(role, config, source.words)
+        found = _candidates(role, config, source.words)
         if role == "pad" and not (config.get("pad_token", None) or "pad_idx" in config.given):
             found = [_pad(found, tokens, config, source, embedding)]
         if not found:

@@ -1,4 +1,4 @@
-"""The weights of a folder that has a config.json, by name."""
+"""Reads the weights of a folder that has a config.json: safetensors or torch's pickles."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..base._config import Config
 from ..base._lazy import LazyArrays
 from ._torch_file import read_torch_file
 
-# In the order in which transformers looks.
+# transformers looks for the files in this order.
 _USUAL = [
     name + ending
     for name in ("model.safetensors", "pytorch_model.bin")
@@ -33,18 +33,18 @@ class _SafeTensors(LazyArrays):
     def __init__(self, files: Collection[Path]) -> None:
         self._files = {name: file for file in files for name in _open(file).keys()}  # noqa: SIM118
         self.formats = {(_open(file).metadata() or {}).get("format") for file in files}
-        super().__init__(self._files, lambda name: self._holder(name).get_tensor(name))
+        super().__init__(self._files, lambda name: self._open_file_of(name).get_tensor(name))
 
-    def _holder(self, name: str) -> Any:
-        """Opened anew each time: the pages of an open mapping count as the process's memory."""
+    def _open_file_of(self, name: str) -> Any:
+        """Opens the file anew each time, since an open mapping's pages count as used memory."""
         file = _open(self._files[name])
         if (dtype := file.get_slice(name).get_dtype()).startswith(("F4", "F6", "F8")):
             raise ValueError(f"the weight {name} is {dtype}; it must have 16 bits or more")
         return file
 
     def sliceable(self, name: str) -> Any:
-        """Has `get_shape`, and reads only what it is indexed with."""
-        return self._holder(name).get_slice(name)
+        """Returns an object that has `get_shape`, and reads only the part that is indexed."""
+        return self._open_file_of(name).get_slice(name)
 
 
 def _find_files(config: Config) -> list[Path]:
@@ -64,12 +64,12 @@ def read_weights(config: Config) -> Mapping[str, np.ndarray]:
     files = _find_files(config)
     if all(file.suffix == ".safetensors" for file in files):
         return _SafeTensors(files)
-    homes = {name: shard for shard in map(read_torch_file, files) for name in shard}
-    return LazyArrays(homes, lambda name: homes[name][name])
+    shard_of = {name: shard for shard in map(read_torch_file, files) for name in shard}
+    return LazyArrays(shard_of, lambda name: shard_of[name][name])
 
 
 def paddle_sign(config: Config, tensors: Mapping[str, np.ndarray]) -> str | None:
-    """What shows that matrices lie as Paddle has them, [in, out]. A square one cannot show it."""
+    """Names the evidence, if any, that matrices are stored as Paddle has them: [in, out]."""
     formats: set[str] = getattr(tensors, "formats", set())
     if "pt" in formats:
         return None
@@ -82,10 +82,10 @@ def paddle_sign(config: Config, tensors: Mapping[str, np.ndarray]) -> str | None
 
 
 def tied(tensors: Mapping[str, np.ndarray], *names: str) -> list[str]:
-    """For each of the tensors that the settings tie together, the name under which to read it.
+    """Returns, for each of the tensors that the settings tie together, the name to read.
 
-    They are saved under any of their names, or several, and the first of those counts. As in
-    transformers, one that is stored with values of its own keeps them.
+    A checkpoint may store them under any of their names, and the first stored name serves all. As
+    in transformers, a tensor that is stored with other values keeps them.
     """
     shared, *copies = [name for name in names if name in tensors] or names[:1]
     values = tensors[shared] if copies else np.empty(0)
@@ -94,7 +94,7 @@ def tied(tensors: Mapping[str, np.ndarray], *names: str) -> list[str]:
 
 
 def read_torch_weights(config: Config) -> Mapping[str, np.ndarray]:
-    """For a family that is read only with its matrices as torch has them, [out, in]."""
+    """Reads the weights of a family that supports only torch's layout of matrices, [out, in]."""
     tensors = read_weights(config)
     if sign := paddle_sign(config, tensors):
         raise ValueError(

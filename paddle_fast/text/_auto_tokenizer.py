@@ -70,7 +70,7 @@ def _as_stored(stored: Definition, settings: TokenizerSettings) -> Definition:
     own = {token["content"]: token for token in stored.get("added_tokens") or []}
     own |= {token["content"]: token for token in settings.added(own.values())}
     stored["added_tokens"] = number_tokens(stored["model"]["vocab"], own.values())
-    if stored["model"].get("dropout"):  # It is for training, and makes the ids random.
+    if stored["model"].get("dropout"):  # BPE dropout is for training, and makes the ids random.
         stored["model"]["dropout"] = None
     return stored
 
@@ -99,21 +99,21 @@ def _by_class(
 
 
 def _converted(settings: TokenizerSettings) -> Definition | None:
-    """By transformers, for a class that is not described here."""
+    """Lets transformers convert a tokenizer whose class is not among CLASSES."""
     import transformers
 
     try:
         made = transformers.AutoTokenizer.from_pretrained(
             settings.path.parent, trust_remote_code=False
         )
-    except Exception:  # It may need the folder's own code. The model still takes ids.
+    except Exception:  # The class may need the folder's own code. The model still takes ids.
         return None
     settings.assume(**made.special_tokens_map)
     return json.loads(made.backend_tokenizer.to_str()) if made.is_fast else None
 
 
 def _is_misnamed(name: str | None, stored: Definition) -> bool:
-    """A model may share a family's layers and its tokenizer's name, but not its kind of pieces."""
+    """Says whether the settings name a class that does not fit the stored kind of vocabulary."""
     if name == "T5Tokenizer":
         return not isinstance(stored["model"]["vocab"], list)
     byte_level = "ByteLevel" in str([stored.get("pre_tokenizer"), stored.get("decoder")])
@@ -135,7 +135,7 @@ def _definition(name: str | None, settings: TokenizerSettings) -> Definition | N
 
 
 def _unknown_token(definition: Definition, settings: TokenizerSettings) -> str:
-    """Some tokenizers that never need one give the role to a special token such as the end's."""
+    """Finds the unknown token, but not an end token that only fills that role in the settings."""
     model, special = definition["model"], {t["content"] for t in definition["added_tokens"]}
     index = model.get("unk_id")
     own = model.get("unk_token") if index is None else model["vocab"][index][0]
@@ -144,7 +144,7 @@ def _unknown_token(definition: Definition, settings: TokenizerSettings) -> str:
 
 
 def read_folder_tokenizer(config: Config) -> Tokenizer | None:
-    """`config` is the model's, and lies in the folder."""
+    """Reads the tokenizer that lies beside the model's `config`, if there is one."""
     folder, family = config.path.parent, config.get("model_type", "")
     if family == "marian" and (folder / "source.spm").exists():
         return MarianTokenizer.of_checkpoint(folder)

@@ -10,10 +10,13 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..base._config import Config, read_text
 from ._control_tokens import secret_word
+
+if TYPE_CHECKING:
+    from jinja2 import Template
 
 SETTINGS, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 _CONTROLS = "chat_control_tokens"
@@ -21,25 +24,25 @@ _CONTROLS = "chat_control_tokens"
 Message = Mapping[str, Any]
 
 
-def _refuse(reason: str) -> NoReturn:
+def _raise_exception(reason: str) -> NoReturn:
     raise ValueError(reason)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own filter escapes HTML, which no model was trained on."""
+def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Replaces Jinja's tojson filter, which escapes HTML, unlike any model's training text."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
 @functools.lru_cache
-def _compiled(source: str) -> Any:
-    from jinja2.sandbox import ImmutableSandboxedEnvironment  # Most calls have no chat.
+def _compiled(source: str) -> Template:
+    from jinja2.sandbox import ImmutableSandboxedEnvironment  # Most programs never need Jinja.
 
-    # A template is a stranger's code.
+    # A template is untrusted code, so it runs in a sandbox.
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     sandbox.filters["tojson"] = _to_json
-    sandbox.globals["raise_exception"] = _refuse
+    sandbox.globals["raise_exception"] = _raise_exception
     sandbox.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
     # transformers' generation block only marks text for training.
     return sandbox.from_string(
@@ -54,16 +57,16 @@ class ChatTemplate:
         self._source, self._special_tokens = source, special_tokens
         self.control_tokens = control_tokens  # any that the settings name besides the special ones
 
-    def own_words(self) -> str:
-        """Its source, and what it writes around each role, since it may build a tag from pieces."""
+    def written_text(self) -> str:
+        """Returns the source and sample renderings, which also show tags built from pieces."""
         texts = [self._source]
         for roles in ("user assistant user", "system user", "user assistant tool"):
-            with contextlib.suppress(ValueError):  # It may refuse a role.
+            with contextlib.suppress(ValueError):  # A template may refuse a role.
                 texts.append(self.render([{"role": r, "content": "a"} for r in roles.split()]))
         return " ".join(texts)
 
     def render(self, messages: Sequence[Message]) -> str:
-        """The messages, and then the opening of the assistant's reply."""
+        """Returns the text of the messages, followed by the opening of the assistant's reply."""
         try:
             return _compiled(self._source).render(
                 messages=messages,
@@ -76,14 +79,14 @@ class ChatTemplate:
             raise ValueError(f"the model's chat template failed: {error}") from None
 
     def report_left_out(self, messages: Sequence[Message], prompt: str) -> None:
-        """A template may skip a role that it does not know, and the model then never reads it."""
+        """Warns if the template skipped a message, as it may for a role that it does not know."""
         texts = {
             i: m["content"] for i, m in enumerate(messages) if isinstance(m.get("content"), str)
         }
         marks = {i: secret_word() for i, text in texts.items() if text.strip() not in prompt}
         if not marks:
             return
-        # Such a text may only have been quoted, or have lost its reasoning.
+        # The template may only have changed a missing text, so a second rendering looks for a mark.
         marked = list(messages)
         for index, mark in marks.items():
             marked[index] = {**messages[index], "content": texts[index] + mark}

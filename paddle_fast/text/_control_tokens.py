@@ -12,16 +12,17 @@ _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 
 
 def secret_word() -> str:
-    """One that no text holds. Digits pass unchanged through normalisers and Jinja's filters."""
+    """Makes a word that no text holds. Digits pass unchanged through normalisers and filters."""
     return str(10**30 + secrets.randbelow(10**30))
 
 
 def any_of(words: Iterable[str]) -> str:
-    """A pattern for the longest of the words that fits."""
+    """Returns a pattern that matches the longest of the words that fits."""
     return "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
 
 
-def _with_strings(value: Any, change: Callable[[str], str]) -> Any:
+def _with_strings(value: object, change: Callable[[str], str]) -> Any:
+    """Applies `change` to every string within a message."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, Mapping):
@@ -55,13 +56,13 @@ class ControlTokens:
         self._hidden = re.compile(rf"{self._secret}(\d{{6}})")
 
     def split(self, text: str) -> list[str]:
-        """Texts, with a control token between each two."""
+        """Returns a list in which texts and control tokens alternate."""
         return self._any.split(text)
 
     def split_rendered(
-        self, render: Callable[[list[Any]], str], messages: Iterable[Mapping[str, Any]]
+        self, render: Callable[[list[Any]], str], messages: Iterable[Mapping[str, object]]
     ) -> list[str]:
-        """As `split`, but whatever comes from the messages stays within the texts."""
+        """Renders and splits. A control token's name that comes from a message stays in a text."""
         hidden: dict[str, int] = {}
 
         def hide(match: re.Match[str]) -> str:
@@ -69,7 +70,7 @@ class ControlTokens:
                 return match[0]
             return f"{self._secret}{hidden.setdefault(match[1], len(hidden)):06}"
 
-        def guarded(message: Mapping[str, Any]) -> Any:
+        def guarded(message: Mapping[str, object]) -> object:
             pattern = self._in_a_reply if message["role"] == "assistant" else self._in_others
             return _with_strings(message, lambda text: pattern.sub(hide, text))
 
@@ -79,9 +80,9 @@ class ControlTokens:
 
 
 def rename_tokens(definition: dict[str, Any], aliases: Mapping[str, str]) -> None:
-    """In a tokenizer.json, keeping each id. No text then leads to one, but only its alias.
+    """Renames tokens in a tokenizer.json, keeping their ids, so that only an alias encodes to each.
 
-    The library's own switch is not enough: a model such as T5's also has </s> among its pieces.
+    The library's encode_special_tokens is not enough, since T5's model also has </s> as a piece.
     """
     for token in definition["added_tokens"]:
         if token["content"] in aliases:

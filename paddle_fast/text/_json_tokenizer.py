@@ -7,7 +7,6 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
@@ -17,18 +16,18 @@ from ._tokenizer import REPLACEMENT, Tokenizer
 
 DEFINITION = "tokenizer.json"
 
-# Byte-level vocabularies spell each byte as a character: itself if that is visible in Latin-1,
+# Byte-level vocabularies write each byte as a character: itself if that is visible in Latin-1,
 # and otherwise the next free one from U+0100.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(0x100)) - set(_VISIBLE)))
 }
 
-# So many of a prompt's last tokens are read again with a continuation. One nearly always decides.
+# A continuation is encoded after this many of the prompt's last tokens. Usually one is enough.
 _CONTEXT = 16
 
 
-def _compiled(definition: str) -> Any:
+def _compiled(definition: str) -> tokenizers.Tokenizer:
     tokenizer = tokenizers.Tokenizer.from_str(definition)
     # A saved tokenizer may carry the truncation and padding of its last use in training.
     if hasattr(tokenizer, "compile"):  # From version 1.0, only a compiled tokenizer encodes.
@@ -42,7 +41,7 @@ def _compiled(definition: str) -> Any:
 class JsonTokenizer(Tokenizer):
     def __init__(
         self,
-        definition: bytes,  # As a string it takes up to five times the memory.
+        definition: bytes,  # A str would take up to five times the memory.
         chat: ChatTemplate | None = None,
         pad_token: str | None = None,
         unk_token: str = "<unk>",
@@ -65,18 +64,18 @@ class JsonTokenizer(Tokenizer):
         added = self._tokenizer.get_added_tokens_decoder().values()
         named = self.chat.control_tokens if self.chat else ()
         special = [token.content for token in added if token.special or token.content in named]
-        written = self.chat.own_words() if self.chat else ""
+        written = self.chat.written_text() if self.chat else ""
         return ControlTokens(special, [token.content for token in added], written)
 
     @functools.cached_property
     def _control_ids(self) -> set[int]:
-        """But for the unknown token, which any text may have."""
+        """Leaves out the unknown token, which any text may have."""
         return set(map(self._tokenizer.token_to_id, self.controls.names)) - {self._unknown}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return JsonTokenizer, (self._definition, self.chat, *self._settings().values())
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         return {
             "pad_token": self._pad_token,
             "unk_token": self._unk_token,
@@ -86,7 +85,7 @@ class JsonTokenizer(Tokenizer):
         }
 
     @functools.cached_property
-    def _strict(self) -> tuple[Any, dict[str, str]]:
+    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
         """A tokenizer in which control tokens go by secret names, and those names."""
         aliases = {name: secret_word() for name in self.controls.names}
         definition = json.loads(self._definition)
@@ -98,16 +97,16 @@ class JsonTokenizer(Tokenizer):
         return ids[:-1] if whole and self._ends_once and ids[-2:-1] == ids[-1:] else ids
 
     def encode_parts(self, parts: Sequence[str], whole: bool = False) -> list[int]:
-        """The ids of literal texts that have a control token between each two."""
+        """Encodes a list in which literal texts and control tokens alternate."""
         if all(len(self.controls.split(text)) == 1 for text in parts[::2]):
             # A normaliser can still make a control token, as from full-width brackets.
             ids, known = self._ids("".join(parts), whole), self._control_ids
             meant = [*self._ids("", whole), *map(self._tokenizer.token_to_id, parts[1::2])]
             if sum(i in known for i in ids) <= sum(i in known for i in meant):
                 return ids
-        strict, aliases = self._strict
+        aliased, aliases = self._aliased
         text = "".join(aliases[part] if i % 2 else part for i, part in enumerate(parts))
-        return list(strict.encode(text, add_special_tokens=whole).ids)
+        return list(aliased.encode(text, add_special_tokens=whole).ids)
 
     def encode(self, text: str, literal: bool = False) -> list[int]:
         return self.encode_output(text, literal, whole=True)
@@ -118,8 +117,8 @@ class JsonTokenizer(Tokenizer):
     def encode_after(self, prompt: Sequence[int], text: str, literal: bool) -> list[int]:
         empty = list(prompt) == self._ids("", whole=True)
         ending = "" if empty else self.join(prompt[-_CONTEXT:], special=True)
-        # Where the text would merge with the prompt's last token, something else stands before it:
-        # at the start of a text, many tokenizers add a space.
+        # Many tokenizers add a space at the start of a text, so something must come before it. If
+        # the text merges with the prompt's last token, other characters are tried instead.
         for before in (ending, "\n", "0", "."):
             *parts, last = self.controls.split(before)
             both = self.encode_parts([*parts, last + text]) if literal else self._ids(before + text)
@@ -128,7 +127,7 @@ class JsonTokenizer(Tokenizer):
         return self.encode_output(text, literal)
 
     def _is_unknown(self, token: int) -> bool:
-        """A model's vocabulary may be padded beyond its tokenizer's."""
+        """Includes ids beyond the tokenizer's, since a model's vocabulary may be padded."""
         return token == self._unknown or self._tokenizer.id_to_token(token) is None
 
     def has_unknown(self, ids: Sequence[int]) -> bool:
@@ -136,7 +135,7 @@ class JsonTokenizer(Tokenizer):
 
     @functools.cached_property
     def _anchor(self) -> tuple[list[int], int]:
-        """Ids, and the length of their text. Decoders trim the start of a text."""
+        """Decoders trim a text's start, so these ids go first. Their text has this length."""
         ids = self._ids("a")
         return ids, len(self._tokenizer.decode(ids, skip_special_tokens=False))
 
@@ -145,18 +144,18 @@ class JsonTokenizer(Tokenizer):
         return self._tokenizer.decode([*anchor, *ids], skip_special_tokens=False)[start:]
 
     def token_bytes(self, vocabulary: int) -> list[bytes]:
-        def spelling(token: int) -> bytes:
+        def bytes_of(token: int) -> bytes:
             if (piece := self._tokenizer.id_to_token(token)) is None:
                 return b""
             if REPLACEMENT not in (text := self._in_the_middle([token])) or REPLACEMENT in piece:
                 return text.encode()
-            # It holds part of a character, as a fallback byte or in the byte-level alphabet.
+            # The token holds part of a character, as a fallback byte or in the byte-level alphabet.
             fallback = re.fullmatch("<0x(..)>", piece)
             return (
                 bytes.fromhex(fallback[1]) if fallback else bytes(map(_BYTE_OF.__getitem__, piece))
             )
 
-        return list(map(spelling, range(vocabulary)))
+        return list(map(bytes_of, range(vocabulary)))
 
     def join(self, ids: Sequence[int], special: bool = False) -> str:
         # The library would drop an unknown token, so it gets the runs between them.
@@ -169,7 +168,7 @@ class JsonTokenizer(Tokenizer):
         first = self._tokenizer.decode(runs[0], skip_special_tokens=False)
         return REPLACEMENT.join([first, *map(self._in_the_middle, runs[1:])])
 
-    def save(self, folder: Path) -> dict[str, Any]:
+    def save(self, folder: Path) -> dict[str, object]:
         (folder / DEFINITION).write_bytes(self._definition)
         if self.chat:
             self.chat.save(folder)

@@ -6,9 +6,8 @@ import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-import sentencepiece
+from sentencepiece import SentencePieceProcessor
 
 from ..base._config import Config
 from ._control_tokens import any_of
@@ -60,7 +59,9 @@ class MarianTokenizer(Tokenizer):
             settings.flag("separate_vocabs", True),
         )
 
-    def _read(self, text: str, literal: bool, model: Any, ids: Mapping[str, int]) -> list[int]:
+    def _encode(
+        self, text: str, literal: bool, model: SentencePieceProcessor, ids: Mapping[str, int]
+    ) -> list[int]:
         whole = [word for word in self._added if not (literal and word in self._special)]
         found = []
         for index, part in enumerate(re.split(f"({any_of(whole)})", text)):
@@ -75,10 +76,10 @@ class MarianTokenizer(Tokenizer):
         return found
 
     def encode(self, text: str, literal: bool = False) -> list[int]:
-        return [*self._read(text, literal, self._source, self._ids), self._added[self._end]]
+        return [*self._encode(text, literal, self._source, self._ids), self._added[self._end]]
 
     def encode_output(self, text: str, literal: bool = False, whole: bool = False) -> list[int]:
-        ids = self._read(text, literal, self._target, self._target_ids)
+        ids = self._encode(text, literal, self._target, self._target_ids)
         return [*ids, self._target_ids.get(self._end, self._added[self._end])] if whole else ids
 
     def has_unknown(self, ids: Sequence[int]) -> bool:
@@ -96,7 +97,7 @@ class MarianTokenizer(Tokenizer):
         # A piece that only the source model knows keeps its mark for a space.
         return (text or "").replace(SPACE, " ").strip()
 
-    def save(self, folder: Path) -> dict[str, Any]:
+    def save(self, folder: Path) -> dict[str, object]:
         for side, model in [("source", self._source), ("target", self._target)]:
             (folder / f"{side}.spm").write_bytes(model.serialized_model_proto())
         for name, ids in [("vocab.json", self._ids), ("target_vocab.json", self._target_ids)]:
@@ -105,8 +106,8 @@ class MarianTokenizer(Tokenizer):
         return {"kind": "marian", **settings, "end": self._end, "unknown": self._unknown}
 
 
-def read_pieces(path: Path) -> Any:
+def read_pieces(path: Path) -> SentencePieceProcessor:
     try:
-        return sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
+        return SentencePieceProcessor(model_proto=path.read_bytes())
     except RuntimeError as error:
         raise ValueError(f"{path} is not a SentencePiece model: {error}") from None

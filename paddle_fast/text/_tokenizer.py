@@ -1,4 +1,4 @@
-"""What every tokenizer offers, and the one way from ids to text."""
+"""The interface of every tokenizer, and the detokenizer that turns ids into text."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import abc
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-# Stands for an unknown token, and for bytes that are no character, or not yet one.
+# This character stands for an unknown token, and for bytes that are not a whole character.
 REPLACEMENT = "\ufffd"
 
-_MOST_HELD = 64  # tokens that end in no whole character; so many will not become text
+_MAX_PENDING = 64  # After this many tokens, a stream stops waiting for the rest of a character.
 
 # transformers' clean_up_tokenization_spaces takes the spaces out of these, in this order.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
@@ -19,46 +18,46 @@ _MAY_BECOME_SPACED = re.compile(r" [ 'nvr]*\Z")
 
 
 class Tokenizer(abc.ABC):
-    """A `literal` text is only text: the name of a control token in it is spelt out."""
+    """In a text that is encoded as `literal`, the name of a control token is ordinary text."""
 
     pad_id: int | None = None
-    clean_up = False  # of the spaces before punctuation
+    clean_up = False  # whether decoding removes the spaces before punctuation
     split_special_tokens = False  # whether a plain prompt is literal unless the caller says
 
     @abc.abstractmethod
     def encode(self, text: str, literal: bool = False) -> list[int]:
-        """A source's ids, with the special tokens that the tokenizer puts around it."""
+        """Returns a source's ids, with the special tokens that the tokenizer puts around it."""
 
     @abc.abstractmethod
     def encode_output(self, text: str, literal: bool = False, whole: bool = False) -> list[int]:
-        """An output's ids. Only a `whole` one gains special tokens."""
+        """Returns an output's ids. Only a `whole` output gains special tokens."""
 
     def encode_after(self, prompt: Sequence[int], text: str, literal: bool) -> list[int]:
-        """The ids with which `text` goes on from the prompt's."""
+        """Returns the ids of `text` as a continuation of the prompt's ids."""
         return self.encode_output(text, literal)
 
     @abc.abstractmethod
     def has_unknown(self, ids: Sequence[int]) -> bool:
-        """Whether an output has the unknown token, or an id that the tokenizer lacks."""
+        """Says whether an output has the unknown token, or an id that the tokenizer lacks."""
 
     def source_has_unknown(self, source: Sequence[int]) -> bool:
-        """Whether a source has the unknown token."""
+        """Says whether a source has the unknown token, so that some of its text was lost."""
         return self.has_unknown(source)
 
     @abc.abstractmethod
     def token_bytes(self, vocabulary: int) -> list[bytes]:
-        """The UTF-8 bytes that each id adds in the middle of an output."""
+        """Returns the UTF-8 bytes that each id adds in the middle of an output."""
 
     @abc.abstractmethod
     def join(self, ids: Sequence[int], special: bool = False) -> str:
-        """The ids as a text of their own, with or without the `special` tokens' names."""
+        """Returns the text of the ids alone, with or without the `special` tokens' names."""
 
     @abc.abstractmethod
-    def save(self, folder: Path) -> dict[str, Any]:
+    def save(self, folder: Path) -> dict[str, object]:
         """Writes its files, and returns the arguments that read them back from an export."""
 
     def decode(self, ids: Sequence[int], prompt: Sequence[int] = (), special: bool = False) -> str:
-        """What the ids add to the prompt's text. A stream's pieces add up to the same."""
+        """Returns what the ids add to the prompt's text. A stream's pieces add up to the same."""
         return Detokenizer(self, prompt, special).finish(ids)
 
 
@@ -70,9 +69,9 @@ class Detokenizer:
         # A token's text depends on what precedes it, so the ids last shown are decoded again. They
         # start at a whole character.
         whole = (i for i in reversed(range(len(prompt))) if self._is_whole(prompt[i]))
-        self._shown = list(prompt[next(whole, 0) :])
-        self._held: list[int] = []
-        self._unclean = ""  # text whose spaces the next token may take away
+        self._context = list(prompt[next(whole, 0) :])
+        self._pending: list[int] = []
+        self._uncleaned = ""  # The next token may still remove spaces from this text.
 
     def _join(self, ids: Sequence[int]) -> str:
         return self._tokenizer.join(ids, self._special)
@@ -81,8 +80,8 @@ class Detokenizer:
         text = self._join([token])
         return bool(text) and REPLACEMENT not in text
 
-    def _gain(self, ids: list[int]) -> str:
-        before, after = self._join(self._shown), self._join(self._shown + ids)
+    def _new_text(self, ids: list[int]) -> str:
+        before, after = self._join(self._context), self._join(self._context + ids)
         # A prompt of ids may end within a character, which these then complete.
         for kept in (before, before.rstrip(REPLACEMENT)):
             if after.startswith(kept):
@@ -92,25 +91,26 @@ class Detokenizer:
     def _cleaned(self, text: str, last: bool) -> str:
         if not self._tokenizer.clean_up:
             return text
-        text = self._unclean + text
+        text = self._uncleaned + text
         unsettled = None if last else _MAY_BECOME_SPACED.search(text)
         end = unsettled.start() if unsettled else len(text)
-        text, self._unclean = text[:end], text[end:]
+        text, self._uncleaned = text[:end], text[end:]
         for spaced in _SPACED:
             text = text.replace(spaced, spaced.strip())
         return text
 
     def add(self, token: int, last: bool) -> str:
-        self._held.append(token)
-        text = self._gain(self._held)
+        """Returns the text that this token completes, which may be empty."""
+        self._pending.append(token)
+        text = self._new_text(self._pending)
         unfinished = text.endswith(REPLACEMENT) and not self._tokenizer.has_unknown([token])
-        if not last and (not text or (unfinished and len(self._held) < _MOST_HELD)):
+        if not last and (not text or (unfinished and len(self._pending) < _MAX_PENDING)):
             return ""
-        self._shown, self._held = self._held, []
+        self._context, self._pending = self._pending, []
         return self._cleaned(text, last)
 
     def finish(self, ids: Sequence[int]) -> str:
-        """What `add` would give for all the ids. Sound text takes one call of the library."""
-        if REPLACEMENT not in (text := self._gain(list(ids))):
+        """Returns what `add` would for all the ids, with one decoding if they form valid text."""
+        if REPLACEMENT not in (text := self._new_text(list(ids))):
             return self._cleaned(text, last=True)
         return "".join(self.add(token, i == len(ids)) for i, token in enumerate(ids, 1))

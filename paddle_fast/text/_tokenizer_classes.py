@@ -18,15 +18,15 @@ SPACE = "\u2581"
 
 @dataclass(frozen=True)
 class TokenizerClass:
-    pipeline: Callable[[Definition, Config], Definition]  # from the stored one and the settings
-    tokens: Mapping[str, str]  # the special ones, unless the settings name others
-    files: tuple[str, ...]  # that hold its vocabulary, in a folder without a tokenizer.json
+    pipeline: Callable[[Definition, Config], Definition]  # takes the stored definition and settings
+    tokens: Mapping[str, str]  # the special tokens, unless the settings name others
+    files: tuple[str, ...]  # the vocabulary's files, in a folder without a tokenizer.json
     around: tuple[list[str], list[str]] | None = None  # the tokens before and after every text
-    sentinels: int = 0  # <extra_id_0> and so on
-    flags: Mapping[str, bool] = field(default_factory=dict)  # of the tokens in `tokens`
+    sentinels: int = 0  # the number of tokens such as <extra_id_0>
+    flags: Mapping[str, bool] = field(default_factory=dict)  # such as lstrip, for `tokens`
 
 
-def _bpe(stored: Definition, **fields: Any) -> Definition:
+def _bpe(stored: Definition, **fields: object) -> Definition:
     model = stored["model"]
     return {"type": "BPE", "vocab": model["vocab"], "merges": model.get("merges", []), **fields}
 
@@ -128,7 +128,7 @@ CLASSES = {
     "T5Tokenizer": TokenizerClass(_t5, _T5_TOKENS, ("spiece.model",), ([], ["eos_token"]), 100),
 }
 
-# For a folder that names no class, by the start of its model_type. Llama's has none.
+# A folder that names no class gets one by the start of its model_type. Llama has no default.
 BY_FAMILY = {
     "bart": "RobertaTokenizer",
     "gemma": "GemmaTokenizer",

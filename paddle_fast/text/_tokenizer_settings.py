@@ -25,7 +25,7 @@ def _values(path: Path) -> dict[str, Any]:
 
 
 class TokenizerSettings(Config):
-    """tokenizer_config.json. One without added_tokens_decoder leaves its tokens to older files."""
+    """Reads tokenizer_config.json and, if that has no added_tokens_decoder, the older files."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / SETTINGS
@@ -44,24 +44,25 @@ class TokenizerSettings(Config):
         }
 
     def names(self) -> dict[str, str]:
-        """bos_token and its like, as they are spelt."""
+        """Returns the tokens that bos_token and the similar settings name."""
         return {key: added_token(token)["content"] for key, token in self._named().items()}
 
     def added(
         self, stored: Iterable[Added], more: Iterable[Added] = (), **flags: bool
     ) -> list[Added]:
-        """In the order in which they get ids. `stored` are those of the tokenizer.json.
+        """Lists the added tokens in the order in which they get ids.
 
-        `more` are added if they are not among the rest. `flags` are for a token given by name.
+        `stored` are the tokenizer.json's, and `more` are added unless they are there already.
+        `flags` apply to a token that the settings give as a bare string.
         """
         extra = self.get("extra_special_tokens", None) or self.get("additional_special_tokens", [])
         special = [added_token(token, **flags) for token in self._named().values()]
         special += map(added_token, extra)
-        spelt = {token["content"] for token in special}
+        contents = {token["content"] for token in special}
         numbered = {int(i): token for i, token in self.get("added_tokens_decoder", {}).items()}
         if self._is_old:
             listed = _values(self.path.with_name("added_tokens.json"))
-            numbered = {i: added_token(word, word in spelt) for word, i in listed.items()}
+            numbered = {i: added_token(word, word in contents) for word, i in listed.items()}
             numbered |= {token["id"]: token for token in stored}
         named, tokens = set(self.names().values()), dict[str, Added]()
         for _, token in sorted(numbered.items()):
@@ -75,8 +76,10 @@ class TokenizerSettings(Config):
         return read_chat_template(self, self.names())
 
 
-def number_tokens(vocabulary: dict[str, int] | list[Any], tokens: Iterable[Added]) -> list[Added]:
-    """A token keeps the vocabulary's id or takes the next free one, whatever id its file says.
+def number_tokens(
+    vocabulary: dict[str, int] | list[tuple[str, float]], tokens: Iterable[Added]
+) -> list[Added]:
+    """Gives each token the vocabulary's id or the next free one, whatever id its file says.
 
     A Unigram model's vocabulary is a list of pieces with their scores.
     """

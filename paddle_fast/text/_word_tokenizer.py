@@ -4,17 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from ..base._config import read_text
 from ._tokenizer import Tokenizer
 
 
 class WordTokenizer(Tokenizer):
-    """PaddleNLP's scripts: text is already split into BPE pieces, and stays so.
-
-    As there, the unknown token shows by its name.
-    """
+    """As in PaddleNLP's scripts, text comes and goes as BPE pieces, and <unk> shows by its name."""
 
     def __init__(
         self,
@@ -30,16 +26,16 @@ class WordTokenizer(Tokenizer):
         self._ids = {word: index for index, word in enumerate(source)}
         self._target_ids = {word: index for index, word in enumerate(target)}
 
-    def _read(self, text: str, literal: bool, ids: Mapping[str, int]) -> list[int]:
+    def _encode(self, text: str, literal: bool, ids: Mapping[str, int]) -> list[int]:
         controls = (self._bos_id, self._eos_id, self.pad_id) if literal else ()
         found = (ids.get(word, self._unk_id) for word in text.split())
         return [self._unk_id if i in controls else i for i in found]
 
     def encode(self, text: str, literal: bool = False) -> list[int]:
-        return [*self._read(text, literal, self._ids), self._eos_id]
+        return [*self._encode(text, literal, self._ids), self._eos_id]
 
     def encode_output(self, text: str, literal: bool = False, whole: bool = False) -> list[int]:
-        ids = self._read(text, literal, self._target_ids)
+        ids = self._encode(text, literal, self._target_ids)
         return [*ids, self._eos_id] if whole else ids
 
     def has_unknown(self, ids: Sequence[int]) -> bool:
@@ -58,7 +54,7 @@ class WordTokenizer(Tokenizer):
         hidden = () if special else (self._bos_id, self._eos_id)
         return " ".join(self._target[i] for i in known if i not in hidden)
 
-    def save(self, folder: Path) -> dict[str, Any]:
+    def save(self, folder: Path) -> dict[str, object]:
         for side, words in [("src", self._source), ("trg", self._target)]:
             (folder / f"{side}_vocab.txt").write_text("".join(f"{w}\n" for w in words), "utf-8")
         ids = {"bos_id": self._bos_id, "eos_id": self._eos_id, "unk_id": self._unk_id}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -11,36 +10,36 @@ from ..base._dtypes import DTYPES, STORED_DTYPES
 from ..base._slab import Slab
 from ..engine._description import Array, Matrix, Weight
 
-PANEL = 64
-GROUP = 64  # Input rows that share an 8-bit column's scale.
+PANEL = 64  # A packed matrix is cut into panels of this many output columns.
+GROUP = 64  # In an 8-bit matrix, this many inputs of a column share one scale.
 PRECISIONS = ("auto", *DTYPES, "int8", "int8_dynamic")
 
-# Matrices are converted in pieces of about this many elements, which stay in the cache.
-_PIECE = 1 << 18
+# Matrices are converted in chunks of about this many elements, which stay in the cache.
+_CHUNK = 1 << 18
 
 
-def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
-    rows = max(1, _PIECE // array.shape[1])
+def _chunks(array: np.ndarray) -> Iterator[np.ndarray]:
+    rows = max(1, _CHUNK // array.shape[1])
     return (array[first : first + rows] for first in range(0, len(array), rows))
 
 
-def _fits(parts: list[np.ndarray], dtype: np.dtype[Any]) -> bool:
-    def exact(piece: np.ndarray) -> bool:
-        return np.array_equal(piece.astype(dtype).astype(piece.dtype), piece)
+def _is_lossless(parts: list[np.ndarray], dtype: np.dtype) -> bool:
+    def exact(chunk: np.ndarray) -> bool:
+        return np.array_equal(chunk.astype(dtype).astype(chunk.dtype), chunk)
 
     with np.errstate(over="ignore"):
-        return all(part.dtype == dtype or all(map(exact, _pieces(part))) for part in parts)
+        return all(part.dtype == dtype or all(map(exact, _chunks(part))) for part in parts)
 
 
-def _storage(parts: list[np.ndarray], precision: str) -> np.dtype[Any]:
+def _storage(parts: list[np.ndarray], precision: str) -> np.dtype:
     if precision in DTYPES:
         return DTYPES[precision]
     if precision == "auto":
-        exact = (name for name in ("bfloat16", "float16") if _fits(parts, DTYPES[name]))
+        exact = (name for name in ("bfloat16", "float16") if _is_lossless(parts, DTYPES[name]))
         return DTYPES[next(exact, "float32")]
     # Tensor cores round the activations to the weights' type, and float16 keeps three bits more.
     # Before compute capability 8.0 they have no bfloat16 at all.
-    in_range = all(np.abs(piece).max() <= 65504 for part in parts for piece in _pieces(part))
+    in_range = all(np.abs(chunk).max() <= 65504 for part in parts for chunk in _chunks(part))
     return DTYPES["float16" if in_range else "bfloat16"]
 
 
@@ -50,10 +49,10 @@ def _round_into(panel: np.ndarray, columns: slice, values: np.ndarray) -> None:
 
 
 def _quantise_into(panel: np.ndarray, columns: slice, values: np.ndarray) -> None:
-    """`panel` is an 8-bit matrix's blocks, and `values` is [inputs, columns]."""
+    """Writes `values` [inputs, columns] and their scales into a panel of an 8-bit matrix."""
     inputs, width = values.shape
     groups = np.zeros((width, len(panel), GROUP), np.float32)
-    with np.errstate(over="raise", invalid="ignore"):  # A NaN lives on in its scale.
+    with np.errstate(over="raise", invalid="ignore"):  # A NaN makes its group's scale NaN.
         groups.reshape(width, -1)[:, :inputs] = values.T
         # Rounded to bfloat16, a scale is at most 1/256 smaller, so no value passes 127.5.
         largest = np.maximum(np.abs(groups).max(axis=2), 1e-30)
@@ -116,7 +115,7 @@ def pack(
     tensors: Mapping[str, np.ndarray],
     precision: str | Callable[[Weight], str],
 ) -> Iterator[np.ndarray]:
-    """Each weight's array, one at a time.
+    """Yields each weight's packed array, one at a time.
 
     `precision` is a dtype's name or "int8"; "auto", for the narrowest dtype that loses no bit of
     a matrix; or "16-bit", for float16 unless a value is too large for it. A function gives
@@ -134,7 +133,7 @@ def pack(
 def check_names(
     stored: Collection[str], needed: Collection[str], spare: Collection[str] = ()
 ) -> None:
-    """A checkpoint holds what is needed, and otherwise only what is known to be `spare`."""
+    """Raises if a needed weight is not stored, or if a stored one is neither needed nor `spare`."""
     missing = sorted(set(needed) - set(stored))
     stray = sorted(set(stored) - set(needed) - set(spare))
     for names, fault in [(missing, "lacks"), (stray, "has no use for")]:

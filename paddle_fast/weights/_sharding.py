@@ -1,4 +1,4 @@
-"""One rank's share of a model: its records, and the pieces of stored tensors that they name."""
+"""Cuts a model down to one rank's share: its records, and the slices of tensors that they name."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from ..engine import _description as d
 from ..engine._split import Split
 
 
-class Piece(str):
-    """The name of a block of a stored tensor."""
+class SliceName(str):
+    """A weight's name that also says which block of which stored tensor it stands for."""
 
     whole: str
     whole_shape: tuple[int, ...]
@@ -23,18 +23,18 @@ class Piece(str):
 
 
 def whole_name(name: str) -> str:
-    return name.whole if isinstance(name, Piece) else name
+    return name.whole if isinstance(name, SliceName) else name
 
 
-def _piece(name: str, shape: tuple[int, ...], axis: int, span: range) -> Piece:
-    piece = Piece(f"{name}[{':, ' * axis}{span.start}:{span.stop}]")
-    piece.whole, piece.whole_shape = name, shape
-    piece.block = (*[slice(None)] * axis, slice(span.start, span.stop))
-    return piece
+def _slice_name(name: str, shape: tuple[int, ...], axis: int, span: range) -> SliceName:
+    sliced = SliceName(f"{name}[{':, ' * axis}{span.start}:{span.stop}]")
+    sliced.whole, sliced.whole_shape = name, shape
+    sliced.block = (*[slice(None)] * axis, slice(span.start, span.stop))
+    return sliced
 
 
-def _read_piece(tensors: Mapping[str, np.ndarray], name: str) -> np.ndarray:
-    if not isinstance(name, Piece):
+def _read_slice(tensors: Mapping[str, np.ndarray], name: str) -> np.ndarray:
+    if not isinstance(name, SliceName):
         return tensors[name]
     stored = getattr(tensors, "sliceable", tensors.__getitem__)(name.whole)
     shape = list(stored.shape if isinstance(stored, np.ndarray) else stored.get_shape())
@@ -47,15 +47,15 @@ def _read_piece(tensors: Mapping[str, np.ndarray], name: str) -> np.ndarray:
 
 
 class SlicedArrays(LazyArrays):
-    """Stored tensors, and pieces of them. One with a `sliceable` method is read only in part."""
+    """Also looks up a SliceName. If `tensors` has a `sliceable` method, only the slice is read."""
 
     def __init__(self, tensors: Mapping[str, np.ndarray]) -> None:
-        super().__init__(tensors, partial(_read_piece, tensors))
+        super().__init__(tensors, partial(_read_slice, tensors))
 
 
 @dataclass(frozen=True)
 class _Rows:
-    """Some rows of a made array. Equal ones are one weight, as a bias that layers share must be."""
+    """Selects rows of what `make` returns. It compares by value, so a shared bias stays shared."""
 
     make: Callable[..., np.ndarray]
     spans: tuple[range, ...]
@@ -65,19 +65,19 @@ class _Rows:
 
 
 def _cut(weight: d.Weight, axis: int, spans: Iterable[range]) -> tuple[tuple[str, ...], list[int]]:
-    """The pieces and their sizes, for spans of the tensors as they lie side by side on `axis`."""
+    """Returns the names and sizes of the slices that cover `spans` of tensors joined on `axis`."""
     names, sizes = [], []
     for span in spans:
         offset = 0
         for name, shape in zip(weight.names, weight.shapes, strict=True):
             if own := range(max(span.start - offset, 0), min(span.stop - offset, shape[axis])):
-                names.append(_piece(name, shape, axis, own))
+                names.append(_slice_name(name, shape, axis, own))
                 sizes.append(len(own))
             offset += shape[axis]
     return tuple(names), sizes
 
 
-def _rows(array: d.Array | None, spans: list[range]) -> d.Array | None:
+def _slice_rows(array: d.Array | None, spans: list[range]) -> d.Array | None:
     if array is None:
         return None
     if array.make:
@@ -86,23 +86,23 @@ def _rows(array: d.Array | None, spans: list[range]) -> d.Array | None:
     return d.Array(names, tuple((size, *array.shapes[0][1:]) for size in sizes))
 
 
-def _outputs(linear: d.Linear, spans: list[range]) -> d.Linear:
+def _slice_outputs(linear: d.Linear, spans: list[range]) -> d.Linear:
     names, sizes = _cut(linear.weight, 0 if linear.weight.transposed else 1, spans)
     weight = replace(linear.weight, names=names, outputs=tuple(sizes))
-    return d.Linear(weight, _rows(linear.bias, spans))
+    return d.Linear(weight, _slice_rows(linear.bias, spans))
 
 
-def _inputs(linear: d.Linear, span: range) -> d.Linear:
+def _slice_inputs(linear: d.Linear, span: range) -> d.Linear:
     whole = linear.weight
     parts = zip(whole.names, whole.shapes, strict=True)
-    names = tuple(_piece(name, shape, int(whole.transposed), span) for name, shape in parts)
+    names = tuple(_slice_name(name, shape, int(whole.transposed), span) for name, shape in parts)
     return replace(linear, weight=replace(whole, names=names, inputs=len(span)))
 
 
 def _attention(fields: d.Fields, split: Split) -> d.Fields:
     heads, size = fields["heads"], fields["head_size"]
     own, groups = split.heads(heads), fields.get("cache_heads") or heads
-    # Query heads keep their groups as far as they can. A cache head is repeated where they cannot.
+    # Each cache head must serve equally many of the rank's query heads, so some may be repeated.
     cached = [h * groups // heads for h in own[:: math.gcd(len(own), heads // groups)]]
 
     def spans(listed: list[int], first: int = 0) -> list[range]:
@@ -113,34 +113,35 @@ def _attention(fields: d.Fields, split: Split) -> d.Fields:
     joined = queries + spans(cached, heads) + spans(cached, heads + groups)
     wanted = {"q": queries, "k": keys, "v": keys, "qkv": joined}
     return {
-        **{key: _outputs(fields[key], some) for key, some in wanted.items() if key in fields},
-        "out": _inputs(fields["out"], queries[0]),
+        **{key: _slice_outputs(fields[key], some) for key, some in wanted.items() if key in fields},
+        "out": _slice_inputs(fields["out"], queries[0]),
         "heads": len(own),
         "cache_heads": len(cached),
-        "distance_bias": _rows(fields.get("distance_bias"), [own]),
+        "distance_bias": _slice_rows(fields.get("distance_bias"), [own]),
     }
 
 
 def _feed_forward(fields: d.Fields, split: Split) -> d.Fields:
-    """Of experts too: each rank has a slice of every one."""
+    """Slices the inner columns. With experts, each rank gets a slice of every expert."""
     inner = fields["inner"]
     own = split.columns(inner)
     starts = range(0, inner * fields.get("count", 1), inner)
     spans = [range(start + own.start, start + own.stop) for start in starts]
-    widened = {key: _outputs(fields[key], spans) for key in ("up", "gate") if fields.get(key)}
-    return {**widened, "down": _inputs(fields["down"], own), "inner": len(own)}
+    widened = {key: _slice_outputs(fields[key], spans) for key in ("up", "gate") if fields.get(key)}
+    return {**widened, "down": _slice_inputs(fields["down"], own), "inner": len(own)}
 
 
 def _sublayer(kind: str, fields: d.Fields, split: Split) -> d.Fields:
     own = (_attention if kind.endswith("attention") else _feed_forward)(fields, split)
     if adapter := fields.get("adapter"):
         span = split.columns(adapter.down.weight.inputs)
-        up, down = _outputs(adapter.up, [span]), _inputs(adapter.down, span)
+        up, down = _slice_outputs(adapter.up, [span]), _slice_inputs(adapter.down, span)
         own["adapter"] = replace(adapter, up=up, down=down)
     return fields | own
 
 
 def share(records: list[d.Record], split: Split) -> list[d.Record]:
+    """Returns the records of the rank's own layers, heads, inner columns and vocabulary."""
     starts = [index for index, (kind, _) in enumerate(records) if kind == "stack"]
     kept = []
     for first, end in zip(starts, [*starts[1:], None], strict=True):
@@ -156,17 +157,18 @@ def share(records: list[d.Record], split: Split) -> list[d.Record]:
 
 
 def complete_share(records: list[d.Record], split: Split) -> list[d.Record]:
-    """From records whose layers are the rank's already: shares the vocabulary, and says so."""
+    """Finishes records whose layers are sliced already: slices the vocabulary, adds the split."""
 
     def changes(kind: str, fields: d.Fields) -> d.Fields:
         if kind == "stack":
             sizes = {"tensor_ranks": split.tensor, "stages": split.stages}
             return {**sizes, "rank": split.rank, "micro_batch": split.micro_batch}
         if kind == "embedding":
-            table = _outputs(d.Linear(fields["table"]), [split.tokens(fields["vocabulary"])])
-            return {"table": table.weight}
+            tokens = split.tokens(fields["vocabulary"])
+            return {"table": _slice_outputs(d.Linear(fields["table"]), [tokens]).weight}
         if kind == "head":
-            return {"weight": _outputs(fields["weight"], [split.tokens(fields["vocabulary"])])}
+            tokens = split.tokens(fields["vocabulary"])
+            return {"weight": _slice_outputs(fields["weight"], [tokens])}
         if split.rank % split.tensor == 0:
             return {}
         # The ranks' results are summed, so only the first adds the bias.

@@ -63,7 +63,7 @@ def ranks():
 
 
 def end(rank):
-    for link in rank._links.values():
+    for link in rank._peers.values():
         link.close()
 
 
@@ -128,7 +128,7 @@ def test_an_idle_caller_does_not_hold_up_a_greeting_that_comes_in_parts():
 
 
 def test_callers_do_not_extend_the_wait(monkeypatch):
-    monkeypatch.setattr(_barrier, "_FIRST_WAIT", 0.5)
+    monkeypatch.setattr(_barrier, "_CONNECT_TIMEOUT", 0.5)
     store = Store()
     first = join(store, 0, 2)
     address, *_ = posted(store)
@@ -157,7 +157,7 @@ def test_only_a_job_on_several_machines_listens_on_gloos_interface(monkeypatch):
         join(Store(), 0, 4).result(10)
     store = Store()
     first, _ = [rank.result(PATIENCE) for rank in [join(store, rank, 2) for rank in range(2)]]
-    assert first._links[1].getsockname()[0] == "127.0.0.1"
+    assert first._peers[1].getsockname()[0] == "127.0.0.1"
 
 
 @pytest.mark.parametrize("lost", [0, 1])
@@ -177,6 +177,6 @@ def test_a_forked_child_neither_ends_its_rank_nor_hides_its_end(ranks, lost):
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_rank_that_never_comes_is_not_awaited_for_ever(rank, monkeypatch):
-    monkeypatch.setattr(_barrier, "_FIRST_WAIT", 0.1)
+    monkeypatch.setattr(_barrier, "_CONNECT_TIMEOUT", 0.1)
     with pytest.raises(TimeoutError, match=rf"rank {1 - rank} has not come in 0\.1 s"):
         join(Store(), rank, 2).result(PATIENCE)
