@@ -8,8 +8,8 @@ from typing import Any, TypeGuard
 
 import numpy as np
 import paddle
+from paddle import Tensor
 
-from ..engine._calls import Tensor
 from ._devices import Place, download, find_place, is_cpu, name_of, place_of
 from ._dtypes import DTYPES, STORED_DTYPES
 from ._slab import Slab
