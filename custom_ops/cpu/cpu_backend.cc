@@ -1,10 +1,13 @@
 // The CPU back end: the kernels that only move data, and the loop.
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "core/kernels/attention_probabilities.h"
 #include "core/kernels/backend.h"
-#include "core/search/search_rules.h"
+#include "core/search/advance.h"
+#include "core/search/logits_processors.h"
+#include "core/search/schedule.h"
 #include "cpu/column.h"
 #include "cpu/half.h"
 #include "cpu/machine.h"
@@ -16,7 +19,10 @@ namespace {
 struct OneThread {
   static constexpr int rank = 0, size = 1;
   void sync() const {}
-  void count_down(int32_t* counter) const { --*counter; }
+  int add(int32_t* counter, int n) const { return std::exchange(*counter, *counter + n); }
+  void sort(uint64_t* keys, int count, int wanted) const {
+    std::partial_sort(keys, keys + wanted, keys + count, std::greater());
+  }
 };
 
 class CpuBackend final : public Backend {
@@ -158,6 +164,10 @@ class CpuBackend final : public Backend {
         processor == Processor::kTemperature ? s.options.vocabulary : s.options.max_length;
     for_rows(rows, work,
              [&](int row) { process_row(processor, s, row, logits[row], OneThread{}); });
+  }
+
+  void set_floors(const Search& s) override {
+    for (int b = 0; b < s.sentences; ++b) set_sentence_floors(s, b, OneThread{});
   }
 
   void advance(const Search& s) override {

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/base/sort_key.h"
 #include "cpu/thread_pool.h"
 #include "cpu/vec.h"
 #include "cpu/vector_kernels.h"
@@ -9,34 +10,46 @@
 namespace pf::cpu::PF_ISA {
 namespace {
 
-// Logits are taken in chunks that stay in the L1 cache. Few chunks hold a new entry for the list,
-// and only those are looked at one by one.
+// Logits are read in chunks that stay in the L1 cache. A chunk's logits are looked at one by one
+// only if its largest would enter the list, which is rare.
 constexpr int kChunk = 256;
 
-void insert(float* values, int32_t* ids, int count, float value, int id) {
-  int place = count - 1;
-  for (; place > 0 && values[place - 1] < value; --place) {
-    values[place] = values[place - 1];
-    ids[place] = ids[place - 1];
-  }
-  values[place] = value;
-  ids[place] = id;
-}
+// The best tokens of a row so far, as a heap of their sort keys with the worst first.
+struct BestTokens {
+  uint64_t* keys;
+  int capacity;
+  float threshold;  // A later token enters only if its logit is above this.
+  int size = 0;
 
-void top_k_row(const TopK& a, int row) {
-  float* values = a.values + int64_t{row} * a.count;
-  int32_t* ids = a.ids + int64_t{row} * a.count;
-  std::fill_n(values, a.count, -kInfinity);
-  std::fill_n(ids, a.count, -1);
+  void add(const float* logits, int id) {
+    if (size == capacity) std::pop_heap(keys, keys + size--, std::greater());
+    keys[size++] = sort_key(logits[id], id);
+    std::push_heap(keys, keys + size, std::greater());
+    if (size == capacity) threshold = logits[index_of(keys[0])];
+  }
+
+  void write(const float* logits, int32_t* ids, float* values) {
+    std::sort_heap(keys, keys + size, std::greater());
+    std::transform(keys, keys + size, ids, index_of);
+    std::transform(ids, ids + size, values, [&](int id) { return logits[id]; });
+    std::fill(ids + size, ids + capacity, -1);
+    std::fill(values + size, values + capacity, -kInfinity);
+  }
+};
+
+void top_k_row(const TopK& a, int row, uint64_t* keys) {
+  const float* logits = a.logits[row];
+  const float threshold = a.floors ? std::nextafter(a.floors[row], -kInfinity) : -kInfinity;
+  BestTokens best{.keys = keys, .capacity = a.count, .threshold = threshold};
   float largest = -__FLT_MAX__;
   Vec total{};
   for (int first = 0; first < a.vocabulary; first += kChunk) {
-    const float* x = a.logits[row] + first;
+    const float* x = logits + first;
     const int count = std::min(kChunk, a.vocabulary - first);
     const float top = largest_of(x, count);
-    if (a.count > 0 && top > values[a.count - 1]) {
+    if (a.count > 0 && top > best.threshold) {
       for (int i = 0; i < count; ++i) {
-        if (x[i] > values[a.count - 1]) insert(values, ids, a.count, x[i], first + i);
+        if (x[i] > best.threshold) best.add(logits, first + i);
       }
     }
     if (!a.log_sum_exp) continue;
@@ -50,16 +63,17 @@ void top_k_row(const TopK& a, int row) {
     }
     total += part;
   }
+  best.write(logits, a.ids + int64_t{row} * a.count, a.values + int64_t{row} * a.count);
   if (a.log_sum_exp) a.log_sum_exp[row] = largest + std::log(sum_of(total));
-  if (a.wanted) a.picked[row] = a.logits[row][a.wanted[row]];
+  if (a.wanted) a.picked[row] = logits[a.wanted[row]];
 }
 
-// The weights that may still be kept, in id order.
-struct Candidates {
+// The unnormalised probabilities of the tokens that sampling may still keep, in id order.
+struct Weights {
   const float* weights;
   int count;
 
-  // The number, or the sum, of those that are at least `floor`.
+  // The number, or the sum, of the weights that are at least `floor`.
   float measure(float floor, bool by_mass) const {
     constexpr int kChains = 4;
     Vec total[kChains] = {};
@@ -75,29 +89,30 @@ struct Candidates {
     return sum_of(total[0] + total[1] + total[2] + total[3]);
   }
 
-  // Moves those that are at least `floor` into `spare`, where they may lie already.
-  void narrow(float floor, float* spare) {
+  // Keeps only the weights that are at least `floor`, in `buffer`, which may hold them already.
+  void narrow(float floor, float* buffer) {
     int kept = 0;
     for (int i = 0; i < count; ++i) {
-      spare[kept] = weights[i];
+      buffer[kept] = weights[i];
       kept += weights[i] >= floor;
     }
-    *this = {spare, kept};
+    *this = {buffer, kept};
   }
 
-  // The highest floor that keeps a measure of `wanted`. Floats from 0 to 1 are ordered like their
-  // bits, so it is found bit by bit, without sorting. Once its exponent is known, few are left.
-  float highest_floor(float wanted, bool by_mass, float* spare) {
+  // The highest floor for which `measure` is at least `wanted`. Floats from 0 to 1 are ordered like
+  // their bits, so the floor is found bit by bit, without sorting. Once its exponent is known, the
+  // many weights below that are dropped.
+  float highest_floor(float wanted, bool by_mass, float* buffer) {
     uint32_t floor = 0;
     for (uint32_t bit = 1u << 29; bit != 0; bit >>= 1) {
       if (measure(bit_cast<float>(floor | bit), by_mass) >= wanted) floor |= bit;
-      if (bit == 1u << 23) narrow(bit_cast<float>(floor), spare);
+      if (bit == 1u << 23) narrow(bit_cast<float>(floor), buffer);
     }
     return bit_cast<float>(floor);
   }
 };
 
-void sample_row(const Sample& a, int row, float* spare) {
+void sample_row(const Sample& a, int row, float* buffer) {
   const Draw draw = a.draws[row];
   float* weights = a.logits[row];
   const int count = a.vocabulary;
@@ -105,12 +120,12 @@ void sample_row(const Sample& a, int row, float* spare) {
   for (int i = 0; i < count; ++i) weights[i] = (weights[i] - largest) / draw.temperature;
   a.log_sum_exp[row] = std::log(exponentiate(weights, count, 0));
 
-  Candidates kept{weights, count};
+  Weights kept{weights, count};
   float floor = 0;
-  if (draw.top_k > 0 && draw.top_k < count) floor = kept.highest_floor(draw.top_k, false, spare);
+  if (draw.top_k > 0 && draw.top_k < count) floor = kept.highest_floor(draw.top_k, false, buffer);
   if (draw.top_p < 1) {
     const float wanted = draw.top_p * kept.measure(floor, true);
-    floor = std::max(floor, kept.highest_floor(wanted, true, spare));
+    floor = std::max(floor, kept.highest_floor(wanted, true, buffer));
   }
   floor = std::max(floor, __FLT_MIN__);
 
@@ -128,16 +143,19 @@ void sample_row(const Sample& a, int row, float* spare) {
 }  // namespace
 
 void top_k(const TopK& a, const Workspace& workspace) {
-  parallel_for(workspace.threads_for(int64_t{a.rows} * a.vocabulary), a.rows,
-               [&](int row, int) { top_k_row(a, row); });
+  const int threads = std::min(workspace.threads_for(int64_t{a.rows} * a.vocabulary), a.rows);
+  const int64_t stride = round_up(a.count, 8);  // Threads share no cache line.
+  auto* keys = reinterpret_cast<uint64_t*>(workspace.scratch(sizeof(uint64_t) * threads * stride));
+  parallel_for(threads, a.rows,
+               [&](int row, int thread) { top_k_row(a, row, keys + thread * stride); });
 }
 
 void sample(const Sample& a, const Workspace& workspace) {
   const int threads = std::min(workspace.threads_for(int64_t{a.rows} * a.vocabulary), a.rows);
-  const Rows spare{
+  const Rows buffer{
       reinterpret_cast<float*>(workspace.scratch(sizeof(float) * threads * a.vocabulary)),
       a.vocabulary};
-  parallel_for(threads, a.rows, [&](int row, int thread) { sample_row(a, row, spare[thread]); });
+  parallel_for(threads, a.rows, [&](int row, int thread) { sample_row(a, row, buffer[thread]); });
 }
 
 }  // namespace pf::cpu::PF_ISA

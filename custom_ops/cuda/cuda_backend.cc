@@ -83,6 +83,7 @@ class CudaBackend final : public Backend {
   void sample(const Sample& a) override { cuda::sample(a, launcher_); }
   void convert(const Convert& a) override { cuda::convert(a, launcher_); }
   void fingerprint(const Fingerprint& a) override { cuda::fingerprint(a, launcher_); }
+  void set_floors(const Search& s) override { cuda::set_floors(s, launcher_); }
   void advance(const Search& s) override { cuda::advance(s, launcher_); }
 
   void repeat(const Loop& loop) override {

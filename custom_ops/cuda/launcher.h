@@ -81,6 +81,7 @@ constexpr int kMaxTileHeadSize = 128;
 
 void schedule(const Search&, Launcher&);
 void process_logits(Processor, const Search&, Rows logits, int rows, Launcher&);
+void set_floors(const Search&, Launcher&);
 void advance(const Search&, Launcher&);
 
 // Whether a kernel may be launched while its predecessor runs: the code that the device has loaded

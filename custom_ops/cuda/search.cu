@@ -1,6 +1,8 @@
 // The kernels that the core writes for a ThreadGroup, run by blocks of threads.
 #include "core/kernels/attention_probabilities.h"
-#include "core/search/search_rules.h"
+#include "core/search/advance.h"
+#include "core/search/logits_processors.h"
+#include "core/search/schedule.h"
 #include "cuda/device.cuh"
 #include "cuda/launcher.h"
 
@@ -12,7 +14,23 @@ struct Block {
 
   PF_DEVICE Block() : rank(thread_index()), size(thread_count()) {}
   PF_DEVICE void sync() const { __syncthreads(); }
-  PF_DEVICE void count_down(int32_t* counter) const { atomicAdd(counter, -1); }
+  PF_DEVICE int add(int32_t* counter, int n) const { return atomicAdd(counter, n); }
+
+  // A bitonic sort of all the keys. In this form every comparison puts the larger key first, so a
+  // count that is no power of two needs no padding.
+  PF_DEVICE void sort(uint64_t* keys, int count, int) const {
+    for (int run = 1; run < count; run *= 2) {
+      for (int distance = run; distance > 0; distance /= 2) {
+        for (int i = rank; i < count; i += size) {
+          const int partner = i ^ (distance == run ? 2 * run - 1 : distance);
+          if (partner < i || partner >= count) continue;
+          const uint64_t first = keys[i], second = keys[partner];
+          if (first < second) keys[i] = second, keys[partner] = first;
+        }
+        sync();
+      }
+    }
+  }
 };
 
 // Every beam keeps its row, needed or not, so that a step's shapes never change.
@@ -30,6 +48,11 @@ __global__ void probabilities_of_heads(const AttentionProbabilities w) {
 __global__ void process_rows(const Processor processor, const Search s, const Rows logits) {
   begin_kernel();
   process_row(processor, s, blockIdx.x, logits[blockIdx.x], Block());
+}
+
+__global__ void set_floors_of_sentences(const Search s) {
+  begin_kernel();
+  set_sentence_floors(s, blockIdx.x, Block());
 }
 
 __global__ void advance_sentences(const Search s) {
@@ -59,6 +82,11 @@ void process_logits(Processor processor, const Search& s, Rows logits, int rows,
   const int items =
       processor == Processor::kTemperature ? s.options.vocabulary : s.options.max_length;
   launcher.launch(process_rows, rows, threads_for(items), 0, processor, s, logits);
+}
+
+void set_floors(const Search& s, Launcher& launcher) {
+  launcher.launch(set_floors_of_sentences, s.sentences, threads_for(4 * s.options.candidates), 0,
+                  s);
 }
 
 void advance(const Search& s, Launcher& launcher) {

@@ -1,45 +1,44 @@
-// From a row of logits to tokens: the best few, or one drawn at random. A block per row.
+// From a row of logits to tokens: the best few, or one drawn at random. One block takes a row.
+#include "core/base/sort_key.h"
 #include "cuda/launcher.h"
 #include "cuda/softmax.cuh"
 
 namespace pf::cuda {
 namespace {
 
-// A logit and its id as one number that is larger for the better token. Zero is no token.
-PF_DEVICE uint64_t rank_of(float logit, int id) {
-  if (!(logit > -kInfinity)) return 0;
-  const uint32_t bits = __float_as_uint(logit + 0.0f);  // The sum turns -0 into 0.
-  const uint32_t ordered = bits >> 31 ? ~bits : bits | 0x80000000u;
-  return uint64_t{ordered} << 32 | ~static_cast<uint32_t>(id);
+// A token's sort key, or 0 if the token is not to be listed.
+PF_DEVICE uint64_t key_of(float logit, int id, float floor) {
+  return logit > -kInfinity && logit >= floor ? sort_key(logit, id) : 0;
 }
 
-PF_DEVICE int id_of(uint64_t rank) { return static_cast<int>(~static_cast<uint32_t>(rank)); }
-
 struct TopKShared {
-  uint64_t best[kMaxThreads];  // Of each thread's tokens, the best that is not yet listed.
+  uint64_t best[kMaxThreads];  // The key of each thread's best token that is not yet listed.
   float reduce[kWarp];
 };
 
-// One warp takes the best token of all, `count` times, and looks again only at the few tokens of
-// the thread that it came from.
-PF_DEVICE void list_best(const TopK& a, const float* logits, TopKShared& shared) {
+// One warp lists the best token of all, `count` times. After each, it rescans only the few tokens
+// of the thread that the listed one came from.
+PF_DEVICE void list_best(const TopK& a, const float* logits, float floor, TopKShared& shared) {
+  int32_t* ids = a.ids + int64_t{blockIdx.x} * a.count;
+  float* values = a.values + int64_t{blockIdx.x} * a.count;
   const int lane = lane_index(), threads = thread_count();
-  uint64_t column_best = 0;  // Of the threads lane, lane + 32, ...
+  uint64_t column_best = 0;  // The best key of the threads lane, lane + 32, and so on.
   for (int t = lane; t < threads; t += kWarp) column_best = Max()(column_best, shared.best[t]);
   __syncwarp();
 
-  for (int place = 0; place < a.count; ++place) {
+  for (int rank = 0; rank < a.count; ++rank) {
     const uint64_t winner = warp_reduce(column_best, Max());
-    const int id = id_of(winner);
-    if (lane == 0) {
-      a.ids[int64_t{blockIdx.x} * a.count + place] = id;
-      a.values[int64_t{blockIdx.x} * a.count + place] = winner ? logits[id] : -kInfinity;
+    if (winner == 0) {
+      for (int i = rank + lane; i < a.count; i += kWarp) ids[i] = -1, values[i] = -kInfinity;
+      return;
     }
-    if (winner == 0 || place + 1 == a.count) continue;
+    const int id = index_of(winner);
+    if (lane == 0) ids[rank] = id, values[rank] = logits[id];
+    if (rank + 1 == a.count) return;
     const int owner = id % threads, column = owner % kWarp;
     uint64_t next = 0;
     for (int i = owner + lane * threads; i < a.vocabulary; i += kWarp * threads) {
-      if (const uint64_t rank = rank_of(logits[i], i); rank < winner) next = Max()(next, rank);
+      if (const uint64_t key = key_of(logits[i], i, floor); key < winner) next = Max()(next, key);
     }
     next = warp_reduce(next, Max());
     const int peer = column + lane * kWarp;
@@ -73,14 +72,15 @@ __global__ void __launch_bounds__(kMaxThreads) top_k_rows(const TopK a) {
 #pragma unroll
     for (int u = 0; u < kAtOnce; ++u) softmax.total += softmax.weight(x[u]);
   }
-  shared.best[thread_index()] = rank_of(best, best_id);
+  const float floor = a.floors ? a.floors[blockIdx.x] : -kInfinity;
+  shared.best[thread_index()] = key_of(best, best_id, floor);
   softmax.raise(block_reduce(softmax.largest, shared.reduce, Max()));
   const float total = block_reduce(softmax.total, shared.reduce, Sum());
   if (thread_index() == 0 && a.log_sum_exp) {
     a.log_sum_exp[blockIdx.x] = softmax.largest + logf(total);
   }
   if (thread_index() == 0 && a.wanted) a.picked[blockIdx.x] = logits[a.wanted[blockIdx.x]];
-  if (warp_index() == 0) list_best(a, logits, shared);
+  if (warp_index() == 0) list_best(a, logits, floor, shared);
 }
 
 // The number, or the sum, of the weights that are at least `floor`.
@@ -94,8 +94,8 @@ PF_DEVICE float measure(const float* weights, int count, float floor, bool by_ma
   return block_reduce(total, shared_memory<float>(), Sum());
 }
 
-// The highest floor that keeps a measure of `wanted`. Floats from 0 to 1 are ordered like their
-// bits, so it is found bit by bit, without sorting.
+// The highest floor for which `measure` is at least `wanted`. Floats from 0 to 1 are ordered like
+// their bits, so the floor is found bit by bit, without sorting.
 PF_DEVICE float highest_floor(const float* weights, int count, float wanted, bool by_mass) {
   uint32_t floor = 0;
   for (uint32_t bit = 1u << 29; bit != 0; bit >>= 1) {
@@ -104,8 +104,9 @@ PF_DEVICE float highest_floor(const float* weights, int count, float wanted, boo
   return __uint_as_float(floor);
 }
 
-// The last entry of at least `floor` at or before which `left` runs out; what was left before it.
-PF_DEVICE int spend(const float* weights, int first, int last, float floor, float& left) {
+// Subtracts the weights that reach `floor` from `left`, in order, and returns the index at which
+// `left` turns negative, or else the last such index. `left` keeps its value from before that one.
+PF_DEVICE int find_drawn(const float* weights, int first, int last, float floor, float& left) {
   int chosen = first;
   float before = left;
   for (int i = first; i < last && left >= 0; ++i) {
@@ -118,7 +119,7 @@ PF_DEVICE int spend(const float* weights, int first, int last, float floor, floa
   return chosen;
 }
 
-// One block to a multiprocessor: to fit two, the compiler would spill registers.
+// The bounds ask for one block on a multiprocessor. To fit two, the compiler would spill registers.
 __global__ void __launch_bounds__(kMaxThreads, 1) sample_rows(const Sample a) {
   begin_kernel();
   float* shared = shared_memory<float>();
@@ -143,18 +144,18 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sample_rows(const Sample a) {
   }
   floor = fmaxf(floor, FLT_MIN);
 
-  // Each thread sums a stretch of ids; one then walks the stretches, and then the chosen one.
-  const int stretch = ceil_div(count, thread_count());
+  // Each thread sums a range of ids. Thread 0 then draws a range, and a token within that range.
+  const int range = ceil_div(count, thread_count());
   float mass = 0;
-  for (int i = thread_index() * stretch; i < min(count, (thread_index() + 1) * stretch); ++i) {
+  for (int i = thread_index() * range; i < min(count, (thread_index() + 1) * range); ++i) {
     if (weights[i] >= floor) mass += weights[i];
   }
   float left = draw.uniform * block_reduce(mass, shared, Sum());
   shared[thread_index()] = mass;
   __syncthreads();
   if (thread_index() > 0) return;
-  const int first = spend(shared, 0, thread_count(), floor, left) * stretch;
-  const int chosen = spend(weights, first, min(count, first + stretch), floor, left);
+  const int first = find_drawn(shared, 0, thread_count(), floor, left) * range;
+  const int chosen = find_drawn(weights, first, min(count, first + range), floor, left);
   a.ids[blockIdx.x] = chosen;
   a.values[blockIdx.x] = logf(weights[chosen]);
   a.log_sum_exp[blockIdx.x] = logf(total);

@@ -106,6 +106,17 @@ def test_wide_beam_equals_exhaustive_search(core, rule, penalty):
     np.testing.assert_allclose(scores, expected, atol=1e-4)
 
 
+def test_wide_beam_loses_no_candidate_to_its_floors(core):
+    """Some beams here supply more of the best candidates than they list to set the floors."""
+    model = models.translator(core, STATE, tiny.HEADS)
+    fields = {"rule": "v2", "beams": 20, "max_new_tokens": 7, "length_penalty": 0.6}
+    found, scores = models.search(core, model, tiny.SOURCES[:2], **fields)
+    for row, hypotheses, row_scores in zip(tiny.ROWS[:2], found, scores, strict=True):
+        expected = reference.search_v2(REFERENCE, row, 20, 7, 0.6)
+        assert hypotheses == [ids for ids, _ in expected]
+        np.testing.assert_allclose(row_scores, [score for _, score in expected], atol=1e-3)
+
+
 @pytest.mark.parametrize("beams", [1, 3])
 def test_bans_hold_and_scores_follow_from_the_tokens(core, beams):
     state = reference.random_state(4, vocabulary=9, width=50, inner=37)

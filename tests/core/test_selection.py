@@ -6,7 +6,7 @@ import pytest
 from tests.support import reference
 
 
-def top_k(core, logits, count):
+def top_k(core, logits, count, **more):
     rows, vocabulary = logits.shape
     tensors = {
         "logits": np.pad(logits.astype(np.float32), [(0, 0), (0, 3)], constant_values=np.nan),
@@ -14,7 +14,9 @@ def top_k(core, logits, count):
         "values": np.full((rows, count), np.nan, np.float32),
         "log_sum_exp": np.zeros(rows, np.float32),
     }
-    return core.kernel("top_k", tensors, {"rows": rows, "vocabulary": vocabulary, "count": count})
+    return core.kernel(
+        "top_k", tensors | more, {"rows": rows, "vocabulary": vocabulary, "count": count}
+    )
 
 
 @pytest.mark.parametrize("count", [1, 8, 65])
@@ -35,6 +37,16 @@ def test_top_k(core, vocabulary, count):
     np.testing.assert_array_equal(found["ids"], np.where(values > -np.inf, ids, -1))
     expected = np.logaddexp.reduce(logits.astype(np.float64), axis=1)
     np.testing.assert_allclose(found["log_sum_exp"], expected, rtol=3e-7, atol=2e-6)
+
+
+def test_top_k_lists_no_logit_below_its_floor(core):
+    logits = np.tile(np.random.default_rng(0).permutation(600) - 590.0, (5, 1))
+    floors = np.array([-np.inf, 0, 7.5, 9, np.inf], np.float32)
+    found = top_k(core, logits, 40, floors=floors)
+    best = np.arange(9, -31, -1)
+    listed = best >= floors[:, None]
+    np.testing.assert_array_equal(found["values"], np.where(listed, best, -np.inf))
+    np.testing.assert_array_equal(found["ids"], np.where(listed, np.argsort(-logits)[:, :40], -1))
 
 
 @pytest.mark.parametrize("vocabulary", [5, 5000])

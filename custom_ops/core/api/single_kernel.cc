@@ -176,13 +176,14 @@ class SingleKernel {
 
   TopK top_k() {
     const int vocabulary = request_.size("vocabulary"), count = request_.size("count");
-    return {rows("logits", vocabulary),
-            rows_,
-            vocabulary,
-            count,
-            integers("ids", {rows_, count}),
-            floats("values", {rows_, count}),
-            floats("log_sum_exp", {rows_})};
+    return {.logits = rows("logits", vocabulary),
+            .rows = rows_,
+            .vocabulary = vocabulary,
+            .count = count,
+            .ids = integers("ids", {rows_, count}),
+            .values = floats("values", {rows_, count}),
+            .log_sum_exp = floats("log_sum_exp", {rows_}),
+            .floors = request_.has("floors") ? floats("floors", {rows_}) : nullptr};
   }
 
   Sample sample() {

@@ -24,7 +24,7 @@ Limit::Limit(const char* variable, int fallback, pf_status status)
 Limit Limit::source() { return {"PADDLE_FAST_MAX_SOURCE", 32768}; }
 Limit Limit::output() { return {"PADDLE_FAST_MAX_OUTPUT", 32768}; }
 
-// A step compares beams x candidates candidates with each other.
+// A step reserves room for beams x beams candidates.
 Limit Limit::beams() { return {"PADDLE_FAST_MAX_BEAMS", 1024}; }
 
 // Linux grants more memory than it has, and kills the process that uses it. A GPU refuses.

@@ -1,4 +1,4 @@
-// The kernel `attention_probabilities`, for a ThreadGroup as in search_rules.h. It runs only on
+// The kernel `attention_probabilities`, for a ThreadGroup as in search/search.h. It runs only on
 // request, so it is plain.
 #pragma once
 

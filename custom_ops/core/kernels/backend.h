@@ -79,9 +79,10 @@ class Backend {
     attend(attention);
   }
 
-  // The three kernels of search_rules.h. `schedule` returns the step's number of rows.
+  // The kernels that run the rules of search/. `schedule` returns the step's number of rows.
   virtual int schedule(const Search&) = 0;
   virtual void process_logits(Processor, const Search&, Rows logits, int rows) = 0;
+  virtual void set_floors(const Search&) = 0;
   virtual void advance(const Search&) = 0;
 
   virtual void repeat(const Loop&) = 0;

@@ -312,9 +312,10 @@ struct AttentionProbabilities {
 struct TopK {
   Rows logits;
   int rows, vocabulary, count;
-  int32_t* ids;        // [rows, count]
-  float* values;       // [rows, count]
-  float* log_sum_exp;  // [rows], or null
+  int32_t* ids;                   // [rows, count]
+  float* values;                  // [rows, count]
+  float* log_sum_exp;             // [rows], or null
+  const float* floors = nullptr;  // [rows]: if given, a logit below its floor is not listed
   // If given, picked[r] is the logit of token wanted[r].
   const int32_t* wanted = nullptr;
   float* picked = nullptr;

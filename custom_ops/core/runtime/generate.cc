@@ -2,11 +2,12 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/base/random.h"
 #include "core/cache/recycler.h"
 #include "core/runtime/draft.h"
 #include "core/runtime/prefill.h"
 #include "core/runtime/search_state.h"
-#include "core/search/search_rules.h"
+#include "core/search/select.h"
 
 namespace pf {
 namespace {
@@ -77,43 +78,6 @@ bool prefill(Backend& backend, const std::vector<Stack>& stacks, const Generatio
   return filled == r.sources.sentences();
 }
 
-// Which kernels lie between the logits and the candidates. A sentence that needs none is not
-// changed.
-struct Processors {
-  bool penalties = false, temperature = false;
-
-  explicit Processors(const GenerationRequest& r) {
-    for (const SentenceOptions& own : r.sentences) {
-      penalties |= own.min_new_tokens > 0 || own.no_repeat_ngram_size > 0 ||
-                   own.bad_words.size() > 0 || own.has_penalties();
-      temperature |= own.temperature != 1 && !r.options.sample;
-    }
-  }
-};
-
-void select_tokens(Backend& backend, const Search& s, Processors processors, Rows logits,
-                   int rows) {
-  const SearchOptions& o = s.options;
-  const bool normalised_first = s.processes_log_probabilities();
-  float* log_sum_exp = s.log_sum_exp;
-  if (processors.temperature && normalised_first)
-    backend.process_logits(Processor::kTemperature, s, logits, rows);
-  if (processors.penalties) {
-    if (normalised_first) {
-      backend.top_k({logits, rows, o.vocabulary, 0, nullptr, nullptr, log_sum_exp});
-      if (!o.renormalize) log_sum_exp = nullptr;
-    }
-    backend.process_logits(Processor::kPenalties, s, logits, rows);
-  }
-  if (processors.temperature && !normalised_first)
-    backend.process_logits(Processor::kTemperature, s, logits, rows);
-  if (o.sample) {
-    backend.sample({logits, rows, o.vocabulary, s.rows.draw, s.top_ids, s.top_values, log_sum_exp});
-  } else {
-    backend.top_k({logits, rows, o.vocabulary, o.candidates, s.top_ids, s.top_values, log_sum_exp});
-  }
-}
-
 // A lone sequence checks guessed tokens in the rows that its step has to spare. Not with experts,
 // of which each row reads its own, nor on several ranks, where rows cost communication.
 int max_drafts(const Backend& backend, const Search& s, const Stack& stack) {
@@ -154,7 +118,7 @@ void decode(const Job& job, const GenerationRequest& r, const std::vector<Stack>
   StackRunner decoder(backend, stack, max_tokens);
   const int64_t logit_stride = round_up(s.options.vocabulary, kPanel);
   const Rows logits{backend.temporary<float>(product({max_tokens, logit_stride})), logit_stride};
-  const Processors processors(r);
+  const Processors processors(r.options, r.sentences);
   const Sources::Tokens source = source_to_copy(r.sources, stacks);
   PassTable table(max_tokens);
   const bool recycled = recycles(job, r);

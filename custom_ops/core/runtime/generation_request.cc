@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/search/search_rules.h"
+#include "core/base/random.h"
 
 namespace pf {
 namespace {

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/search/search_rules.h"
-
 namespace pf {
 namespace {
 
@@ -21,15 +19,17 @@ Search lay_out_carried(const GenerationRequest& r, Arena& arena) {
   Search s{};
   s.options = r.options;
   s.sentences = r.sources.sentences();
-  const int beams = s.total_beams(), made = s.options.max_new_tokens;
+  const int beams = s.total_beams(), new_tokens = s.options.max_new_tokens;
   s.progress = arena.take<Progress>({1});
   s.sentence = arena.take<Sentence>({s.sentences});
   s.live = arena.take<Hypothesis>({beams});
-  s.pool = arena.take<Hypothesis>({beams});
   s.history = arena.take<int32_t>({beams, s.options.max_length});
   s.ancestry = arena.take<int32_t>({beams, s.options.max_length});
-  s.gains = arena.take<float>({beams, made});
-  s.pooled = arena.take<Link>({s.options.rule == BeamRule::kV1 ? 0 : beams, made});
+  s.log_probabilities = arena.take<float>({beams, new_tokens});
+  s.finished = arena.take<Hypothesis>({beams});
+  s.finished_heap = arena.take<uint64_t>({beams});
+  s.finished_tokens =
+      arena.take<TokenEntry>({s.options.rule == BeamRule::kV1 ? 0 : beams, new_tokens});
   return s;
 }
 
@@ -43,14 +43,15 @@ Search lay_out_search(const GenerationRequest& r, Arena& arena) {
     *column = arena.take<int32_t>({beams});
   }
   s.rows.draw = arena.take<Draw>({beams});
+  s.rows.floor = arena.take<float>({beams});
   s.top_ids = arena.take<int32_t>({beams, candidates});
   s.top_values = arena.take<float>({beams, candidates});
   s.log_sum_exp = arena.take<float>({beams});
-  s.offer = arena.take<Hypothesis>({beams, candidates});
-  s.offer_key = arena.take<float>({beams, candidates});
-  s.shortlist = arena.take<Hypothesis>({s.sentences, candidates});
+  s.candidate_keys = arena.take<uint64_t>({beams, candidates});
+  s.candidate_count = arena.take<int32_t>({s.sentences});
+  s.best = arena.take<Hypothesis>({s.sentences, candidates});
   s.penalised = arena.take<float>({beams, s.options.max_length});
-  s.spare = arena.take<Link>({beams, s.options.max_new_tokens});
+  s.inherited = arena.take<TokenEntry>({beams, s.options.max_new_tokens});
   return s;
 }
 
@@ -77,17 +78,14 @@ void HostSearch::start(int b) {
   const Sources& sources = request_.sources;
   const auto [prompt, length] = sources.prompt(b);
   progress().running += host_.sentence[b].done;
-  host_.sentence[b] = {request_.seeds.empty() ? 0 : request_.seeds[b],
-                       sources.memory_start(b),
-                       sources.memory_length(b),
-                       length,
-                       0,
-                       0,
-                       0};
+  host_.sentence[b] = {.seed = request_.seeds.empty() ? 0 : request_.seeds[b],
+                       .memory_start = sources.memory_start(b),
+                       .memory_length = sources.memory_length(b),
+                       .prompt_length = length};
   // Only the first beam is alive, and its cache holds the prompt for them all.
   const int first = b * host_.options.beams;
   for (int beam = first; beam < first + host_.options.beams; ++beam) {
-    host_.live[beam] = host_.pool[beam] = no_hypothesis();
+    host_.live[beam] = host_.finished[beam] = {};
     std::copy_n(prompt, length, host_.history_of(beam));
     std::fill_n(host_.ancestry_of(beam), length, first);
   }
@@ -100,19 +98,20 @@ void HostSearch::write_outputs() const {
   const int beams = s.options.beams, returned = request_.returned;
   struct Chosen {
     int beam;
-    bool pooled;
+    bool finished;
   };
-  // The pool comes first; a place that it leaves empty takes the live hypothesis of that rank.
+  // Finished hypotheses come first. If they are too few, each later rank takes the live
+  // hypothesis of that same rank, as in PaddleNLP.
   std::vector<Chosen> chosen;
   std::vector<int32_t> lengths, running;
   std::vector<float> scores;
   for (int b = 0; b < s.sentences; ++b) {
-    const std::vector<int> pooled = by_score(s.pool, b * beams, s.sentence[b].pooled);
+    const std::vector<int> finished = by_score(s.finished, b * beams, s.sentence[b].finished);
     const std::vector<int> live = by_score(s.live, b * beams, beams);
     for (int rank = 0; rank < returned; ++rank) {
-      const bool from_pool = rank < s.sentence[b].pooled;
-      chosen.push_back({from_pool ? pooled[rank] : live[rank], from_pool});
-      const Hypothesis& hypothesis = (from_pool ? s.pool : s.live)[chosen.back().beam];
+      const bool is_finished = rank < s.sentence[b].finished;
+      chosen.push_back({is_finished ? finished[rank] : live[rank], is_finished});
+      const Hypothesis& hypothesis = (is_finished ? s.finished : s.live)[chosen.back().beam];
       lengths.push_back(hypothesis.length);
       scores.push_back(hypothesis.score);
     }
@@ -121,14 +120,15 @@ void HostSearch::write_outputs() const {
 
   const int64_t longest = lengths.empty() ? 0 : *std::max_element(lengths.begin(), lengths.end());
   std::vector<int32_t> ids(lengths.size() * longest, s.options.fill_id);
-  std::vector<float> gains(ids.size());
+  std::vector<float> log_probabilities(ids.size());
   for (size_t i = 0; i < lengths.size(); ++i) {
-    const auto [beam, pooled] = chosen[i];
+    const auto [beam, finished] = chosen[i];
     const int prompt = s.sentence[beam / beams].prompt_length;
     for (int t = 0; t < lengths[i]; ++t) {
-      const Link link = pooled ? s.pooled[s.made_at(beam, t)] : s.link(beam, prompt, t);
-      ids[i * longest + t] = link.token;
-      gains[i * longest + t] = link.gain;
+      const TokenEntry entry =
+          finished ? s.finished_tokens[s.token_index(beam, t)] : s.entry(beam, prompt, t);
+      ids[i * longest + t] = entry.token;
+      log_probabilities[i * longest + t] = entry.log_probability;
     }
   }
   const auto write = [&](int output, int dtype, Shape shape, const auto& values) {
@@ -138,7 +138,7 @@ void HostSearch::write_outputs() const {
   write(PF_LENGTHS, PF_INT32, {s.sentences, returned}, lengths);
   write(PF_SCORES, PF_FLOAT32, {s.sentences, returned}, scores);
   write(PF_RUNNING, PF_INT32, {s.sentences}, running);
-  write(PF_LOG_PROBABILITIES, PF_FLOAT32, {s.sentences, returned, longest}, gains);
+  write(PF_LOG_PROBABILITIES, PF_FLOAT32, {s.sentences, returned, longest}, log_probabilities);
 }
 
 }  // namespace pf

@@ -1,26 +1,35 @@
-// The settings and the state of a search. Sentence b owns the beam beams [b * K, (b + 1) * K).
+// The options and the state of a search. A batch has B sentences of K beams each, and sentence b
+// owns the beams [b * K, (b + 1) * K).
+//
+// The other headers of this folder hold the rules, written once for every back end. Their functions
+// are run by a ThreadGroup: one thread on the CPU, and one block on a GPU. A group has
+//   rank, size             this thread's number, and how many there are;
+//   sync()                 a barrier, after which the threads see each other's writes;
+//   add(counter, n)        an atomic addition, which returns the earlier value;
+//   sort(keys, n, wanted)  puts the `wanted` largest of n keys first, in order, and then syncs.
 #pragma once
 
 #include "core/kernels/kernels.h"
 
 namespace pf {
 
+// What becomes of a hypothesis that has ended.
 enum class BeamRule {
-  kV1,           // Ended hypotheses keep their beams. With one beam: greedy search or sampling.
-  kV2,           // Ended ones enter a pool, ranked by sum / ((5 + n) / 6)^penalty.
-  kHuggingFace,  // Those among the K best enter a pool, ranked by sum / n^penalty.
+  kV1,           // It keeps its beam. With one beam this is greedy search or sampling.
+  kV2,           // It joins the finished ones, ranked by sum / ((5 + length) / 6)^penalty.
+  kHuggingFace,  // If among the K best, it joins the finished ones, ranked by sum / length^penalty.
 };
 
 enum class EarlyStopping { kWhenUnlikely, kWhenFull, kNever };
 
-// A stretch of Search::words. A list holds token sequences, each as its length and then its ids.
+// A range of Search::words. In a list of words, each word is its length followed by its ids.
 struct Words {
   int32_t first, last;
 
   PF_SHARED int size() const { return last - first; }
 };
 
-// The bytes of each token. The table is the caller's and is never scanned, so reads are clamped.
+// The bytes of each token. The caller's table is never validated, so reads are clamped to it.
 struct TokenTexts {
   const uint8_t* bytes;
   const int32_t* starts;
@@ -31,17 +40,17 @@ struct TokenTexts {
   }
 };
 
+// The options that all sentences share.
 struct SearchOptions {
   BeamRule rule;
   int beams;
-  int candidates;  // The best tokens that each beam candidates, and the best candidates that a step
-                   // looks at.
+  int candidates;  // How many of a sentence's best candidates a step considers.
   int vocabulary;
-  int max_new_tokens;  // The largest of the sentences',
-  int max_length;      // and the same with their prompts.
+  int max_new_tokens;  // The largest limit of any sentence.
+  int max_length;      // The largest sum of a sentence's prompt and its limit.
   Words end_ids;
   int fill_id;
-  int first_id, last_id;  // Forced at the first step and at the limit; -1 for none.
+  int first_id, last_id;  // The tokens forced at the first step and at the limit, or -1.
   EarlyStopping early_stopping;
   bool renormalize;  // Beam search normalises again after the bans and penalties.
   bool sample;
@@ -55,55 +64,56 @@ struct SentenceOptions {
   float temperature, top_p;
   int32_t top_k;
   Words bad_words, stop_words, stop_texts;
-  Words prefix;  // Just the ids.
+  Words prefix;  // The forced ids, without a length before them.
 
   PF_SHARED bool has_penalties() const { return repetition_penalty != 1 || presence_penalty != 0; }
 };
 
 struct Sentence {
   uint64_t seed;
-  int32_t memory_start, memory_length;
-  int32_t prompt_length;  // With an encoder, the prompt is the start token.
-  int32_t step;           // Tokens made so far.
-  int32_t pooled;         // Hypotheses in the pool.
-  int32_t done;
+  int32_t memory_start, memory_length;  // Its keys in the cross-attention caches.
+  int32_t prompt_length;                // After an encoder, the prompt is the start token.
+  int32_t step = 0;                     // The number of tokens generated so far.
+  int32_t finished = 0;                 // The number of finished hypotheses.
+  int32_t done = 0;
 };
 
-// A live or pooled hypothesis, or the offer of one. An empty one has a score of -infinity.
+// A live or finished hypothesis, or a candidate. The default value stands for none.
 struct Hypothesis {
-  float score;  // Live: the summed log-probability. Pooled: what the pool is ranked by.
-  int32_t length;
-  int32_t ended;
-  int32_t token;   // The last one,
-  float gain;      // and its log-probability.
-  int32_t parent;  // The beam that it extends; -1 once its history has been copied from there.
-  int32_t choice;  // The token's rank among that beam's candidates.
+  float score = -kInfinity;  // The summed log-probability; once finished, with the length penalty.
+  int32_t length = 0;
+  int32_t ended = 0;
+  int32_t token = 0;          // The last token.
+  float log_probability = 0;  // That of the last token.
+  int32_t parent = -1;        // The beam that it extends; -1 once a finished one has its history.
+  int32_t token_rank = 0;     // 0 if the last token was the parent's likeliest.
 };
 
-// One new token of a hypothesis.
-struct Link {
+// What a hypothesis remembers about one of its new tokens.
+struct TokenEntry {
   int32_t token;
-  float gain;
-  int32_t ancestor;  // The ancestry of the token before.
+  float log_probability;
+  int32_t ancestor;  // The ancestry table's entry for the token before.
 };
 
 struct Progress {
-  uint64_t signature;  // Of the sizes that the state was laid out for.
+  uint64_t signature;  // A hash of the sizes that the state was laid out for.
   int32_t filled;      // Units of prefill.h.
-  int32_t running;     // Sentences that are not done.
-  int32_t not_finite;  // Some row's logits were NaN or infinite.
+  int32_t running;     // The number of sentences that are not done.
+  int32_t not_finite;  // Set when a beam's logits are NaN or infinite.
 };
 
-// What the stack reads about each row of a step.
+// The inputs of a step, with one entry for each row of its logits.
 struct StepRows {
   int32_t *token, *position, *beam, *visible, *memory_start, *memory_length;
   Draw* draw;
+  float* floor;  // A logit below this cannot give one of the sentence's best candidates.
 };
 
 // What may be done to a step's logits before tokens are chosen.
 enum class Processor { kPenalties, kTemperature };
 
-// N is max_new_tokens, L is max_length and C is candidates.
+// In the shapes, N is max_new_tokens, L is max_length and C is candidates.
 struct Search {
   SearchOptions options;
   int sentences;
@@ -111,27 +121,28 @@ struct Search {
   const int32_t* words;
   TokenTexts token_texts;
 
-  // Carried from step to step.
+  // These arrays are carried from step to step.
   Progress* progress;
-  Sentence* sentence;  // [B]
-  Hypothesis* live;    // [B * K]
-  Hypothesis* pool;    // [B * K], unordered
-  int32_t* history;    // [B * K, L]: the prompt, then the new tokens
-  int32_t* ancestry;   // [B * K, L]: the beam whose cache holds each position, or see recycler.h
-  float* gains;        // [B * K, N]
-  Link* pooled;        // [B * K, N]
+  Sentence* sentence;           // [B]
+  Hypothesis* live;             // [B * K]
+  int32_t* history;             // [B * K, L]: the prompt, then the new tokens
+  int32_t* ancestry;            // [B * K, L]: the beam that cached each position; see recycler.h
+  float* log_probabilities;     // [B * K, N]
+  Hypothesis* finished;         // [B, K], unordered
+  uint64_t* finished_heap;      // [B, K]: their sort keys, the worst first
+  TokenEntry* finished_tokens;  // [B * K, N]
 
-  // Rewritten by each step.
+  // These arrays are rewritten by each step.
   StepRows rows;
-  int32_t* row_of;        // [B * K]: a beam's row, or -1 if it has nothing to compute
-  int32_t* top_ids;       // [rows, C]
-  float* top_values;      // [rows, C]
-  float* log_sum_exp;     // [rows]
-  Hypothesis* offer;      // [B * K, C]
-  float* offer_key;       // [B * K, C]: what candidates are selected by
-  Hypothesis* shortlist;  // [B, C], best first
-  float* penalised;       // [rows, L]
-  Link* spare;            // [B * K, N]
+  int32_t* row_of;           // [B * K]: a beam's row, or -1 if it has nothing to compute
+  int32_t* top_ids;          // [rows, C]
+  float* top_values;         // [rows, C]
+  float* log_sum_exp;        // [rows]
+  uint64_t* candidate_keys;  // [B, K * C]
+  int32_t* candidate_count;  // [B]
+  Hypothesis* best;          // [B, C]: the best candidates, in order
+  float* penalised;          // [rows, L]
+  TokenEntry* inherited;     // [B * K, N]: the histories on their way to new beams
 
   PF_SHARED int total_beams() const { return sentences * options.beams; }
   PF_SHARED int32_t* history_of(int beam) const {
@@ -140,25 +151,34 @@ struct Search {
   PF_SHARED int32_t* ancestry_of(int beam) const {
     return ancestry + int64_t{beam} * options.max_length;
   }
-  PF_SHARED int64_t made_at(int beam, int t) const {
+
+  // The index of a beam's new token t in an array [B * K, N].
+  PF_SHARED int64_t token_index(int beam, int t) const {
     return int64_t{beam} * options.max_new_tokens + t;
   }
 
-  // New token t of a live hypothesis.
-  PF_SHARED Link link(int beam, int prompt, int t) const {
-    return {history_of(beam)[prompt + t], gains[made_at(beam, t)],
+  // New token t of a live hypothesis whose prompt has `prompt` tokens.
+  PF_SHARED TokenEntry entry(int beam, int prompt, int t) const {
+    return {history_of(beam)[prompt + t], log_probabilities[token_index(beam, t)],
             ancestry_of(beam)[prompt + t - 1]};
   }
-  PF_SHARED void set_link(int beam, int prompt, int t, Link link) const {
-    history_of(beam)[prompt + t] = link.token;
-    gains[made_at(beam, t)] = link.gain;
-    ancestry_of(beam)[prompt + t - 1] = link.ancestor;
+  PF_SHARED void set_entry(int beam, int prompt, int t, TokenEntry entry) const {
+    history_of(beam)[prompt + t] = entry.token;
+    log_probabilities[token_index(beam, t)] = entry.log_probability;
+    ancestry_of(beam)[prompt + t - 1] = entry.ancestor;
   }
 
-  // Beam search edits log-probabilities without renormalising them; the rest edit logits.
+  // As in transformers, beam search penalises log-probabilities, and other searches raw logits.
   PF_SHARED bool processes_log_probabilities() const {
     return options.beams > 1 || options.rule != BeamRule::kV1;
   }
 };
+
+PF_SHARED bool same_tokens(const int32_t* a, const int32_t* b, int count) {
+  for (int i = 0; i < count; ++i) {
+    if (a[i] != b[i]) return false;
+  }
+  return true;
+}
 
 }  // namespace pf

@@ -1,0 +1,127 @@
+// The end of a step: a sentence's best candidates become its next beams, or finish.
+#pragma once
+
+#include "core/search/candidates.h"
+#include "core/search/stopping.h"
+
+namespace pf {
+
+// Keeps the K best finished hypotheses of sentence b. The heap finds the worst without a scan.
+PF_SHARED void add_finished(const Search& s, int b, Sentence& sentence, const Hypothesis& added) {
+  const int size = s.options.beams;
+  Hypothesis* finished = s.finished + b * size;
+  uint64_t* heap = s.finished_heap + b * size;
+  const bool full = sentence.finished == size;
+  const int index = full ? index_of(heap[0]) : sentence.finished++;
+  if (full && !(added.score > finished[index].score)) return;
+  finished[index] = added;
+
+  const uint64_t key = sort_key(added.score, index);
+  int at = full ? 0 : index;
+  for (; at > 0 && key < heap[(at - 1) / 2]; at = (at - 1) / 2) heap[at] = heap[(at - 1) / 2];
+  for (int child = 1; full && child < size; at = child, child = 2 * at + 1) {
+    if (child + 1 < size && heap[child + 1] < heap[child]) ++child;
+    if (key < heap[child]) break;
+    heap[at] = heap[child];
+  }
+  heap[at] = key;
+}
+
+// Whether the rule lets sentence b stop early, given the best score that is still live.
+PF_SHARED bool can_stop_early(const Search& s, int b, const Sentence& sentence, float best_live) {
+  const SearchOptions& o = s.options;
+  const SentenceOptions& own = s.sentence_options[b];
+  const bool v2 = o.rule == BeamRule::kV2;
+  if (sentence.finished < (v2 ? 1 : o.beams)) return false;
+  const float worst = s.finished[b * o.beams + index_of(s.finished_heap[b * o.beams])].score;
+  if (v2) return worst > best_live / length_divisor(o, own, own.max_new_tokens);
+  if (o.early_stopping == EarlyStopping::kWhenFull) return true;
+  const bool longest = o.early_stopping == EarlyStopping::kNever && own.length_penalty > 0;
+  return worst >= best_live / length_divisor(o, own, longest ? own.max_new_tokens : sentence.step);
+}
+
+// Makes each of the best candidates a live beam or a finished hypothesis, as the rule says, and
+// returns the sentence as it stands after the step.
+PF_SHARED Sentence assign_candidates(const Search& s, int b, Sentence sentence) {
+  const SearchOptions& o = s.options;
+  const SentenceOptions& own = s.sentence_options[b];
+  Hypothesis* live = s.live + b * o.beams;
+  const bool at_limit = ++sentence.step >= own.max_new_tokens;
+  const bool hugging_face = o.rule == BeamRule::kHuggingFace;
+
+  int kept = 0;
+  float best_live = -kInfinity;
+  for (int rank = 0; rank < o.candidates; ++rank) {
+    Hypothesis h = s.best[int64_t{b} * o.candidates + rank];
+    if (h.parent < 0) break;
+    if (o.rule == BeamRule::kV1 || !(h.ended || (hugging_face && at_limit))) {
+      if (kept == o.beams) continue;
+      live[kept++] = h;
+      if (!h.ended) best_live = fmaxf(best_live, h.score);
+    } else if (!hugging_face || rank < o.beams) {
+      h.score = h.score / length_divisor(o, own, h.length) + diversity_term(o, own, h.token_rank);
+      add_finished(s, b, sentence, h);
+    }
+  }
+  if (kept + sentence.finished == 0) s.progress->not_finite = 1;  // Every token was banned.
+  while (kept < o.beams) live[kept++] = {};
+  sentence.done = at_limit || best_live == -kInfinity || can_stop_early(s, b, sentence, best_live);
+  return sentence;
+}
+
+// Gives each new hypothesis its parent's tokens and ancestry. Nothing moves in the cache itself.
+template <class ThreadGroup>
+PF_SHARED void inherit_histories(const Search& s, int b, const Sentence& before,
+                                 ThreadGroup group) {
+  const int first = b * s.options.beams, last = first + s.options.beams;
+  const int prompt = before.prompt_length, step = before.step;
+  // A lone beam is its own parent, so it needs only its new token.
+  const int from = s.options.beams == 1 && s.finished[first].parent < 0 ? step : 0;
+  // One thread handles token t of every beam, so it need not wait between reading and writing.
+  for (int t = from + group.rank; t <= step; t += group.size) {
+    const auto entry_of = [&](const Hypothesis& h) {
+      if (t < step) return s.entry(h.parent, prompt, t);
+      return TokenEntry{h.token, h.log_probability, s.ancestry_of(h.parent)[prompt + t - 1]};
+    };
+    for (int beam = first; beam < last; ++beam) {
+      const int64_t at = s.token_index(beam, t);
+      if (s.finished[beam].parent >= 0) s.finished_tokens[at] = entry_of(s.finished[beam]);
+      if (s.live[beam].parent >= 0) s.inherited[at] = entry_of(s.live[beam]);
+    }
+    for (int beam = first; beam < last; ++beam) {
+      if (s.live[beam].parent < 0) continue;
+      s.set_entry(beam, prompt, t, s.inherited[s.token_index(beam, t)]);
+    }
+  }
+  group.sync();
+  for (int i = first + group.rank; i < last; i += group.size) s.finished[i].parent = -1;
+}
+
+// Takes sentence b one step on, from the top tokens of its rows.
+template <class ThreadGroup>
+PF_SHARED void advance_sentence(const Search& s, int b, ThreadGroup group) {
+  const SearchOptions& o = s.options;
+  const Sentence sentence = s.sentence[b];
+  if (sentence.done) return;
+
+  const Candidates candidates(s, b, o.candidates);
+  const int count = candidates.sort(group);
+  for (int rank = group.rank; rank < o.candidates; rank += group.size) {
+    Hypothesis h = candidates.at_rank(rank, count);
+    if (h.parent >= 0 && !h.ended) {
+      const int32_t* earlier = s.history_of(h.parent) + sentence.prompt_length;
+      h.ended = ends_hypothesis(s, s.sentence_options[b], earlier, h.length - 1, h.token);
+    }
+    s.best[int64_t{b} * o.candidates + rank] = h;
+  }
+  group.sync();
+
+  if (group.rank == 0) {
+    s.sentence[b] = assign_candidates(s, b, sentence);
+    if (s.sentence[b].done) group.add(&s.progress->running, -1);
+  }
+  group.sync();
+  inherit_histories(s, b, sentence, group);
+}
+
+}  // namespace pf

@@ -1,0 +1,64 @@
+// The temperature, the penalties and the bans, which change a row's logits in place.
+#pragma once
+
+#include "core/search/search.h"
+
+namespace pf {
+
+template <class ThreadGroup>
+PF_SHARED void penalise_row(const Search& s, int row, float* logits, ThreadGroup group) {
+  const int beam = s.rows.beam[row], b = beam / s.options.beams;
+  const SentenceOptions& own = s.sentence_options[b];
+  const int seen = s.rows.visible[row];  // The history's length, prompt included.
+  const int32_t* history = s.history_of(beam);
+
+  if (own.has_penalties()) {
+    // All logits are read before any is written, so that a repeated token is penalised once.
+    const float origin = s.processes_log_probabilities() ? s.log_sum_exp[row] : 0;
+    float* penalised = s.penalised + int64_t{row} * s.options.max_length;
+    for (int i = group.rank; i < seen; i += group.size) {
+      const float x = logits[history[i]] - origin;
+      const float scaled = x < 0 ? x * own.repetition_penalty : x / own.repetition_penalty;
+      penalised[i] = scaled - own.presence_penalty + origin;
+    }
+    group.sync();
+    for (int i = group.rank; i < seen; i += group.size) logits[history[i]] = penalised[i];
+    group.sync();
+  }
+
+  if (const int context = own.no_repeat_ngram_size - 1; context >= 0) {
+    for (int i = group.rank; i + context < seen; i += group.size) {
+      if (same_tokens(history + i, history + seen - context, context)) {
+        logits[history[i + context]] = -kInfinity;
+      }
+    }
+  }
+
+  int index = 0;
+  for (int at = own.bad_words.first; at < own.bad_words.last; at += 1 + s.words[at], ++index) {
+    const int context = s.words[at] - 1;
+    const int32_t* word = s.words + at + 1;
+    if (index % group.size == group.rank && context < seen &&
+        same_tokens(word, history + seen - context, context)) {
+      logits[word[context]] = -kInfinity;
+    }
+  }
+
+  if (s.sentence[b].step < own.min_new_tokens) {
+    const Words ends = s.options.end_ids;
+    for (int at = ends.first + 2 * group.rank; at < ends.last; at += 2 * group.size) {
+      logits[s.words[at + 1]] = -kInfinity;
+    }
+  }
+}
+
+template <class ThreadGroup>
+PF_SHARED void process_row(Processor processor, const Search& s, int row, float* logits,
+                           ThreadGroup group) {
+  if (s.rows.beam[row] < 0) return;
+  if (processor == Processor::kPenalties) return penalise_row(s, row, logits, group);
+  const float temperature = s.rows.draw[row].temperature;
+  for (int i = group.rank; i < s.options.vocabulary; i += group.size) logits[i] /= temperature;
+}
+
+}  // namespace pf
