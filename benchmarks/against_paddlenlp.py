@@ -36,11 +36,12 @@ def main() -> None:
     base = tallies["PaddleNLP"]
     print(f"{folder.name}, batch 1, beam {BEAMS}; {processor()}, {threads} threads")
     print_table(
-        ["Engine", "Tokens/s", "x PaddleNLP", "Same text as it"],
+        ["Engine", "Tokens/s", "Speed over PaddleNLP", "Same text as it"],
         [
             [name, f"{tally.speed:.0f}", f"{tally.speed / base.speed:.1f}", tally.same_as(base)]
             for name, tally in tallies.items()
         ],
+        "A ratio is the engine's speed divided by PaddleNLP's; higher is faster.",
     )
 
 

@@ -51,8 +51,10 @@ double rate(int threads, Operation operation) {
   return double{kChains} * kRounds * threads / seconds(threads, body);
 }
 
+// Each thread reads its part in kStreams runs side by side, prefetching kAhead bytes ahead if not
+// 0.
+template <int kStreams, int kAhead>
 double read_seconds(int threads, int64_t bytes) {
-  constexpr int kStreams = 6;  // A core reads several faster than one.
   const int passes = std::max<int64_t>(1, (1 << 30) / bytes);
   auto* memory = static_cast<char*>(
       mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
@@ -60,10 +62,14 @@ double read_seconds(int threads, int64_t bytes) {
   std::fill_n(memory, bytes, 1);
   const double total = seconds(threads, [&](int thread) {
     const int64_t run = bytes / threads / kStreams;
-    const volatile char* first = memory + run * kStreams * thread;
+    const char* first = memory + run * kStreams * thread;
     for (int pass = 0; pass < passes; ++pass) {
       for (int64_t line = 0; line < run; line += 64) {
-        for (int stream = 0; stream < kStreams; ++stream) (void)first[stream * run + line];
+        for (int stream = 0; stream < kStreams; ++stream) {
+          const char* at = first + stream * run + line;
+          if (kAhead) __builtin_prefetch(at + kAhead, 0, 2);
+          (void)*static_cast<const volatile char*>(at);
+        }
       }
     }
   });
@@ -79,6 +85,11 @@ int main(int count, char** arguments) {
   const auto pairs = [](Ints a, Ints b, Ints c) { return add_pair_products(a, b, c); };
   std::printf("%g %g", kLanes * rate<Vec>(threads, floats),
               2 * kLanes * rate<Ints>(threads, pairs));
-  for (int i = 2; i < count; ++i)
-    std::printf(" %g", read_seconds(threads, std::stoll(arguments[i])));
+  for (int i = 2; i < count; ++i) {
+    // The fastest way to read differs by processor. The core's kernels prefetch one or two runs.
+    const int64_t bytes = std::stoll(arguments[i]);
+    std::printf(" %g",
+                std::min({read_seconds<6, 0>(threads, bytes), read_seconds<1, 4096>(threads, bytes),
+                          read_seconds<2, 4096>(threads, bytes)}));
+  }
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from custom_ops import build
@@ -11,12 +12,14 @@ from paddle_fast.engine import _core
 from paddle_fast.engine._description import Linear
 from paddle_fast.families._registry import read_checkpoint
 
+from .engines import RIVALS, Contest, Engine, take_turns
+
 # The benchmarks' models fit bfloat16.
 BYTES_PER_WEIGHT = {"float32": 4, "auto": 2, "int8": 66 / 64, "int8_dynamic": 66 / 64}
 
 
 def count_weights(folder: Path) -> tuple[int, int]:
-    """Those that meet each source token, and those that meet each new token."""
+    """Returns the number of weights that a source token meets, and that a new token meets."""
     stacks: list[Counter[str]] = []
     for kind, fields in read_checkpoint(folder).records:
         if kind == "stack":
@@ -49,7 +52,7 @@ class Ceilings:
     def seconds(
         self, precision: str, sources: int, tokens: int, batch: int = 1, beams: int = 1
     ) -> float:
-        """For so many source and output tokens, if every step reads and multiplies every weight."""
+        """Returns the least time if each token takes a step that reads and uses every weight."""
         rate = self._rates.get(precision, self._floats)
         per_token = max(self._read[self._bytes[precision]] / batch, beams * self._step / rate)
         return sources * self._source / rate + tokens * per_token
@@ -63,3 +66,28 @@ class Ceilings:
             f"Ceilings: {self._floats / 5e8:.0f} GFLOP/s, {self._integers / 5e8:.0f} in 16-bit "
             f"integers; a step's weights are read bare, {reads}."
         )
+
+
+def shares_of_ceiling(
+    contest: Contest,
+    engines: Sequence[Engine],
+    lines: list[str],
+    sources: int,
+    batch: int,
+    beams: int,
+    limit: int,
+) -> dict[str, float]:
+    """Returns our speed divided by the ceiling's, for each precision, on `sources` input tokens.
+
+    Drafts are off, since with them one read of the weights makes several tokens. The bare loops run
+    before and after, and the faster counts, since other load can only lower a measured ceiling.
+    """
+    before = Ceilings(contest.folder, contest.threads)
+    tallies = take_turns(engines[: len(RIVALS)], lines, batch, beams, limit, drafts=False)
+    after = Ceilings(contest.folder, contest.threads)
+    print(before, after, sep="\n")
+    shares = {}
+    for precision, tally in zip(RIVALS, tallies.values(), strict=True):
+        work = precision, sources, tally.tokens, batch, beams
+        shares[precision] = min(before.seconds(*work), after.seconds(*work)) / tally.seconds
+    return shares

@@ -19,8 +19,8 @@ def sample_lines(path: Path, count: int) -> list[str]:
     return [lines[i * len(lines) // count] for i in range(count)]
 
 
-def guess_tokens(on: bool) -> None:
-    """Off where weights are random or lengths forced: such text repeats, and is easy to guess."""
+def use_drafts(on: bool) -> None:
+    """Turn drafts off for random weights or forced lengths: such text repeats, which flatters."""
     os.environ["PADDLE_FAST_TOKENS_PER_STEP"] = "" if on else "1"
 
 
@@ -35,7 +35,8 @@ def megabytes(field: str) -> float:
     return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], caption: str = "") -> None:
+    """A table of ratios needs a `caption` that says which way they run."""
     for row in [header, ["---"] * len(header), *rows]:
         print("|", " | ".join(map(str, row)), "|", flush=True)
-    print()
+    print(f"\n{caption}\n" if caption else "")

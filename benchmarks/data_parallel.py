@@ -43,6 +43,7 @@ def main() -> None:
             [ranks, f"{speed:,.0f}", f"{speed / found[1][0]:.2f}x", f"{seconds:.1f}"]
             for ranks, (speed, seconds) in found.items()
         ],
+        "A speed-up is the speed divided by that of one rank; higher is faster.",
     )
 
 

@@ -13,7 +13,7 @@ import paddle
 
 import paddle_fast as pf
 
-from .common import guess_tokens, print_table, processor
+from .common import print_table, processor, use_drafts
 
 # t5-small's decoder.
 WIDTH, INNER, HEADS, LAYERS, VOCABULARY = 512, 2048, 8, 6, 32128
@@ -46,7 +46,7 @@ def decoder(chosen: int) -> Any:
 
 
 def main() -> None:
-    guess_tokens(False)
+    use_drafts(False)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
@@ -64,7 +64,8 @@ def main() -> None:
     steps = {name: statistics.median(turns[1:]) for name, turns in seconds.items()}
     print(f"t5-small's decoder, random float32 weights; {processor()}, {arguments.threads} threads")
     rows = [[name, f"{1e3 * s:.2f} ms", f"{s / steps['dense']:.2f}x"] for name, s in steps.items()]
-    print_table(["Model", "Step", f"Beside dense (target for moe_k=1: {TARGET}x)"], rows)
+    caption = f"Lower is faster. The target for moe_k=1 is at most {TARGET}x."
+    print_table(["Model", "Step", "Time over the dense model's"], rows, caption)
 
 
 if __name__ == "__main__":

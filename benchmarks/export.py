@@ -73,7 +73,8 @@ def main() -> None:
         ratios = [f"{other / eager:.2f}x" for other in others]
         rows.append([f"{shape[0]}x{shape[1]}", f"{1e3 * eager:.0f} ms", *ratios, same])
     print(f"{arguments.model}; {machine}; Paddle {paddle.__version__}")
-    print_table(["Shape", *engines, "Same ids"], rows)
+    caption = "A ratio is the time divided by eager mode's; lower is faster."
+    print_table(["Shape", *engines, "Same ids"], rows, caption)
     held = sum(weight.size * weight.element_size() for weight in model._loaded.weights)
     print(f"Weights: {stored / 2**20:.1f} MB in the folder, {held / 2**20:.1f} MB in memory")
 

@@ -13,7 +13,7 @@ import paddle
 
 import paddle_fast as pf
 
-from .common import guess_tokens, print_table, processor
+from .common import print_table, processor, use_drafts
 
 VOCABULARY, SOURCE_LENGTH, STEPS, SENTENCES = 30000, 32, 32, 6
 
@@ -38,7 +38,7 @@ def plain_greedy(model: Any, source: Any) -> list[int]:
 
 
 def main() -> None:
-    guess_tokens(False)
+    use_drafts(False)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=2)
     threads = parser.parse_args().threads
@@ -80,7 +80,7 @@ def main() -> None:
     plain = next(iter(engines))
     print(f"Transformer-base; {processor()}, {threads} threads; Paddle {paddle.__version__}")
     print_table(
-        ["Engine", "Tokens/s", "x plain Paddle", "Same ids as it"],
+        ["Engine", "Tokens/s", "Speed over plain Paddle", "Same ids as it"],
         [
             [
                 name,
@@ -90,6 +90,7 @@ def main() -> None:
             ]
             for name, speed in speeds.items()
         ],
+        "A ratio is the engine's speed divided by plain Paddle's; higher is faster.",
     )
     check, call = statistics.median(checks), seconds["FasterDecoder"] / SENTENCES
     print(f"Checking the weights for changes: {1e3 * check:.1f} ms, {check / call:.1%} of a call")

@@ -70,7 +70,7 @@ def main() -> None:
         turns = [python_seconds(model, batch) for _ in range(9)]
         python, whole = map(statistics.median, zip(*turns, strict=True))
         rows.append([batch, f"{1e3 * whole:.1f}", f"{1e3 * python:.2f}", f"{python / whole:.1%}"])
-    print_table(["Batch", "Call, ms", "Outside the op, ms", "Share"], rows)
+    print_table(["Batch", "Call, ms", "Outside the op, ms", "Its share of the call"], rows)
     print(f"{LANGUAGE_MODEL}: one token in the own loop takes {first_token_megabytes():.0f} MB")
 
 

@@ -7,9 +7,9 @@ import shutil
 import tokenizers
 
 from . import llama_cpp
-from .ceilings import Ceilings
+from .ceilings import shares_of_ceiling
 from .common import CHAT, LANGUAGE_MODEL, print_table, sample_lines
-from .engines import COLUMNS, RIVALS, Contest, contest_parser, result_rows, take_turns
+from .engines import CAPTION, COLUMNS, Contest, contest_parser, result_rows, take_turns
 
 STEPS, PROMPT = 64, 512
 
@@ -21,24 +21,24 @@ def main() -> None:
 
     contest = Contest(LANGUAGE_MODEL, arguments)
     tokenizer = tokenizers.Tokenizer.from_file(str(contest.folder / "tokenizer.json"))
-    ceilings, engines = Ceilings(contest.folder, arguments.threads), contest.everyone()
+    engines = contest.everyone()
+    print(contest)
     prompts = [CHAT.format(line) for line in sample_lines(arguments.text, arguments.prompts)]
     decoding = take_turns(engines, prompts, 1, 1, STEPS)
     given = sum(len(tokenizer.encode(prompt).ids) for prompt in prompts)
-    floors = {p: ceilings.seconds(p, given, decoding[f"paddle_fast {p}"].tokens) for p in RIVALS}
+    shares = shares_of_ceiling(contest, engines, prompts, given, 1, 1, STEPS)
 
     ids = tokenizer.encode(" ".join(sample_lines(arguments.text, 1000))).ids
     long_prompt = tokenizer.decode((ids * PROMPT)[:PROMPT])
     reading = take_turns(engines, [long_prompt] * 2, 1, 1, 1)
     rows = [
         [*row, f"{2 * PROMPT / reading[row[0]].seconds:.0f}"]
-        for row in result_rows(decoding, floors)
+        for row in result_rows(decoding, shares)
     ]
     for kind in llama_cpp.TYPES if shutil.which("llama-bench") else []:
         read, made = llama_cpp.speeds(contest.folder, kind, arguments.threads, PROMPT, STEPS)
         rows.append([f"llama.cpp {kind}", f"{made:.0f}", "", "", "", "", f"{read:.0f}"])
-    print(contest, ceilings, sep="\n")
-    print_table(["Engine", *COLUMNS, f"Tokens/s in a prompt of {PROMPT}"], rows)
+    print_table(["Engine", *COLUMNS, f"Tokens/s in a prompt of {PROMPT}"], rows, CAPTION)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import safetensors.numpy
 
 import paddle_fast as pf
 
-from .common import guess_tokens, megabytes, print_table, processor
+from .common import megabytes, print_table, processor, use_drafts
 
 LAYERS, WIDTH, HEADS, HEAD, INNER, VOCABULARY = 18, 2048, 8, 256, 16384, 256000
 LAYER = {
@@ -55,7 +55,7 @@ def write_folder(folder: Path, layers: int = LAYERS) -> int:
 
 
 def main() -> None:
-    guess_tokens(False)
+    use_drafts(False)
     with tempfile.TemporaryDirectory() as folder:
         weights = write_folder(Path(folder)) / 2**20
         Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
@@ -68,7 +68,13 @@ def main() -> None:
     print(f"Gemma 2B's size, bfloat16, random weights, on {processor()}")
     ratio = f"{peak / weights:.2f}x (target: at most {TARGET}x)"
     print_table(
-        ["Weights, MB", "Peak of the process, MB", "Ratio", "Load, s", "Tokens/s at batch 1"],
+        [
+            "Weights, MB",
+            "Peak of the process, MB",
+            "Peak over weights",
+            "Load, s",
+            "Tokens/s at batch 1",
+        ],
         [[f"{weights:.0f}", f"{peak:.0f}", ratio, f"{loading:.1f}", f"{speed:.1f}"]],
     )
 

@@ -1,4 +1,4 @@
-"""What options, streaming, guesses and refilled batches cost or save, beside plain `generate`."""
+"""What options, streaming, drafts and refilled batches cost or save, beside plain `generate`."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ from .common import (
     LANGUAGE_MODEL,
     T5_PREFIX,
     TRANSLATOR,
-    guess_tokens,
     print_table,
     processor,
     sample_lines,
+    use_drafts,
 )
 
 STEPS = 32
@@ -91,18 +91,18 @@ def stream_cases(lines: list[str], threads: int) -> Iterator[Case]:
         yield f"Streaming: {name.partition('/')[2]}", plain, partial(read, model, text)
 
 
-def guess_cases(lines: list[str], threads: int) -> Iterator[Case]:
+def draft_cases(lines: list[str], threads: int) -> Iterator[Case]:
     def run(model: pf.Model, inputs: list[Any], on: bool) -> None:
-        guess_tokens(on)
+        use_drafts(on)
         for each in inputs:
             model.generate(each, max_new_tokens=64)
-        guess_tokens(False)
+        use_drafts(False)
 
     sentences = [T5_PREFIX + line for line in lines[::12]]
     questions = [CHAT.format(line) for line in lines[::24]]
     for name, inputs in [(TRANSLATOR, sentences), (LANGUAGE_MODEL, questions)]:
         job = partial(run, pf.load(name, device="cpu", threads=threads), inputs)
-        yield f"Guessing: {name.partition('/')[2]}", partial(job, False), partial(job, True)
+        yield f"Drafts: {name.partition('/')[2]}", partial(job, False), partial(job, True)
 
 
 def refill_cases(lines: list[str], threads: int) -> Iterator[Case]:
@@ -127,7 +127,7 @@ GROUPS = {
     "options": (option_cases, 1.10),
     "vocabulary": (vocabulary_cases, 1.10),
     "stream": (stream_cases, 1.05),
-    "guess": (guess_cases, 1.0),
+    "drafts": (draft_cases, 1.0),
     "refill": (refill_cases, 1.0),
 }
 
@@ -155,7 +155,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
     lines = sample_lines(arguments.text, arguments.lines)
-    guess_tokens(False)
+    use_drafts(False)
 
     def rows() -> Iterator[list[str]]:
         for cases, target in map(GROUPS.__getitem__, arguments.only):
@@ -164,7 +164,7 @@ def main() -> None:
                 yield [name, f"{1e3 * seconds:.0f}", f"{ratio:.3f}x", f"{target:.2f}x"]
 
     print(f"{processor()}, {arguments.threads} threads")
-    print_table(["Case", "Plain, ms", "Time over plain", "At most"], rows())
+    print_table(["Case", "Plain, ms", "Time over plain", "At most"], rows(), "Lower is faster.")
 
 
 if __name__ == "__main__":

@@ -62,8 +62,9 @@ def main() -> None:
         figures = [f"{seconds:.2f}", *(f"{factor:.1f}" for factor in growth)]
         rows.append([name, " x ".join(map(str, sizes)), *figures, f"{memory:.0f}", f"{cache:.0f}"])
     print(f"{TRANSLATOR}, beam {BEAMS}; {processor()}, {threads} threads")
-    columns = ["Seconds", "Time, x base", "Arithmetic, x base", "Peak MB above the model"]
-    print_table(["Case", "Batch x source x output", *columns, "Cache MB"], rows)
+    caption = "A growth in time below that in arithmetic is better than linear."
+    columns = ["Seconds", "Time over base", "Arithmetic over base", "Peak MB above the model"]
+    print_table(["Case", "Batch x source x output", *columns, "Cache MB"], rows, caption)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import paddle.distributed as dist
 import paddle_fast as pf
 from paddle_fast.engine import _library, _ranks
 
-from .common import guess_tokens, megabytes, print_table, processor
+from .common import megabytes, print_table, processor, use_drafts
 from .launcher import launch
 
 MODEL, WIDTH, STEPS = "google-t5/t5-small", 512, 24
@@ -79,7 +79,7 @@ def run(tensor: int, stages: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    guess_tokens(False)
+    use_drafts(False)
     found = {name: run(*split) for name, split in SPLITS.items()}
 
     def beside_one_rank(figures: dict[str, Any], key: str) -> list[str]:
@@ -94,6 +94,7 @@ def main() -> None:
             [name, *beside_one_rank(f, "speeds"), *beside_one_rank(f, "memory"), f["collective"]]
             for name, f in found.items()
         ],
+        "A ratio is the figure divided by one rank's: higher is faster, or more memory.",
     )
 
 

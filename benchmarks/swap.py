@@ -70,10 +70,11 @@ def main() -> None:
         label = f"{batch}, cache gathered" if gather else batch
         best = min(originals[:2])
         figures = [f"{ms:.1f}" for ms in (best, min(originals[2:]), ours)]
-        rows.append([label, *figures, f"{ours / best:.2f}", f"{error:.0e}"])
+        rows.append([label, *figures, f"{best / ours:.2f}x", f"{error:.0e}"])
     print(f"Transformer-base; {processor()}, {threads} threads; Paddle {paddle.__version__}")
-    columns = ["Original, ms/step", "With a contiguous memory cache", "Swap", "Swap / original"]
-    print_table(["Batch", *columns, "Relative error"], rows)
+    columns = ["Original, ms/step", "With a contiguous memory cache", "Swap", "Speed-up"]
+    caption = "A speed-up is the original's time divided by the swap's; higher is faster."
+    print_table(["Batch", *columns, "Relative error"], rows, caption)
 
 
 if __name__ == "__main__":

@@ -31,8 +31,9 @@ def main() -> None:
     medians = {setting: statistics.median(turns) for setting, turns in seconds.items()}
     print(f"{name}, {CALLS} greedy calls of one sentence; {processor()}, {cores} cores")
     print_table(
-        ["threads=", "Callers", "Time", f"Beside the first (target: {TARGET}x)"],
+        ["threads=", "Callers", "Time", "Time over the first row's"],
         [[*key, f"{s:.2f} s", f"{s / medians[cores, 1]:.2f}x"] for key, s in medians.items()],
+        f"Lower is faster. The target is at most {TARGET}x.",
     )
 
 

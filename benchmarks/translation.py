@@ -8,9 +8,18 @@ import matplotlib
 import tokenizers
 from matplotlib.figure import Figure
 
-from .ceilings import Ceilings
+from .ceilings import shares_of_ceiling
 from .common import T5_PREFIX, TRANSLATOR, print_table, sample_lines
-from .engines import COLUMNS, RIVALS, Contest, Tally, contest_parser, result_rows, take_turns
+from .engines import (
+    CAPTION,
+    COLUMNS,
+    RIVALS,
+    Contest,
+    Tally,
+    contest_parser,
+    result_rows,
+    take_turns,
+)
 
 MAX_NEW_TOKENS = 256
 
@@ -20,7 +29,7 @@ WORKLOADS = [(1, 1), (1, 4), (32, 4)]
 
 def draw(results: dict[str, dict[str, Tally]], title: str, path: Path) -> None:
     figure = Figure(figsize=(9, 2.4), layout="constrained")
-    figure.suptitle(f"Output tokens per second\n{title}", fontsize=9)
+    figure.suptitle(f"Output tokens per second (longer is faster)\n{title}", fontsize=9)
     charts = figure.subplots(1, len(results), sharey=True)
     for chart, (workload, tallies) in zip(charts, results.items(), strict=True):
         names = sorted(
@@ -45,7 +54,8 @@ def main() -> None:
 
     contest = Contest(TRANSLATOR, arguments)
     tokenizer = tokenizers.Tokenizer.from_file(str(contest.folder / "tokenizer.json"))
-    ceilings, engines = Ceilings(contest.folder, arguments.threads), contest.everyone()
+    engines = contest.everyone()
+    print(contest)
     results, rows = {}, []
     for batch, beams in WORKLOADS:
         count = arguments.sentences * (1 if batch == 1 else 4)
@@ -53,13 +63,9 @@ def main() -> None:
         label = f"batch {batch}, " + ("greedy" if beams == 1 else f"beam {beams}")
         tallies = results[label] = take_turns(engines, lines, batch, beams, MAX_NEW_TOKENS)
         sources = sum(len(tokenizer.encode(line).ids) for line in lines)
-        floors = {
-            p: ceilings.seconds(p, sources, tallies[f"paddle_fast {p}"].tokens, batch, beams)
-            for p in RIVALS
-        }
-        rows += [[label, *row] for row in result_rows(tallies, floors)]
-    print(contest, ceilings, sep="\n")
-    print_table(["Workload", "Engine", *COLUMNS], rows)
+        shares = shares_of_ceiling(contest, engines, lines, sources, batch, beams, MAX_NEW_TOKENS)
+        rows += [[label, *row] for row in result_rows(tallies, shares)]
+    print_table(["Workload", "Engine", *COLUMNS], rows, CAPTION)
     loads = (f"{engine.name} {engine.load_seconds:.1f} s" for engine in engines[: len(RIVALS)])
     print(f"Ready after `import paddle`: {', '.join(loads)}.")
     draw(results, str(contest), arguments.chart)

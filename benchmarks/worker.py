@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .common import megabytes
+from .common import megabytes, use_drafts
 
 # From lines, a beam size and a length limit to each line's text and number of new tokens, the end
 # token included.
@@ -107,7 +107,8 @@ def main() -> None:
     generate = start(*json.loads(sys.argv[2]))
     print(time.perf_counter() - started, flush=True)
     for line in sys.stdin:
-        batches, beams, limit = json.loads(line)
+        batches, beams, limit, drafts = json.loads(line)
+        use_drafts(drafts)
         started = time.perf_counter()
         outputs = [output for batch in batches for output in generate(batch, beams, limit)]
         seconds = time.perf_counter() - started

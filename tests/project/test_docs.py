@@ -16,7 +16,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # What a page takes to be the reader's own.
 GIVEN = {
     "export.md": f"settings = {tiny.ARGUMENTS | {'max_out_len': 24}}",
-    "layers.md": """
+    "swap.md": """
 import paddle
 model = paddle.nn.Transformer(32, 4, 1, 1, 64)
 tgt, memory, tgt_mask, memory_mask = paddle.rand([2, 1, 32]), paddle.rand([2, 5, 32]), None, None
