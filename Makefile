@@ -114,10 +114,10 @@ TEXT ?= samples/sentences.en
 # What two ranks translate, against one.
 MODEL ?= google-t5/t5-small
 MODEL_TEXT ?= $(TEXT)
-CONTEST = $(TEXT) --peer-python .venv-peer/bin/python
+COMPARISON = $(TEXT) --peer-python .venv-peer/bin/python
 bench: .venv/.extra-bench core .venv-peer/.installed $(if $(PADDLENLP),.venv-paddle2/.installed)
-	$(BIN)/python -m benchmarks.translation $(CONTEST) $(ARGS)
-	$(BIN)/python -m benchmarks.language_model $(CONTEST)
+	$(BIN)/python -m benchmarks.translation $(COMPARISON) $(ARGS)
+	$(BIN)/python -m benchmarks.language_model $(COMPARISON)
 	$(if $(PADDLENLP),$(BIN)/python -m benchmarks.against_paddlenlp $(PADDLENLP) \
 		--peer-python .venv-paddle2/bin/python)
 	$(BIN)/python -m benchmarks.scaling
@@ -134,6 +134,6 @@ bench: .venv/.extra-bench core .venv-peer/.installed $(if $(PADDLENLP),.venv-pad
 
 quality: .venv/.extra-test .venv/.extra-bench core .venv-peer/.installed
 	$(BIN)/python -m benchmarks.quality $(TEXT) $(if $(PADDLENLP),--paddlenlp $(PADDLENLP)) $(ARGS)
-	$(BIN)/python -m benchmarks.int8_quality $(CONTEST) $(if $(REFERENCE),--reference $(REFERENCE))
+	$(BIN)/python -m benchmarks.int8_quality $(COMPARISON) $(if $(REFERENCE),--reference $(REFERENCE))
 
 include paddle2.mk

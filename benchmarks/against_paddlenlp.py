@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import argparse
 import sys
 from pathlib import Path
 
 from paddle_fast.engine import _library
 
-from .common import print_table, processor, sample_lines
+from .common import parser_with_threads, print_table, processor, sample_lines
 from .engines import Engine, take_turns
 
 BEAMS, LIMIT = 4, 100
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_with_threads(__doc__)
     parser.add_argument("folder", type=Path, help="a model folder that also holds test.bpe.en")
     parser.add_argument("--peer-python", required=True, help="a Python that has paddlenlp")
     parser.add_argument("--sentences", type=int, default=64)
-    parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
     folder, threads = arguments.folder, arguments.threads
     _library.load_ops()
@@ -32,14 +30,14 @@ def main() -> None:
         for p in ("auto", "int8", "int8_dynamic")
     ]
     lines = sample_lines(folder / "test.bpe.en", arguments.sentences)
-    tallies = take_turns(engines, lines, 1, BEAMS, LIMIT)
-    base = tallies["PaddleNLP"]
+    results = take_turns(engines, lines, 1, BEAMS, LIMIT)
+    base = results["PaddleNLP"]
     print(f"{folder.name}, batch 1, beam {BEAMS}; {processor()}, {threads} threads")
     print_table(
         ["Engine", "Tokens/s", "Speed over PaddleNLP", "Same text as it"],
         [
-            [name, f"{tally.speed:.0f}", f"{tally.speed / base.speed:.1f}", tally.same_as(base)]
-            for name, tally in tallies.items()
+            [name, f"{result.speed:.0f}", f"{result.speed / base.speed:.1f}", result.same_as(base)]
+            for name, result in results.items()
         ],
         "A ratio is the engine's speed divided by PaddleNLP's; higher is faster.",
     )

@@ -12,7 +12,7 @@ from paddle_fast.engine import _core
 from paddle_fast.engine._description import Linear
 from paddle_fast.families._registry import read_checkpoint
 
-from .engines import RIVALS, Contest, Engine, take_turns
+from .engines import PEERS, Comparison, Engine, take_turns
 
 # The benchmarks' models fit bfloat16.
 BYTES_PER_WEIGHT = {"float32": 4, "auto": 2, "int8": 66 / 64, "int8_dynamic": 66 / 64}
@@ -69,7 +69,7 @@ class Ceilings:
 
 
 def shares_of_ceiling(
-    contest: Contest,
+    comparison: Comparison,
     engines: Sequence[Engine],
     lines: list[str],
     sources: int,
@@ -82,12 +82,12 @@ def shares_of_ceiling(
     Drafts are off, since with them one read of the weights makes several tokens. The bare loops run
     before and after, and the faster counts, since other load can only lower a measured ceiling.
     """
-    before = Ceilings(contest.folder, contest.threads)
-    tallies = take_turns(engines[: len(RIVALS)], lines, batch, beams, limit, drafts=False)
-    after = Ceilings(contest.folder, contest.threads)
+    before = Ceilings(comparison.folder, comparison.threads)
+    results = take_turns(engines[: len(PEERS)], lines, batch, beams, limit, drafts=False)
+    after = Ceilings(comparison.folder, comparison.threads)
     print(before, after, sep="\n")
     shares = {}
-    for precision, tally in zip(RIVALS, tallies.values(), strict=True):
-        work = precision, sources, tally.tokens, batch, beams
-        shares[precision] = min(before.seconds(*work), after.seconds(*work)) / tally.seconds
+    for precision, result in zip(PEERS, results.values(), strict=True):
+        work = precision, sources, result.tokens, batch, beams
+        shares[precision] = min(before.seconds(*work), after.seconds(*work)) / result.seconds
     return shares

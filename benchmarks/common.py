@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import re
-from collections.abc import Iterable, Sequence
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 TRANSLATOR, LANGUAGE_MODEL = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -13,7 +16,7 @@ CHAT = "<|im_start|>user\nExplain this: {}<|im_end|>\n<|im_start|>assistant\n"
 
 
 def sample_lines(path: Path, count: int) -> list[str]:
-    """Evenly spaced lines of the file's first thousand."""
+    """Returns evenly spaced lines from the first thousand of a file."""
     lines = [line for line in path.read_text("utf-8-sig").split("\n")[:1000] if line.strip()]
     count = min(count, len(lines))
     return [lines[i * len(lines) // count] for i in range(count)]
@@ -25,14 +28,37 @@ def use_drafts(on: bool) -> None:
 
 
 def processor() -> str:
-    """With its family, since a virtual machine may name only the brand."""
+    """Names the processor with its family, since a virtual machine may give only the brand."""
     found = dict(re.findall(r"(model name|cpu family)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
     return f"{found.get('model name', 'unknown processor')} (family {found.get('cpu family', '?')})"
 
 
 def megabytes(field: str) -> float:
-    """VmRSS, or its peak VmHWM, of this process."""
+    """Returns this process's resident memory (VmRSS) or its peak (VmHWM)."""
     return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+
+
+def reset_peak() -> float:
+    """Makes Linux forget this process's peak memory so far, and returns the present megabytes."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return megabytes("VmRSS")
+
+
+def timed(work: Callable[..., object], *arguments: object, **keywords: object) -> float:
+    """Returns the seconds that one call takes."""
+    started = time.perf_counter()
+    work(*arguments, **keywords)
+    return time.perf_counter() - started
+
+
+def median_seconds(work: Callable[[], object], turns: int, warm_up: int = 1) -> float:
+    return statistics.median([timed(work) for _ in range(warm_up + turns)][warm_up:])
+
+
+def parser_with_threads(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--threads", type=int, default=2)
+    return parser
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], caption: str = "") -> None:

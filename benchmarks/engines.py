@@ -15,14 +15,14 @@ from pathlib import Path
 from paddle_fast.engine import _core, _library
 from paddle_fast.formats._locate import find_folder
 
-from .common import processor
+from .common import parser_with_threads, processor
 
-# For each of our precisions, the one of CTranslate2 that it competes with.
-RIVALS = {"float32": "float32", "auto": "float32", "int8": "int8", "int8_dynamic": "int8"}
+# Each of our precisions is compared with this precision of CTranslate2.
+PEERS = {"float32": "float32", "auto": "float32", "int8": "int8", "int8_dynamic": "int8"}
 
 
 @dataclass
-class Tally:
+class Result:
     texts: list[str] = field(default_factory=list)
     tokens: int = 0
     seconds: float = 0
@@ -32,12 +32,12 @@ class Tally:
     def speed(self) -> float:
         return self.tokens / self.seconds
 
-    def same_as(self, other: Tally) -> str:
+    def same_as(self, other: Result) -> str:
         return f"{sum(map(str.__eq__, self.texts, other.texts))} of {len(self.texts)}"
 
 
 class Engine:
-    """A running worker. Engines of one name are one product under different settings."""
+    """A running worker process. Engines that share a name differ only in their settings."""
 
     def __init__(
         self,
@@ -58,18 +58,18 @@ class Engine:
         )
         assert self._process.stdout
         self.load_seconds = float(self._process.stdout.readline())
-        self.run([["This sentence warms it up."]], 1, 4, Tally())
+        self.run([["This sentence warms it up."]], 1, 4, Result())
 
     def run(
-        self, batches: list[list[str]], beams: int, limit: int, tally: Tally, drafts: bool = True
+        self, batches: list[list[str]], beams: int, limit: int, result: Result, drafts: bool = True
     ) -> None:
         assert self._process.stdin and self._process.stdout
         self._process.send_signal(signal.SIGCONT)
         print(json.dumps([batches, beams, limit, drafts]), file=self._process.stdin, flush=True)
-        outputs, seconds, tally.peak = json.loads(self._process.stdout.readline())
-        tally.texts += [text for text, _ in outputs]
-        tally.tokens += sum(count for _, count in outputs)
-        tally.seconds += seconds
+        outputs, seconds, result.peak = json.loads(self._process.stdout.readline())
+        result.texts += [text for text, _ in outputs]
+        result.tokens += sum(count for _, count in outputs)
+        result.seconds += seconds
         self._process.send_signal(signal.SIGSTOP)  # Its idle threads may spin.
 
     def __del__(self) -> None:
@@ -84,31 +84,30 @@ def take_turns(
     beams: int,
     limit: int,
     drafts: bool = True,
-) -> dict[str, Tally]:
-    """For each name, the tally of its fastest settings, with the lowest peak of any."""
+) -> dict[str, Result]:
+    """Returns for each name the result of its fastest engine, with the lowest peak of any."""
     batches = [lines[first : first + batch] for first in range(0, len(lines), batch)]
-    tallies = {engine: Tally() for engine in engines}
+    results = {engine: Result() for engine in engines}
     per_turn = max(1, 4 // batch)
     for first in range(0, len(batches), per_turn):
-        for engine, tally in tallies.items():
-            engine.run(batches[first : first + per_turn], beams, limit, tally, drafts)
+        for engine, result in results.items():
+            engine.run(batches[first : first + per_turn], beams, limit, result, drafts)
     best = {}
     for name in dict.fromkeys(engine.name for engine in engines):
-        own = [tally for engine, tally in tallies.items() if engine.name == name]
-        best[name] = max(own, key=lambda tally: tally.speed)
-        best[name].peak = min(tally.peak for tally in own)
+        own = [result for engine, result in results.items() if engine.name == name]
+        best[name] = max(own, key=lambda result: result.speed)
+        best[name].peak = min(result.peak for result in own)
     return best
 
 
-def contest_parser(description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
+def comparison_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = parser_with_threads(description)
     parser.add_argument("text", type=Path, help="English sentences, one per line")
     parser.add_argument("--peer-python", required=True, help="a Python that has ctranslate2")
-    parser.add_argument("--threads", type=int, default=2)
     return parser
 
 
-class Contest:
+class Comparison:
     """Starts paddle_fast and CTranslate2 on one Hugging Face model."""
 
     def __init__(self, model: str, arguments: argparse.Namespace) -> None:
@@ -119,10 +118,10 @@ class Contest:
             options = ["--model", model, "--output_dir", str(self._converted), "--force"]
             converter = [self._python, "-m", "ctranslate2.converters.transformers"]
             subprocess.run([*converter, *options, "--copy_files", "tokenizer.json"], check=True)
-        _library.load_ops()  # Its first build is no part of any figure.
+        _library.load_ops()  # The ops' first build must not count in any figure.
 
     def ours(self, precision: str) -> Engine:
-        """With early stopping, which is the search that CTranslate2 makes."""
+        """Starts paddle_fast with early stopping, since CTranslate2's search stops early too."""
         arguments = self.folder, precision, self.threads, True
         return Engine(f"paddle_fast {precision}", sys.executable, "paddle_fast", *arguments)
 
@@ -133,11 +132,11 @@ class Contest:
         name = f"CTranslate2 {precision}"
         return Engine(name, self._python, "ctranslate2", *arguments, variables=variables)
 
-    def everyone(self) -> list[Engine]:
-        """No one setting of CTranslate2 is its fastest for every workload."""
+    def all_engines(self) -> list[Engine]:
+        """CTranslate2 runs in three settings, since none is the fastest for every workload."""
         settings = [(1, False), (1, True), (self.threads, False)]
         peers = [self.peer(p, *each) for p in ("float32", "int8") for each in settings]
-        return [*map(self.ours, RIVALS), *peers]
+        return [*map(self.ours, PEERS), *peers]
 
     def __str__(self) -> str:
         code = "import importlib.metadata as m; print(m.version('ctranslate2'))"
@@ -151,15 +150,15 @@ COLUMNS = ["Tokens/s", *RATIOS, "Same text as float32", "Peak MB"]
 CAPTION = "In both ratios, higher is faster. The share is that of a second run, without drafts."
 
 
-def result_rows(tallies: dict[str, Tally], shares: dict[str, float]) -> list[list[str]]:
+def result_rows(results: dict[str, Result], shares: dict[str, float]) -> list[list[str]]:
     """A row for each engine. `shares` has the share of the ceiling for each of our precisions."""
     rows = []
-    for name, tally in tallies.items():
+    for name, result in results.items():
         product, precision = name.split()
         versus = ["", ""]
         if product == "paddle_fast":
-            rival = tallies[f"CTranslate2 {RIVALS[precision]}"]
-            versus = [f"{tally.speed / rival.speed:.2f}", f"{shares[precision]:.0%}"]
-        same = tally.same_as(tallies["CTranslate2 float32"])
-        rows.append([name, f"{tally.speed:.0f}", *versus, same, f"{tally.peak:.0f}"])
+            peer = results[f"CTranslate2 {PEERS[precision]}"]
+            versus = [f"{result.speed / peer.speed:.2f}", f"{shares[precision]:.0%}"]
+        same = result.same_as(results["CTranslate2 float32"])
+        rows.append([name, f"{result.speed:.0f}", *versus, same, f"{result.peak:.0f}"])
     return rows

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import argparse
 import os
 import statistics
-import time
 from typing import Any
 
 import numpy as np
@@ -13,15 +11,15 @@ import paddle
 
 import paddle_fast as pf
 
-from .common import print_table, processor, use_drafts
+from .common import parser_with_threads, print_table, processor, timed, use_drafts
 
-# t5-small's decoder.
+# These are the sizes of t5-small's decoder.
 WIDTH, INNER, HEADS, LAYERS, VOCABULARY = 512, 2048, 8, 6, 32128
 EXPERTS, STEPS, TURNS, TARGET = 8, 64, 9, 1.2
 
 
 def decoder(chosen: int) -> Any:
-    """Random weights; dense if no expert is `chosen`."""
+    """Returns a random decoder that uses `chosen` experts for a token, or a dense one for 0."""
     rng, copies = np.random.default_rng(0), EXPERTS if chosen else 1
 
     def normal(*shape: int) -> np.ndarray:
@@ -30,8 +28,8 @@ def decoder(chosen: int) -> Any:
     w = [np.zeros((1, 1), np.float32)] * 39
     w[0] = w[3] = w[8] = np.ones((LAYERS, WIDTH), np.float32)
     w[1], w[12] = normal(LAYERS, WIDTH, 3, WIDTH), w[0][0]
-    for slot in (2, 4, 5, 6, 7):
-        w[slot] = normal(LAYERS, WIDTH, WIDTH)
+    for entry in (2, 4, 5, 6, 7):
+        w[entry] = normal(LAYERS, WIDTH, WIDTH)
     w[9], w[11] = normal(LAYERS, copies, WIDTH, INNER), normal(LAYERS, copies, INNER, WIDTH)
     w[13], w[14] = normal(VOCABULARY, WIDTH) * WIDTH**0.5, normal(VOCABULARY, WIDTH)
     w[15] = normal(HEADS, 32)
@@ -47,9 +45,7 @@ def decoder(chosen: int) -> Any:
 
 def main() -> None:
     use_drafts(False)
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=2)
-    arguments = parser.parse_args()
+    arguments = parser_with_threads(__doc__).parse_args()
     os.environ["PADDLE_FAST_THREADS"] = str(arguments.threads)
     paddle.set_device("cpu")
     memory = paddle.to_tensor(np.random.default_rng(1).standard_normal((1, 24, WIDTH), np.float32))
@@ -57,10 +53,9 @@ def main() -> None:
     seconds: dict[str, list[float]] = {name: [] for name in models}
     for _ in range(1 + TURNS):  # The first turn packs the weights.
         for name, model in models.items():
-            started = time.perf_counter()
             # The penalty keeps the tokens, and with them the experts, changing.
-            model(1, STEPS, 0, 0, 0, 1, 0, None, 100.0, STEPS, 0, memory, [24], False, False)
-            seconds[name].append((time.perf_counter() - started) / STEPS)
+            search = 1, STEPS, 0, 0, 0, 1, 0, None, 100.0, STEPS, 0, memory, [24], False, False
+            seconds[name].append(timed(model, *search) / STEPS)
     steps = {name: statistics.median(turns[1:]) for name, turns in seconds.items()}
     print(f"t5-small's decoder, random float32 weights; {processor()}, {arguments.threads} threads")
     rows = [[name, f"{1e3 * s:.2f} ms", f"{s / steps['dense']:.2f}x"] for name, s in steps.items()]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import os
 import statistics
 import tempfile
@@ -17,7 +16,7 @@ from paddle import inference
 
 import paddle_fast as pf
 
-from .common import print_table, processor
+from .common import TRANSLATOR, parser_with_threads, print_table, processor
 
 OPTIONS: dict[str, Any] = {"num_beams": 4, "min_new_tokens": 24, "max_new_tokens": 24}
 SHAPES, TURNS = [(1, 3), (7, 19), (2, 1)], 21
@@ -38,9 +37,8 @@ def predictor(folder: Path, optimise: bool) -> Engine:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="google-t5/t5-small")
-    parser.add_argument("--threads", type=int, default=2)
+    parser = parser_with_threads(__doc__)
+    parser.add_argument("--model", default=TRANSLATOR)
     arguments = parser.parse_args()
     os.environ["PADDLE_FAST_THREADS"] = str(arguments.threads)
     paddle.set_device("cpu")

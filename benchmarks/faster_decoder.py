@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import os
 import statistics
 import time
@@ -13,14 +12,14 @@ import paddle
 
 import paddle_fast as pf
 
-from .common import print_table, processor, use_drafts
+from .common import parser_with_threads, print_table, processor, timed, use_drafts
 
 VOCABULARY, SOURCE_LENGTH, STEPS, SENTENCES = 30000, 32, 32, 6
 
 
 @paddle.no_grad()
 def plain_greedy(model: Any, source: Any) -> list[int]:
-    """The same parameters through Paddle's own layers."""
+    """Decodes greedily with the model's parameters in Paddle's own layers."""
     decoder, table = model.transformer.decoder, model.trg_word_embedding.word_embedding.weight
     positions = model.src_pos_embedding(paddle.arange(source.shape[1]))
     memory = model.transformer.encoder(model.src_word_embedding(source) + positions)
@@ -39,9 +38,7 @@ def plain_greedy(model: Any, source: Any) -> list[int]:
 
 def main() -> None:
     use_drafts(False)
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=2)
-    threads = parser.parse_args().threads
+    threads = parser_with_threads(__doc__).parse_args().threads
     os.environ["PADDLE_FAST_THREADS"] = str(threads)
     paddle.base.core.set_num_threads(threads)
     paddle.set_device("cpu")
@@ -64,7 +61,7 @@ def main() -> None:
         for name, engine in engines.items():
             started = time.perf_counter()
             made = engine(source)
-            if turn > 0:  # The first packs the weights.
+            if turn > 0:  # The first turn packs the weights.
                 seconds[name] += time.perf_counter() - started
                 outputs[name].append(made)
             time.sleep(0.25)  # Lets idle threads stop spinning.
@@ -72,9 +69,7 @@ def main() -> None:
     checks = []
     for _ in range(SENTENCES):
         model(source)  # Leaves the processor's caches as a real call finds them.
-        started = time.perf_counter()
-        model._model()
-        checks.append(time.perf_counter() - started)
+        checks.append(timed(model._model))
 
     speeds = {name: sum(map(len, outputs[name])) / seconds[name] for name in engines}
     plain = next(iter(engines))

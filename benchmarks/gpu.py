@@ -12,7 +12,6 @@ import json
 import re
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,7 @@ from paddle_fast.base._config import Config
 from paddle_fast.engine._description import Matrix, Record, serialise
 from paddle_fast.families import _t5, _transformer
 
-from .common import print_table
+from .common import median_seconds, print_table
 from .driver import Core, build_for_gpu, packed
 from .torch_baseline import TorchModel
 
@@ -59,7 +58,7 @@ def random_tensors(records: list[Record]) -> dict[str, np.ndarray]:
     for weight in serialise(records, join_qkv=False)[1]:
         (name,), (shape,) = weight.names, weight.shapes
         spread = weight.inputs**-0.5 if isinstance(weight, Matrix) else 0.1
-        if name.endswith(".q.weight"):  # T5 has no score scale but this one.
+        if name.endswith(".q.weight"):  # T5 scales its attention scores only in this weight.
             spread /= 8
         is_gain = len(shape) == 1 and name.endswith("weight")
         values = is_gain + spread * rng.standard_normal(shape, np.float32)
@@ -92,15 +91,6 @@ class CachingCore(Core):
         return scores.read()[:, 0]
 
 
-def median_seconds(work: Callable[[], Any], repeats: int) -> float:
-    times = []
-    for _ in range(2 + repeats):
-        started = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times[2:])
-
-
 def print_profile(work: Callable[[], Any]) -> None:
     """Kernels overlap, so each is charged the time from the previous one's end to its own."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -119,9 +109,9 @@ def print_profile(work: Callable[[], Any]) -> None:
 
 
 def torch_speeds(model: TorchModel, source: np.ndarray) -> tuple[float, float, np.ndarray]:
-    """Eager and graph seconds, and the scores. The graph holds the whole generation."""
+    """Returns the seconds in eager mode and as one CUDA graph, and the scores."""
     ids = torch.tensor(source, device="cuda")
-    eager = median_seconds(lambda: model.search(ids, BEAMS, LENGTH)[0].cpu(), 3)
+    eager = median_seconds(lambda: model.search(ids, BEAMS, LENGTH)[0].cpu(), 3, warm_up=2)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         made, scores = model.search(ids, BEAMS, LENGTH)
@@ -131,7 +121,7 @@ def torch_speeds(model: TorchModel, source: np.ndarray) -> tuple[float, float, n
         graph.replay()
         made.cpu()
 
-    return eager, median_seconds(replay, 10), scores.cpu().numpy()
+    return eager, median_seconds(replay, 10, warm_up=2), scores.cpu().numpy()
 
 
 def measure(records: list[Record], precision: str, profile: bool) -> list[list[object]]:
@@ -143,7 +133,7 @@ def measure(records: list[Record], precision: str, profile: bool) -> list[list[o
         source = np.random.default_rng(batch).integers(2, 29999, (batch, LENGTH))
         core.buffers.clear()
         generate = functools.partial(core.search, model, source, LENGTH)
-        ours = median_seconds(generate, 20)
+        ours = median_seconds(generate, 20, warm_up=2)
         if profile:
             print_profile(generate)
         eager, graphed, expected = torch_speeds(baseline, source)

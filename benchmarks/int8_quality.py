@@ -13,7 +13,7 @@ import paddle_fast as pf
 from paddle_fast.formats._locate import find_folder
 
 from .common import LANGUAGE_MODEL, T5_PREFIX, TRANSLATOR, print_table, sample_lines
-from .engines import Contest, contest_parser, take_turns
+from .engines import Comparison, comparison_parser, take_turns
 
 PASSAGES, PASSAGE = 8, 512
 
@@ -32,24 +32,24 @@ def perplexity(precision: str, lines: list[str]) -> float:
 
 
 def main() -> None:
-    parser = contest_parser(__doc__)
+    parser = comparison_parser(__doc__)
     parser.add_argument("--reference", type=Path, help="the text in German, line by line")
     parser.add_argument("--sentences", type=int, default=1000)
     arguments = parser.parse_args()
     lines = sample_lines(arguments.text, arguments.sentences)
     order = sorted(range(len(lines)), key=lambda i: len(lines[i]))
 
-    contest, precisions = Contest(TRANSLATOR, arguments), ["float32", "int8", "int8_dynamic"]
-    engines = [*map(contest.ours, precisions), *map(contest.peer, precisions[:2])]
-    tallies = take_turns(engines, [T5_PREFIX + lines[i] for i in order], 32, 1, 256)
-    rows = [[name, t.same_as(tallies["paddle_fast float32"])] for name, t in tallies.items()]
+    comparison, precisions = Comparison(TRANSLATOR, arguments), ["float32", "int8", "int8_dynamic"]
+    engines = [*map(comparison.ours, precisions), *map(comparison.peer, precisions[:2])]
+    results = take_turns(engines, [T5_PREFIX + lines[i] for i in order], 32, 1, 256)
+    rows = [[name, t.same_as(results["paddle_fast float32"])] for name, t in results.items()]
     if arguments.reference:
         german = sample_lines(arguments.reference, arguments.sentences)
-        for row, tally in zip(rows, tallies.values(), strict=True):
+        for row, result in zip(rows, results.values(), strict=True):
             row.append(
-                f"{sacrebleu.corpus_chrf(tally.texts, [[german[i] for i in order]]).score:.2f}"
+                f"{sacrebleu.corpus_chrf(result.texts, [[german[i] for i in order]]).score:.2f}"
             )
-    print(f"{contest}; greedy")
+    print(f"{comparison}; greedy")
     print_table(["Engine", "Same text as float32", "chrF"][: len(rows[0])], rows)
     figures = (f"{p} {perplexity(p, lines):.3f}" for p in precisions)
     print(f"{LANGUAGE_MODEL}'s perplexity on the same text: {', '.join(figures)}.")

@@ -9,24 +9,24 @@ import tokenizers
 from . import llama_cpp
 from .ceilings import shares_of_ceiling
 from .common import CHAT, LANGUAGE_MODEL, print_table, sample_lines
-from .engines import CAPTION, COLUMNS, Contest, contest_parser, result_rows, take_turns
+from .engines import CAPTION, COLUMNS, Comparison, comparison_parser, result_rows, take_turns
 
 STEPS, PROMPT = 64, 512
 
 
 def main() -> None:
-    parser = contest_parser(__doc__)
+    parser = comparison_parser(__doc__)
     parser.add_argument("--prompts", type=int, default=4)
     arguments = parser.parse_args()
 
-    contest = Contest(LANGUAGE_MODEL, arguments)
-    tokenizer = tokenizers.Tokenizer.from_file(str(contest.folder / "tokenizer.json"))
-    engines = contest.everyone()
-    print(contest)
+    comparison = Comparison(LANGUAGE_MODEL, arguments)
+    tokenizer = tokenizers.Tokenizer.from_file(str(comparison.folder / "tokenizer.json"))
+    engines = comparison.all_engines()
+    print(comparison)
     prompts = [CHAT.format(line) for line in sample_lines(arguments.text, arguments.prompts)]
     decoding = take_turns(engines, prompts, 1, 1, STEPS)
     given = sum(len(tokenizer.encode(prompt).ids) for prompt in prompts)
-    shares = shares_of_ceiling(contest, engines, prompts, given, 1, 1, STEPS)
+    shares = shares_of_ceiling(comparison, engines, prompts, given, 1, 1, STEPS)
 
     ids = tokenizer.encode(" ".join(sample_lines(arguments.text, 1000))).ids
     long_prompt = tokenizer.decode((ids * PROMPT)[:PROMPT])
@@ -36,7 +36,7 @@ def main() -> None:
         for row in result_rows(decoding, shares)
     ]
     for kind in llama_cpp.TYPES if shutil.which("llama-bench") else []:
-        read, made = llama_cpp.speeds(contest.folder, kind, arguments.threads, PROMPT, STEPS)
+        read, made = llama_cpp.speeds(comparison.folder, kind, arguments.threads, PROMPT, STEPS)
         rows.append([f"llama.cpp {kind}", f"{made:.0f}", "", "", "", "", f"{read:.0f}"])
     print_table(["Engine", *COLUMNS, f"Tokens/s in a prompt of {PROMPT}"], rows, CAPTION)
 

@@ -16,7 +16,7 @@ import safetensors.numpy
 
 import paddle_fast as pf
 
-from .common import megabytes, print_table, processor, use_drafts
+from .common import megabytes, print_table, processor, reset_peak, timed, use_drafts
 
 LAYERS, WIDTH, HEADS, HEAD, INNER, VOCABULARY = 18, 2048, 8, 256, 16384, 256000
 LAYER = {
@@ -34,7 +34,7 @@ TARGET, STEPS = 1.3, 16
 
 
 def write_folder(folder: Path, layers: int = LAYERS) -> int:
-    """One shard for each layer. Returns the bytes of the weights."""
+    """Writes one shard for each layer, and returns the bytes of the weights."""
     # Drawing 2.5 billion numbers would take a minute. A prime count keeps the rows distinct.
     values = np.random.default_rng(0).normal(0, 0.02, 4_000_037).astype(ml_dtypes.bfloat16)
     shards = [{f"layers.{i}.{name}": shape for name, shape in LAYER.items()} for i in range(layers)]
@@ -58,13 +58,11 @@ def main() -> None:
     use_drafts(False)
     with tempfile.TemporaryDirectory() as folder:
         weights = write_folder(Path(folder)) / 2**20
-        Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
+        reset_peak()
         started = time.perf_counter()
         model = pf.load(folder)
         loading, peak = time.perf_counter() - started, megabytes("VmHWM")
-    started = time.perf_counter()
-    made = model.generate([[2, 651]], min_new_tokens=STEPS, max_new_tokens=STEPS).sequences[0][0]
-    speed = len(made) / (time.perf_counter() - started)
+    speed = STEPS / timed(model.generate, [[2, 651]], min_new_tokens=STEPS, max_new_tokens=STEPS)
     print(f"Gemma 2B's size, bfloat16, random weights, on {processor()}")
     ratio = f"{peak / weights:.2f}x (target: at most {TARGET}x)"
     print_table(

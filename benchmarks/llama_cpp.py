@@ -17,7 +17,7 @@ TYPES = ["F32", "BF16", "F16", "Q8_0"]
 
 
 def _write(folder: Path, kind: gguf.GGMLQuantizationType, path: Path) -> None:
-    """Good for timing only: it has no tokenizer, and the heads keep Hugging Face's order."""
+    """The file serves only for timing: it lacks a tokenizer, and the heads are not reordered."""
     config = json.loads((folder / "config.json").read_text())
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import argparse
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -22,9 +20,11 @@ from .common import (
     LANGUAGE_MODEL,
     T5_PREFIX,
     TRANSLATOR,
+    parser_with_threads,
     print_table,
     processor,
     sample_lines,
+    timed,
     use_drafts,
 )
 
@@ -68,7 +68,7 @@ def option_cases(lines: list[str], threads: int) -> Iterator[Case]:
 
 
 def vocabulary_cases(lines: list[str], threads: int) -> Iterator[Case]:
-    """One layer for Gemma 2B's 18, so the choice of a token weighs four times what it would."""
+    """With one of Gemma 2B's 18 layers, choosing a token has four times its usual share."""
     with tempfile.TemporaryDirectory() as folder:
         large_model.write_folder(Path(folder), layers=1)
         model = pf.load(folder, device="cpu", threads=threads)
@@ -106,7 +106,7 @@ def draft_cases(lines: list[str], threads: int) -> Iterator[Case]:
 
 
 def refill_cases(lines: list[str], threads: int) -> Iterator[Case]:
-    """Against batches of 32 sorted lines."""
+    """Compares refilling with fixed batches of 32 lines that are sorted by length."""
     model = pf.load(TRANSLATOR, device="cpu", threads=threads)
     sources = sorted((model.encode(T5_PREFIX + line, True) for line in lines), key=len)
 
@@ -122,7 +122,7 @@ def refill_cases(lines: list[str], threads: int) -> Iterator[Case]:
         yield name, partial(batches, beams), partial(refilled, beams)
 
 
-# With the most that each may cost.
+# Each group has its cases and the largest time ratio that they may have.
 GROUPS = {
     "options": (option_cases, 1.10),
     "vocabulary": (vocabulary_cases, 1.10),
@@ -133,12 +133,7 @@ GROUPS = {
 
 
 def compare(plain: Job, other: Job, seconds: float) -> tuple[float, float]:
-    """The plain job's median time, and the median ratio of turns that follow each other."""
-
-    def timed(job: Job) -> float:
-        started = time.perf_counter()
-        job()
-        return time.perf_counter() - started
+    """Returns the plain job's median time, and the median ratio of adjacent turns."""
 
     turns: list[tuple[float, float]] = []
     while sum(map(sum, turns)) < seconds:
@@ -147,12 +142,11 @@ def compare(plain: Job, other: Job, seconds: float) -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_with_threads(__doc__)
     parser.add_argument("text", type=Path, help="English sentences, one on each line")
     parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
     parser.add_argument("--lines", type=int, default=192, help="to translate with refilling")
     parser.add_argument("--seconds", type=float, default=8, help="to spend on each comparison")
-    parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
     lines = sample_lines(arguments.text, arguments.lines)
     use_drafts(False)

@@ -22,14 +22,14 @@ MAX_NEW_TOKENS = 128
 
 
 def gap(model: Any, source: list[int], theirs: list[int], ours: list[int], beams: int) -> float:
-    def gains(made: list[int]) -> Any:
+    def scores(made: list[int]) -> Any:
         logits = model(torch.tensor([source]), decoder_input_ids=torch.tensor([[0, *made]])).logits
         return logits[0].double().log_softmax(-1)[range(len(made)), made]
 
     if beams > 1:
-        return float(gains(theirs).mean() - gains(ours).mean())
+        return float(scores(theirs).mean() - scores(ours).mean())
     fork = next(i for i, (a, b) in enumerate(zip(theirs, ours, strict=False)) if a != b)
-    return float(gains(theirs)[fork] - gains(ours)[fork])
+    return float(scores(theirs)[fork] - scores(ours)[fork])
 
 
 @torch.no_grad()

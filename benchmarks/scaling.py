@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import argparse
 import multiprocessing
 import time
-from pathlib import Path
 
 import numpy as np
 
@@ -13,7 +11,7 @@ import paddle_fast as pf
 from paddle_fast.formats._locate import find_folder
 
 from .ceilings import count_weights
-from .common import TRANSLATOR, megabytes, print_table, processor
+from .common import TRANSLATOR, megabytes, parser_with_threads, print_table, processor, reset_peak
 
 LAYERS, WIDTH, BEAMS, TURNS = 6, 512, 4, 5
 
@@ -27,8 +25,7 @@ def measure(threads: int, batch: int, source: int, output: int) -> tuple[float, 
     model = pf.load(TRANSLATOR, device="cpu", threads=threads)
     model.generate([[5, 1]], max_new_tokens=1)
     ids = np.random.default_rng(0).integers(3, 32000, (batch, source))
-    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
-    loaded, started = megabytes("VmRSS"), time.perf_counter()
+    loaded, started = reset_peak(), time.perf_counter()
     model.generate(ids, num_beams=BEAMS, min_new_tokens=output, max_new_tokens=output)
     return time.perf_counter() - started, megabytes("VmHWM") - loaded
 
@@ -42,9 +39,7 @@ def work(weights: tuple[int, int], batch: int, source: int, output: int) -> tupl
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=2)
-    threads = parser.parse_args().threads
+    threads = parser_with_threads(__doc__).parse_args().threads
     weights, rows = count_weights(find_folder(TRANSLATOR)), []
     # A new process for each, so that none inherits freed memory.
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import json
-import statistics
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +14,7 @@ import paddle.distributed as dist
 import paddle_fast as pf
 from paddle_fast.engine import _library, _ranks
 
-from .common import megabytes, print_table, processor, use_drafts
+from .common import median_seconds, megabytes, print_table, processor, reset_peak, use_drafts
 from .launcher import launch
 
 MODEL, WIDTH, STEPS = "google-t5/t5-small", 512, 24
@@ -25,42 +22,32 @@ SPLITS = {"One rank": (1, 1), "Tensor 2": (2, 1), "Pipeline 2": (1, 2)}
 WORKLOADS = [(1, 1), (32, 4)]  # rows and beams
 
 
-def seconds(work: Callable[[], Any], turns: int) -> float:
-    times = []
-    for _ in range(1 + turns):
-        started = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times[1:])
-
-
 def speed(model: pf.Model, rows: int, beams: int) -> float:
     ids = np.random.default_rng(0).integers(2, 32000, (rows, 32))
     options: dict[str, Any] = {"num_beams": beams, "min_new_tokens": STEPS, "max_new_tokens": STEPS}
-    return rows * STEPS / seconds(lambda: model.generate(ids, **options), 5 if rows == 1 else 1)
+    return (
+        rows * STEPS / median_seconds(lambda: model.generate(ids, **options), 5 if rows == 1 else 1)
+    )
 
 
 def collective_microseconds(tensor: int) -> float:
-    """The exchange that such a split makes most, of one token's hidden state."""
+    """Times the split's most frequent collective, on one token's hidden state."""
     row, rank = paddle.zeros([WIDTH]), dist.get_rank()
     if tensor > 1:
-        return 1e6 * seconds(lambda: dist.all_reduce(row), 200)
-    return 1e6 * seconds(lambda: dist.recv(row, 0) if rank else dist.send(row, 1), 200)
+        return 1e6 * median_seconds(lambda: dist.all_reduce(row), 200)
+    return 1e6 * median_seconds(lambda: dist.recv(row, 0) if rank else dist.send(row, 1), 200)
 
 
 def measure(tensor: int, stages: int) -> None:
     rank, world = _ranks.join()
     _library.load_ops()
     pf.load(MODEL)  # Imports and downloads are not the model's memory.
-    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
-    before = megabytes("VmRSS")
+    before = reset_peak()
     model = pf.load(MODEL, "auto", "cpu", 1, tensor_parallel=tensor, pipeline_parallel=stages)
     peak = megabytes("VmHWM") - before
+    weights = sum(int(w.size) * w.element_size() for w in model._loaded.weights) / 2**20
     figures = {
-        "memory": [
-            sum(int(w.size) * w.element_size() for w in model._loaded.weights) / 2**20,
-            peak,
-        ],
+        "memory": [weights, peak],
         "speeds": [speed(model, *workload) for workload in WORKLOADS],
         "collective": f"{collective_microseconds(tensor):.0f}" if world > 1 else "",
     }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import os
 import statistics
 import time
@@ -13,7 +12,7 @@ from paddle import nn
 
 import paddle_fast as pf
 
-from .common import print_table, processor
+from .common import parser_with_threads, print_table, processor
 
 WIDTH, SOURCE_LENGTH, TURNS = 512, 32, 3
 
@@ -22,7 +21,7 @@ WIDTH, SOURCE_LENGTH, TURNS = 512, 32, 3
 def run(
     decoder: Any, inputs: list[Any], memory: Any, gather: bool, dense: bool
 ) -> tuple[float, Any]:
-    """Seconds per step, and the last output. With `gather`, as a beam search reorders its cache."""
+    """Returns the seconds per step and the last output. `gather` reorders the cache as beams do."""
     keep = paddle.ones([memory.shape[0], 1, 1, SOURCE_LENGTH], "bool")
     order = paddle.arange(memory.shape[0]).flip(0)
     cache = decoder.gen_cache(memory)
@@ -38,9 +37,7 @@ def run(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=2)
-    threads = parser.parse_args().threads
+    threads = parser_with_threads(__doc__).parse_args().threads
     os.environ["PADDLE_FAST_THREADS"] = str(threads)
     paddle.set_device("cpu")
     paddle.seed(0)

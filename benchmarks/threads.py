@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import paddle_fast as pf
 
-from .common import T5_PREFIX, print_table, processor
+from .common import T5_PREFIX, TRANSLATOR, print_table, processor
 
 CALLS, TURNS, TARGET = 8, 3, 2
 TEXT = f"{T5_PREFIX}The house at the end of the street has been empty for years."
@@ -18,7 +18,7 @@ TEXT = f"{T5_PREFIX}The house at the end of the street has been empty for years.
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="google-t5/t5-small")
+    parser.add_argument("--model", default=TRANSLATOR)
     name, cores = parser.parse_args().model, len(os.sched_getaffinity(0))
     models = {threads: pf.load(name, device="cpu", threads=threads) for threads in (cores, 64)}
     seconds: dict[tuple[int, int], list[float]] = {(cores, 1): [], (64, 1): [], (64, CALLS): []}

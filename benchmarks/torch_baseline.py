@@ -13,7 +13,7 @@ from paddle_fast.engine._description import Array, Fields, Linear, Matrix, Norm,
 
 
 class TorchModel:
-    """Pre-norm and ReLU only, and every sentence runs for all the steps."""
+    """The model must be pre-norm with ReLU, and every row runs for all the steps."""
 
     def __init__(
         self, records: list[Record], tensors: Mapping[str, np.ndarray], device: str
@@ -24,7 +24,7 @@ class TorchModel:
         self._encoder, self._decoder = records[:second], records[second:]
 
     def _tensor(self, *weights: Matrix | Array) -> Any:
-        """The weights end to end; matrices as [out, in]."""
+        """Returns the weights joined end to end, with matrices as [out, in]."""
 
         def values(weight: Matrix | Array) -> np.ndarray:
             stored = self._stored[weight.names[0]]
@@ -54,7 +54,7 @@ class TorchModel:
         return y.view(*x.shape[:2], len(keys), f["heads"], -1).permute(2, 0, 3, 1, 4)
 
     def _distance_bias(self, table: Array | None, first: int, last: int) -> Any:
-        """For the queries [first, last) and the keys before `last`."""
+        """Returns the bias between the queries [first, last) and the keys before `last`."""
         if table is not None and (table, first, last) not in self._made:
             values, keys = self._tensor(table), torch.arange(last, device=self._device)
             reach = values.shape[1] // 2
@@ -102,13 +102,13 @@ class TorchModel:
         ids = source.new_zeros(batch * beams, steps + 1)
         sums = torch.zeros(batch, beams, device=self._device)
         sums[:, 1:] = -1e9
-        first_slot = torch.arange(batch, device=self._device)[:, None] * beams
+        first_beam = torch.arange(batch, device=self._device)[:, None] * beams
         for step in range(steps):
             hidden = self._stack(self._decoder, ids[:, step : step + 1], step, cache, memory)
             logits = self._linear(hidden * head["scale"], head["weight"]).view(batch, beams, -1)
-            offers = logits.log_softmax(-1, dtype=torch.float32) + sums[..., None]
-            sums, chosen = offers.view(batch, -1).topk(beams)
-            parents = (first_slot + chosen // logits.shape[-1]).view(-1)
+            candidates = logits.log_softmax(-1, dtype=torch.float32) + sums[..., None]
+            sums, chosen = candidates.view(batch, -1).topk(beams)
+            parents = (first_beam + chosen // logits.shape[-1]).view(-1)
             ids = ids[parents]
             ids[:, step + 1] = (chosen % logits.shape[-1]).view(-1)
             cache[..., : step + 1, :] = cache[:, :, parents, :, : step + 1]

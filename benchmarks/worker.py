@@ -12,10 +12,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .common import megabytes, use_drafts
+from .common import megabytes, reset_peak, use_drafts
 
-# From lines, a beam size and a length limit to each line's text and number of new tokens, the end
-# token included.
+# An engine takes lines, a beam size and a length limit. It returns each line's text and its number
+# of new tokens, which includes the end token.
 Generate = Callable[[list[str], int, int], list[tuple[str, int]]]
 
 
@@ -102,8 +102,7 @@ def main() -> None:
     __import__(first)
     started = time.perf_counter()
     __import__(second)
-    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
-    imported = megabytes("VmRSS")
+    imported = reset_peak()
     generate = start(*json.loads(sys.argv[2]))
     print(time.perf_counter() - started, flush=True)
     for line in sys.stdin:

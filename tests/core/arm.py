@@ -34,7 +34,7 @@ class _Machine:
         self._memory, self._used, self._servers = mmap.mmap(self._file, BYTES), 0, {}
 
     def take(self, size):
-        """Bytes, and their address in the server."""
+        """Returns an array of unused shared bytes, and its address in the server."""
         first, length = self._used, -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
         self._used += length
         array = np.frombuffer(self._memory, np.uint8, size, first)
@@ -42,7 +42,7 @@ class _Machine:
         return array, ADDRESS + first
 
     def server(self):
-        """One that has the present settings in its environment."""
+        """Returns a server whose environment has the present PADDLE_FAST variables."""
         settings = frozenset(item for item in os.environ.items() if "PADDLE_FAST" in item[0])
         if settings not in self._servers:
             command = ["qemu-aarch64", "-L", f"/usr/{TARGET}", self._program]

@@ -79,7 +79,7 @@ class Mutator:
         return flat.reshape(array.shape), f"[{at}] = {value}"
 
     def damaged(self):
-        """Endless. Every fourth round has models and requests that lack some of their parts."""
+        """Yields cases without end. In every fourth round, models and requests lack some parts."""
         for turn in itertools.count():
             if turn % 4:
                 cases = (self._damage(case, [1, 1, 1, 2, 2, 4]) for case in self.cases)

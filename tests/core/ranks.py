@@ -54,7 +54,7 @@ def _run(paths, split, queues, work, results):
 
 
 def on_every_rank(core, tensor, stages, work):
-    """`work(rank)` of each, in order. It must be a function at the top of a module."""
+    """Returns `work(rank)` of each rank. `work` is pickled, so it must be a top-level function."""
     context, world = multiprocessing.get_context("spawn"), range(tensor * stages)
     queues, results = [[context.Queue() for _ in world] for _ in world], context.Queue()
     processes = [

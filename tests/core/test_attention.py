@@ -61,9 +61,9 @@ def attend(core, sequence, visible, heads=3, size=16, layout="bhtd", dtype="floa
     cache[:, :, :, visible.max() :] = np.nan
     queries = rng.normal(size=(rows, heads, size)).astype(np.float32)
     position = np.maximum(visible - 3, 0)
-    holder = np.arange(sequences, dtype=np.int32)[:, None].repeat(capacity, 1)
+    ancestry = np.arange(sequences, dtype=np.int32)[:, None].repeat(capacity, 1)
     if options.get("ancestry"):
-        holder = rng.integers(0, sequences, holder.shape, np.int32)
+        ancestry = rng.integers(0, sequences, ancestry.shape, np.int32)
     bias = rng.normal(size=(heads, 9)).astype(np.float32) if options.get("bias") else None
     mask, per_batch = options.get("mask"), options.get("queries", 1)
     scale = options.get("scale", size**-0.5)
@@ -71,7 +71,7 @@ def attend(core, sequence, visible, heads=3, size=16, layout="bhtd", dtype="floa
     tensors, fields = cache_arguments(*cache, layout)
     tensors |= {"queries": queries.reshape(rows, -1), "sequence": sequence, "visible": visible}
     tensors |= {"position": position, "distance_bias": bias, "mask": mask}
-    tensors["ancestry"] = holder if options.get("ancestry") else None
+    tensors["ancestry"] = ancestry if options.get("ancestry") else None
     tensors["y"] = np.full((rows, heads * size + 4), np.nan, np.float32)
     fields |= {"rows": rows, "heads": heads, "max_keys": capacity, "scale": scale}
     window, cap = options.get("window"), options.get("cap")
@@ -83,7 +83,7 @@ def attend(core, sequence, visible, heads=3, size=16, layout="bhtd", dtype="floa
     for row, head in np.ndindex(rows, heads):
         seen = np.arange(max(position[row] - window + 1, 0) if window else 0, visible[row])
         group = head // (heads // cache_heads)
-        keys, values = cache[:, holder[sequence[row], seen], group, seen].astype(np.float64)
+        keys, values = cache[:, ancestry[sequence[row], seen], group, seen].astype(np.float64)
         scores = scale * keys @ queries[row, head]
         if cap:
             scores = cap * np.tanh(scores / cap)

@@ -5,13 +5,7 @@ import pytest
 
 from paddle_fast.base._dtypes import DTYPES
 from tests.support import reference
-from tests.support.core.kernels import (
-    INT8,
-    check_linear,
-    check_normalize,
-    stored,
-    with_margin,
-)
+from tests.support.core.kernels import INT8, check_linear, check_normalize, stored, with_margin
 
 LAYOUTS = [*((dtype, packed) for dtype in DTYPES for packed in (True, False))]
 LAYOUTS += [(dtype, True) for dtype in INT8]

@@ -60,12 +60,12 @@ def test_fastertransformers_diversity_counts_in_selection_and_in_pooled_scores(c
     (found,), (scores,) = models.search(core, model, tiny.SOURCES[:1], **fields)
     live = [(0, 0, [])]
     for step in (1, 2):
-        offers = []
+        candidates = []
         for _, total, made in live:
             every = total + REFERENCE.log_probabilities(memory, made)[-1]
             for j, token in enumerate(np.argsort(-every)[:4]):
-                offers.append((every[token] / step + 4 * (j % 2), every[token], [*made, token]))
-        live = sorted(offers, reverse=True)[:2]
+                candidates.append((every[token] / step + 4 * (j % 2), every[token], [*made, token]))
+        live = sorted(candidates, reverse=True)[:2]
     assert found == [made for _, _, made in live]
     np.testing.assert_allclose(scores, [key for key, _, _ in live], atol=1e-3)
 

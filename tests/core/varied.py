@@ -69,7 +69,7 @@ def model(core):
 
 
 def new_caches(core, batch, capacity, first_input):
-    """A zeroed tensor, and the records that make it the caches if it is that input."""
+    """Returns a zeroed cache, and the records that describe it as input `first_input`."""
     tensor = core.put(np.zeros((2, 2, batch, 2, capacity, SIZE), np.float32))
     return tensor, "".join(
         f"\ncache keys={first_input} values={first_input} keys.layout=bhtd values.layout=bhtd "

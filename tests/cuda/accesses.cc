@@ -9,7 +9,8 @@
 
 using namespace emulation;
 
-// The linker's names for where this library lies: its constants, and threadIdx and its kin.
+// These symbols of the linker bound this library, which holds constants and variables such as
+// threadIdx that a kernel may read.
 extern "C" [[gnu::visibility("hidden")]] const char __ehdr_start[], _end[];
 
 namespace {
@@ -20,18 +21,19 @@ uint64_t now = 0, kernel_start, block_start, last_barrier, last_warp_barrier[kMa
 
 Shadow shared_shadow[kSharedBytes / 2];
 Allocation shared{reinterpret_cast<unsigned char*>(pf_shared_memory), 0, shared_shadow};
-Allocation stack{};  // Of the running thread; empty between threads.
+Allocation stack{};  // The running thread's stack; it is empty between threads.
 bool waited[kMaxThreads];
 
-// Threads may store one value in one place, as when a token is banned twice. So a store that races
-// with another is judged after it has been made.
+// Two threads may store the same value in one place, as when a token is banned twice. So racing
+// stores are a fault only if the value has changed when the thread pauses.
 struct Overwrite {
   const uint16_t* place;
   uint16_t old;
 };
 std::vector<Overwrite> overwrites;
 
-// Two blocks never share their shared memory. A shuffle or a vote orders no memory.
+// Tells whether an earlier access is ordered before the running thread's. Two blocks never share
+// their shared memory, and a shuffle or a vote orders no memory.
 bool is_ordered(uint64_t stamp, bool in_shared) {
   const uint64_t moment = stamp / kMaxThreads, thread = stamp % kMaxThreads;
   if (moment < block_start) return in_shared || moment < kernel_start;
@@ -60,13 +62,13 @@ void note(const Allocation& memory, const void* pointer, size_t bytes) {
       if (!first_is_past || !is_ordered(cell.readers[1], in_shared)) race(in_shared);
       cell.writer = stamp;
     } else {
-      // Of two readers that race with each other, one is not the thread that writes next.
+      // Two unordered readers are both kept, since the next writer can be only one of them.
       cell.readers[first_is_past ? 0 : 1] = stamp;
     }
   }
 }
 
-// Kernels overlap by more than one: each lets its successor start before it waits itself.
+// A kernel lets its successor start before it waits itself, so any earlier kernel may still run.
 Allocation& device_memory(const void* pointer, size_t bytes, bool write) {
   Allocation* memory = allocation_of(pointer, bytes);
   if (!memory) fault("out-of-bounds access: the address is in no device buffer");

@@ -19,12 +19,12 @@ constexpr size_t kSharedBytes = 48 << 10;
 using Lock = std::lock_guard<std::recursive_mutex>;
 std::recursive_mutex& mutex();
 
-// This thread's; while work runs, that of its stream.
+// Returns this thread's device or, while work runs, the device of the work's stream.
 int current_device();
 
 // Runs `work` in stream order, when the host waits for it; or records it, during a capture.
 void enqueue(cudaStream_t stream, std::function<void()> work);
-// The same for a kernel, which only a stream of the current device takes.
+// Enqueues a kernel, whose stream must belong to the current device.
 void enqueue_launch(cudaStream_t stream, std::function<void()> work);
 // Runs what the streams of a device hold, without counting that as a wait.
 void run_all(int device);
@@ -33,7 +33,7 @@ int capability();
 
 // ---- memory.cc
 
-// Who last touched two bytes. A stamp is a moment of accesses.cc's clock, and a thread.
+// The last accesses to two bytes. Each is a stamp: the time in accesses.cc, and a thread's index.
 struct Shadow {
   uint64_t writer, readers[2];
 };
@@ -51,7 +51,7 @@ struct Allocation {
   }
 };
 
-// Null unless the bytes lie within one allocation, of the current device or of mapped memory.
+// Returns null unless the bytes lie within one allocation of the current device or of the host.
 Allocation* allocation_of(const void* pointer, size_t bytes);
 
 // Device memory can be touched only while `work` runs.
@@ -68,5 +68,5 @@ void leave_thread(bool done);
 
 }  // namespace emulation
 
-// With room on which an access beyond the largest size still lands.
+// The array is twice the largest size, so that an access beyond that size is still recognised.
 extern uint4 pf_shared_memory[2 * emulation::kSharedBytes / sizeof(uint4)];

@@ -1,4 +1,4 @@
-// Device memory: poisoned, fenced by unmapped space, and out of the host's reach.
+// Device memory starts as poison, lies between guard pages, and is out of the host's reach.
 #include <signal.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -15,22 +15,22 @@ using namespace emulation;
 
 namespace {
 
-// Unmapped space on both sides of every allocation.
-constexpr size_t kMoat = 1 << 20;
+// Every allocation has this much unmapped space on both sides.
+constexpr size_t kGuardBytes = 1 << 20;
 constexpr unsigned char kPoison = 0xff;
 constexpr int kMapped = -1;  // Host memory that every device reaches.
 
 struct Mapping : Allocation {
   unsigned char* pages;
   size_t page_bytes;
-  int device;         // Or kMapped.
+  int device;         // A device's index, or kMapped.
   bool fresh = true;  // Not yet poisoned.
 };
 
-// By their pages. Never destroyed, since Paddle frees memory at exit.
+// The key is a mapping's first page. The map is never destroyed, since Paddle frees memory at exit.
 auto& mappings = *new std::map<const void*, Mapping>;
 auto& opened = *new std::vector<Mapping*>;
-// By megabyte, since every load of a kernel is looked up. All are of one device.
+// Every load of a kernel is looked up, so the current device's mappings are cached by megabyte.
 std::array<Mapping*, 64> recent;
 thread_local bool device_runs = false;
 struct sigaction earlier_handler;
@@ -77,7 +77,7 @@ void* reserve(size_t bytes, int protection) {
 }  // namespace
 
 Allocation* emulation::allocation_of(const void* pointer, size_t bytes) {
-  Mapping*& m = recent[reinterpret_cast<uintptr_t>(pointer) / kMoat % recent.size()];
+  Mapping*& m = recent[reinterpret_cast<uintptr_t>(pointer) / kGuardBytes % recent.size()];
   if (m && m->holds(pointer, bytes)) return m;
   Mapping* found = mapping_of(pointer);
   if (!found || !found->holds(pointer, bytes)) return nullptr;
@@ -114,11 +114,11 @@ cudaError_t cudaMalloc(void** pointer, size_t bytes) {
   m.bytes = bytes;
   m.device = current_device();
   m.page_bytes = (rounded / page + 1) * page;
-  void* whole = reserve(m.page_bytes + 2 * kMoat, PROT_NONE);
+  void* whole = reserve(m.page_bytes + 2 * kGuardBytes, PROT_NONE);
   if (whole == MAP_FAILED) return cudaErrorMemoryAllocation;
   m.shadow = static_cast<Shadow*>(reserve(shadow_bytes(m), PROT_READ | PROT_WRITE));
   if (m.shadow == MAP_FAILED) return cudaErrorMemoryAllocation;
-  m.pages = static_cast<unsigned char*>(whole) + kMoat;
+  m.pages = static_cast<unsigned char*>(whole) + kGuardBytes;
   *pointer = m.first = m.pages + m.page_bytes - rounded;
   mappings[m.pages] = m;
   opened.reserve(2 * mappings.size());  // The signal handler must not allocate.
@@ -127,16 +127,16 @@ cudaError_t cudaMalloc(void** pointer, size_t bytes) {
 
 cudaError_t cudaFree(void* pointer) {
   const Lock lock(mutex());
-  Mapping* m = mapping_of(static_cast<char*>(pointer) - 1);  // An empty block lies on its moat.
+  Mapping* m = mapping_of(static_cast<char*>(pointer) - 1);  // An empty block starts on its guard.
   if (!m || m->first != pointer) return cudaErrorInvalidValue;
   run_all(m->device);
-  munmap(m->pages - kMoat, m->page_bytes + 2 * kMoat);
+  munmap(m->pages - kGuardBytes, m->page_bytes + 2 * kGuardBytes);
   munmap(m->shadow, shadow_bytes(*m));
   mappings.erase(m->pages);
   return cudaSuccess;
 }
 
-// Its pages stay open.
+// The host may touch this memory, so its pages stay open.
 cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned) {
   const Lock lock(mutex());
   if (const cudaError_t status = cudaMalloc(pointer, bytes); status != cudaSuccess) return status;
@@ -178,7 +178,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   return cudaSuccess;
 }
 
-// It comes after the work of the current device's streams, as on CUDA's legacy stream.
+// The copy comes after the work of the current device's streams, as on CUDA's legacy stream.
 cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) {
   const Lock lock(mutex());
   run_all(current_device());

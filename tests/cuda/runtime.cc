@@ -1,8 +1,8 @@
 // Two devices, with their streams, events and graphs.
 //
-// Work waits in its stream until the host synchronises with that, as late as CUDA would allow. So a
-// result that is read without waiting for it, work on the wrong stream, or an argument that dies
-// too soon, shows as a wrong value.
+// Work stays in its stream until the host waits for that stream, which is as late as CUDA allows.
+// So a result that is read too early, work on the wrong stream, or an argument that is freed too
+// soon shows as a wrong value.
 #include <unistd.h>
 
 #include <atomic>
@@ -30,12 +30,13 @@ struct CUstream_st {
 };
 struct CUevent_st {
   cudaStream_t stream = nullptr;
-  size_t after = 0;  // It is reached when this much of that stream's work has run.
+  size_t after = 0;  // The event is reached when this many items of the stream have run.
 };
 
 namespace {
 
-// The first ones are the devices' null streams. Never destroyed, since Paddle frees memory at exit.
+// The first two are the devices' null streams. No stream is destroyed, since Paddle frees memory at
+// exit.
 auto& streams = *new std::deque<CUstream_st>{{0}, {1}};
 thread_local int current = 0;
 std::atomic<int> executables = 0;

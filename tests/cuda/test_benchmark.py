@@ -1,4 +1,4 @@
-"""The GPU benchmark's two contestants, at a small size, and a machine that has no Paddle."""
+"""The GPU benchmark's two engines, at a small size, and a machine that has no Paddle."""
 
 import subprocess
 import sys
@@ -14,7 +14,7 @@ from tests.support.core import libraries
 
 
 @pytest.mark.parametrize("family", [gpu.t5, gpu.transformer])
-def test_both_contestants_find_the_same_scores(family):
+def test_both_engines_find_the_same_scores(family):
     records = family(heads=2, layers=2, vocabulary=100)
     core = gpu.CachingCore(*libraries.paths("emulated"))
     tensors, source = gpu.random_tensors(records), np.random.default_rng(0).integers(2, 99, (2, 9))

@@ -27,9 +27,9 @@ enum class State { kReady, kAtExchange, kAtWarpBarrier, kAtBarrier, kDone };
 // mask.
 struct Fiber {
   void* place[5];
-  unsigned char* stack = nullptr;  // Until it has started.
+  unsigned char* stack = nullptr;  // It is null until the fiber has started.
   State state;
-  uint64_t offered, received;
+  uint64_t sent, received;
   int source_lane;
 };
 
@@ -62,7 +62,7 @@ void fiber_main() {
   auto* stack = static_cast<unsigned char*>(
       mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   mprotect(stack, 4096, PROT_NONE);
-  // Staggered, or the tops of all stacks would share a few cache sets.
+  // The stacks are staggered, since otherwise their tops would share a few cache sets.
   context.uc_stack = {stack, 0, kStackBytes - thread % 64 * 64};
   makecontext(&context, fiber_main, 0);
   fibers[thread].stack = stack;
@@ -76,7 +76,7 @@ void fiber_main() {
   jump(fibers[thread].place);
 }
 
-// Until all its lanes are at a barrier or done.
+// Runs a warp until all its lanes are at a block's barrier or done.
 void run_warp(int first) {
   const int lanes = std::min<int>(kWarp, blockDim.x - first);
   Fiber* warp = fibers + first;
@@ -95,7 +95,7 @@ void run_warp(int first) {
     if (std::max(exchanging, syncing) < kWarp) fault("some lanes of a warp missed an exchange");
     if (syncing) pass_warp_barrier(first / kWarp);
     for (int lane = 0; lane < kWarp; ++lane) {
-      warp[lane].received = warp[warp[lane].source_lane].offered;
+      warp[lane].received = warp[warp[lane].source_lane].sent;
       warp[lane].state = State::kReady;
     }
   }
@@ -147,7 +147,7 @@ uint64_t emulation::exchange(unsigned mask, uint64_t bits, int lane) {
   if (mask != 0xffffffffu || lane < 0 || lane >= kWarp)
     fault("an exchange must span one whole warp");
   Fiber& self = fibers[threadIdx.x];
-  self.offered = bits;
+  self.sent = bits;
   self.source_lane = lane;
   pause_as(State::kAtExchange);
   return self.received;

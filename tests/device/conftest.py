@@ -22,7 +22,7 @@ def emulator(request):
 @pytest.fixture
 def second():
     """The name of a device that is not Paddle's current one."""
-    import paddle  # Not at the top, which pytest reads before the plug-in is installed.
+    import paddle  # pytest imports this file before the plug-in is installed.
 
     kind = paddle.get_device().partition(":")[0]
     if kind == "gpu" and paddle.device.cuda.device_count() < 2:

@@ -42,7 +42,7 @@ class View {
   Sizes shape_, strides_;
 };
 
-// Each element of `output` becomes `function` of those of the inputs, which are of the type T.
+// Sets each element of `output` to `function` of the inputs' elements, which have the type T.
 template <class To, class T, class Function, class... Inputs>
 void elementwise(const phi::CustomContext& context, phi::DenseTensor* output, Function function,
                  const Inputs&... inputs) {
@@ -99,7 +99,7 @@ void fill(const Context& context, const phi::DenseTensor&, const phi::Scalar& va
   elementwise<T, T>(context, output, [filler = value.to<T>()] { return filler; });
 }
 
-// The CPU's would leave a result without elements on the CPU.
+// The CPU's kernel would leave an empty result on the CPU.
 template <class T, class Context>
 void full(const Context& context, const phi::IntArray& shape, const phi::Scalar& value,
           phi::DataType, phi::DenseTensor* output) {

@@ -38,7 +38,7 @@ C_Status on(C_Device device, Work work) {
 
 template <cudaMemcpyKind kKind>
 C_Status copy(C_Device device, void* to, const void* from, size_t bytes) {
-  on(device, cudaDeviceSynchronize);  // So that it counts as a wait.
+  on(device, cudaDeviceSynchronize);  // This makes the copy count as a wait.
   return on(device, [&] { return cudaMemcpy(to, from, bytes, kKind); });
 }
 
@@ -85,7 +85,7 @@ void describe_streams(C_DeviceInterface& api) {
   api.record_event = [](C_Device, C_Stream stream, C_Event event) {
     return status(cudaEventRecord(cuda(event), cuda(stream)));
   };
-  // Nothing runs until the host waits, so an event that is only asked about would never come.
+  // Nothing runs until the host waits, so a query must wait too or the event would never come.
   api.query_event = api.synchronize_event = [](C_Device, C_Event event) {
     return status(cudaEventSynchronize(cuda(event)));
   };
@@ -123,8 +123,8 @@ void describe_memory(C_DeviceInterface& api) {
     on(target, cudaDeviceSynchronize);
     return copy<cudaMemcpyDeviceToDevice>(source, to, from, bytes);
   };
-  // Downloads are never queued. For an op that falls back to the CPU, a predictor makes one on a
-  // stream of its own, which waits for no other.
+  // Downloads are never queued. For an op that falls back to the CPU, a predictor downloads on a
+  // stream of its own, which does not wait for the other streams.
   api.async_memory_copy_h2d = copy_async<cudaMemcpyHostToDevice>;
   api.async_memory_copy_d2d = copy_async<cudaMemcpyDeviceToDevice>;
 }
@@ -135,7 +135,7 @@ void describe_memory(C_DeviceInterface& api) {
   PADDLE_CUSTOM_RUNTIME_CHECK_VERSION(parameters);
   static char type[] = PF_DEVICE_TYPE;
   parameters->device_type = parameters->sub_device_type = type;
-  // Paddle then pools nothing, so each tensor is poisoned and fenced by itself.
+  // Paddle then pools no memory, so each tensor has its own poison and guard pages.
   paddle::flags::SetFlagValue("free_idle_chunk", "true");
   describe_devices(*parameters->interface);
   describe_streams(*parameters->interface);

@@ -27,7 +27,7 @@ def install():
     """From now on Paddle's default device is emulated:0, here and in child processes."""
     if os.environ.get("CUSTOM_DEVICE_ROOT") != str(LIBRARY.parent):  # A worker inherits it.
         os.environ["CUSTOM_DEVICE_ROOT"] = str(build_plugin())
-    import paddle  # Before anything opens the package's own core.
+    import paddle  # Paddle must open the plug-in before anything opens the package's own core.
 
     assert paddle.get_device() == "emulated:0"
 

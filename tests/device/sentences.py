@@ -12,5 +12,5 @@ GREEDY, BEAM = (
 
 
 def best(ids):
-    """From [B, K, T]."""
+    """Returns each row's best hypothesis from ids of the shape [B, K, T]."""
     return [tiny.until_eos(row[0]) for row in ids]

@@ -19,7 +19,7 @@ SIZES = {
 }
 _LATER = {"sliding_window": 4, "query_pre_attn_scalar": 7, "final_logit_softcapping": 3.0}
 
-# By model_type. The caps are low enough to bend every score and logit.
+# The keys are model types. The soft caps are low enough to change every score and logit.
 FAMILIES = {
     "gemma": {"num_key_value_heads": 1},
     "gemma2": {**_LATER, "attn_logit_softcapping": 2.0},
@@ -37,7 +37,7 @@ def randomise(model):
 
 
 def read(folder):
-    """Only the eager attention applies Gemma 2's cap."""
+    """Loads transformers' model with eager attention, since no other applies Gemma 2's cap."""
     return transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
@@ -62,11 +62,11 @@ def tokens(batch, length, seed=0):
 
 
 def logits(model, ids, positions=None):
-    """Of one uncached, causal pass."""
+    """Returns the logits of one causal pass without a cache."""
     ids = torch.tensor(np.array(ids))
     placed = None if positions is None else torch.tensor(np.array(positions)).expand_as(ids)
     with torch.no_grad():
-        mask = torch.ones_like(ids)  # Without it, a jump in the positions starts a new sample.
+        mask = torch.ones_like(ids)  # Without a mask, a jump in the positions starts a new sample.
         return model(ids, attention_mask=mask, position_ids=placed).logits.numpy()
 
 
@@ -77,13 +77,13 @@ def assert_close(ours, expected, tolerance=3e-5):
 
 
 def packed(lengths):
-    """The mask and positions of samples that lie end to end."""
+    """Returns the mask and the positions of samples that are packed end to end in one row."""
     sample = np.repeat(np.arange(len(lengths)), lengths)
     return np.tril(sample[:, None] == sample), np.concatenate([np.arange(n) for n in lengths])
 
 
 def check_own_loop(ours, theirs, batch):
-    """Uncached, packed, cached and cached again, at every position and past the window."""
+    """Compares the logits of uncached, packed and cached calls, also beyond the window."""
     ids = tokens(batch, 11)
     assert_close(ours(ids), logits(theirs, ids))
 

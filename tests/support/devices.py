@@ -4,7 +4,7 @@ import paddle
 
 from paddle_fast.base._devices import find_place, name_of, place_of
 
-# An op that falls back to the CPU writes a copy, so on the plug-in some writes never happen.
+# On the plug-in, an op that falls back to the CPU writes a copy, so its in-place write is lost.
 ON_PLUGIN = paddle.get_device().startswith("emulated")
 
 

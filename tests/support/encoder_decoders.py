@@ -45,7 +45,7 @@ BART_CLASSES = {
 
 
 def save_bart(folder, family, **settings):
-    """With generation settings of the kind that the family's published models ship."""
+    """Writes a BART or a Marian with generation settings like those of the published models."""
     torch.manual_seed(0)
     settings = {**_BART_SIZES, **settings}
     last = min(settings["vocab_size"], settings.get("decoder_vocab_size", 999)) - 1

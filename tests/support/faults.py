@@ -14,7 +14,7 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a 
 
 @contextlib.contextmanager
 def files_limited_to(size):
-    """As under `ulimit -f`. A write fails as it would on a full disk."""
+    """Limits the size of files as `ulimit -f` does, so that a write fails as on a full disk."""
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:
@@ -25,7 +25,7 @@ def files_limited_to(size):
 
 @contextlib.contextmanager
 def ordinary_user():
-    """Permissions do not bind root. Yields a folder of the user's own."""
+    """Acts as a user other than root, whom permissions bind, and yields that user's folder."""
     before = os.geteuid()
     os.seteuid(before or OTHER_USER)
     try:

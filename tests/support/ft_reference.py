@@ -47,7 +47,7 @@ class T5:
     vocabulary: int = 37
     layers: int = 2
     encoder_layers: int = 2
-    memory_width: int = 0  # the encoder's, if it is another
+    memory_width: int = 0  # The encoder's width; 0 means the same as `width`.
     buckets: int = 32
     max_distance: int = 128
     q_scaling: float = 1.0
@@ -61,7 +61,7 @@ class T5:
     adapter: int = 0
     adapter_position: str = "pre"
     seed: int = 0
-    ranks: tuple = (1, 1)  # of the classes under test: tensor and pipeline
+    ranks: tuple = (1, 1)  # The tensor and pipeline ranks of the classes under test.
     dtype: type = np.float32
 
     def __post_init__(self):
@@ -195,7 +195,7 @@ class T5:
         return self._norm(x, every, "final"), np.array(attentions)
 
     def encode(self, source):
-        """From ids or embeddings."""
+        """Encodes one source, which is given as ids or as embeddings."""
         words = self.weights["encoder"]["words"]
         return self._stack("encoder", words[source] if np.ndim(source) == 1 else source)[0]
 
@@ -227,7 +227,7 @@ class T5:
         return [entry(w[k]) if k in w else np.zeros((1, 1), self.dtype) for k in _LISTS[side]]
 
     def _file(self, side, key, i, deepspeed):
-        """Its name, and the axis on which the ranks split it."""
+        """Returns the name of a weight's file, and the axis on which the ranks split the weight."""
         if key in _ADAPTERS:
             at, _, part = key.rpartition("_")
             name = {"g": "layer_norm.weight", "b": "layer_norm.bias"}.get(part)

@@ -1,4 +1,4 @@
-"""`paddle-fast` as test_hosts.py runs it: in small batches, which the test can watch and hold.
+"""Runs `paddle-fast` in small batches, so that test_hosts.py can watch and pause the job.
 
 It lists each line that it has finished in the file `made`. Once it has kept the first lines that
 are not blank, it makes the file `held`, and waits for as long as there is a file `hold`.

@@ -26,7 +26,7 @@ _OWN_SPACES = ["unshare", "--net", "--mount", "--pid", "--fork", "--mount-proc"]
 
 
 def _environment():
-    """A proxy is out of reach. The cache is named, as its parents' owners are unknown in here."""
+    """The hosts reach no proxy, and cannot check who owns the default cache's parent folders."""
     kept = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
     return kept | {
         "PATH": _PATH,
@@ -36,12 +36,12 @@ def _environment():
 
 
 class Host:
-    """Its `disk` is mounted over the folder that holds both disks, which hides the other one."""
+    """A host mounts its `disk` over the folder of both disks, which hides the other host's."""
 
     def __init__(self, disk, parent):
         self.disk, self._job = disk, None
         self._log = disk.parents[1] / f"host {disk.name}.log"
-        self._holder = subprocess.Popen(
+        self._init = subprocess.Popen(
             [*parent, *_OWN_SPACES, "sh", "-c", "echo up && exec cat"],
             env=_environment(),
             stdin=subprocess.PIPE,
@@ -49,9 +49,9 @@ class Host:
             stderr=subprocess.STDOUT,
             encoding="utf-8",
         )
-        if (said := self._holder.stdout.readline()) != "up\n":
-            pytest.fail(f"{_NEEDS}: {said}{self._holder.communicate()[0]}", pytrace=False)
-        self.pid = self._holder.pid
+        if (said := self._init.stdout.readline()) != "up\n":
+            pytest.fail(f"{_NEEDS}: {said}{self._init.communicate()[0]}", pytrace=False)
+        self.pid = self._init.pid
         self.as_its_root = ["nsenter", f"--target={self.pid}", "--user", "--preserve-credentials"]
 
     def _inside(self, script):
@@ -89,16 +89,16 @@ class Host:
         pytest.fail(f"host {self.disk.name} still runs after {PATIENCE} s:\n{self.output}")
 
     def kill(self):
-        """Every process gets SIGKILL."""
-        if self._holder.returncode is None:
-            self._holder.communicate()
+        """Ends the host, which sends SIGKILL to each of its processes."""
+        if self._init.returncode is None:
+            self._init.communicate()
         if self._job:
             self._job.wait()
 
 
 @contextlib.contextmanager
 def two_hosts(disks):
-    """Starts them on the two `disks`, which are the only folders in their parent."""
+    """Starts a host on each of the two `disks`, which must be alone in their parent folder."""
     for tool, package in _TOOLS.items():
         if not shutil.which(tool, path=_PATH):
             pytest.fail(f"two hosts need `{tool}`; install Debian's {package}", pytrace=False)

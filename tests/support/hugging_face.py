@@ -41,7 +41,7 @@ def teacher_forced(model, source, target, normalised=True):
 
 
 def filtered_distribution(model, source, **options):
-    """What the first token is drawn from."""
+    """Returns the distribution from which transformers samples the first token."""
     ids = torch.tensor([source])
     result = model.generate(
         ids,
@@ -56,7 +56,7 @@ def filtered_distribution(model, source, **options):
 
 
 def assert_same_generation(ours, theirs, sources, tokenizer=None, **options):
-    """Ours decodes the sources as one batch, and transformers each alone."""
+    """Our model decodes the sources as one batch, and transformers decodes each alone."""
     result = ours.generate(sources, **options)
     for source, sequences, scores in zip(sources, result.sequences, result.scores, strict=True):
         expected, expected_scores = expected_outputs(theirs, source, tokenizer=tokenizer, **options)

@@ -13,7 +13,7 @@ import paddle
 import paddle.distributed as dist
 
 import paddle_fast as pf
-from benchmarks.common import megabytes
+from benchmarks.common import megabytes, reset_peak
 from tests.support.ft_reference import T5, tokens
 
 RANK = int(os.environ.get("PADDLE_TRAINER_ID", 0))
@@ -22,7 +22,7 @@ EXPERTS = T5(
     **{"experts": 3, "moe_k": 2, "moe_layers": (1,)},
 )
 TEXTS = ["translate English to German: " + text for text in ("Hello.", "The house is very old.")]
-# Enough for several micro-batches, in the first pass and in a step.
+# These rows fill several micro-batches, both in the prefill and in a decode step.
 IDS = [np.random.default_rng(n).integers(2, 37, 1 + 5 * n % 13).tolist() for n in range(12)]
 SEARCHES = {
     "greedy": {"num_beams": 1},
@@ -46,7 +46,7 @@ def ft_classes(folder, ranks):
 
 
 def results(root, tensor=1, stages=1):
-    """Of each case, what must be equal and what must be close."""
+    """Each case is a pair: a value that must equal one process's, and one that must be close."""
     split = {"tensor_parallel": tensor, "pipeline_parallel": stages, "device": "cpu"}
     names = {"t5": "google-t5/t5-small", **{n: root / n for n in ("experts", "gemma", "tiny")}}
     models = {key: pf.load(name, **split) for key, name in names.items()}
@@ -99,14 +99,13 @@ def gemma(root, tensor=1, stages=1):
 def peak(root):
     """The megabytes that a rank adds, at most, while it loads its half."""
     pf.load(root / "gemma", tensor_parallel=2)  # Imports are not the model's memory.
-    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
-    before = megabytes("VmRSS")
+    before = reset_peak()
     pf.load(root / "wide", tensor_parallel=2)
     return megabytes("VmHWM") - before
 
 
 def errors(root):
-    """Each call's message, and then a result that shows that the job goes on."""
+    """Returns each bad call's message, and then a result that shows that the job goes on."""
     folder, messages = root / "gemma", {}
     model = pf.load(folder, tensor_parallel=2)
     calls = {
@@ -134,7 +133,7 @@ def errors(root):
 
 
 def own(root, when):
-    """The program's side of the job: its ports, and its own group's address and sum."""
+    """Returns the ports that this rank listens on, and its own group's address and sum."""
     if when == "before":
         dist.init_parallel_env()
     files = {path.resolve().name for path in Path("/proc/self/fd").iterdir()}
@@ -159,7 +158,7 @@ def fail(root, how):
 
 
 def late(root):
-    """Later than gloo would wait."""
+    """The second rank arrives after gloo's own timeout has passed."""
     model = pf.load(root / "gemma", tensor_parallel=2)
     time.sleep(35 * RANK)
     return model.generate([[3]], min_new_tokens=5, max_new_tokens=5).lengths

@@ -26,7 +26,7 @@ def log_softmax(x):
 
 
 def kept_distribution(logits, temperature, top_k, top_p):
-    """Hugging Face's cuts: the top_k likeliest, then the fewest that hold top_p of those."""
+    """Keeps the top_k likeliest tokens, and then the fewest of them that hold top_p."""
     p = np.exp(log_softmax(np.asarray(logits, np.float64) / temperature))
     falling = np.sort(p)[::-1][: top_k or None]
     last = min(np.searchsorted(np.cumsum(falling), top_p * falling.sum()), len(falling) - 1)
@@ -35,7 +35,7 @@ def kept_distribution(logits, temperature, top_k, top_p):
 
 
 def chi_square_is_plausible(counts, probabilities):
-    """False for about one honest sample in a million. Rare outcomes are pooled."""
+    """Wrongly gives False for about one sample in a million. Rare outcomes are pooled."""
     counts, expected = np.asarray(counts), np.sum(counts) * np.asarray(probabilities)
     if counts[expected == 0].any():
         return False
@@ -74,7 +74,7 @@ class Transformer:
         return self._linear(mixed.reshape(x.shape), f"{name}.out_proj")
 
     def stack(self, x, memory=None):
-        """The encoder or, given its output, the decoder."""
+        """Runs the encoder or, if the encoder's output is given as `memory`, the decoder."""
         side = "transformer.encoder" if memory is None else "transformer.decoder"
         i = 0
         while f"{side}.layers.{i}.norm1.weight" in self.state:
@@ -96,7 +96,7 @@ class Transformer:
         return self.stack(self._embed(list(source)))
 
     def log_probabilities(self, memory, made):
-        """[len(made) + 1, vocabulary]: before each token, and after the last."""
+        """Returns [len(made) + 1, vocabulary]: a row before each token, and one after the last."""
         return log_softmax(self.stack(self._embed([0, *made]), memory) @ self.table.T)
 
     def score(self, memory, made):
@@ -136,23 +136,23 @@ def search_v2(model, source, beams, limit, alpha, prefix=(), steps=None, eos=1):
     With `steps`, it goes on for that many, as it does in a batch that holds a slower sentence.
     """
     memory = model.encode(source)
-    live, pool = [([], 0.0)], []
+    live, finished = [([], 0.0)], []
     for step in range(steps or limit):
         if step < len(prefix):
-            offers = [([*made, prefix[step]], total) for made, total in live]
+            candidates = [([*made, prefix[step]], total) for made, total in live]
         else:
-            offers = [
-                ([*made, token], total + gain)
+            candidates = [
+                ([*made, token], total + score)
                 for made, total in live
-                for token, gain in enumerate(model.log_probabilities(memory, made)[-1])
+                for token, score in enumerate(model.log_probabilities(memory, made)[-1])
             ]
-        best = sorted(offers, key=lambda offer: -offer[1])[: 2 * beams]
-        pool += [(m, total / ((5 + len(m)) / 6) ** alpha) for m, total in best if m[-1] == eos]
-        pool = sorted(pool, key=lambda entry: -entry[1])[:beams]
-        live = [offer for offer in best if offer[0][-1] != eos][:beams]
-        if not steps and pool and pool[-1][1] > live[0][1] / ((5 + limit) / 6) ** alpha:
+        best = sorted(candidates, key=lambda candidate: -candidate[1])[: 2 * beams]
+        finished += [(m, total / ((5 + len(m)) / 6) ** alpha) for m, total in best if m[-1] == eos]
+        finished = sorted(finished, key=lambda entry: -entry[1])[:beams]
+        live = [candidate for candidate in best if candidate[0][-1] != eos][:beams]
+        if not steps and finished and finished[-1][1] > live[0][1] / ((5 + limit) / 6) ** alpha:
             break
-    return pool + live[len(pool) :]
+    return finished + live[len(finished) :]
 
 
 def int8_values(tensor, inputs, outputs):

@@ -11,7 +11,7 @@ import transformers
 
 from tests.support import SENTENCES, decoders
 
-VOCABULARY = 520  # of the models; every tokenizer has fewer
+VOCABULARY = 520  # This is the models' vocabulary; every tokenizer has fewer tokens.
 CHAT = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}"
     "{% endfor %}assistant:"

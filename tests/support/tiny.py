@@ -20,7 +20,7 @@ WORDS = ["<s>", "<e>", "<unk>", *(f"w{i}" for i in range(3, 59)), "größe@@"]
 
 
 def write_folder(folder, **settings):
-    """A PaddleNLP folder around the checkpoint."""
+    """Writes a PaddleNLP folder that holds the checkpoint."""
     folder.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(CHECKPOINT, folder / "transformer.pdparams")
     sizes = {"max_length": 64, "d_model": 64, "d_inner_hid": 128, "n_head": 4, "n_layer": 2}
@@ -31,7 +31,7 @@ def write_folder(folder, **settings):
 
 
 def write_run(folder, **settings):
-    """What PaddleNLP's train.py leaves. Returns the paths of the YAML and the vocabulary."""
+    """Writes what PaddleNLP's train.py leaves, and returns the YAML's and vocabulary's paths."""
     training = {
         **{"init_from_params": "./trained_models/step_final/", "init_from_checkpoint": ""},
         **{"special_token": ["<s>", "<e>", "<unk>"], "bos_idx": 0, "eos_idx": 1, "unk_idx": 2},

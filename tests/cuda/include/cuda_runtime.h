@@ -153,7 +153,7 @@ int64_t emulatedLoadedBytes(const void* pointer);
 
 namespace emulation {
 
-// A kernel with its arguments. Those lie on the host, so their copying goes unchecked.
+// A kernel with its arguments. The arguments lie on the host, so copying them is not checked.
 struct Kernel {
   virtual ~Kernel() = default;
   virtual void run() const = 0;

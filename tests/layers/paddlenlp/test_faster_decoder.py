@@ -5,11 +5,7 @@ from paddle import nn
 
 import paddle_fast as pf
 from tests.support import tiny
-from tests.support.paddlenlp_models import (
-    assert_equals_plain_paddle,
-    decode,
-    faster_decoder,
-)
+from tests.support.paddlenlp_models import assert_equals_plain_paddle, decode, faster_decoder
 
 
 def test_greedy_layout():

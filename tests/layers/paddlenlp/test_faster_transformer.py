@@ -107,13 +107,15 @@ def test_diversity_rate_adds_to_a_sibling_by_its_rank(rate):
     def search(source):
         memory, beams = REFERENCE.encode(source), [([], 0.0)]
         for _ in range(3):
-            offers = []
+            candidates = []
             for made, total in beams:
-                gains = REFERENCE.log_probabilities(memory, made)[-1]
-                ranked = [] if tiny.EOS in made else np.argsort(-gains)[:3]
-                offers += [(rate * r, [*made, t], total + gains[t]) for r, t in enumerate(ranked)]
-                offers += [(0, made, total)] * (tiny.EOS in made)
-            beams = [o[1:] for o in sorted(offers, key=lambda o: -o[0] - o[2])[:3]]
+                scores = REFERENCE.log_probabilities(memory, made)[-1]
+                ranked = [] if tiny.EOS in made else np.argsort(-scores)[:3]
+                candidates += [
+                    (rate * r, [*made, t], total + scores[t]) for r, t in enumerate(ranked)
+                ]
+                candidates += [(0, made, total)] * (tiny.EOS in made)
+            beams = [o[1:] for o in sorted(candidates, key=lambda o: -o[0] - o[2])[:3]]
         return sorted(made for made, _ in beams)
 
     def found(**options):

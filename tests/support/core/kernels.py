@@ -20,7 +20,7 @@ def laid_out(matrix, packed):
 
 
 def stored(values, dtype, packed):
-    """The tensor for a matrix, and the values that it stands for by docs/weights.md."""
+    """Returns a matrix's stored tensor, and the values that it stands for by docs/weights.md."""
     if dtype not in INT8:
         rounded = values.astype(DTYPES[dtype])
         return laid_out(rounded, packed), rounded.astype(np.float64)
@@ -29,7 +29,7 @@ def stored(values, dtype, packed):
 
 
 def with_margin(values, margin=3):
-    """Rows whose stride is wider than they are, with NaN in between."""
+    """Pads each row with NaN, so that the stride of the rows is larger than their width."""
     return np.pad(values.astype(np.float32), [(0, 0), (0, margin)], constant_values=np.nan)
 
 

@@ -32,7 +32,8 @@ def emulated_library(output, replacement=None, more=(), libraries=()):
         return [*FLAGS, *checked] if source.suffix == ".cu" else FLAGS
 
     units = [*(build.Unit(source, build.cpp_command(flags(source))) for source in sources), *more]
-    # First, so that of a function that the CPU has too, the linker keeps the checked copy.
+    # The emulated units come first, so that the linker keeps the checked copy of a function that
+    # the CPU back end has too.
     linked = [*units, *build.cpu_units(with_cuda=True)]
     build.link(linked, output, ["-fsanitize=alignment", "-ldl", *libraries])
     build.refuse_warnings(units)
@@ -41,7 +42,7 @@ def emulated_library(output, replacement=None, more=(), libraries=()):
 
 @functools.cache
 def paths(backend):
-    """The core, and the library that has its cudaMalloc."""
+    """Returns the paths of the core and of the library that has its cudaMalloc."""
     if backend == "emulated":
         return (emulated_library(OUTPUT / "emulated" / "libemulated.so"),) * 2
     return build_for_gpu()

@@ -17,7 +17,7 @@ def in_place(side):
 
 
 class Decoder:
-    """Passes over parts of `x`, three rows of six tokens, with the caches that they share."""
+    """Runs the decoder on column ranges of `x` [3, 6, 24], with caches kept between calls."""
 
     def __init__(self, core, dtype=np.float32):
         rng = np.random.default_rng(0)

@@ -7,7 +7,7 @@ import sys
 from custom_ops import build
 from tests.support import ROOT
 
-# The compiler's flag, and the runtime, which has to be the first library of its process.
+# Each kind has its compiler flag, and a runtime that must be the first library of a process.
 KINDS = {
     "address": ("address,undefined,float-cast-overflow", "libasan.so"),
     "thread": ("thread", "libtsan.so"),
