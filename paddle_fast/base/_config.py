@@ -41,7 +41,7 @@ class Config:
             raise ValueError(f"{self.path} lacks the setting {key!r}")
         return default if value is None else value
 
-    def assume(self, **defaults: Any) -> None:
+    def assume(self, **defaults: object) -> None:
         """Gives defaults to the keys that the file leaves out. A null in the file stays null."""
         self.values = defaults | self.values
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import mmap
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,7 @@ class Slab:
         self._advice = mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE
         self._free = np.empty(0, np.uint8)
 
-    def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+    def take(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize
         if size > self._free.size:
             mapping = mmap.mmap(-1, max(size, self._SIZE), mmap.MAP_PRIVATE)

@@ -24,8 +24,8 @@ def say(message: str) -> None:
     print(f"paddle-fast: {' '.join(message.split())}", file=sys.stderr)
 
 
-def _report(model: Model, text: str, made: Iterable[int], reasons: Iterable[Any]) -> None:
-    """What was lost between the user's text and the ids of the reply."""
+def _report(model: Model, text: str, made: Iterable[int], reasons: Iterable[str | None]) -> None:
+    """Warns of unknown tokens in the prompt or the reply, and of a reply that was cut off."""
     tokenizer = _texts.require_tokenizer(model._loaded.tokenizer, "it cannot read text")
     if tokenizer.source_has_unknown(tokenizer.encode(text)):
         say("the model cannot read some characters of the prompt")
@@ -49,7 +49,7 @@ def _show(model: Model, text: str, tokens: Iterable[Token]) -> None:
 def reply(
     model: Model, opening: list[dict[str, str]] | None, text: str, options: Mapping[str, Any]
 ) -> None:
-    """As a user's message after the `opening` ones, if they are given.
+    """Continues `text`, or with `opening` messages answers it as the user's next message.
 
     Several hypotheses cannot be streamed, so they are shown at the end.
     """

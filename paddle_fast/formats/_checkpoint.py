@@ -35,8 +35,8 @@ OPTIONS: dict[str, Any] = {
 
 
 class Lacking(NamedTuple):
-    neutral: Any
-    only_in: str | None = None  # "sampling" or "beam search"; elsewhere it lies idle
+    neutral: object  # the value at which the option does nothing
+    only_in: str | None = None  # "sampling" or "beam search"; other methods ignore it
 
 
 # transformers' options that change what is generated, and that generate does not offer.
@@ -72,11 +72,11 @@ ALL_LACKING = LACKING | {"forced_bos_token_id": Lacking(None), "min_length": Lac
 class Profile:
     """What generation needs to know about a model, besides its arithmetic. Plain JSON values."""
 
-    rule: str  # of beam search: v1, v2 or hugging_face
+    rule: str  # the beam search's rule: v1, v2 or hugging_face
     source_vocabulary: int
     vocabulary: int
-    start_id: int | None  # None: the model has no encoder, and continues prompts.
-    pad_id: int | None  # In ids without a mask, this id pads.
+    start_id: int | None  # It is None for a model without an encoder.
+    pad_id: int | None  # This id marks the padding of ids that come without a mask.
     max_positions: int | None
     defaults: dict[str, Any]  # of generate's options
     first_id: int | None = None  # forced at the first step

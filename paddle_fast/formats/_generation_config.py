@@ -10,30 +10,32 @@ from ..base._config import Config
 from ..engine._description import Record
 from ._checkpoint import ALL_LACKING, LACKING, OPTIONS, Profile
 
-_ANY = -(2**31)  # the least id, where any will do
+_LEAST_ID = -(2**31)  # An id that is never looked up may be negative.
 
 
 def read_settings(config: Config) -> Config:
-    """generation_config.json or, in a folder without one, the model's own settings."""
+    """Returns generation_config.json or, in a folder without one, the model's own settings."""
     path = config.path.with_name("generation_config.json")
     return Config(path) if path.exists() else config
 
 
-def _defaults(settings: Config, prompts: bool, vocabulary: int) -> dict[str, Any]:
+def _defaults(settings: Config, decoder_only: bool, vocabulary: int) -> dict[str, Any]:
     defaults = {key: settings.get(key) for key in OPTIONS if settings.values.get(key) is not None}
     ends, name = defaults.get("eos_token_id", []), settings.name("eos_token_id")
-    ends = [_checks.integer(name, i, _ANY) for i in (ends if isinstance(ends, list) else [ends])]
+    ends = [
+        _checks.integer(name, i, _LEAST_ID) for i in (ends if isinstance(ends, list) else [ends])
+    ]
     # An id outside the vocabulary is never made, so it ends nothing.
     defaults["eos_token_id"] = [i for i in ends if 0 <= i < vocabulary]
-    if not prompts:  # These two count the start token.
+    if not decoder_only:  # These two count the start token.
         for total, new in [("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")]:
             if length := settings.get(total, 0):
                 defaults.setdefault(new, _checks.integer(settings.name(total), length) - 1)
     return defaults
 
 
-def _lacking(settings: Config, prompts: bool) -> dict[str, Any]:
-    kinds = ALL_LACKING if prompts else LACKING
+def _lacking(settings: Config, decoder_only: bool) -> dict[str, Any]:
+    kinds = ALL_LACKING if decoder_only else LACKING
     found = {key: settings.get(key, kind.neutral) for key, kind in kinds.items()}
     # Every prompt has one token, and min_new_tokens outranks min_length.
     if found.get("min_length") == 1 or settings.get("min_new_tokens", None) is not None:
@@ -51,7 +53,7 @@ def read_profile(
     source, *_, vocabulary = (
         fields["vocabulary"] for _, fields in records if "vocabulary" in fields
     )
-    prompts = sum(kind == "stack" for kind, _ in records) == 1
+    decoder_only = sum(kind == "stack" for kind, _ in records) == 1
 
     def special(key: str) -> Any:
         return settings.get(key, config.get(key, None))
@@ -66,23 +68,23 @@ def read_profile(
     settings.values["decoder_start_token_id"] = bos if start is None else start
     if settings.flag("force_bos_token_to_be_generated", False):  # transformers 3's key
         settings.values["forced_bos_token_id"] = bos
-    if pad is not None:  # It is never looked up, so it may lie outside the vocabulary.
-        pad = _checks.integer(settings.name("pad_token_id"), pad, _ANY)
-    limits_prompts = prompts and settings.get("max_length", 0)
+    if pad is not None:  # The pad id is never looked up, so it may lie outside the vocabulary.
+        pad = _checks.integer(settings.name("pad_token_id"), pad, _LEAST_ID)
+    has_total_limit = decoder_only and settings.get("max_length", 0)
     return Profile(
         rule="hugging_face",
         source_vocabulary=source,
         vocabulary=vocabulary,
-        start_id=None if prompts else settings.token("decoder_start_token_id", vocabulary),
+        start_id=None if decoder_only else settings.token("decoder_start_token_id", vocabulary),
         pad_id=pad,
         max_positions=max_positions,
-        defaults=_defaults(settings, prompts, vocabulary),
-        first_id=None if prompts else token("forced_bos_token_id"),
+        defaults=_defaults(settings, decoder_only, vocabulary),
+        first_id=None if decoder_only else token("forced_bos_token_id"),
         last_id=token("forced_eos_token_id"),
         renormalize=settings.flag("renormalize_logits", False),
         task_prefixes=dict(task_prefixes or {}),
-        max_length=settings.size("max_length") if limits_prompts else None,
+        max_length=settings.size("max_length") if has_total_limit else None,
         bos_id=bos,
-        lacking=_lacking(settings, prompts),
+        lacking=_lacking(settings, decoder_only),
         defaults_file=settings.path.name,
     )

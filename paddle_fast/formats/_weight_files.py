@@ -22,7 +22,7 @@ _USUAL = [
 ]
 
 
-def _open(file: Path) -> Any:
+def _open(file: Path) -> safetensors.safe_open:
     try:
         return safetensors.safe_open(file, "numpy")
     except safetensors.SafetensorError as error:
@@ -35,7 +35,7 @@ class _SafeTensors(LazyArrays):
         self.formats = {(_open(file).metadata() or {}).get("format") for file in files}
         super().__init__(self._files, lambda name: self._open_file_of(name).get_tensor(name))
 
-    def _open_file_of(self, name: str) -> Any:
+    def _open_file_of(self, name: str) -> safetensors.safe_open:
         """Opens the file anew each time, since an open mapping's pages count as used memory."""
         file = _open(self._files[name])
         if (dtype := file.get_slice(name).get_dtype()).startswith(("F4", "F6", "F8")):
