@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import paddle_fast as pf
-from paddle_fast.generation import _refill
+from paddle_fast.generation import _scheduler
 
 from . import large_model
 from .common import (
@@ -115,7 +115,8 @@ def refill_cases(lines: list[str], threads: int) -> Iterator[Case]:
         return [model.generate(sources[i : i + 32], num_beams=beams) for i in starts]
 
     def refilled(beams: int) -> object:
-        return list(_refill.decode(model._loaded, dict(enumerate(sources)), {"num_beams": beams}))
+        lines = dict(enumerate(sources))
+        return list(_scheduler.decode_lines(model._loaded, lines, {"num_beams": beams}))
 
     for beams in (1, 4):
         name = f"Refilling: t5-small, {len(lines)} lines, beam {beams}"

@@ -51,10 +51,13 @@ typedef enum {
   PF_IDS,              /* int32 [B, K, T] */
   PF_LENGTHS,          /* int32 [B, K] */
   PF_SCORES,           /* float32 [B, K] */
-  PF_RUNNING,          /* int32 [B]: 1 for a row that is not finished */
+  PF_RUNNING,          /* int32 [B]: 1 for a row that is not finished; or see pf_finish_reason */
   PF_STATE,            /* uint8 [n]: real only from a first slice; later ones advance it in place */
   PF_LOG_PROBABILITIES /* float32 [B, K, T] */
 } pf_generate_output;
+
+/* If the request has finish_reasons=1, PF_RUNNING is int32 [B, K] and holds these. */
+typedef enum { PF_UNFINISHED, PF_FINISH_END, PF_FINISH_STOP, PF_FINISH_LENGTH } pf_finish_reason;
 
 /* A whole generation, or a slice of one. */
 PF_API pf_status pf_generate(pf_call* call);

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <iomanip>
 #include <locale>
+#include <map>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -41,22 +42,48 @@ const T& first(const std::vector<T>& list) {
 // For shape inference, where -1 is a size that is not known.
 int64_t axis(const Shape& shape, size_t index) { return index < shape.size() ? shape[index] : -1; }
 
-// The first field `key` from the first `record` on, or -1.
-int64_t number_in(const std::string& text, const std::string& record, const std::string& key) {
-  const size_t at = text.find(" " + key + "=", text.find(record));
-  return at == std::string::npos ? -1 : std::atoi(&text[at + key.size() + 2]);
+// One line of a description or a request (docs/formats.md). Only the core refuses a malformed one.
+struct Record {
+  std::string kind;
+  std::map<std::string, std::string> fields;
+
+  // The field's value, or -1 if the record lacks the field.
+  int64_t number(const std::string& key) const {
+    const auto found = fields.find(key);
+    return found == fields.end() ? -1 : std::atoll(found->second.c_str());
+  }
+};
+
+std::vector<Record> read_records(const std::string& text) {
+  std::vector<Record> records;
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line);) {
+    std::istringstream words(line);
+    Record& record = records.emplace_back();
+    words >> record.kind;
+    for (std::string key; std::getline(words >> std::ws, key, '=');) {
+      std::getline(words, record.fields[key], ' ');
+    }
+  }
+  return records;
+}
+
+// A field of the text's last record of this kind, or -1 if there is no such record or field.
+int64_t number_in(const std::string& text, const std::string& kind, const std::string& key) {
+  int64_t number = -1;
+  for (const Record& record : read_records(text)) {
+    if (record.kind == kind) number = record.number(key);
+  }
+  return number;
 }
 
 // Whether the request names an input as a cache or a state, which the core may write.
-bool is_written(const std::string& request, size_t input) {
-  std::istringstream fields(request);
-  const std::string is_input = "=" + std::to_string(input);
-  for (std::string field; fields >> field;) {
-    for (const char* key : {"keys", "values", "state"}) {
-      if (field == key + is_input) return true;
-    }
-  }
-  return false;
+bool is_written(const std::string& request, int64_t input) {
+  const std::vector<Record> records = read_records(request);
+  return std::any_of(records.begin(), records.end(), [&](const Record& record) {
+    if (record.kind != "cache") return record.number("state") == input;
+    return record.number("keys") == input || record.number("values") == input;
+  });
 }
 
 // One call into the core, on the device of the weights. The core takes all its memory from Paddle.
@@ -155,7 +182,8 @@ Tensors decoding(const Tensors& weights, const Tensors& inputs, const std::strin
 
 Shapes decoding_shapes(const Shapes&, const Shapes& inputs, const std::string&,
                        const std::string& request) {
-  const int64_t batch = axis(first(inputs), 0), returned = number_in(request, "", "returned");
+  const int64_t batch = axis(first(inputs), 0),
+                returned = number_in(request, "generate", "returned");
   return {{batch, returned, -1}, {batch, returned}, {batch, returned}, {batch}, {-1},
           {batch, returned, -1}};
 }
@@ -224,8 +252,8 @@ Tensors forward(const Tensors& weights, const Tensors& inputs, const std::string
 
 Shapes forward_shapes(const Shapes&, const Shapes& inputs, const std::string& model,
                       const std::string&, int) {
-  const int64_t vocabulary = number_in(model, "\nhead ", "vocabulary");
-  const int64_t width = vocabulary > 0 ? vocabulary : number_in(model, "\nstack ", "width");
+  const int64_t vocabulary = number_in(model, "head", "vocabulary");
+  const int64_t width = vocabulary > 0 ? vocabulary : number_in(model, "stack", "width");
   return {{axis(first(inputs), 0), axis(inputs[0], 1), width}, {-1}};
 }
 

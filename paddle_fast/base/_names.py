@@ -10,24 +10,28 @@ from typing import Any, TypeVar, cast
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-# Each line has names of one setting.
+# Each line has the names that different libraries give to one setting.
 _OF_A_SEARCH = """
     beam_size num_beams beam_width beams beam
-    topk top_k
-    topp top_p
-    max_out_len max_new_tokens max_dec_len max_output_length max_len
+    topk top_k sampling_topk
+    topp top_p sampling_topp
+    temperature sampling_temperature
+    max_out_len max_new_tokens max_dec_len max_output_length max_decoding_length max_len
+    min_new_tokens min_dec_len min_decoding_length
+    repetition_penalty penalty_score
+    presence_penalty presence_score
     alpha length_penalty len_penalty
     rel_len use_rel_len
     diversity_rate beam_search_diversity_rate diversity_penalty
     decoding_strategy decode_strategy beam_search_version
     decoding_strategy do_sample
-    n_best num_return_sequences nbest
+    n_best num_return_sequences nbest num_hypotheses
     bos_id bos_idx bos_token_id start_id
-    eos_id eos_idx eos_token_id end_id
+    eos_id eos_idx eos_token_id end_id end_token
     pad_id pad_idx pad_token_id
     unk_idx unk_id unk_token_id
 """
-_OF_A_MODEL = """
+_OTHERS = """
     n_head num_heads nhead n_heads heads head_num num_attention_heads
     d_model hidden_size embed_dim emb_dim model_dim
     d_inner_hid dim_feedforward intermediate_size d_ff ffn_dim inter_size d_inner
@@ -42,27 +46,33 @@ _OF_A_MODEL = """
     use_fp16_decoding use_fp16_decoder
     decoding_lib decoder_lib
     precision torch_dtype dtype compute_type
+    seed random_seed
     threads intra_threads num_threads cpu_threads
     device device_map
 """
-_SYNONYMS = [line.split() for line in (_OF_A_SEARCH + _OF_A_MODEL).splitlines()]
+_SYNONYMS = [line.split() for line in (_OF_A_SEARCH + _OTHERS).splitlines()]
+SPELLINGS = frozenset(name for group in _SYNONYMS for name in group)
 
-# What a user may expect a search to read, whether or not a class has it.
-_ELSEWHERE = "temperature min_length min_new_tokens repetition_penalty output_time_major"
-SEARCH_NAMES = frozenset((_OF_A_SEARCH + _ELSEWHERE).split())
+# The names that a user may expect a search to read, whether or not a class has the setting.
+SEARCH_NAMES = frozenset([*_OF_A_SEARCH.split(), "min_length", "output_time_major"])
 
 
 def closest(name: str, spellings: Collection[str]) -> str | None:
-    """The one that `name` is, or is a slip for."""
+    """The spelling that `name` is, or that `name` is probably a mistyping of."""
     near = difflib.get_close_matches(name.lower().replace("-", "_"), spellings, 1, 0.85)
     return near[0] if near else None
 
 
+def synonyms(name: str | None, known: Collection[str]) -> list[str]:
+    """The `known` names for the setting that `name` stands for."""
+    same = (other for group in _SYNONYMS if name in group for other in group if other in known)
+    return list(dict.fromkeys(same))
+
+
 def right_name(name: str, known: Collection[str]) -> str | None:
-    """Those of `known` that `name` may stand for, quoted for a message."""
-    near = closest(name, {*known, *(other for group in _SYNONYMS for other in group)})
-    same = [other for group in _SYNONYMS if near in group for other in group if other in known]
-    return " or ".join(map(repr, dict.fromkeys([near] if near in known else same))) or None
+    """The `known` names that `name` may stand for, quoted for a message."""
+    near = closest(name, {*known, *SPELLINGS})
+    return " or ".join(map(repr, [near] if near in known else synonyms(near, known))) or None
 
 
 def unknown(owner: str, name: str, known: Collection[str]) -> str:

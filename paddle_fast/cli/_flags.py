@@ -60,7 +60,7 @@ _FLAGS = {
     "stop_words_ids": _repeated(_ids, "ID,...", "a run of tokens that ends an output"),
     "stop_strings": _repeated(str, "TEXT", "a text that ends an output"),
 }
-# An exported graph cannot hold these.
+# These flags belong to one call, so `export` does not take them.
 _OF_ONE_CALL = {
     "seed": _value(whole, "N", "makes sampling repeatable"),
     "prefix_ids": _value(_ids, "ID,...", "tokens that each output must start with"),
@@ -82,7 +82,7 @@ def add_options(parser: argparse.ArgumentParser, one_call: bool = True) -> None:
 
 
 def options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Those that were given."""
+    """The options whose flags were given, as generate's keywords."""
     values = {name: getattr(arguments, name, None) for name in _FLAGS | _OF_ONE_CALL}
     given = {name: value for name, value in values.items() if value is not None}
     return given | dict.fromkeys(arguments.without or [])

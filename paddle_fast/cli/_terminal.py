@@ -55,8 +55,8 @@ def reply(
     """
     _texts.require_tokenizer(model._loaded.tokenizer, "it cannot read text")
     inputs = text if opening is None else [*opening, {"role": "user", "content": text}]
-    search = _options.resolve(model._loaded.profile, options)
-    if search.copies == search.fields["beams"] == 1:
+    resolved = _options.resolve(model._loaded.profile, options)
+    if resolved.copies == resolved.search.num_beams == 1:
         _show(model, text, model.stream(inputs, **options))
         return
     result = model.generate(inputs, **options)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..engine import _core
-from ..generation import _options, _refill, _texts
-from ..generation._endings import finish_reason
+from ..generation import _scheduler, _texts
+from ..generation._decoding import Hypothesis
 from ..generation._loaded import Loaded
 
-# What is said of the lines that have each.
+# The warning for each problem that a line can have; the numbers of those lines fill the gap.
 PROBLEMS = {
     "input": "the model cannot read some characters of {}",
     "output": "the model wrote an unknown token in {}",
@@ -22,7 +22,7 @@ PROBLEMS = {
 
 @dataclass(frozen=True)
 class Translation:
-    """Of one line."""
+    """The translation of one line."""
 
     texts: list[str]  # best first, each without line breaks
     tokens: int
@@ -50,7 +50,6 @@ def translate(
     profile = model.profile
     tokenizer = _texts.require_tokenizer(model.tokenizer, "it cannot read text")
     options = {"num_return_sequences": 1, **options}
-    search = _options.resolve(profile, options)
     literal = _texts.is_literal(options.get("split_special_tokens"), usual=True)
     check_length = _core.length_check("SOURCE")
 
@@ -64,20 +63,20 @@ def translate(
             )
         return ids
 
-    def translation(source: list[int], hypotheses: list[list[int]]) -> Translation:
-        prompt = source if profile.decoder_only else []
-        texts = [" ".join(tokenizer.decode(ids, prompt).splitlines()) for ids in hypotheses]
-        reasons = [finish_reason(model, search, 0, len(prompt), ids) for ids in hypotheses]
+    def translation(source: list[int], hypotheses: list[Hypothesis]) -> Translation:
+        prompt, outputs = source if profile.decoder_only else [], [each.ids for each in hypotheses]
+        texts = [" ".join(tokenizer.decode(ids, prompt).splitlines()) for ids in outputs]
         found = {
             "input": tokenizer.source_has_unknown(source),
-            "output": any(map(tokenizer.has_unknown, hypotheses)),
+            "output": any(map(tokenizer.has_unknown, outputs)),
             "blank": not texts[0].strip(),
-            "length": "length" in reasons,
+            "length": any(each.finish_reason == "length" for each in hypotheses),
         }
-        return Translation(texts, sum(map(len, hypotheses)), [key for key in found if found[key]])
+        return Translation(texts, sum(map(len, outputs)), [key for key in found if found[key]])
 
     sources = {n: read(f"line {n}", line) for n, line in lines.items() if line.strip()}
+    decoded = _scheduler.decode_lines(model, sources, options)
     blank = Translation([""] * options["num_return_sequences"], 0, [])
     yield {number: blank for number in lines if number not in sources}
-    for finished in _refill.decode(model, sources, options):
+    for finished in decoded:
         yield {n: translation(sources[n], hypotheses) for n, hypotheses in finished.items()}

@@ -5,21 +5,27 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.base.layer_helper import LayerHelper
 
-from ..base._devices import as_current, has_gpus, is_cpu, place_of
+from ..base._devices import as_current, download, has_gpus, is_cpu, place_of
+from ..base._tensors import to_tensor
 from . import _collectives
 from ._core import ERRORS
 from ._exit import unless_exiting
+from ._facts import read_facts
 from ._library import load_ops
 from ._records import number_inputs, record
+from ._requests import Fields, ForwardRequest, GenerateRequest, Plane, ScoreRequest, cache_records
 
 _MARKED_ERROR = re.compile(r"\[paddle_fast (\d)\] (.*)")
+
+# A field of one of these types is written into the request's text. Any other is an input.
+_WRITTEN_OUT = (int, float, str, tuple, list, np.generic)
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -67,48 +73,37 @@ def _run(
     return paddle.utils.flatten(list(made.values()))  # type: ignore[return-value]
 
 
-def _is_split(description: str) -> bool:
-    return " rank=" in description
+def _write(kind: str, fields: Fields, weight: Tensor) -> tuple[str, list[Tensor]]:
+    """A request's line, and the tensors that the line numbers, in the order of the fields."""
+    numbers, inputs = number_inputs(
+        {name: value for name, value in fields.items() if not isinstance(value, _WRITTEN_OUT)}
+    )
+    tensors = [to_tensor(x, place_of(weight)) if isinstance(x, np.ndarray) else x for x in inputs]
+    return record(kind, {**fields, **numbers}), cast("list[Tensor]", tensors)
 
 
 def _in_step(
-    description: str,
-    weights: Sequence[Tensor],
-    inputs: Mapping[str, Any],
-    fields: Mapping[str, Any],
+    description: str, weight: Tensor, fields: Fields
 ) -> contextlib.AbstractContextManager[None]:
-    """A split model's ranks must all be making this call."""
-    if not _is_split(description):
+    """Checks that all ranks of a split model are making this same call."""
+    if not read_facts(description).split:
         return contextlib.nullcontext()
-    own = {"state": "state" in inputs, "threads": None}  # These may differ.
-    return _collectives.together({**inputs, **fields, **own}, weights[0])
-
-
-class Plane(NamedTuple):
-    """Where an attention's keys, or its values, are cached."""
-
-    cache: int  # index among the caches
-    layout: str  # its trailing axes: tbw, btw, bhtd or bhctx
-    plane: int = 0  # index among its flattened leading axes
-
-
-def _cache_records(planes: Sequence[tuple[Plane, Plane]], numbers: Sequence[int]) -> str:
-    """`numbers` has each cache's index among the op's inputs."""
-    return "".join(
-        f"\ncache keys={numbers[keys.cache]} keys.layout={keys.layout} keys.plane={keys.plane} "
-        f"values={numbers[values.cache]} values.layout={values.layout} values.plane={values.plane}"
-        for keys, values in planes
-    )
+    # The ranks' states and thread counts may differ.
+    own = {"state": fields.get("state") is not None, "threads": None}
+    return _collectives.together({**fields, **own}, weight)
 
 
 class Decoded(NamedTuple):
     ids: Tensor  # int32 [B, K, T], best first
     lengths: Tensor  # int32 [B, K]
     scores: Tensor  # float32 [B, K]
-    running: Tensor  # int32 [B]: 1 for a row that a slice has left unfinished
-    state: Tensor  # of a first slice
+    status: Tensor  # After a slice, int32 [B, K]: indices into FINISH_REASONS.
+    state: Tensor  # Only the first slice returns a real one.
     log_probabilities: Tensor  # float32 [B, K, T]
 
+
+# By pf_finish_reason. A hypothesis has none while its row is still running.
+FINISH_REASONS = (None, "end", "stop", "length")
 
 _DECODED = {
     "Ids": "int32",
@@ -120,79 +115,86 @@ _DECODED = {
 }
 
 
-def fusion_decoding(
+def _generate(
     description: str,
     weights: Sequence[Tensor],
-    inputs: Mapping[str, Tensor | None],
-    fields: Mapping[str, Any],
+    fields: Fields,
     caches: Sequence[Tensor] = (),
     planes: Sequence[tuple[Plane, Plane]] = (),
 ) -> Decoded:
-    """A generation. The first input has the batch as its first axis.
+    text, tensors = _write("generate", fields, weights[0])
+    text += cache_records(planes, range(len(tensors), len(tensors) + len(caches)))
+    inputs = {"Weights@VECTOR": list(weights), "Inputs@VECTOR": [*tensors, *caches]}
+    with _in_step(description, weights[0], fields):
+        attributes = {"model": description, "request": text}
+        return Decoded(*_run("fusion_decoding", inputs, attributes, _DECODED))
 
-    The caller's caches are written in place, so they are for eager mode only.
+
+def fusion_decoding(
+    description: str,
+    weights: Sequence[Tensor],
+    request: GenerateRequest,
+    caches: Sequence[Tensor] = (),
+    planes: Sequence[tuple[Plane, Plane]] = (),
+) -> Decoded:
+    """A generation, or a slice of one. `caches` are written in place, so only in eager mode."""
+    return _generate(description, weights, request.fields(), caches, planes)
+
+
+def check_request(
+    description: str, weights: Sequence[Tensor], request: GenerateRequest
+) -> np.ndarray:
+    """Raises what the core would refuse in the request, and returns each row's length limit.
+
+    The core reserves and computes nothing. Eager mode only.
     """
-    names, tensors = number_inputs(inputs)
-    request = record("generate", {**names, **fields})
-    request += _cache_records(planes, range(len(tensors), len(tensors) + len(caches)))
-    with _in_step(description, weights, inputs, fields):
-        return Decoded(
-            *_run(
-                "fusion_decoding",
-                {"Weights@VECTOR": list(weights), "Inputs@VECTOR": [*tensors, *caches]},
-                {"model": description, "request": request},
-                _DECODED,
-            )
-        )
+    fields = {**request.fields(), "check_only": True}
+    return download(_generate(description, weights, fields).lengths)
 
 
 def fusion_score(
-    description: str,
-    weights: Sequence[Tensor],
-    inputs: Mapping[str, Tensor | None],
-    fields: Mapping[str, Any],
+    description: str, weights: Sequence[Tensor], request: ScoreRequest
 ) -> tuple[Tensor, Tensor]:
-    """The log-probabilities [B, K, T] of `target`, and the attentions [layers, B, K, H, T, S]."""
-    names, tensors = number_inputs(inputs)
-    with _in_step(description, weights, inputs, fields):
+    """The targets' log-probabilities [B, K, T], and the attentions [layers, B, K, H, T, S]."""
+    text, tensors = _write("score", fields := request.fields(), weights[0])
+    with _in_step(description, weights[0], fields):
         log_probabilities, attentions = _run(
             "fusion_score",
             {"Weights@VECTOR": list(weights), "Inputs@VECTOR": tensors},
-            {"model": description, "request": record("score", {**names, **fields})},
+            {"model": description, "request": text},
             {"LogProbabilities": "float32", "Attentions": "float32"},
         )
-    if _is_split(description) and fields.get("attentions"):
-        attentions = _collectives.join_attentions(attentions, description)
+    if request.attentions and (facts := read_facts(description)).split:
+        attentions = _collectives.join_attentions(attentions, facts.tensor_ranks)
     return log_probabilities, attentions
 
 
 def fusion_forward(
     description: str,
     weights: Sequence[Tensor],
-    inputs: Mapping[str, Tensor | None],
-    fields: Mapping[str, Any],
+    request: ForwardRequest,
     caches: Sequence[Tensor] = (),
     planes: Sequence[tuple[Plane, Plane]] = (),
     read_only: Sequence[Tensor] = (),
 ) -> tuple[Tensor, list[Tensor]]:
-    """One pass over the first input. `planes` has the keys and values of each attention.
+    """One pass of a stack. `planes` has the keys and values of each attention.
 
     Returns the hidden states or logits, and the caches: in eager mode the same tensors, written in
-    place, and in a graph new ones. The planes number the `read_only` caches after those.
+    place, and in a graph new ones. The planes number the `read_only` caches after `caches`.
     """
-    names, tensors = number_inputs(inputs)
-    tensors += read_only
+    fields = {name: value for name, value in request._asdict().items() if value is not None}
+    text, tensors = _write("forward", fields, weights[0])
     # The op takes the caches that it writes last.
-    numbers = [*range(len(tensors), len(tensors) + len(caches)), *range(len(names), len(tensors))]
-    tensors += caches
-    request = record("forward", {**names, **fields}) + _cache_records(planes, numbers)
+    first, written = len(tensors), len(tensors) + len(read_only)
+    tensors += [*read_only, *caches]
+    text += cache_records(planes, [*range(written, len(tensors)), *range(first, written)])
     copied = 0 if paddle.in_dynamic_mode() else len(caches)
-    dtype = "float32" if "tokens" in names else tensors[0].dtype
-    with _in_step(description, weights, inputs, fields):
+    dtype = tensors[0].dtype if request.tokens is None else "float32"
+    with _in_step(description, weights[0], fields):
         hidden, flat = _run(
             "fusion_forward",
             {"Weights@VECTOR": list(weights), "Inputs@VECTOR": tensors},
-            {"model": description, "request": request, "copied": copied},
+            {"model": description, "request": text, "copied": copied},
             {"Out": dtype, "Caches": tensors[-1].dtype},
         )
     if not copied:

@@ -20,7 +20,6 @@ from paddle.distributed.communication.group import Group
 from ..base._devices import Place, download, is_cpu
 from . import _core, _prefix_store
 from ._barrier import MonitoredBarrier
-from ._records import read_records
 
 # The launcher shows the log of the first rank that it finds ended. A rank that has only lost a peer
 # waits this many seconds before it raises, so that the log shown is that of the peer.
@@ -94,19 +93,20 @@ def gather(own: np.ndarray) -> list[np.ndarray]:
     return [values[:size] for values, size in zip(every, sizes, strict=True)]
 
 
-def join_attentions(own: Tensor, description: str) -> Tensor:
+def join_attentions(own: Tensor, tensor_ranks: int) -> Tensor:
     """Joins each rank's layers and heads into the cross attentions [layers, B, K, heads, T, S]."""
-    *_, decoder = (fields for kind, fields in read_records(description) if kind == "stack")
-    tensor, layers = int(decoder["tensor_ranks"]), gather(np.array(own.shape[:1]))
+    layers = gather(np.array(own.shape[:1]))
     shares = zip(gather(download(own)), layers, strict=True)
     parts = [share.reshape(count[0], *own.shape[1:]) for share, count in shares]
-    stages = [np.concatenate(parts[i : i + tensor], 3) for i in range(0, len(parts), tensor)]
+    firsts = range(0, len(parts), tensor_ranks)
+    stages = [np.concatenate(parts[i : i + tensor_ranks], 3) for i in firsts]
     return paddle.to_tensor(np.concatenate(stages), place=own.place)
 
 
 def _summary(value: object) -> str:
-    if isinstance(value, paddle.Tensor):
-        return f"{list(value.shape)} with the checksum {_checksum(download(value).tobytes()):x}"
+    if isinstance(value, paddle.Tensor | np.ndarray):
+        array = value if isinstance(value, np.ndarray) else download(value)
+        return f"{list(array.shape)} with the checksum {_checksum(array.tobytes()):x}"
     text = repr(value)
     return (
         text if len(text) < 60 else f"{text[:40]}... with the checksum {_checksum(text.encode()):x}"

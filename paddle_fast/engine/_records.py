@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeVar
+
+_T = TypeVar("_T")
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, list | tuple):
         return ",".join(map(_text, value))
     return str(int(value) if isinstance(value, bool) else value)
 
 
-def record(kind: str, fields: Mapping[str, Any]) -> str:
+def record(kind: str, fields: Mapping[str, object]) -> str:
     """One line. A field that is None is left out."""
     pairs = [f"{key}={_text(value)}" for key, value in fields.items() if value is not None]
     return " ".join([kind, *pairs])
 
 
 def read_records(text: str) -> list[tuple[str, dict[str, str]]]:
+    """Each line's kind and fields."""
     lines = map(str.split, text.splitlines())
     return [(kind, dict(pair.split("=") for pair in pairs)) for kind, *pairs in lines]
 
 
-def number_inputs(inputs: Mapping[str, Any]) -> tuple[dict[str, int], list[Any]]:
+def number_inputs(inputs: Mapping[str, _T | None]) -> tuple[dict[str, int], list[_T]]:
     """The request fields that name the inputs that are not None, and the list that they index."""
     given = {name: tensor for name, tensor in inputs.items() if tensor is not None}
     return {name: index for index, name in enumerate(given)}, list(given.values())

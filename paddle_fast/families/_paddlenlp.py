@@ -11,6 +11,7 @@ import numpy as np
 from ..base import _checks
 from ..base._config import Config
 from ..engine._description import Record
+from ..engine._requests import BeamRule, Method, idle_options
 from ..formats._checkpoint import Checkpoint, Profile
 from ..formats._pdparams import read_pdparams
 from ..formats._training_run import RunConfig, find_checkpoint, find_vocabularies, read_config
@@ -19,8 +20,23 @@ from ..text._word_tokenizer import WordTokenizer
 from . import _transformer as t
 
 # These are the values of decoding_strategy, in a YAML and in the layers.
-BEAM_RULES = {"beam_search": "v1", "beam_search_v2": "v2"}
+BEAM_RULES: dict[str, BeamRule] = {"beam_search": "v1", "beam_search_v2": "v2"}
 STRATEGIES = (*BEAM_RULES, "topk_sampling", "topp_sampling", "sampling")
+
+# generate's name for each setting that only some methods read.
+_OPTIONS = {
+    "beam_size": "num_beams",
+    "alpha": "length_penalty",
+    "diversity_rate": "diversity_rate",
+    "topk": "top_k",
+    "topp": "top_p",
+}
+
+
+def idle_settings(method: Method, fused: bool) -> list[str]:
+    """The settings that a method ignores. Only PaddleNLP's fused v1 reads a relative length."""
+    idle = [name for name, option in _OPTIONS.items() if option in idle_options(method)]
+    return [*idle, "rel_len", "use_rel_len"] if method == "v1" and not fused else idle
 
 
 def sampling_cuts(
@@ -74,7 +90,7 @@ def _words(
     return ids, WordTokenizer(source.words, target.words, *ids)
 
 
-def _strategy(config: Config) -> tuple[str, dict[str, float]]:
+def _strategy(config: Config) -> tuple[BeamRule, dict[str, float]]:
     """Returns the beam rule and sampling defaults. decoding_strategy beats beam_search_version."""
     if config.get("decoding_strategy", None) is None:
         return config.choice("beam_search_version", BEAM_RULES.values(), "v1"), {}
@@ -85,15 +101,15 @@ def _strategy(config: Config) -> tuple[str, dict[str, float]]:
     return "v1", {"do_sample": True, "num_beams": 1, "top_k": top_k, "top_p": top_p}
 
 
-def _refuse_unused(config: RunConfig, rule: str, samples: bool, fused: bool) -> None:
-    if samples:
-        config.refuse(["beam_size", "alpha", "diversity_rate"], "this decoding_strategy samples")
+def _refuse_unused(config: RunConfig, method: Method, fused: bool) -> None:
+    idle = idle_settings(method, fused)
+    if method == "sampling":
+        config.refuse(idle, "this decoding_strategy samples")
     else:
-        config.refuse(["topk", "topp"], "it needs a decoding_strategy that samples")
+        config.refuse(idle_settings("v2", fused), "it needs a decoding_strategy that samples")
+        config.refuse(idle, "it needs beam search v2")
         if "n_best" in config.given:
             _checks.integer("n_best", config.get("n_best"), 1, config.size("beam_size", 4))
-    if rule == "v1":
-        config.refuse(["alpha"] if fused else ["alpha", "use_rel_len"], "it needs beam search v2")
     if fused:
         config.refuse(["beam_search_version"], "decoding_strategy outranks it")
     if all(config.get(f"num_{side}_layers", None) for side in ("encoder", "decoder")):
@@ -128,7 +144,9 @@ def load(location: Path, settings: Mapping[str, object]) -> Checkpoint:
 
     rule, sampling = _strategy(config)
     fused = config.get("decoding_strategy", None) is not None
-    _refuse_unused(config, rule, bool(sampling), fused)
+    method: Method = "sampling" if sampling else rule
+    _refuse_unused(config, method, fused)
+    reads_rel_len = "rel_len" not in idle_settings(method, fused)
     profile = Profile(
         rule=rule,
         source_vocabulary=source,
@@ -145,7 +163,7 @@ def load(location: Path, settings: Mapping[str, object]) -> Checkpoint:
             "diversity_rate": config.real("diversity_rate", 0.0),
             **sampling,
         },
-        relative_length=(fused or rule == "v2") and config.flag("use_rel_len", False),
+        relative_length=reads_rel_len and config.flag("use_rel_len", False),
     )
     records = t.translation_model(*stacks, (source, target), positions, shared, ids.pad)
     return Checkpoint(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..engine._description import Record
+from ..engine._requests import BeamRule
 from ..text._tokenizer import Tokenizer
 
 # generate's options, each with its value when neither the caller nor the checkpoint gives one.
@@ -72,7 +73,7 @@ ALL_LACKING = LACKING | {"forced_bos_token_id": Lacking(None), "min_length": Lac
 class Profile:
     """What generation needs to know about a model, besides its arithmetic. Plain JSON values."""
 
-    rule: str  # the beam search's rule: v1, v2 or hugging_face
+    rule: BeamRule
     source_vocabulary: int
     vocabulary: int
     start_id: int | None  # It is None for a model without an encoder.

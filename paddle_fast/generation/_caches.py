@@ -13,16 +13,15 @@ from ..base._dtypes import DTYPES
 from ..base._slab import Slab
 from ..base._tensors import to_array, to_tensor
 from ..engine import _core
-from ..engine._calls import Plane
+from ..engine._requests import Plane
 from ._loaded import Loaded
-from ._passes import cache_shapes
 
 
 class Caches:
     """Zeroed room for `capacity` tokens of each row. On the CPU, memory is taken as it is used."""
 
     def __init__(self, model: Loaded, batch: int, capacity: int, dtype: str = "float32") -> None:
-        self._description, self._device = model.description, name_of(model.place)
+        self._facts, self._device = model.facts, name_of(model.place)
         self.batch, self.dtype = batch, dtype
         self.used = 0
         """Only the slots before this one survive growing and pickling. The owner sets it."""
@@ -54,7 +53,7 @@ class Caches:
         self.capacity = capacity
 
     def _zeros(self, capacity: int, place: Place) -> list[np.ndarray]:
-        slab, shapes = Slab(huge_pages=False), cache_shapes(self._description, self.batch, capacity)
+        slab, shapes = Slab(huge_pages=False), self._facts.cache_shapes(self.batch, capacity)
         if is_cpu(place):
             size = sum(map(math.prod, shapes)) * DTYPES[self.dtype].itemsize
             _core.check_memory(f"caches for {self.batch} row(s) of {capacity} tokens", size)

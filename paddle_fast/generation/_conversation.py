@@ -4,22 +4,29 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping
-from typing import Any
+from collections.abc import Generator, Iterator
+from typing import Any, NamedTuple
 
 from ..base import _checks
-from ..base._devices import download
-from ..engine._calls import Decoded
+from ..engine._requests import Slice
 from ..text._json_tokenizer import JsonTokenizer
 from . import _decoding, _options, _results, _stream, _texts
+from ._batch import Batch, read_batch
 from ._caches import Caches
+from ._decoding import Outputs
 from ._loaded import Loaded
+
+
+class _Turn(NamedTuple):
+    batch: Batch
+    prompt: list[int]
+    limit: int  # the most tokens that the reply may have
 
 
 class Conversation:
     """Made by `Model.conversation`. A turn computes only the tokens that the cache lacks."""
 
-    def __init__(self, model: Loaded, messages: Any) -> None:
+    def __init__(self, model: Loaded, messages: object) -> None:
         reader = _texts.require_tokenizer(model.tokenizer, "it cannot hold a conversation")
         if not (isinstance(reader, JsonTokenizer) and reader.chat and model.profile.decoder_only):
             raise ValueError("a conversation needs a decoder-only model with a chat template")
@@ -27,31 +34,31 @@ class Conversation:
         """The turns so far. They may be edited: the cache is kept as far as it still fits."""
         self._model = model
         self._caches: Caches | None = None
-        self._cached: list[int] = []  # the ids whose keys and values it holds
-        self._turn: _decoding.Request | None = None  # the only one that may write the cache
+        self._cached: list[int] = []  # the ids whose keys and values the caches hold
+        self._turn: _Turn | None = None  # Only the latest turn may write the caches.
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Conversation, (self._model, self.messages)
 
-    def generate(self, text: str, **options: Any) -> _results.Generation:
+    def generate(self, text: str, **options: object) -> _results.Generation:
         """The reply to the user's `text`. Both join `messages`, unless the call fails."""
-        asked, request = self._ask(text, options)
-        (last,) = deque(self._slices(request, _decoding.SLICE_MS), maxlen=1)
-        result = _results.collect(self._model, request, last)
+        asked, turn = self._ask(text, options)
+        (last,) = deque(self._slices(turn, _decoding.SLICE_MS), maxlen=1)
+        result = _results.collect(turn.batch, [{0: last.hypotheses(0)}])
         assert result.texts is not None
         self.messages += [asked, {"role": "assistant", "content": result.texts[0][0]}]
         return result
 
-    def stream(self, text: str, **options: Any) -> Generator[_stream.Token, None, None]:
+    def stream(self, text: str, **options: object) -> Generator[_stream.Token, None, None]:
         """The reply's tokens. `messages` holds the reply as far as it has been read."""
-        asked, request = self._ask(text, options)
+        asked, turn = self._ask(text, options)
 
         def tokens() -> Generator[_stream.Token, None, None]:
             reply = {"role": "assistant", "content": ""}
-            slices = self._slices(request, _stream.SLICE_MS)
-            for count, token in enumerate(_stream.tokens(self._model, request, slices)):
-                self._require_current(request)
+            slices = self._slices(turn, _stream.SLICE_MS)
+            for count, token in enumerate(_stream.tokens(turn.batch, slices)):
+                self._require_current(turn)
                 if count == 0:
                     self.messages += [asked, reply]
                 reply["content"] += token.text or ""
@@ -59,27 +66,26 @@ class Conversation:
 
         return tokens()
 
-    def _ask(
-        self, text: str, options: Mapping[str, Any]
-    ) -> tuple[dict[str, str], _decoding.Request]:
+    def _ask(self, text: str, options: _options.Keywords) -> tuple[dict[str, str], _Turn]:
         asked = {"role": "user", "content": _checks.text("text", text)}
         profile = _options.with_one_hypothesis(self._model.profile, options, "a conversation")
-        chat = [*self.messages, asked]
-        self._turn = request = _decoding.read_call(self._model, profile, chat, None, None, options)
-        return asked, request
+        batch = read_batch(self._model, profile, [*self.messages, asked], None, None, options)
+        (limit,) = batch.check().tolist()
+        self._turn = turn = _Turn(batch, batch.sources.source[0].tolist(), limit)
+        return asked, turn
 
-    def _require_current(self, request: _decoding.Request) -> None:
-        if self._turn is not request:
+    def _require_current(self, turn: _Turn) -> None:
+        if self._turn is not turn:
             raise RuntimeError("this reply was left unfinished when the next turn began")
 
-    def _make_room(self, prompt: list[int], fields: Mapping[str, Any]) -> None:
-        """Leaves the cache with the part of `prompt` that it has, and room for the rest."""
+    def _make_room(self, turn: _Turn) -> None:
+        """Keeps the cached tokens that start the prompt, and makes room for the whole turn."""
+        prompt = turn.prompt
         # The last token is always computed, for its logits.
         pairs = enumerate(zip(self._cached, prompt[:-1], strict=False))
         shortest = min(len(self._cached), len(prompt) - 1)
         del self._cached[next((i for i, (old, new) in pairs if old != new), shortest) :]
-        most = fields["max_positions"] or 2**31
-        needed = min(len(prompt) + max(_options.listed(fields["max_new_tokens"])), most)
+        needed, most = len(prompt) + turn.limit, turn.batch.options.search.max_positions or 2**31
         if self._caches is None or self._caches.capacity < needed:
             try:  # Doubling keeps the cost of the copies in proportion to the chat's length.
                 self._resize(min(2 * needed, most))
@@ -93,20 +99,19 @@ class Conversation:
             self._caches.used = len(self._cached)
             self._caches.grow(capacity)
 
-    def _slices(self, request: _decoding.Request, slice_ms: int) -> Iterator[Decoded]:
-        prompt, run = request.arrays["source"][0].tolist(), None
+    def _slices(self, turn: _Turn, milliseconds: int) -> Iterator[Outputs]:
+        options, run = turn.batch.options, None
         while True:
             with self._lock:
-                self._require_current(request)
+                self._require_current(turn)
                 if run is None:
-                    with _decoding.naming_the_length(request.search):
-                        self._make_room(prompt, request.search.fields)
-                    run = _decoding.Run(
-                        self._model, request, self._caches, cached=len(self._cached)
-                    )
-                decoded = run.advance(slice_ms)
-                if made := _results.trimmed(download(decoded.ids), download(decoded.lengths))[0]:
-                    self._cached = prompt + made[:-1]
-            yield decoded
-            if not download(decoded.running).any():
+                    with _decoding.naming_the_length(options):
+                        self._make_room(turn)
+                    request = turn.batch.request()._replace(cached=len(self._cached))
+                    run = _decoding.Run(self._model, options, request, self._caches)
+                outputs = run.advance(Slice(milliseconds))
+                if made := outputs.hypotheses(0)[0].ids:
+                    self._cached = turn.prompt + made[:-1]
+            yield outputs
+            if not outputs.running_copies:
                 return

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,15 +13,27 @@ from ..base._dtypes import DTYPES
 from ..engine import _core
 from ..formats._checkpoint import Profile
 from ..text._tokenizer import Tokenizer
+from ._options import per_row
 from ._padding import real_spans, real_targets
 from ._texts import is_chat, read_target, read_text
 
 _FORMS = "strings, lists of ids, or an integer tensor [batch, length]"
 
 
-def padded(rows: Sequence[Any], pad_id: int) -> np.ndarray:
-    width = max(map(len, rows), default=0)
-    # The ids, their mask, and a tensor of each.
+class Padded(NamedTuple):
+    source: np.ndarray  # int64 ids [batch, length], or float32 embeddings [batch, length, width]
+    mask: np.ndarray  # int32 [batch, length]: 1 for a token and 0 for padding
+
+    def prompts(self, profile: Profile) -> list[list[int]]:
+        """For each row, the ids that its output continues. After an encoder there are none."""
+        if not profile.decoder_only:
+            return [[] for _ in range(len(self.mask))]
+        return [ids[keep != 0].tolist() for ids, keep in zip(*self, strict=True)]
+
+
+def padded(rows: Sequence[Sequence[int] | np.ndarray], pad_id: int, width: int = 0) -> np.ndarray:
+    width = max([width, *map(len, rows)])
+    # The size counts the ids, their mask, and a tensor of each.
     _core.check_memory(f"{len(rows)} rows, padded to {width} tokens,", 24 * len(rows) * width)
     grid = np.full((len(rows), width), pad_id, np.int64)
     for row, ids in zip(grid, rows, strict=True):
@@ -28,7 +41,7 @@ def padded(rows: Sequence[Any], pad_id: int) -> np.ndarray:
     return grid
 
 
-def _mask(mask: Any, shape: Sequence[int]) -> np.ndarray:
+def _mask(mask: object, shape: Sequence[int]) -> np.ndarray:
     keep = _checks.array("attention_mask", mask)
     if list(keep.shape) != list(shape):
         raise ValueError(
@@ -40,14 +53,14 @@ def _mask(mask: Any, shape: Sequence[int]) -> np.ndarray:
     return keep.astype(np.int32, order="C")
 
 
-def _id_array(name: str, value: Any, axes: int) -> np.ndarray:
+def _id_array(name: str, value: object, axes: int) -> np.ndarray:
     ids = _checks.array(name, value)
     if ids.ndim != axes or (ids.size and ids.dtype.kind not in "iu"):
         raise ValueError(f"{name} is {ids.dtype} {list(ids.shape)}; inputs must be {_FORMS}")
     return ids.astype(np.int64, order="C")
 
 
-def _rows(name: str, value: Any) -> list[Any]:
+def _rows(name: str, value: object) -> list[Any]:
     """One string, one flat list of ids or one list of messages is a batch of one."""
     rows = [value] if isinstance(value, str) else _checks.sequence(name, value)
     return [rows] if rows and isinstance(rows[0], int | np.integer | Mapping) else rows
@@ -63,32 +76,34 @@ def _mask_of(ids: np.ndarray, spans: Iterable[slice], profile: Profile) -> np.nd
     return keep
 
 
-def ragged(rows: Sequence[Sequence[int]], profile: Profile) -> tuple[np.ndarray, np.ndarray]:
-    """For a tokenizer's ids, which have no padding."""
-    ids = padded(rows, -1)
-    return ids, _mask_of(ids, (slice(len(row)) for row in rows), profile)
+def pad_texts(rows: Sequence[Sequence[int]], profile: Profile, width: int) -> Padded:
+    """Pads the ids of tokenised texts, which hold no padding of their own."""
+    ids = padded(rows, -1, width)
+    return Padded(ids, _mask_of(ids, (slice(len(row)) for row in rows), profile))
 
 
-def _masked_rows(rows: list[Any], mask: Any) -> tuple[np.ndarray, np.ndarray]:
+def _masked_rows(rows: list[Any], mask: object) -> Padded:
     if any(isinstance(row, str) or is_chat(row) for row in rows):
         raise ValueError("attention_mask goes with ids, not with strings or messages")
     marks = _rows("attention_mask", mask)
     _checks.one_for_each("attention_mask", marks, len(rows))
     ids = [_id_array(f"inputs[{i}]", row, 1) for i, row in enumerate(rows)]
     keep = [_mask(mark, row.shape) for mark, row in zip(marks, ids, strict=True)]
-    return padded(ids, -1), padded(keep, 0).astype(np.int32)
+    return Padded(padded(ids, -1), padded(keep, 0).astype(np.int32))
 
 
-def read_sources(
-    inputs: Any, mask: Any, profile: Profile, tokenizer: Tokenizer | None, split: Any
-) -> tuple[np.ndarray, np.ndarray]:
-    """ids and mask, both [batch, length]. `split` is the option split_special_tokens."""
-    if hasattr(inputs, "shape") and _checks.array("inputs", inputs).dtype.kind not in "OU":
+def read_ids(
+    inputs: object, mask: object, profile: Profile, tokenizer: Tokenizer | None, split: object
+) -> Padded:
+    """Reads ids, strings or messages. `split` is the option split_special_tokens."""
+    if hasattr(inputs, "shape"):
+        inputs = _checks.array("inputs", inputs)
+    if isinstance(inputs, np.ndarray) and inputs.dtype.kind not in "OU":
         ids = _id_array("inputs", inputs, 2)
         if mask is not None:
-            return ids, _mask(mask, ids.shape)
+            return Padded(ids, _mask(mask, ids.shape))
         spans = real_spans(dict(enumerate(ids)), profile, tokenizer)
-        return ids, _mask_of(ids, spans.values(), profile)
+        return Padded(ids, _mask_of(ids, spans.values(), profile))
     rows = _rows("inputs", inputs)
     if mask is not None:
         return _masked_rows(rows, mask)
@@ -97,7 +112,7 @@ def read_sources(
         name = f"inputs[{i}]"
         if isinstance(row, str) or is_chat(row):
             rows[i] = read_text(name, row, tokenizer, split)
-            check_length(name, len(rows[i]))  # Before the other texts are tokenised.
+            check_length(name, len(rows[i]))  # This spares tokenising the other texts.
         else:
             rows[i] = _checks.token_ids(name, row, profile.source_vocabulary, profile.pad_id)
             given[i] = np.array(rows[i], np.int64)
@@ -106,11 +121,10 @@ def read_sources(
         check_length(f"inputs[{i}]", len(given[i][span]))
         spans[i] = span
     ids = padded(rows, -1)
-    return ids, _mask_of(ids, spans.values(), profile)
+    return Padded(ids, _mask_of(ids, spans.values(), profile))
 
 
-def read_embeddings(embeds: Any, mask: Any, profile: Profile) -> tuple[np.ndarray, np.ndarray]:
-    """float32 [batch, length, width], and the mask."""
+def read_embeddings(embeds: object, mask: object, profile: Profile) -> Padded:
     if profile.decoder_only:
         raise ValueError(
             "inputs_embeds feeds an encoder, and this model has none; give ids or text"
@@ -123,7 +137,7 @@ def read_embeddings(embeds: Any, mask: Any, profile: Profile) -> tuple[np.ndarra
         )
     shape = array.shape[:2]
     keep = _mask(np.ones(shape) if mask is None else mask, shape)
-    return array.astype(np.float32, order="C"), keep
+    return Padded(array.astype(np.float32, order="C"), keep)
 
 
 def _outputs(
@@ -137,7 +151,7 @@ def _outputs(
     return padded(ids, -1)
 
 
-def read_prefixes(prefix_ids: Any, batch: int, vocabulary: int) -> np.ndarray:
+def read_prefixes(prefix_ids: object, batch: int, vocabulary: int) -> np.ndarray:
     """[batch, length], padded with -1, from one list of ids for all rows or one for each."""
     rows = _checks.sequence("prefix_ids", prefix_ids)
     if not rows or isinstance(rows[0], int | np.integer):
@@ -148,11 +162,11 @@ def read_prefixes(prefix_ids: Any, batch: int, vocabulary: int) -> np.ndarray:
 
 
 def read_targets(
-    targets: Any,
+    targets: object,
     prompts: list[list[int]],
     profile: Profile,
     tokenizer: Tokenizer | None,
-    split: Any,
+    split: object,
 ) -> np.ndarray:
     """[batch, length], padded with -1, from a string or a list of ids for each prompt."""
     rows = _rows("targets", targets)
@@ -163,22 +177,17 @@ def read_targets(
     }
     real = real_targets(given, profile, tokenizer)
 
-    def read(index: int, name: str, row: Any) -> list[int]:
+    def read(index: int, name: str, row: object) -> list[int]:
         if index in real:
             return _checks.token_ids(name, real[index], profile.vocabulary)
         prompt = prompts[index] if profile.decoder_only else None
-        return read_target(name, row, prompt, tokenizer, split)
+        return read_target(name, str(row), prompt, tokenizer, split)
 
     return _outputs("targets", rows, len(prompts), read)
 
 
-def read_seeds(seed: Any, batch: int, copies: int) -> np.ndarray:
-    """int64 [1] from one seed, or [batch * copies] from a list."""
-    if not hasattr(seed, "__len__"):
-        return np.array([_checks.integer("seed", seed, 0, 2**64 - 1)], np.uint64).view(np.int64)
-    listed = enumerate(_checks.sequence("seed", seed))
-    seeds = [_checks.integer(f"seed[{i}]", one, 0, 2**64 - 1) for i, one in listed]
-    _checks.one_for_each("seed", seeds, batch)
-    # An input's copies get seeds far from any that a person would give the next input.
-    spread = [(one + copy * 0xD1342543DE82EF95) % 2**64 for one in seeds for copy in range(copies)]
-    return np.array(spread, np.uint64).view(np.int64)
+def read_seeds(name: str, seed: object, batch: int | None) -> np.ndarray:
+    """uint64 [1] from one seed, or [batch] from a list. `batch` is None if it is not known."""
+    given = _checks.sequence(name, seed) if hasattr(seed, "__len__") else seed
+    check = partial(_checks.integer, high=2**64 - 1)
+    return np.array(per_row(name, given, check, batch), np.uint64)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +11,8 @@ import numpy as np
 from ..base._devices import place_of
 from ..base._tensors import Portable, to_tensor
 from ..engine._calls import Tensor
+from ..engine._facts import ModelFacts, read_facts
+from ..engine._requests import TokenTable
 from ..formats._checkpoint import Profile
 from ..text._tokenizer import Tokenizer
 from ._texts import require_tokenizer
@@ -30,10 +31,9 @@ class Loaded:
     def place(self) -> Any:
         return place_of(self.weights[0])
 
-    def tensors(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
-        """On the model's device."""
-        place = self.place
-        return {name: to_tensor(array, place) for name, array in arrays.items()}
+    @property
+    def facts(self) -> ModelFacts:
+        return read_facts(self.description)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.profile.split:
@@ -49,13 +49,9 @@ class Loaded:
         )
 
     @functools.cached_property
-    def spellings(self) -> list[bytes]:
+    def token_table(self) -> TokenTable:
         reader = require_tokenizer(self.tokenizer, "it cannot look for stop_strings")
-        return reader.token_bytes(self.profile.vocabulary)
-
-    @functools.cached_property
-    def token_table(self) -> dict[str, Tensor]:
-        """Each token's bytes, end to end, in which the core looks for stop strings."""
-        starts = np.cumsum([0, *map(len, self.spellings)]).astype(np.int32)
-        data = np.frombuffer(bytearray().join(self.spellings), np.uint8)
-        return self.tensors({"token_bytes": data, "token_starts": starts})
+        pieces = reader.token_bytes(self.profile.vocabulary)
+        starts = np.cumsum([0, *map(len, pieces)]).astype(np.int32)
+        data = np.frombuffer(bytearray().join(pieces), np.uint8)
+        return TokenTable(to_tensor(data, self.place), to_tensor(starts, self.place))

@@ -16,18 +16,22 @@ from ..base._devices import download, is_cpu, name_of
 from ..base._names import right_name, unknown
 from ..base._tensors import to_tensor
 from ..engine import _core, _library, _ranks
-from ..engine._calls import Tensor, fingerprint
+from ..engine._calls import Tensor, fingerprint, fusion_score
 from ..engine._description import serialise
+from ..engine._requests import ScoreRequest, Sources
 from ..families._registry import read_checkpoint, refuse_settings
 from ..formats._exported import MANIFEST, Exported
 from ..formats._locate import find_model
 from ..weights._packing import PRECISIONS, check_names, pack
 from ..weights._sharding import SlicedArrays, share
-from . import _decoding, _inputs, _options, _stream, _texts
+from . import _inputs, _options, _stream, _texts
+from ._batch import read_batch, read_sources
 from ._conversation import Conversation
+from ._decoding import Run
 from ._loaded import Loaded
 from ._own_loop import OwnLoop
-from ._results import Generation, collect, require_room_for_attentions, trimmed
+from ._results import Generation, collect, require_room_for_attentions
+from ._scheduler import decode_batch
 
 
 class Model:
@@ -38,72 +42,69 @@ class Model:
 
     def generate(
         self,
-        inputs: Any = None,
-        attention_mask: Any = None,
+        inputs: object = None,
+        attention_mask: object = None,
         *,
-        inputs_embeds: Any = None,
+        inputs_embeds: object = None,
         output_attentions: bool = False,
-        **options: Any,
+        **options: object,
     ) -> Generation:
         """Generates from strings, chat messages, lists of ids, or a tensor with its mask.
 
         The options have Hugging Face's names and meanings; docs/generation.md lists them.
         """
-        if (
-            _checks.flag("output_attentions", output_attentions)
-            and self._loaded.profile.decoder_only
-        ):
+        model = self._loaded
+        if _checks.flag("output_attentions", output_attentions) and model.profile.decoder_only:
             raise ValueError(
                 "output_attentions=True would have no effect: this model has no cross-attention"
             )
-        model = self._loaded
-        request = _decoding.read_call(
-            model, model.profile, inputs, attention_mask, inputs_embeds, options
-        )
+        batch = read_batch(model, model.profile, inputs, attention_mask, inputs_embeds, options)
         if output_attentions:
-            require_room_for_attentions(model, request)
-        return collect(model, request, _decoding.Run(model, request).finish(), output_attentions)
+            require_room_for_attentions(batch)
+        return collect(batch, decode_batch(batch), output_attentions)
 
     def stream(
         self,
-        inputs: Any = None,
-        attention_mask: Any = None,
+        inputs: object = None,
+        attention_mask: object = None,
         *,
-        inputs_embeds: Any = None,
-        **options: Any,
+        inputs_embeds: object = None,
+        **options: object,
     ) -> Generator[_stream.Token, None, None]:
         """Yields the tokens of `generate` as they are made. It works only while it is read."""
-        profile = _options.with_one_hypothesis(self._loaded.profile, options, "a stream")
-        request = _decoding.read_call(
-            self._loaded, profile, inputs, attention_mask, inputs_embeds, options
-        )
-        slices = _decoding.Run(self._loaded, request).slices(_stream.SLICE_MS)
-        return _stream.tokens(self._loaded, request, slices)
+        model = self._loaded
+        profile = _options.with_one_hypothesis(model.profile, options, "a stream")
+        batch = read_batch(model, profile, inputs, attention_mask, inputs_embeds, options)
+        batch.check()  # A bad argument is refused now, and not when the first token is read.
+        run = Run(model, batch.options, batch.request())
+        return _stream.tokens(batch, run.slices(_stream.SLICE_MS))
 
-    def conversation(self, messages: Any = ()) -> Conversation:
+    def conversation(self, messages: object = ()) -> Conversation:
         """A chat that starts from `messages`, and keeps its cache from turn to turn."""
         return Conversation(self._loaded, messages)
 
     def score(
         self,
-        sources: Any,
-        targets: Any,
-        attention_mask: Any = None,
+        sources: object,
+        targets: object,
+        attention_mask: object = None,
         *,
-        inputs_embeds: Any = None,
+        inputs_embeds: object = None,
         split_special_tokens: bool | None = None,
     ) -> list[list[float]]:
         """The log-probability of each token of each target, given its source, in one pass."""
         model, split = self._loaded, split_special_tokens
-        arrays = _decoding.read_sources(model, sources, attention_mask, inputs_embeds, split)
-        prompts = _decoding.prompts(model.profile, arrays)
+        padded = read_sources(model, sources, attention_mask, inputs_embeds, split)
+        prompts = padded.prompts(model.profile)
         ids = _inputs.read_targets(targets, prompts, model.profile, model.tokenizer, split)
-        values, _ = _decoding.score(model, arrays, ids[:, None])
-        return trimmed(download(values), (ids != -1).sum(1))
+        given = Sources(padded.source, padded.mask, start_id=model.profile.start_id)
+        request = ScoreRequest(given, ids[:, None], threads=model.threads)
+        values = download(fusion_score(model.description, model.weights, request)[0])
+        return [row[0, :n].tolist() for row, n in zip(values, (ids != -1).sum(1), strict=True)]
 
     def encode(
         self,
-        text: Any,
+        text: object,
         add_special_tokens: bool = False,
         *,
         split_special_tokens: bool | None = None,
@@ -120,18 +121,18 @@ class Model:
         read = tokenizer.encode if as_input else tokenizer.encode_output
         return read(_checks.text("text", text), literal)
 
-    def decode(self, ids: Any, skip_special_tokens: bool = True) -> str:
+    def decode(self, ids: object, skip_special_tokens: bool = True) -> str:
         """The text of an output's ids."""
         tokenizer = _texts.require_tokenizer(self._loaded.tokenizer, "it cannot decode ids")
         special = not _checks.flag("skip_special_tokens", skip_special_tokens)
         return tokenizer.decode(_checks.token_ids("ids", ids, 2**31), special=special)
 
-    def __call__(self, tokens: Any, mask: Any = None, input_pos: Any = None) -> Tensor:
+    def __call__(self, tokens: object, mask: object = None, input_pos: object = None) -> Tensor:
         """A decoder-only model's float32 logits [batch, length, vocabulary]; see docs/loop.md."""
         return self._own_loop.forward(tokens, mask, input_pos)
 
     def setup_caches(
-        self, batch_size: int, dtype: Any = None, max_seq_len: int | None = None
+        self, batch_size: int, dtype: object = None, max_seq_len: int | None = None
     ) -> None:
         """Makes later calls of the model keep their keys and values, in the slots `input_pos`."""
         self._own_loop.setup_caches(batch_size, dtype, max_seq_len)
@@ -213,7 +214,7 @@ def _require_usable(place: Any) -> None:
     try:
         download(fingerprint([to_tensor(np.zeros(1, np.float32), place)], whole=False)[0])
     except (ValueError, RuntimeError) as error:
-        cause = _core.why_no_cuda() if "built without CUDA" in str(error) else error
+        cause = _core.why_no_cuda() if _core.describe()["cuda"] == "0" else error
         raise type(error)(f"device is {name_of(place)!r}, but {cause}") from None
 
 

@@ -1,220 +1,173 @@
-"""generate's options: their rules, and the request that they become."""
+"""Turns generate's keywords, over the checkpoint's defaults, into `SearchOptions`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Literal, TypeVar
 
 from ..base import _checks
 from ..engine import _core
+from ..engine._requests import Method, PerRow, SearchOptions, Words, idle_options
 from ..formats._checkpoint import ALL_LACKING, LACKING, OPTIONS, Profile
-from ._other_options import explain
+from ._unknown_options import explain
 
-# These options shape the tensors of the call, not the fields of its request.
+_T = TypeVar("_T")
+
+Keywords = Mapping[str, object]  # generate's options as the caller gave them, still unchecked
+
+# These keywords say how to read one call's inputs, so they are no part of the search.
 INPUTS = ("seed", "prefix_ids", "split_special_tokens")
-
-Words = Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True)
-class Search:
-    fields: dict[str, Any]  # of the request
-    copies: int  # Sampling decodes each input this many times.
-    varying: Sequence[str] = ()  # the options that differ by row
-    stop_words: Sequence[Words] = ()  # one list for all rows, or one for each
-    stop_texts: Sequence[Words] = ()
-    length_from: str | None = None  # the file whose length limit holds
-
-    @property
-    def sample(self) -> bool:
-        return bool(self.fields.get("sample"))
-
-    @property
-    def reads_text(self) -> bool:
-        """Whether the request needs the bytes of each token."""
-        return "stop_texts" in self.fields
+class Resolved:
+    search: SearchOptions
+    copies: int  # Sampling gives the core each row so many times, for num_return_sequences.
+    by_row: tuple[str, ...]  # the keywords that were given with a value for each row
+    length_from: str | None  # the checkpoint's file, if the length limit comes from there
 
 
-def listed(value: Any) -> list[Any]:
-    """The values of a field that has one, or one for each row."""
+def listed(value: object) -> list[object]:
     return value if isinstance(value, list) else [value]
 
 
-def check_names(profile: Profile, options: Mapping[str, Any]) -> None:
-    """An option that we lack may be given only to switch it off."""
+def per_row(
+    name: str, value: object, check: Callable[[str, object], _T], rows: int | None
+) -> PerRow[_T]:
+    """One checked value, or one from each entry of a list. `rows` is None if it is not known."""
+    if not isinstance(value, list):
+        return (check(name, value),)
+    if rows is not None:
+        _checks.one_for_each(name, value, rows)
+    return tuple(check(f"{name}[{row}]", entry) for row, entry in enumerate(value))
+
+
+def require_at_most(name: str, lows: PerRow[int], high_name: str, highs: PerRow[int]) -> None:
+    for row in range(max(len(lows), len(highs)) if lows and highs else 0):
+        if (low := lows[row % len(lows)]) > (high := highs[row % len(highs)]):
+            raise ValueError(f"{name} is {low}; it must not exceed {high_name}, {high}")
+
+
+def check_names(profile: Profile, keywords: Keywords) -> None:
+    """An option of transformers that generate lacks may be given only to switch it off."""
     names, lacking = [*OPTIONS, *INPUTS], ALL_LACKING if profile.decoder_only else LACKING
-    for name, value in options.items():
+    for name, value in keywords.items():
         switched_off = name in lacking and _checks.plain(value) in (None, lacking[name].neutral)
         if name not in names and not switched_off:
             raise TypeError(explain(name, names))
 
 
 class _Values:
-    """The caller's options over the checkpoint's, over the defaults."""
+    """Each option's value: the caller's, or else the checkpoint's, or else the default."""
 
-    def __init__(self, profile: Profile, options: Mapping[str, Any], rows: int | None) -> None:
-        check_names(profile, options)
-        self.given = {
-            name: _checks.plain(options[name]) for name in OPTIONS if options.get(name) is not None
+    def __init__(self, profile: Profile, keywords: Keywords, rows: int | None) -> None:
+        check_names(profile, keywords)
+        self.given: dict[str, object] = {
+            name: _checks.plain(value)
+            for name, value in keywords.items()
+            if name in OPTIONS and value is not None
         }
         self._values = {**OPTIONS, **profile.defaults, **self.given}
-        self._rows, self.copies = rows, 1
-        self.varying: list[str] = []
+        self._rows = rows
+        self.by_row: list[str] = []
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> object:
         return self._values[name]
 
-    def by_row(self, name: str, check: Callable[[str, Any], Any]) -> list[Any]:
-        """A checked value for each row of the request."""
-        values = self[name]
-        self.varying.append(name)
-        if self._rows is not None:
-            _checks.one_for_each(name, values, self._rows)
-        checked = [check(f"{name}[{row}]", value) for row, value in enumerate(values)]
-        return [value for value in checked for _ in range(self.copies)]
-
-    def number(self, name: str, check: Callable[[str, Any], Any] = _checks.real) -> Any:
-        """One number, or a list with one for each row of the request."""
+    def per_row(self, name: str, check: Callable[[str, object], _T]) -> PerRow[_T]:
         if isinstance(self[name], list):
-            return self.by_row(name, check) or OPTIONS[name]  # A field cannot be an empty list.
-        return check(name, self[name])
-
-    def refuse(self, name: str, reason: str, neutral: Sequence[Any] = ()) -> None:
-        if name in self.given and any(
-            value not in (neutral or [OPTIONS[name]]) for value in listed(self[name])
-        ):
-            raise ValueError(f"{name}={self[name]!r} would have no effect: {reason}")
+            self.by_row.append(name)
+        return per_row(name, self[name], check, self._rows)
 
 
-def word_fields(key: str, lists: Sequence[Words]) -> dict[str, list[int]]:
-    """The request's fields for one list of words, or for one list in each row."""
-    parts = [[number for word in words for number in (len(word), *word)] for words in lists]
-    if not any(parts):
-        return {}
-    if len(parts) == 1:
-        return {key: parts[0]}
-    return {key: [n for part in parts for n in part], f"{key}.sizes": list(map(len, parts))}
-
-
-def _word_lists(o: _Values, name: str, vocabulary: int) -> list[Words]:
-    def check(name: str, value: Any) -> Words:
+def _word_lists(values: _Values, name: str, vocabulary: int) -> PerRow[Words]:
+    def check(name: str, value: object) -> Words:
         entries = enumerate(_checks.sequence(name, value))
         words = [_checks.token_ids(f"{name}[{i}]", word, vocabulary) for i, word in entries]
         if [] in words:
             raise ValueError(f"{name}[{words.index([])}] is empty; a word needs at least one id")
-        return words
+        return tuple(map(tuple, words))
 
-    entries = _checks.sequence(name, o[name])
+    entries = _checks.sequence(name, values[name])
     nested = any(isinstance(e, list) and e and isinstance(e[0], list) for e in entries)
     if nested or (len(entries) > 1 and all(entry == [] for entry in entries)):
-        return o.by_row(name, check)
-    return [check(name, entries)]
+        return values.per_row(name, check)
+    return (check(name, entries),)
 
 
-def _stop_texts(o: _Values) -> list[Words]:
-    def check(name: str, value: Any) -> Words:
+def _bad_words(values: _Values, vocabulary: int, end_ids: tuple[int, ...]) -> PerRow[Words]:
+    """As in transformers, an end token cannot be banned outright."""
+    return tuple(
+        tuple(word for word in words if len(word) > 1 or word[0] not in end_ids)
+        for words in _word_lists(values, "bad_words_ids", vocabulary)
+    )
+
+
+def _stop_texts(values: _Values) -> PerRow[tuple[bytes, ...]]:
+    def check(name: str, value: object) -> tuple[bytes, ...]:
         texts = [value] if isinstance(value, str) else _checks.sequence(name, value)
         if not all(isinstance(text, str) for text in texts):
             raise TypeError(f"{name} is {value!r}; it must be a string or a list of strings")
         if "" in texts:
             raise ValueError(f"{name} holds an empty string; a stop needs at least one character")
-        return [_checks.text(name, text).encode() for text in texts]
+        return tuple(_checks.text(name, text).encode() for text in texts)
 
-    if any(isinstance(entry, list) for entry in listed(o["stop_strings"])):
-        return o.by_row("stop_strings", check)
-    return [check("stop_strings", o["stop_strings"])]
+    if any(isinstance(entry, list) for entry in listed(values["stop_strings"])):
+        return values.per_row("stop_strings", check)
+    return (check("stop_strings", values["stop_strings"]),)
 
 
-def _end_ids(value: Any, vocabulary: int) -> list[int]:
+def _end_ids(value: object, vocabulary: int) -> tuple[int, ...]:
     if isinstance(value, list):
-        return _checks.token_ids("eos_token_id", value, vocabulary)
-    return [_checks.integer("eos_token_id", value, 0, vocabulary - 1)]
+        return tuple(_checks.token_ids("eos_token_id", value, vocabulary))
+    return (_checks.integer("eos_token_id", value, 0, vocabulary - 1),)
 
 
-def _lengths(profile: Profile, o: _Values) -> dict[str, Any]:
-    own_limit = "max_new_tokens" in o.given
-    most = o.number("max_new_tokens", partial(_checks.integer, low=1))
-    if not own_limit:
+def _early_stopping(value: object) -> bool | Literal["never"]:
+    _checks.choice("early_stopping", value, [False, True, "never"])
+    return "never" if value == "never" else bool(value)
+
+
+def _length_limit(profile: Profile, values: _Values) -> tuple[PerRow[int], int | None]:
+    """Chooses max_new_tokens and max_positions, from which the core decides each row's limit."""
+    most = values.per_row("max_new_tokens", partial(_checks.integer, low=1))
+    positions = profile.max_positions
+    if "max_new_tokens" not in values.given:
         if profile.max_length and "max_new_tokens" not in profile.defaults:
-            most = profile.max_length
-        most = min(most, profile.max_positions or most)
-        if most > OPTIONS["max_new_tokens"]:  # Some folders give the whole context as their limit.
-            most = min(most, _core.limit("OUTPUT"))
-    least = o.number("min_new_tokens", _checks.integer)
-    relative = profile.relative_length and not own_limit
-    if "min_new_tokens" in o.given and not relative:
-        lows, highs = listed(least), listed(most)
-        for row in range(max(len(lows), len(highs))):
-            if (low := lows[row % len(lows)]) > (high := highs[row % len(highs)]):
-                raise ValueError(
-                    f"min_new_tokens is {low}; it must not exceed max_new_tokens, {high}"
-                )
-    fields = {"max_new_tokens": most, "min_new_tokens": least, "relative_length": relative}
-    if profile.decoder_only:
-        by_total = not own_limit and "max_new_tokens" not in profile.defaults
-        totals = [profile.max_positions, profile.max_length if by_total else None]
-        fields["max_positions"] = min(filter(None, totals), default=None)
-    return fields
+            most, positions = (profile.max_length,), min(profile.max_length, positions or 2**31)
+        # A default is cut to fit, where the same value from the caller would be refused.
+        most = tuple(min(limit, positions or limit) for limit in most)
+        if max(most, default=0) > OPTIONS["max_new_tokens"]:
+            most = tuple(min(limit, _core.limit("OUTPUT")) for limit in most)
+    return most, positions if profile.decoder_only else None
 
 
-def _constraints(profile: Profile, o: _Values) -> dict[str, Any]:
-    size = profile.vocabulary
-    ends = _end_ids(o["eos_token_id"], size)
-    # As in transformers, an end token cannot be banned outright.
-    bad = [
-        [word for word in words if len(word) > 1 or word[0] not in ends]
-        for words in _word_lists(o, "bad_words_ids", size)
-    ]
-    return {
-        "start_id": profile.start_id,
-        "fill_id": ends[0] if ends else profile.start_id or 0,
-        "first_id": profile.first_id,
-        "last_id": profile.last_id,
-        "end_ids": ends or None,
-        **word_fields("bad_words", bad),
-        "no_repeat_ngram_size": o.number("no_repeat_ngram_size", _checks.integer),
-        "repetition_penalty": o.number("repetition_penalty"),
-        "presence_penalty": o.number("presence_penalty"),
-    }
+def _method(profile: Profile, values: _Values) -> tuple[Method, int]:
+    """The method and the number of beams. The caller's choice replaces the checkpoint's."""
+    sample = _checks.flag("do_sample", values["do_sample"])
+    beams = _checks.integer("num_beams", values["num_beams"], 1)
+    if sample and beams > 1:
+        if "do_sample" in values.given and "num_beams" in values.given:
+            raise ValueError(f"do_sample=True needs num_beams=1, not {beams}")
+        if "do_sample" not in values.given and "num_beams" not in values.given:
+            raise ValueError(
+                f"the model's {profile.defaults_file} asks for do_sample with num_beams={beams}, "
+                "which is not supported; pass num_beams=1 to sample, or do_sample=False to search "
+                "by beam"
+            )
+        sample = "do_sample" in values.given
+    if sample:
+        return "sampling", 1
+    # With one beam, v2 still differs from greedy search: it goes on after the first end token.
+    return profile.rule if beams > 1 or profile.rule == "v2" else "greedy", beams
 
 
-def _beam_search(rule: str, o: _Values) -> dict[str, Any]:
-    fields = {"rule": rule, "diversity_rate": o.number("diversity_rate")}
-    if rule == "v1":
-        reason = "this model's beam search, PaddleNLP's v1, ranks by the plain sum"
-        o.refuse("early_stopping", reason)
-        o.refuse("length_penalty", reason, [0])  # The plain sum is what a penalty of 0 gives.
-        return fields
-    fields["length_penalty"] = o.number("length_penalty")
-    if rule == "v2":
-        o.refuse("early_stopping", "PaddleNLP's v2 beam search has its own stopping rule")
-    else:
-        stopping = _checks.choice("early_stopping", o["early_stopping"], [False, True, "never"])
-        fields["early_stopping"] = stopping if stopping == "never" else bool(stopping)
-    return fields
-
-
-def _method(profile: Profile, o: _Values) -> tuple[bool, int]:
-    """Whether to sample, and the beams. What the caller asks for replaces the checkpoint's."""
-    sample = _checks.flag("do_sample", o["do_sample"])
-    beams = _checks.integer("num_beams", o["num_beams"], 1)
-    if not sample or beams == 1:
-        return sample, beams
-    if "do_sample" in o.given and "num_beams" in o.given:
-        raise ValueError(f"do_sample=True needs num_beams=1, not {beams}")
-    if "do_sample" not in o.given and "num_beams" not in o.given:
-        raise ValueError(
-            f"the model's {profile.defaults_file} asks for do_sample with num_beams={beams}, which "
-            "is not supported; pass num_beams=1 to sample, or do_sample=False to search by beam"
-        )
-    return (True, 1) if "do_sample" in o.given else (False, beams)
-
-
-def _refuse_lacking(profile: Profile, options: Mapping[str, Any], method: str) -> None:
+def _refuse_lacking(profile: Profile, keywords: Keywords, method: Method, beams: int) -> None:
+    kind = "beam search" if beams > 1 else method
     for name, value in profile.lacking.items():
-        if name not in options and ALL_LACKING[name].only_in in (None, method):
+        if name not in keywords and ALL_LACKING[name].only_in in (None, kind):
             raise ValueError(
                 f"the model's {profile.defaults_file} has {name}={value!r}, which is not "
                 f"supported; to do without it, pass {name}={ALL_LACKING[name].neutral!r}, or "
@@ -222,60 +175,99 @@ def _refuse_lacking(profile: Profile, options: Mapping[str, Any], method: str) -
             )
 
 
-def resolve(profile: Profile, options: Mapping[str, Any], rows: int | None = None) -> Search:
+def _refuse_idle(method: Method, given: Keywords) -> None:
+    """An option that the method does not read may be given only with a neutral value."""
+    for name in filter(given.__contains__, idle_options(method)):
+        neutral = [OPTIONS[name]]
+        if name not in idle_options("sampling"):
+            reason = "it needs do_sample=True"
+            neutral += [0] if name == "top_k" else []
+        elif method == "v1":
+            reason = "this model's beam search, PaddleNLP's v1, ranks by the plain sum"
+            neutral = [0]  # The plain sum is what a length penalty of 0 gives.
+        elif method == "v2":
+            reason = "PaddleNLP's v2 beam search has its own stopping rule"
+        else:
+            reason = "it needs num_beams above 1"
+        if any(value not in neutral for value in listed(given[name])):
+            raise ValueError(f"{name}={given[name]!r} would have no effect: {reason}")
+
+
+def resolve(profile: Profile, keywords: Keywords, rows: int | None = None) -> Resolved:
     """An option that the caller gives takes effect or is refused; a checkpoint's may lie idle.
 
     An option that differs by row must have `rows` values, if that number is known.
     """
-    o = _Values(profile, options, rows)
-    sample, beams = _method(profile, o)
-    _refuse_lacking(profile, options, "sampling" if sample else "beam search" if beams > 1 else "")
-    returned = _checks.integer("num_return_sequences", o["num_return_sequences"], 1)
-    o.copies = returned if sample else 1
-    if o.copies > 1:
-        draws = o.copies * (rows or 1)
-        what = f"the logits of {draws} draws, with num_return_sequences={returned},"
-        _core.check_memory(what, 4 * profile.vocabulary * draws)
-    fields = {"rule": "v1", **_lengths(profile, o), **_constraints(profile, o)}
-    stop_words, stop_texts = _word_lists(o, "stop_words_ids", profile.vocabulary), _stop_texts(o)
-    fields |= word_fields("stop_words", stop_words) | word_fields("stop_texts", stop_texts)
-    if sample:
-        fields |= {"sample": True, "top_k": o.number("top_k", _checks.integer)}
-        fields |= {name: o.number(name) for name in ("temperature", "top_p")}
-    else:
-        for name, neutral in [("temperature", [1]), ("top_k", [0, 50]), ("top_p", [1])]:
-            o.refuse(name, "it needs do_sample=True", neutral)
-        if returned > beams and "num_return_sequences" in o.given:
-            raise ValueError(
-                f"num_return_sequences is {returned}; without sampling it must not exceed "
-                f"num_beams, {beams}"
-            )
-    if beams > 1 or (profile.rule == "v2" and not sample):
-        fields |= _beam_search(profile.rule, o)
-        fields["renormalize"] = profile.renormalize or None
-    else:
-        for name in ("length_penalty", "early_stopping", "diversity_rate"):
-            o.refuse(name, "it needs num_beams above 1")
-    fields |= {"beams": beams, "returned": min(returned, beams)}
+    values = _Values(profile, keywords, rows)
+    method, beams = _method(profile, values)
+    _refuse_lacking(profile, keywords, method, beams)
+    _refuse_idle(method, values.given)
+    idle = idle_options(method)
+
+    def unless_idle(name: str, check: Callable[[str, object], _T], neutral: _T) -> PerRow[_T]:
+        return (neutral,) if name in idle else values.per_row(name, check)
+
+    returned = _checks.integer("num_return_sequences", values["num_return_sequences"], 1)
+    copies = returned if method == "sampling" else 1
+    if copies > 1:
+        what = f"the logits of {copies} draws, with num_return_sequences={returned},"
+        _core.check_memory(what, 4 * profile.vocabulary * copies)
+    elif returned > beams and "num_return_sequences" in values.given:
+        raise ValueError(
+            f"num_return_sequences is {returned}; without sampling it must not exceed "
+            f"num_beams, {beams}"
+        )
+    own_limit = "max_new_tokens" in values.given
+    max_new_tokens, max_positions = _length_limit(profile, values)
+    end_ids = _end_ids(values["eos_token_id"], profile.vocabulary)
+    search = SearchOptions(
+        method=method,
+        num_beams=beams,
+        returned=min(returned, beams),
+        length_penalty=unless_idle("length_penalty", _checks.real, 0.0),
+        diversity_rate=unless_idle("diversity_rate", _checks.real, 0.0),
+        early_stopping="early_stopping" not in idle and _early_stopping(values["early_stopping"]),
+        renormalize=profile.renormalize,
+        temperature=unless_idle("temperature", _checks.real, 1.0),
+        top_k=unless_idle("top_k", _checks.integer, 0),
+        top_p=unless_idle("top_p", _checks.real, 1.0),
+        max_new_tokens=max_new_tokens,
+        relative_length=profile.relative_length and not own_limit,
+        max_positions=max_positions,
+        whole_limit=own_limit and max_positions is not None,
+        min_new_tokens=values.per_row("min_new_tokens", _checks.integer),
+        end_ids=end_ids,
+        fill_id=end_ids[0] if end_ids else profile.start_id or 0,
+        first_id=profile.first_id,
+        last_id=profile.last_id,
+        repetition_penalty=values.per_row("repetition_penalty", _checks.real),
+        presence_penalty=values.per_row("presence_penalty", _checks.real),
+        no_repeat_ngram_size=values.per_row("no_repeat_ngram_size", _checks.integer),
+        bad_words=_bad_words(values, profile.vocabulary, end_ids),
+        stop_words=_word_lists(values, "stop_words_ids", profile.vocabulary),
+        stop_texts=_stop_texts(values),
+    )
+    if "min_new_tokens" in values.given and not search.relative_length:
+        require_at_most("min_new_tokens", search.min_new_tokens, "max_new_tokens", max_new_tokens)
     has_length = profile.max_length or "max_new_tokens" in profile.defaults
-    length_from = profile.defaults_file if has_length and "max_new_tokens" not in o.given else None
-    return Search(fields, o.copies, o.varying, stop_words, stop_texts, length_from)
+    length_from = profile.defaults_file if has_length and not own_limit else None
+    return Resolved(search, copies, tuple(values.by_row), length_from)
 
 
-def with_one_hypothesis(profile: Profile, options: Mapping[str, Any], user: str) -> Profile:
+def with_one_hypothesis(profile: Profile, keywords: Keywords, user: str) -> Profile:
     """A profile that searches greedily or samples once, for a `user` that cannot revise tokens."""
     for name in ("num_beams", "num_return_sequences"):
-        if options.get(name) not in (None, 1):
-            raise ValueError(f"{name} is {options[name]!r}; {user} follows one hypothesis a row")
+        if keywords.get(name) not in (None, 1):
+            raise ValueError(f"{name} is {keywords[name]!r}; {user} follows one hypothesis a row")
     defaults = {**profile.defaults, "num_beams": 1, "num_return_sequences": 1}
-    return replace(profile, defaults=defaults, rule=profile.rule.replace("v2", "v1"))
+    return replace(profile, defaults=defaults, rule="v1" if profile.rule == "v2" else profile.rule)
 
 
-def with_defaults(profile: Profile, options: Mapping[str, Any]) -> Profile:
-    """A profile that, given no options, searches as `profile` does given these."""
-    search = resolve(profile, options)
-    method = {"do_sample": search.sample, "num_beams": search.fields["beams"]}
-    defaults = {**profile.defaults, **_Values(profile, options, None).given, **method}
-    lacking = {name: value for name, value in profile.lacking.items() if name not in options}
-    relative = search.fields["relative_length"]
+def with_defaults(profile: Profile, keywords: Keywords) -> Profile:
+    """A profile whose defaults search as `profile` does when it is given these keywords."""
+    search = resolve(profile, keywords).search
+    method = {"do_sample": search.method == "sampling", "num_beams": search.num_beams}
+    defaults = {**profile.defaults, **_Values(profile, keywords, None).given, **method}
+    lacking = {name: value for name, value in profile.lacking.items() if name not in keywords}
+    relative = search.relative_length
     return replace(profile, defaults=defaults, lacking=lacking, relative_length=relative)

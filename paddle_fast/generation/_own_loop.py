@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import paddle
 
@@ -11,12 +9,13 @@ from ..base import _checks
 from ..base._dtypes import DTYPES
 from ..base._tensors import require_eager_mode
 from ..engine._calls import Tensor, fusion_forward
+from ..engine._requests import ForwardRequest
 from . import _passes
 from ._caches import Caches
 from ._loaded import Loaded
 
 
-def _dtype_name(dtype: Any) -> str:
+def _dtype_name(dtype: object) -> str:
     """From a name, or a dtype of Paddle's or NumPy's."""
     for name, own in DTYPES.items():
         forms = (name, own, own.type, getattr(paddle, name))
@@ -36,7 +35,7 @@ class OwnLoop:
         self._caches: Caches | None = None
         self._written = np.zeros((0, 0), bool)
 
-    def setup_caches(self, batch_size: int, dtype: Any, max_seq_len: int | None) -> None:
+    def setup_caches(self, batch_size: int, dtype: object, max_seq_len: int | None) -> None:
         batch, limit = _checks.integer("batch_size", batch_size, 1), self._profile.max_positions
         length = limit if max_seq_len is None else max_seq_len
         capacity = _checks.integer("max_seq_len", length, 1, limit)
@@ -49,17 +48,17 @@ class OwnLoop:
             raise RuntimeError("there are no caches to reset; call setup_caches first")
         self.setup_caches(self._caches.batch, self._caches.dtype, self._caches.capacity)
 
-    def forward(self, tokens: Any, mask: Any, input_pos: Any) -> Tensor:
+    def forward(self, tokens: object, mask: object, input_pos: object) -> Tensor:
         require_eager_mode("a model can be called", "for a graph, use export")
         if self._caches is None:
             return self._run(_passes.without_caches(self._profile, tokens, mask, input_pos))
         request, written = _passes.with_caches(
             self._profile, self._written, tokens, mask, input_pos
         )
-        slots = request.inputs["places"]
+        slots = np.asarray(request.places)
         self._caches.used = max(self._caches.used, int(slots.max()) + 1)
         try:
-            logits = self._run(request, self._caches.tensors, self._caches.planes)
+            logits = self._run(request, self._caches)
         except (ValueError, MemoryError):  # The core refuses a call before it writes anything.
             raise
         except BaseException:  # An interrupted pass has written its slots in only some layers.
@@ -68,7 +67,7 @@ class OwnLoop:
         self._written = written
         return logits
 
-    def _run(self, request: _passes.Pass, *caches: Any) -> Tensor:
-        model = self._model
-        inputs, fields = model.tensors(request.inputs), {**request.fields, "threads": model.threads}
-        return fusion_forward(model.description, model.weights, inputs, fields, *caches)[0]
+    def _run(self, request: ForwardRequest, caches: Caches | None = None) -> Tensor:
+        model, request = self._model, request._replace(threads=self._model.threads)
+        tensors, planes = (caches.tensors, caches.planes) if caches else ([], [])
+        return fusion_forward(model.description, model.weights, request, tensors, planes)[0]

@@ -9,21 +9,25 @@ import numpy as np
 
 from ..formats._checkpoint import Profile
 from ..text._tokenizer import Tokenizer
-from ._options import listed
 
 _ASK_FOR_MASK = "give attention_mask, with 1 for a token and 0 for padding"
 
 
 class _Pads(NamedTuple):
-    sure: int | None  # It has no other use.
-    named: set[int]  # The folder says that these pad, but they may also be tokens.
+    sure: int | None  # a pad id that is neither a start token nor an end token
+    named: set[int]  # ids that the folder names as padding, but that may also be tokens
     usual: set[int]  # end tokens, which people often pad with
+
+
+def _end_ids(profile: Profile) -> list[int]:
+    ids = profile.defaults.get("eos_token_id", [])
+    return ids if isinstance(ids, list) else [ids]
 
 
 def _pads(profile: Profile, tokenizer: Tokenizer | None) -> _Pads:
     if profile.rule != "hugging_face":  # PaddleNLP's models hide the pad id wherever it is.
         return _Pads(None, set(), set())
-    ends = set(listed(profile.defaults.get("eos_token_id", [])))
+    ends = set(_end_ids(profile))
     named = [i for i in (profile.pad_id, tokenizer.pad_id if tokenizer else None) if i is not None]
     sure = named[0] if named and named[0] not in {*ends, profile.bos_id} else None
     usual = ends if profile.decoder_only or sure is None else set()
@@ -39,8 +43,9 @@ def _run(row: np.ndarray, token: int | None) -> int:
 
 
 def _refuse_unclear(rows: Mapping[int, np.ndarray], token: int, side: str, one_fits: bool) -> None:
+    """`one_fits` says that a single such token is natural at this side of a row."""
     runs = {i: _run(row if side == "starts" else row[::-1], token) for i, row in rows.items()}
-    # If only some rows have one, it may be what gave them all one length.
+    # If only some rows have the token, it may be padding that gave all rows the same length.
     evens_out = len(set(map(len, rows.values()))) == 1 and 0 in runs.values()
     for i, run in runs.items():
         if run > 1 or (run and (evens_out or not one_fits)):
@@ -53,7 +58,7 @@ def _refuse_unclear(rows: Mapping[int, np.ndarray], token: int, side: str, one_f
 def real_spans(
     rows: Mapping[int, np.ndarray], profile: Profile, tokenizer: Tokenizer | None
 ) -> dict[int, slice]:
-    """Each row, by its number, without the pad ids at its padded end. Any further in are tokens."""
+    """Each row's span without the pad ids at its padded end. A pad id further in is a token."""
     pads = _pads(profile, tokenizer)
     for token in pads.named | pads.usual:
         only_usual = token not in pads.named
@@ -73,8 +78,8 @@ def real_spans(
 def real_targets(
     rows: Mapping[int, list[int]], profile: Profile, tokenizer: Tokenizer | None
 ) -> dict[int, list[int]]:
-    """Each without the pad ids that follow its end token. Before one, a model may write them."""
-    pads, ends = _pads(profile, tokenizer), listed(profile.defaults.get("eos_token_id", []))
+    """Drops the pad ids after each target's end token. Before it, a pad id is a model's token."""
+    pads, ends = _pads(profile, tokenizer), _end_ids(profile)
     pad = pads.sure if profile.rule == "hugging_face" else profile.pad_id
     real = {}
     for i, ids in rows.items():

@@ -2,33 +2,11 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any, NamedTuple
-
 import numpy as np
 
 from ..base import _checks
-from ..engine._records import read_records
+from ..engine._requests import ForwardRequest
 from ..formats._checkpoint import Profile
-
-
-class Pass(NamedTuple):
-    inputs: dict[str, np.ndarray]
-    fields: dict[str, Any]
-
-
-def cache_shapes(description: str, batch: int, capacity: int) -> list[tuple[int, ...]]:
-    """For each attention: keys and values, batch, head, position, head size."""
-    return [
-        (2, batch, int(a.get("cache_heads", a["heads"])), capacity, int(a["head_size"]))
-        for kind, a in read_records(description)
-        if kind == "self_attention"
-    ]
-
-
-def cache_floats(description: str) -> int:
-    """For one token of one row."""
-    return sum(map(math.prod, cache_shapes(description, 1, 1)))
 
 
 def _indices(name: str, array: np.ndarray, count: int, owner: str) -> np.ndarray:
@@ -39,7 +17,7 @@ def _indices(name: str, array: np.ndarray, count: int, owner: str) -> np.ndarray
     return np.ascontiguousarray(array, np.int32)
 
 
-def _read_tokens(tokens: Any, profile: Profile) -> np.ndarray:
+def _read_tokens(tokens: object, profile: Profile) -> np.ndarray:
     ids = _checks.array("tokens", tokens)
     if ids.ndim != 2 or not ids.size:
         raise ValueError(
@@ -52,7 +30,9 @@ def _read_tokens(tokens: Any, profile: Profile) -> np.ndarray:
     return _indices("tokens", ids, profile.vocabulary, "the vocabulary")
 
 
-def _read_positions(input_pos: Any, shape: tuple[int, ...], count: int, owner: str) -> np.ndarray:
+def _read_positions(
+    input_pos: object, shape: tuple[int, ...], count: int, owner: str
+) -> np.ndarray:
     positions = _checks.array("input_pos", input_pos)
     if positions.shape not in (shape, shape[1:]):
         raise ValueError(
@@ -62,7 +42,7 @@ def _read_positions(input_pos: Any, shape: tuple[int, ...], count: int, owner: s
     return _indices("input_pos", np.broadcast_to(positions, shape), count, owner)
 
 
-def _read_mask(mask: Any, shape: tuple[int, ...], keys: str) -> np.ndarray:
+def _read_mask(mask: object, shape: tuple[int, ...], keys: str) -> np.ndarray:
     seen = _checks.array("mask", mask)
     if seen.shape != shape:
         raise ValueError(
@@ -74,30 +54,33 @@ def _read_mask(mask: Any, shape: tuple[int, ...], keys: str) -> np.ndarray:
     return seen
 
 
-def _masked(inputs: dict[str, np.ndarray], seen: np.ndarray) -> Pass:
-    # Usually the sign of a mask that is the wrong way round.
+def _additive(seen: np.ndarray) -> np.ndarray:
+    """The core's form of a boolean mask."""
+    # A token that sees nothing usually means that the mask is the wrong way round.
     if (blind := np.argwhere(~seen.any(axis=2))).size:
         raise ValueError(
             f"mask{blind[0].tolist()} lets its token see no token at all; let padding see itself"
         )
     added = np.where(seen[:, None], np.float32(0), np.float32(-np.inf))
-    return Pass({**inputs, "self_mask": np.ascontiguousarray(added)}, {})
+    return np.ascontiguousarray(added)
 
 
-def without_caches(profile: Profile, tokens: Any, mask: Any, input_pos: Any) -> Pass:
-    ids = _read_tokens(tokens, profile)
-    inputs = {"tokens": ids}
+def without_caches(
+    profile: Profile, tokens: object, mask: object, input_pos: object
+) -> ForwardRequest:
+    ids, positions = _read_tokens(tokens, profile), None
     if input_pos is not None:
         limit = profile.max_positions or 2**31
-        inputs["positions"] = _read_positions(input_pos, ids.shape, limit, "the model")
+        positions = _read_positions(input_pos, ids.shape, limit, "the model")
     if mask is None:
-        return Pass(inputs, {"causal": True})
-    return _masked(inputs, _read_mask(mask, (*ids.shape, ids.shape[1]), "length"))
+        return ForwardRequest(tokens=ids, positions=positions, causal=True)
+    seen = _read_mask(mask, (*ids.shape, ids.shape[1]), "length")
+    return ForwardRequest(tokens=ids, positions=positions, self_mask=_additive(seen))
 
 
 def with_caches(
-    profile: Profile, written: np.ndarray, tokens: Any, mask: Any, input_pos: Any
-) -> tuple[Pass, np.ndarray]:
+    profile: Profile, written: np.ndarray, tokens: object, mask: object, input_pos: object
+) -> tuple[ForwardRequest, np.ndarray]:
     """`written`, boolean [batch, capacity], marks the slots in use. Its next value is returned."""
     ids = _read_tokens(tokens, profile)
     batch, capacity = written.shape
@@ -120,15 +103,14 @@ def with_caches(
     after = written.copy()
     np.put_along_axis(after, places, True, axis=1)
 
-    inputs = {"tokens": ids, "places": places}
     if mask is None:
         slots = np.arange(places.max() + 1)
         filled = after[:, : len(slots)]
         if (filled | (slots > ordered[:, -1:])).all():
-            return Pass(inputs, {"causal": True}), after
+            return ForwardRequest(tokens=ids, places=places, causal=True), after
         seen = (slots <= places[:, :, None]) & filled[:, None]
     else:
         end = np.flatnonzero(after.any(axis=0))[-1] + 1
         given = _read_mask(mask, (*ids.shape, capacity), "max_seq_len")
         seen = given[:, :, :end] & after[:, None, :end]
-    return _masked(inputs, seen), after
+    return ForwardRequest(tokens=ids, places=places, self_mask=_additive(seen)), after

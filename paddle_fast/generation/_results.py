@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from ..base._devices import download
 from ..engine import _core
-from ..engine._calls import Decoded
-from ..engine._records import read_records
-from . import _decoding, _options
-from ._endings import finish_reason
-from ._loaded import Loaded
+from ..engine._calls import fusion_score
+from ..engine._requests import ScoreRequest, Sources
+from . import _inputs
+from ._batch import Batch
+from ._decoding import Hypothesis
+from ._scheduler import Finished
 
 
 @dataclass(frozen=True)
@@ -48,51 +49,47 @@ class Generation:
         return [list(map(math.fsum, row)) for row in self.log_probabilities]
 
 
-def trimmed(values: np.ndarray, lengths: np.ndarray) -> list[list[Any]]:
-    """Each line of `values` [..., T], as a list of its own length."""
-    lines = values.reshape(lengths.size, values.shape[-1])
-    return [line[:n].tolist() for line, n in zip(lines, lengths.ravel().tolist(), strict=True)]
-
-
-def require_room_for_attentions(model: Loaded, request: _decoding.Request) -> None:
-    """Before the generation, so for the longest output that it may have."""
-    fields, records = request.search.fields, read_records(model.description)
-    heads = sum(int(record["heads"]) for kind, record in records if kind == "cross_attention")
-    rows, width = request.arrays["source_mask"].shape
-    steps = max(_options.listed(fields["max_new_tokens"])) + width * fields["relative_length"]
-    size = 4 * heads * rows * fields["returned"] * steps * width
+def require_room_for_attentions(batch: Batch) -> None:
+    """Runs before the generation, so it counts the longest output that a row may have."""
+    steps, (rows, width) = int(batch.check().max(initial=0)), batch.sources.mask.shape
+    hypotheses = rows * batch.options.copies * batch.options.search.returned
+    size = 4 * batch.model.facts.cross_heads * hypotheses * steps * width
     what = f"the cross attentions of {steps} new tokens, for output_attentions=True,"
-    _core.check_memory(what, 2 * size)  # A tensor, and the array that is made of it.
+    _core.check_memory(what, 2 * size)  # a tensor, and the array that is made from it
 
 
-def _cross_attentions(model: Loaded, request: _decoding.Request, decoded: Decoded) -> list[Any]:
-    """A pass over the returned ids gives each hypothesis its own, whichever beams it came by."""
-    ids, lengths = download(decoded.ids), download(decoded.lengths)
-    targets = np.where(np.arange(ids.shape[2]) < lengths[..., None], ids, -1)
-    found = download(_decoding.score(model, request.arrays, targets, attentions=True)[1])
-    kept = request.arrays["source_mask"].sum(1)
-    return [found[:, b, k, :, :n, : kept[b]] for (b, k), n in np.ndenumerate(lengths)]
+def _cross_attentions(batch: Batch, finished: Finished) -> dict[int, list[np.ndarray]]:
+    """Scores the finished ids, since the search keeps no attentions of the beams that it tries."""
+    model, rows = batch.model, list(finished)
+    targets = _inputs.padded([each.ids for row in rows for each in finished[row]], -1)
+    source, mask = (array[rows] for array in batch.sources)
+    sources = Sources(source, mask, start_id=model.profile.start_id)
+    targets = targets.reshape(len(rows), len(finished[rows[0]]), targets.shape[1])
+    request = ScoreRequest(sources, targets, attentions=True, threads=model.threads)
+    found = download(fusion_score(model.description, model.weights, request)[1])
+    return {
+        row: [found[:, b, k, :, : len(each.ids), :kept] for k, each in enumerate(finished[row])]
+        for b, (row, kept) in enumerate(zip(rows, mask.sum(1), strict=True))
+    }
 
 
-def collect(
-    model: Loaded, request: _decoding.Request, decoded: Decoded, attentions: bool = False
-) -> Generation:
-    per_input = request.search.copies * request.search.fields["returned"]
-
-    def by_input(flat: list[Any]) -> list[list[Any]]:
-        return [flat[first : first + per_input] for first in range(0, len(flat), per_input)]
-
-    lengths, tokenizer = download(decoded.lengths), model.tokenizer
-    sequences = trimmed(download(decoded.ids), lengths)
-    prompts = _decoding.prompts(model.profile, request.arrays)
-    returned = request.search.fields["returned"]
-    made = [(i // returned, prompts[i // returned], ids) for i, ids in enumerate(sequences)]
-    reasons = [finish_reason(model, request.search, row, len(p), ids) for row, p, ids in made]
+def collect(batch: Batch, parts: Iterable[Finished], attentions: bool = False) -> Generation:
+    """Puts the rows, which may finish in any order, into the caller's order."""
+    found: dict[int, list[Hypothesis]] = {}
+    maps: dict[int, list[np.ndarray]] = {}
+    for finished in parts:
+        found |= finished
+        if attentions and finished:
+            maps |= _cross_attentions(batch, finished)
+    rows, texts = [found[row] for row in range(len(batch))], None
+    if tokenizer := batch.model.tokenizer:
+        pairs = zip(rows, batch.sources.prompts(batch.model.profile), strict=True)
+        texts = [[tokenizer.decode(each.ids, prompt) for each in row] for row, prompt in pairs]
     return Generation(
-        by_input(sequences),
-        by_input(download(decoded.scores).ravel().tolist()),
-        by_input([tokenizer.decode(ids, prompt) for _, prompt, ids in made]) if tokenizer else None,
-        by_input(trimmed(download(decoded.log_probabilities), lengths)),
-        by_input(_cross_attentions(model, request, decoded)) if attentions else None,
-        by_input(reasons),
+        sequences=[[each.ids for each in row] for row in rows],
+        scores=[[each.score for each in row] for row in rows],
+        texts=texts,
+        log_probabilities=[[each.log_probabilities for each in row] for row in rows],
+        cross_attentions=[maps[row] for row in range(len(batch))] if attentions else None,
+        finish_reasons=[[str(each.finish_reason) for each in row] for row in rows],
     )

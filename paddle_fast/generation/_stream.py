@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
-from ..base._devices import download
-from ..engine._calls import Decoded
 from ..text._tokenizer import Detokenizer
-from . import _decoding
-from ._endings import finish_reason
-from ._loaded import Loaded
+from ._batch import Batch
+from ._decoding import Outputs
 
-# About two frames of a screen. Resuming costs up to half a millisecond, which a small model's
-# steps would feel if each were a slice.
+# A stream returns to Python this often, which is about two frames of a screen. Resuming costs up to
+# half a millisecond, so a slice for each step would slow a small model down.
 SLICE_MS = 30
 
 
@@ -36,22 +33,19 @@ class Token:
     """With the last token: "end", "stop" or "length"."""
 
 
-def tokens(
-    model: Loaded, request: _decoding.Request, slices: Iterable[Decoded]
-) -> Generator[Token, None, None]:
-    """Step by step and, within a step, row by row, wherever the slices fall."""
-    prompts, tokenizer = _decoding.prompts(model.profile, request.arrays), model.tokenizer
+def tokens(batch: Batch, slices: Iterable[Outputs]) -> Generator[Token, None, None]:
+    """Yields step by step and, within a step, row by row, wherever the slices end."""
+    prompts, tokenizer = batch.sources.prompts(batch.model.profile), batch.model.tokenizer
     detokenizers = [Detokenizer(tokenizer, prompt) for prompt in prompts] if tokenizer else None
-    first = 0
-    for decoded in slices:
-        ids, values = download(decoded.ids)[:, 0], download(decoded.log_probabilities)[:, 0]
-        lengths, running = download(decoded.lengths)[:, 0].tolist(), download(decoded.running)
-        for step in range(first, steps := max(lengths, default=0)):
-            for row in (row for row in range(len(prompts)) if step < lengths[row]):
-                token, last = int(ids[row, step]), step + 1 == lengths[row] and not running[row]
-                text, reason = detokenizers[row].add(token, last) if detokenizers else None, None
-                if last:
-                    made = ids[row, : step + 1].tolist()
-                    reason = finish_reason(model, request.search, row, len(prompts[row]), made)
-                yield Token(row, token, text, float(values[row, step]), last, reason)
-        first = steps
+    shown = 0  # steps that earlier slices have yielded
+    for outputs in slices:
+        news = [outputs.hypotheses(row, start=shown)[0] for row in range(len(batch))]
+        for step in range(steps := max((len(new.ids) for new in news), default=0)):
+            for row, new in enumerate(news):
+                if step >= len(new.ids):
+                    continue
+                reason = new.finish_reason if step + 1 == len(new.ids) else None
+                token, last = new.ids[step], reason is not None
+                text = detokenizers[row].add(token, last) if detokenizers else None
+                yield Token(row, token, text, new.log_probabilities[step], last, reason)
+        shown += steps

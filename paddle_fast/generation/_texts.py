@@ -20,13 +20,13 @@ def require_tokenizer(tokenizer: Tokenizer | None, consequence: str) -> Tokenize
     return tokenizer
 
 
-def is_literal(split_special_tokens: Any, usual: bool) -> bool:
+def is_literal(split_special_tokens: object, usual: bool) -> bool:
     if split_special_tokens is None:
         return usual
     return _checks.flag("split_special_tokens", split_special_tokens)
 
 
-def read_messages(name: str, messages: Any) -> list[dict[str, Any]]:
+def read_messages(name: str, messages: object) -> list[dict[str, Any]]:
     rows = _checks.sequence(name, messages)
     for i, message in enumerate(rows):
         keys = message.keys() if isinstance(message, Mapping) else ()
@@ -43,11 +43,11 @@ def _as_templates_expect(message: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def is_chat(row: Any) -> bool:
+def is_chat(row: object) -> bool:
     return isinstance(row, list | tuple) and bool(row) and isinstance(row[0], Mapping)
 
 
-def read_chat(name: str, row: Any, tokenizer: Tokenizer | None, split: Any) -> list[int]:
+def read_chat(name: str, row: object, tokenizer: Tokenizer | None, split: object) -> list[int]:
     reader = require_tokenizer(tokenizer, "inputs must be ids, not messages")
     if not (isinstance(reader, JsonTokenizer) and reader.chat):
         raise ValueError("this model's folder has no chat template, so it cannot read messages")
@@ -59,19 +59,19 @@ def read_chat(name: str, row: Any, tokenizer: Tokenizer | None, split: Any) -> l
     return reader.encode_parts(reader.controls.split_rendered(reader.chat.render, messages))
 
 
-def read_text(name: str, row: Any, tokenizer: Tokenizer | None, split: Any) -> list[int]:
+def read_text(name: str, row: object, tokenizer: Tokenizer | None, split: object) -> list[int]:
     """The ids of a string or of a list of messages."""
     if is_chat(row):
         return read_chat(name, row, tokenizer, split)
     reader = require_tokenizer(tokenizer, "inputs must be ids, not text")
-    text = _checks.text(name, _core.check_text("SOURCE", name, row))
+    text = _checks.text(name, _core.check_text("SOURCE", name, str(row)))
     return reader.encode(text, is_literal(split, reader.split_special_tokens))
 
 
 def read_target(
-    name: str, text: str, prompt: list[int] | None, tokenizer: Tokenizer | None, split: Any
+    name: str, text: str, prompt: list[int] | None, tokenizer: Tokenizer | None, split: object
 ) -> list[int]:
-    """It goes on from the `prompt`, or without one is a whole output."""
+    """The ids of a target, which continues the `prompt` or, without one, is a whole output."""
     reader = require_tokenizer(tokenizer, "targets must be ids, not text")
     _checks.text(name, _core.check_text("OUTPUT", name, text))
     literal = is_literal(split, reader.split_special_tokens)

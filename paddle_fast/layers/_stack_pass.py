@@ -9,7 +9,8 @@ import paddle
 from paddle import Tensor, nn
 
 from ..base._tensors import may_equal, moved, require_tensor, shape_of, zeros
-from ..engine._calls import Plane, fusion_forward
+from ..engine._calls import fusion_forward
+from ..engine._requests import ForwardRequest, Plane
 
 # Paddle's stubs make these named tuples generic, which `isinstance` would not accept.
 Cache: type = nn.MultiHeadAttention.Cache
@@ -176,8 +177,12 @@ def run_pass(
 ) -> tuple[Tensor, list[Tensor]]:
     """Returns the output and the filled `caches`, which eager mode writes in place."""
     weight = model[1][0]
-    masks = {"self_mask": inputs.self_mask, "memory_mask": inputs.memory_mask}
-    named = {"hidden": inputs.hidden, **masks, "memory": inputs.memory}
+    request = ForwardRequest(
+        inputs.hidden,
+        self_mask=inputs.self_mask,
+        memory_mask=inputs.memory_mask,
+        memory=inputs.memory,
+    )
     if inputs.memory is not None:
         # The op reads a memory only through caches, so a call without any gets temporary ones.
         batch, length, width = shape_of(inputs.hidden)
@@ -188,7 +193,7 @@ def run_pass(
             for i in range(0, 2 * layers, 2)
             for which in (0, 1)
         ]
-        return fusion_forward(*model, named, {}, scratch, planes)[0], []
+        return fusion_forward(*model, request, scratch, planes)[0], []
     static = [_without_copy(cache) for cache in moved(inputs.static, weight)]
     layouts = ["bhtd"] * len(caches) + [layout for _, layout in static]
     # Each layer has a pair of planes for its self-attention, then one for its memory, if any.
@@ -200,4 +205,4 @@ def run_pass(
     ]
     step = inputs.past[0].shape[2] if caches and paddle.in_dynamic_mode() else None
     read = [cache for cache, _ in static]
-    return fusion_forward(*model, named, {"step": step}, caches, planes, read)
+    return fusion_forward(*model, request._replace(step=step), caches, planes, read)

@@ -165,7 +165,7 @@ KILLED = """
 import os, pathlib, signal
 from paddle_fast.cli._main import main
 from paddle_fast.cli import _journal
-from paddle_fast.generation import _refill
+from paddle_fast.generation import _scheduler
 
 def add(journal, entries, add=_journal.Journal.add):
     add(journal, entries)
@@ -173,7 +173,7 @@ def add(journal, entries, add=_journal.Journal.add):
         pathlib.Path("killed").touch()
         os.kill(os.getpid(), signal.SIGKILL)
 
-_journal.Journal.add, _refill._BATCH_ROWS = add, 24
+_journal.Journal.add, _scheduler._TRANSLATE_BEAMS = add, 24
 main()
 """
 

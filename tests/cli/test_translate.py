@@ -6,7 +6,7 @@ import pytest
 import paddle_fast as pf
 from paddle_fast.cli import _flags
 from paddle_fast.cli._main import _parser, main
-from paddle_fast.generation import _decoding, _options, _refill
+from paddle_fast.generation import _decoding, _options, _scheduler
 from tests.support import tiny
 from tests.support.tiny import LINES, TRANSLATIONS
 
@@ -63,18 +63,18 @@ def test_standard_output_by_name_is_not_replaced(tiny_folder, tmp_path):
 
 
 def test_flags_and_several_batches(translate, monkeypatch):
-    monkeypatch.setattr(_refill, "_BATCH_ROWS", 5)
+    monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", 5)
     found = translate("\n".join(LINES).encode(), "--beam-size", "1", "--threads", "1")
     assert found == [tiny.text(ids) for ids in tiny.CASES["greedy"]["ids"]]
 
 
 @pytest.mark.parametrize("slice_ms", [0, 250])
-@pytest.mark.parametrize(("rows", "tokens"), [(4, 4096), (12, 4096), (20, 30), (1, 1)])
-def test_refilled_seats_give_each_line_its_own_answer(
+@pytest.mark.parametrize(("rows", "tokens"), [(4, 1024), (12, 1024), (20, 2), (1, 1)])
+def test_lines_that_take_turns_get_their_own_answers(
     translate, monkeypatch, rows, tokens, slice_ms
 ):
-    monkeypatch.setattr(_refill, "_BATCH_ROWS", rows)
-    monkeypatch.setattr(_refill, "_BATCH_TOKENS", tokens)
+    monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", rows)
+    monkeypatch.setattr(_scheduler, "_TOKENS_PER_BEAM", tokens)
     monkeypatch.setattr(_decoding, "SLICE_MS", slice_ms)
     expected = [
         tiny.text(h) for row in tiny.CASES["beam"]["v1_beam4"]["hypotheses"] for h in row[:2]
@@ -83,9 +83,9 @@ def test_refilled_seats_give_each_line_its_own_answer(
     assert found == ["", "", *expected, *expected]
 
 
-def test_seats_are_refilled_under_a_relative_limit(translate, tiny_folder, monkeypatch):
+def test_lines_take_turns_under_a_relative_limit(translate, tiny_folder, monkeypatch):
     tiny.write_folder(tiny_folder, use_rel_len=True, max_out_len=2)
-    monkeypatch.setattr(_refill, "_BATCH_ROWS", 8)
+    monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", 8)
     expected = pf.load(tiny_folder).generate(LINES).texts
     assert translate("\n".join(LINES).encode()) == [text for (text,) in expected]
 
@@ -93,11 +93,11 @@ def test_seats_are_refilled_under_a_relative_limit(translate, tiny_folder, monke
 def test_finished_rows_are_replaced_while_others_run(translate, monkeypatch):
     calls, advance = [], _decoding.Run.advance
 
-    def spy(run, slice_ms, **fields):
-        calls.append(fields["restart"] or [])
-        return advance(run, slice_ms, **fields)
+    def spy(run, until):
+        calls.append(until.restart or [])
+        return advance(run, until)
 
-    monkeypatch.setattr(_refill, "_BATCH_ROWS", 16)
+    monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", 16)
     monkeypatch.setattr(_decoding.Run, "advance", spy)
     assert translate("\n".join(LINES).encode()) == TRANSLATIONS
     assert sum(map(len, calls)) == len(LINES) - 4
@@ -105,7 +105,7 @@ def test_finished_rows_are_replaced_while_others_run(translate, monkeypatch):
 
 
 def test_a_line_samples_with_the_seed_plus_its_number(translate, tiny_folder, monkeypatch):
-    monkeypatch.setattr(_refill, "_BATCH_ROWS", 6)
+    monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", 6)
     flags = ["--do-sample", "--temperature", "3", "--seed", "7", "--n-best", "2"]
     found = translate("\n".join(LINES).encode(), *flags, "--prefix-ids", "9,10")
     options = {"do_sample": True, "temperature": 3, "num_return_sequences": 2}

@@ -163,7 +163,7 @@ def cases(seed, loss=0.0):
         case("generate", both, source, resumes=True, **search, rule="v1", beams=2, slice_ms=0),
         case(
             *("generate", both, source),
-            **{**search, "resumes": True, "rule": "v1", "seats": 7, "pause_at_running": 2}
+            **{**search, "resumes": True, "rule": "v1", "source_capacity": 7, "pause_at_running": 2}
             | {"max_new_tokens": [6, 1, 6]},
         ),
         case("score", both, {**source, **target}, start_id=0, attentions=True),

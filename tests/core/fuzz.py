@@ -130,7 +130,7 @@ def fuzz(core, seed, calls, note):
         outputs = call(core, case)
         if case.resumes:
             case.request += f" state={len(case.inputs)}"
-            case.request += " restart=1" if "seats" in case.request else ""
+            case.request += " restart=1" if "source_capacity" in case.request else ""
             case.inputs.append(outputs[4])
             call(core, case)
     with Path(note).open("w") as file:

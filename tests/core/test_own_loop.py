@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from paddle_fast.engine._facts import read_facts
 from paddle_fast.engine._records import number_inputs, record
 from paddle_fast.families._registry import read_checkpoint
 from paddle_fast.generation import _passes
@@ -21,7 +22,7 @@ class Loop:
         self.model = models.packed(core, checkpoint.records, checkpoint.tensors, precision)
 
     def setup_caches(self, batch, max_seq_len):
-        shapes = _passes.cache_shapes(self.model[0], batch, max_seq_len)
+        shapes = read_facts(self.model[0]).cache_shapes(batch, max_seq_len)
         self.caches = [self.core.put(np.zeros(shape, np.float32)) for shape in shapes]
         self.written = np.zeros((batch, max_seq_len), bool)
 
@@ -34,8 +35,8 @@ class Loop:
             request, self.written = _passes.with_caches(self.profile, self.written, *given)
         else:
             request = _passes.without_caches(self.profile, *given)
-        names, arrays = number_inputs(request.inputs)
-        lines = [record("forward", {**names, **request.fields})] + [
+        names, arrays = number_inputs(request._replace(causal=None)._asdict())
+        lines = [record("forward", {**names, "causal": request.causal})] + [
             f"cache keys={n} keys.layout=bhtd values={n} values.layout=bhtd values.plane=1"
             for n in range(len(arrays), len(arrays) + len(self.caches))
         ]

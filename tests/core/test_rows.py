@@ -107,18 +107,18 @@ def test_score_and_cross_attentions(core):
 def test_finished_rows_are_refilled(core):
     model = models.translator(core, STATE, 4)
     fields = {"rule": "v1", "beams": 4, "max_new_tokens": 24, "pad_id": 0, **models.IDS}
-    fields |= {"seats": 12, "pause_at_running": 1}
-    seated, waiting, found, inputs, restart = [0, 1], [2, 3], {}, {}, None
+    fields |= {"source_capacity": 12, "pause_at_running": 1}
+    live, waiting, found, inputs, restart = [0, 1], [2, 3], {}, {}, None
     while len(found) < 4:
-        inputs["source"] = tiny.SOURCES[seated]
+        inputs["source"] = tiny.SOURCES[live]
         outputs = core.generate(model, inputs, {**fields, "restart": restart})
         inputs.setdefault("state", outputs[4])
         restart = []
-        for seat in np.flatnonzero(outputs[3].read() == 0):
-            found[seated[seat]] = models.hypotheses(outputs)[0][seat]
+        for place in np.flatnonzero(outputs[3].read() == 0):
+            found[live[place]] = models.hypotheses(outputs)[0][place]
             if waiting:
-                seated[seat] = waiting.pop()
-                restart.append(seat)
+                live[place] = waiting.pop()
+                restart.append(place)
     assert [found[row] for row in range(4)] == tiny.CASES["beam"]["v1_beam4"]["hypotheses"][:4]
 
 

@@ -12,7 +12,7 @@ import paddle_fast as pf
 from custom_ops import build
 from paddle_fast.base._tensors import dtype_name
 from paddle_fast.cli._main import main
-from paddle_fast.generation import _refill, _stream
+from paddle_fast.generation import _scheduler, _stream
 from tests.device.sentences import BEAM, GREEDY, ROWS, SOURCES, best
 from tests.support import tiny
 from tests.support.devices import device_of, on
@@ -63,7 +63,7 @@ def test_the_command(tiny_folder, second):
 
 
 def test_a_waiting_line_takes_the_place_of_one_that_has_ended(tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(_refill, "_BATCH_ROWS", 2)
+    monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", 2)
     (tmp_path / "in").write_text("\n".join(map(tiny.text, ROWS)), encoding="utf-8")
     files = ["--input", str(tmp_path / "in"), "--output", str(tmp_path / "out")]
     main(["translate", str(tiny_folder), *files, "--beam-size", "1"])

@@ -186,7 +186,7 @@ def leave_progress(disk, monkeypatch, *flags):
                 raise KeyboardInterrupt
 
     monkeypatch.setattr(host_job._job, "translate", interrupted)
-    monkeypatch.setattr(host_job._refill, "_BATCH_ROWS", 8)
+    monkeypatch.setattr(host_job._scheduler, "_TRANSLATE_BEAMS", 8)
     with pytest.raises(SystemExit):
         translate_alone(disk, *flags)
     assert len(Journal(disk / "results/out", 0).read()) > 1

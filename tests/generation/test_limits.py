@@ -9,7 +9,7 @@ import pytest
 
 import paddle_fast as pf
 from paddle_fast.cli._main import main
-from paddle_fast.generation import _decoding
+from paddle_fast.generation import _scheduler
 from tests.support import text_folders as t
 from tests.support import tiny
 from tests.support.encoder_decoders import save_t5
@@ -46,11 +46,11 @@ def test_row_of_100_000_tokens_among_short_ones(t5, name):
 def test_memory_of_one_call(tiny_folder, monkeypatch):
     model = pf.load(tiny_folder)
     monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "2")
-    # 2 layers x (keys, values) x 80 floats with padding, 16 rows x 32 beams x 60 steps: 39.3 MB.
-    with pytest.raises(MemoryError, match=r"least 4\d MB; the limit is 2, .*_MAX_MEGABYTES raises"):
+    # 2 layers x (keys, values) x 80 floats with padding, 32 beams x 60 steps: 2.5 MB for a row.
+    with pytest.raises(MemoryError, match=r"least 3 MB; the limit is 2, .*_MAX_MEGABYTES raises"):
         model.generate([[7, 1]] * 16, num_beams=32, max_new_tokens=60)
     assert model.generate(tiny.ROWS[1]).sequences == [[[6, 1]]]
-    monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "50")
+    monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "10")  # The 16 rows fit only a few at a time.
     assert model.generate([[7, 1]] * 16, num_beams=32, max_new_tokens=60).texts == [["w6"]] * 16
 
 
@@ -137,9 +137,12 @@ def test_caches_of_a_conversation_and_of_the_own_loop(chat_folder, monkeypatch):
 
 def test_long_default_length_under_a_small_limit(chat_folder, monkeypatch, capfd):
     t.write(chat_folder, generation_config={"max_length": 131072, "eos_token_id": 2})
-    monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "20")
+    model = pf.load(chat_folder)
+    monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "1")
     with pytest.raises(MemoryError, match=r"generation_config\.json, and max_new_tokens overrides"):
-        pf.load(chat_folder).generate(["a"] * 40)
+        model.generate(["a"] * 40)
+    monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "20")
+    assert model.generate(["a"] * 40, prefix_ids=[3 + ord("x"), 2]).texts == [["x"]] * 40
     (chat_folder / "in").write_text("a\n" * 40)
     prefix = f"{3 + ord('x')},2"
     main(
@@ -150,7 +153,7 @@ def test_long_default_length_under_a_small_limit(chat_folder, monkeypatch, capfd
 
 def test_attentions_are_refused_before_the_generation(t5, monkeypatch):
     monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "20")
-    monkeypatch.setattr(_decoding, "Run", None)
+    monkeypatch.setattr(_scheduler, "Run", None)
     with pytest.raises(MemoryError, match="of 900 new tokens, for output_attentions=True"):
         t5.generate([[5] * 900], max_new_tokens=900, output_attentions=True)
 

@@ -15,7 +15,7 @@ import transformers
 
 import paddle_fast as pf
 from paddle_fast.cli._main import main
-from paddle_fast.generation import _decoding, _refill, _stream
+from paddle_fast.generation import _decoding, _scheduler, _stream
 from tests.support import decoders, tiny
 from tests.support.hugging_face import assert_same_generation
 
@@ -93,12 +93,12 @@ def smol():
 
 @pytest.fixture
 def requests(monkeypatch):
-    """The fields of each call to the core. A stream makes one for each step."""
+    """The request of each call to the core. A stream makes one for each step."""
     calls, call = [], _decoding.fusion_decoding
 
-    def spy(description, weights, inputs, fields, *caches):
-        calls.append(fields)
-        return call(description, weights, inputs, fields, *caches)
+    def spy(description, weights, request, *caches):
+        calls.append(request)
+        return call(description, weights, request, *caches)
 
     monkeypatch.setattr(_decoding, "fusion_decoding", spy)
     monkeypatch.setattr(_stream, "SLICE_MS", 0)
@@ -287,7 +287,7 @@ def test_a_conversation_computes_only_what_is_new(smol, requests):
     first = chat.generate("What is the capital of France?")
     held = len(chat_ids(tokenizer, chat.messages[:1])) + first.lengths[0][0] - 1
     text = "".join(token.text for token in chat.stream("And of Italy?", max_new_tokens=8))
-    assert [fields["cached"] for fields in (requests[0], requests[-1])] == [0, held]
+    assert [request.cached for request in (requests[0], requests[-1])] == [0, held]
     assert [message["content"] for message in chat.messages[1::2]] == [first.texts[0][0], text]
     assert smol.generate(chat.messages[:3], max_new_tokens=8).texts == [[text]]
 
@@ -298,7 +298,7 @@ def test_a_conversation_equals_generate_whatever_befalls_it(model, requests):
     def turn(text, tokens=6):
         expected = model.generate([*chat.messages, user(text)], max_new_tokens=tokens)
         assert chat.generate(text, max_new_tokens=tokens) == expected
-        return requests[-1]["cached"]
+        return requests[-1].cached
 
     assert turn("One") == 0
     assert turn("Two", 60) > 20  # The cache has to grow.
@@ -356,7 +356,7 @@ def test_command(model, folder, capsysbinary, monkeypatch):
 
 
 def test_translate_takes_each_line_as_a_prompt(model, folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(_refill, "_BATCH_ROWS", 2)
+    monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", 2)
     lines = ["a", "a longer one", "größe", "b", "last"]
     (tmp_path / "in").write_text("\n".join(lines), "utf-8")
     files = ["--input", str(tmp_path / "in"), "--output", str(tmp_path / "out")]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from paddle_fast.cli import _job
 from paddle_fast.cli._main import main
-from paddle_fast.generation import _refill
+from paddle_fast.generation import _scheduler
 
 
 def watched(*arguments, translate=_job.translate):
@@ -23,5 +23,5 @@ def watched(*arguments, translate=_job.translate):
 
 
 if __name__ == "__main__":
-    _job.translate, _refill._BATCH_ROWS = watched, 8
+    _job.translate, _scheduler._TRANSLATE_BEAMS = watched, 8
     main()

@@ -54,10 +54,10 @@ uint64_t signature_of(const Job& job, const GenerationRequest& r) {
   const auto add = [&](int64_t value) { hash = random_word(hash, value); };
   const SearchOptions& o = r.options;
   for (int size : {r.sources.sentences(), o.beams, o.candidates, static_cast<int>(o.rule),
-                   o.max_new_tokens, o.max_length, r.sources.seats}) {
+                   o.max_new_tokens, o.max_length, r.sources.capacity}) {
     add(size);
   }
-  for (int b = 0; b < r.sources.sentences() && r.sources.seats == 0; ++b) {
+  for (int b = 0; b < r.sources.sentences() && r.sources.capacity == 0; ++b) {
     for (int size : {r.sources.width, r.sources.length[b], r.cached[b]}) add(size);
   }
   return hash;
@@ -129,7 +129,7 @@ void decode(const Job& job, const GenerationRequest& r, const std::vector<Stack>
   const int32_t* ancestry = s.options.beams > 1 ? s.ancestry : nullptr;
   pass.self = {s.rows.beam, s.rows.visible, s.options.max_length, ancestry, {}};
   pass.self.alone = drafts == 0;
-  const int longest_source = std::max(r.sources.width, r.sources.seats);
+  const int longest_source = std::max(r.sources.width, r.sources.capacity);
   pass.memory = {s.rows.memory_start, s.rows.memory_length, longest_source, nullptr, {}};
   pass.caches = state.caches;
 
@@ -165,6 +165,7 @@ void generate(const Job& job) {
   Backend& backend = job.backend;
   const std::vector<Stack> stacks = read_model(job.call, backend);
   const GenerationRequest r = read_generation_request(job, stacks);
+  if (r.check_only) return write_limits(backend, r);
   const Deadline deadline = end_of_slice(stacks.back().split, r.slice_ms);
 
   Arena measure;

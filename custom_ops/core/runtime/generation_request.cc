@@ -37,6 +37,8 @@ class Reader {
     if (o_.sample) read_sampling();
     read_caches();
     read_slicing();
+    r_.finish_reasons = request_.flag("finish_reasons");
+    r_.check_only = request_.flag("check_only");
     job_.require_all_read();
     return std::move(r_);
   }
@@ -104,8 +106,10 @@ class Reader {
     set_real(&SentenceOptions::diversity_rate, "diversity_rate");
   }
 
+  // Every length limit is decided here, for eager calls and for stored graphs alike.
   void read_lengths() {
     const bool relative = request_.flag("relative_length");
+    const bool whole_limit = request_.flag("whole_limit");
     const int table = decoder_.embedding->max_positions;
     const int context = request_.integer("max_positions", 2, kMaxSize, kMaxSize);
     const std::vector<int32_t> given = request_.integers("max_new_tokens", !relative, kMaxSize);
@@ -125,8 +129,12 @@ class Reader {
       const int prompt = r_.sources.prompt(b).size;
       // PaddleNLP's default sizes put any relative limit past the table, which few outputs reach.
       if (relative) limit = std::min(limit + std::max(r_.sources.width, 1), table);
+      require(!whole_limit || limit <= context - prompt, "prompt row ", b, " has ", prompt,
+              " tokens, and max_new_tokens is ", limit, "; the model has positions for ", context);
       require(prompt < context, "prompt row ", b, " has ", prompt,
-              " tokens, which leaves no room for a new one in the model's ", context, " positions");
+              " tokens, which leaves no room for a new one; the model's positions or its "
+              "max_length allow ",
+              context);
       limit = std::min(limit, context - prompt);
       require(prompt - 1 + limit <= table, "row ", b, " has ", prompt, " token(s) and may get ",
               limit, " more; the model has positions for ", table);
@@ -199,7 +207,7 @@ class Reader {
     }
   }
 
-  // A scalar seed gives every row another stream; with a seed per row, a row ignores its batch.
+  // A row takes the first random stream of its own seed, or a numbered stream of the shared seed.
   void read_sampling() {
     require(o_.rule == BeamRule::kV1 && o_.beams == 1, "sampling takes one beam, not ", o_.beams);
     set_factor(&SentenceOptions::top_p, "top_p", true);
@@ -208,8 +216,13 @@ class Reader {
     const bool per_row = request_.flag("seed_per_row");
     require_shape("the seeds", tensor, {per_row ? batch_ : 1});
     const std::vector<int64_t> seeds = job_.backend.download_integers("the seeds", tensor);
+    const std::vector<int32_t> streams = request_.integers("seed_streams", 0, kMaxSize);
+    require(streams.empty() || (!per_row && std::ssize(streams) == batch_), "seed_streams has ",
+            streams.size(), " values; it needs one seed, and a value for each of the ", batch_,
+            " rows");
     for (int b = 0; b < batch_; ++b) {
-      r_.seeds.push_back(per_row ? random_word(seeds[b], 0) : random_word(seeds[0], b));
+      const int stream = per_row ? 0 : streams.empty() ? b : streams[b];
+      r_.seeds.push_back(random_word(seeds[per_row ? b : 0], stream));
     }
   }
 
@@ -235,12 +248,12 @@ class Reader {
     r_.slice_ms = request_.integer("slice_ms", 0, kMaxSize, -1);
     r_.pause_at_running = request_.integer("pause_at_running", 0, kMaxSize, 0);
     r_.state = request_.optional_tensor("state", job_.inputs);
-    if (r_.sources.kind != Sources::Kind::kToEncode || !request_.has("seats")) return;
-    const int seats = r_.sources.seats = request_.size("seats");
-    checked_size("batch x seats", {batch_, seats});
+    if (r_.sources.kind != Sources::Kind::kToEncode || !request_.has("source_capacity")) return;
+    const int capacity = r_.sources.capacity = request_.size("source_capacity");
+    checked_size("batch x source_capacity", {batch_, capacity});
     for (int b = 0; b < batch_; ++b) {
-      require(r_.sources.length[b] <= seats, "source row ", b, " has ", r_.sources.length[b],
-              " tokens, but seats is ", seats);
+      require(r_.sources.length[b] <= capacity, "source row ", b, " has ", r_.sources.length[b],
+              " tokens, but source_capacity is ", capacity);
     }
     if (!r_.state) return;
     r_.restart = request_.integers("restart", 0, batch_ - 1);

@@ -14,17 +14,19 @@ struct GenerationRequest {
   std::vector<int32_t> words;  // What every Words of the options points into, and the prefixes.
   std::vector<uint64_t> seeds;
   TokenTexts token_texts;
-  int returned;  // Hypotheses per sentence in the result.
+  int returned;         // Hypotheses per sentence in the result.
+  bool finish_reasons;  // The result says why each hypothesis ended.
+  bool check_only;      // The call returns the length limits and does no work.
 
-  Caches caches;                // The caller's, or none.
-  std::vector<int32_t> cached;  // Per sentence: the prompt's tokens that they hold already.
+  Caches caches;                // The caller's caches, or none.
+  std::vector<int32_t> cached;  // Per sentence: the prompt's tokens that the caches hold already.
 
   int slice_ms;                  // Pause after about this long; -1 for never.
   int pause_at_running;          // Pause once no more than this many sentences run.
-  const Tensor* state;           // Of a paused generation, or null.
-  std::vector<int32_t> restart;  // Its sentences that start anew.
+  const Tensor* state;           // The state of a paused generation, or null.
+  std::vector<int32_t> restart;  // That generation's sentences that start anew.
 
-  bool may_pause() const { return slice_ms >= 0 || pause_at_running > 0 || sources.seats > 0; }
+  bool may_pause() const { return slice_ms >= 0 || pause_at_running > 0 || sources.capacity > 0; }
 };
 
 GenerationRequest read_generation_request(const Job& job, const std::vector<Stack>& stacks);

@@ -33,7 +33,32 @@ Search lay_out_carried(const GenerationRequest& r, Arena& arena) {
   return s;
 }
 
+// Why a hypothesis of the finished sentence b ended. `ids` are its new tokens.
+pf_finish_reason finish_reason(const GenerationRequest& r, int b, const Hypothesis& hypothesis,
+                               const int32_t* ids) {
+  if (!hypothesis.ended) return PF_FINISH_LENGTH;
+  const int last = ids[hypothesis.length - 1];
+  // The model had no choice in an end token that the limit forced.
+  if (last == r.options.last_id && hypothesis.length == r.sentences[b].max_new_tokens) {
+    return PF_FINISH_LENGTH;
+  }
+  for (int at = r.options.end_ids.first; at < r.options.end_ids.last; at += 2) {
+    if (r.words[at + 1] == last) return PF_FINISH_END;
+  }
+  return PF_FINISH_STOP;
+}
+
 }  // namespace
+
+void write_limits(Backend& backend, const GenerationRequest& r) {
+  std::vector<int32_t> limits;
+  for (const SentenceOptions& own : r.sentences) limits.push_back(own.max_new_tokens);
+  backend.write_output(PF_LENGTHS, tensor_like(PF_INT32, {r.sources.sentences()}), limits);
+  // Paddle wants every output of an op, so the others get one unset element.
+  for (int output : {PF_IDS, PF_SCORES, PF_RUNNING, PF_STATE, PF_LOG_PROBABILITIES}) {
+    backend.allocate(output, tensor_like(PF_INT32, {1}));
+  }
+}
 
 Search lay_out_search(const GenerationRequest& r, Arena& arena) {
   Search s = lay_out_carried(r, arena);
@@ -121,6 +146,7 @@ void HostSearch::write_outputs() const {
   const int64_t longest = lengths.empty() ? 0 : *std::max_element(lengths.begin(), lengths.end());
   std::vector<int32_t> ids(lengths.size() * longest, s.options.fill_id);
   std::vector<float> log_probabilities(ids.size());
+  std::vector<int32_t> reasons(lengths.size(), PF_UNFINISHED);
   for (size_t i = 0; i < lengths.size(); ++i) {
     const auto [beam, finished] = chosen[i];
     const int prompt = s.sentence[beam / beams].prompt_length;
@@ -130,6 +156,10 @@ void HostSearch::write_outputs() const {
       ids[i * longest + t] = entry.token;
       log_probabilities[i * longest + t] = entry.log_probability;
     }
+    if (const int b = beam / beams; !running[b]) {
+      const Hypothesis& hypothesis = (finished ? s.finished : s.live)[beam];
+      reasons[i] = finish_reason(request_, b, hypothesis, ids.data() + i * longest);
+    }
   }
   const auto write = [&](int output, int dtype, Shape shape, const auto& values) {
     backend_.write_output(output, tensor_like(dtype, shape), values);
@@ -137,7 +167,11 @@ void HostSearch::write_outputs() const {
   write(PF_IDS, PF_INT32, {s.sentences, returned, longest}, ids);
   write(PF_LENGTHS, PF_INT32, {s.sentences, returned}, lengths);
   write(PF_SCORES, PF_FLOAT32, {s.sentences, returned}, scores);
-  write(PF_RUNNING, PF_INT32, {s.sentences}, running);
+  if (request_.finish_reasons) {
+    write(PF_RUNNING, PF_INT32, {s.sentences, returned}, reasons);
+  } else {
+    write(PF_RUNNING, PF_INT32, {s.sentences}, running);
+  }
   write(PF_LOG_PROBABILITIES, PF_FLOAT32, {s.sentences, returned, longest}, log_probabilities);
 }
 

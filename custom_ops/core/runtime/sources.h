@@ -16,7 +16,7 @@ struct Sources {
   std::vector<int32_t> tokens, first_token;
   const Tensor* floats = nullptr;  // [B, width, *]: embeddings, or the encoder's output
   int32_t start_id = 0;            // Not for kPrompts.
-  int seats = 0;  // Above 0, each sentence has this many rows of the cross-attention caches.
+  int capacity = 0;  // Above 0, the cross-attention caches have so many slots for every sentence.
 
   struct Tokens {
     const int32_t* data;
@@ -31,7 +31,7 @@ struct Sources {
 
   // Where sentence b's keys start in the cross-attention caches; for b = B, their size.
   int memory_start(int b) const {
-    return kind == Kind::kPrompts ? 0 : seats > 0 ? b * seats : first_token[b];
+    return kind == Kind::kPrompts ? 0 : capacity > 0 ? b * capacity : first_token[b];
   }
   int memory_length(int b) const { return kind == Kind::kPrompts ? 0 : length[b]; }
 };

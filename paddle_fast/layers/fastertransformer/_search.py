@@ -1,12 +1,12 @@
-"""FasterTransformer's search arguments, the request that they become, and its list of outputs."""
+"""FasterTransformer's search arguments, the `SearchOptions` that they become, and its outputs."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import paddle
@@ -14,24 +14,25 @@ import paddle
 from ...base import _checks
 from ...base._tensors import constant, is_tensor, without_gradient
 from ...engine._calls import Tensor, fusion_decoding, fusion_score
+from ...engine._requests import (
+    GenerateRequest,
+    PerRow,
+    ScoreRequest,
+    SearchOptions,
+    Seeds,
+    Sources,
+    Words,
+)
 from ...formats._checkpoint import Profile
-from ...generation import _inputs, _options
-from ...generation._decoding import draw_seed
-from ...generation._options import listed
+from ...generation._batch import draw_seed
+from ...generation._inputs import read_seeds
+from ...generation._options import listed, per_row, require_at_most
 from ..paddlenlp._search import draw_seeds
 
-# generate's options that go by another name here.
-_NAMES = {
-    "num_beams": "beam_width",
-    "max_new_tokens": "max_seq_len",
-    "min_new_tokens": "min_length",
-    "diversity_rate": "beam_search_diversity_rate",
-    "length_penalty": "len_penalty",
-    "seed": "random_seed",
-}
+_T = TypeVar("_T")
 
 
-def _plain(name: str, value: Any) -> Any:
+def _plain(name: str, value: object) -> Any:
     """Python's numbers, from an array's or a tensor's."""
     if is_tensor(value) and not isinstance(value, paddle.base.core.eager.Tensor):
         raise TypeError(
@@ -40,23 +41,23 @@ def _plain(name: str, value: Any) -> Any:
     return _checks.plain(value)
 
 
-def _option(name: str, value: Any) -> Any:
-    """One number, or a list with one for each row."""
+def _option(name: str, value: object) -> object:
+    """One number, or a list with one for each row. A list of one number stands for all rows."""
     value = _plain(name, value)
-    if not isinstance(value, list | tuple):
-        return value
-    return value[0] if len(value) == 1 else list(value)
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
-def _words(name: str, given: Any, vocabulary: int, batch: int) -> list[list[list[int]]]:
+def _words(name: str, given: object, vocabulary: int, rows: int | None) -> PerRow[Words]:
     """Each row's words from [batch, 2, n], or those of all rows from [2, n]."""
+    if given is None:
+        return ((),)
     grid = np.array(_plain(name, given), object)
     if grid.ndim not in (2, 3) or grid.shape[-2] != 2:
         raise ValueError(
             f"{name} has the shape {list(grid.shape)}; it must be [batch, 2, n] or [2, n]"
         )
-    if grid.ndim == 3 and batch != -1:
-        _checks.one_for_each(name, grid, batch)
+    if grid.ndim == 3 and rows is not None:
+        _checks.one_for_each(name, grid, rows)
     found = []
     for row, (ids, offsets) in enumerate(grid if grid.ndim == 3 else [grid]):
         at = f"{name}[{row}]" if grid.ndim == 3 else name
@@ -69,11 +70,11 @@ def _words(name: str, given: Any, vocabulary: int, batch: int) -> list[list[list
                 f"{at}[1] is {given_ends}; the words' ends must rise, and then only -1 follow"
             )
         tokens = _checks.token_ids(f"{at}[0]", ids[: ends[-1]], vocabulary)
-        found.append([tokens[start:end] for start, end in pairwise(ends)])
-    return found
+        found.append(tuple(tuple(tokens[start:end]) for start, end in pairwise(ends)))
+    return tuple(found)
 
 
-def _seeds(seeds: np.ndarray, like: Tensor) -> Tensor:
+def _seed_tensor(seeds: np.ndarray, like: Tensor) -> Tensor:
     """A graph's constants pass through floating point, so there they come 16 bits at a time."""
     if paddle.in_dynamic_mode():
         return constant(seeds, like)
@@ -84,49 +85,76 @@ def _seeds(seeds: np.ndarray, like: Tensor) -> Tensor:
 
 
 def _filled(tensor: Tensor, width: int, filler: Tensor) -> Tensor:
-    """[B, K, up to width] to [B, K, width], with `filler` [B, K]."""
+    """Pads [B, K, up to width] to [B, K, width] with `filler` [B, K]."""
     return paddle.concat([tensor, paddle.tile(filler.unsqueeze(2), [1, 1, width])], 2)[:, :, :width]
 
 
 @dataclass(frozen=True)
 class Arguments:
-    beam_width: Any
-    max_seq_len: Any
-    top_k: Any
-    top_p: Any
-    beam_search_diversity_rate: Any
-    temperature: Any
-    len_penalty: Any
-    repetition_penalty: Any
-    presence_penalty: Any
-    min_length: Any
-    random_seed: Any
-    is_return_output_log_probs: Any
-    is_return_cum_log_probs: Any
-    is_return_cross_attentions: Any
-    bad_words_list: Any
-    stop_words_list: Any
-    beam_name: str = "beam_width"  # What the caller's signature calls it.
+    beam_width: object
+    max_seq_len: object
+    top_k: object
+    top_p: object
+    beam_search_diversity_rate: object
+    temperature: object
+    len_penalty: object
+    repetition_penalty: object
+    presence_penalty: object
+    min_length: object
+    random_seed: object
+    is_return_output_log_probs: object
+    is_return_cum_log_probs: object
+    is_return_cross_attentions: object
+    bad_words_list: object
+    stop_words_list: object
+    beam_name: str = "beam_width"  # beam_width's name in the caller's signature
 
-    def _get(self, option: str, default: Any = None) -> Any:
-        name = _NAMES.get(option, option)
-        shown = self.beam_name if option == "num_beams" else name
-        return default if (value := _option(shown, getattr(self, name))) is None else value
+    def _get(self, name: str, default: object = None) -> object:
+        return default if (value := _option(name, getattr(self, name))) is None else value
 
     def _wants(self, name: str) -> bool:
         return _checks.switch(name, self._get(name, False))
 
-    def _method(self) -> dict[str, Any]:
-        """In generate's terms. The arguments of the method that is not chosen lie idle."""
-        beams = _checks.integer(self.beam_name, self._get("num_beams", 1), 1)
-        if beams > 1:
-            scoring = {name: self._get(name, 0) for name in ("length_penalty", "diversity_rate")}
-            return {
-                "num_beams": beams,
-                "num_return_sequences": beams,
-                "early_stopping": True,
-                **scoring,
-            }
+    def _options(self, profile: Profile, rows: int | None) -> SearchOptions:
+        """The arguments of the methods that are not chosen lie idle. `rows` is None if unknown."""
+
+        def read(name: str, check: Callable[[str, object], _T], default: object) -> PerRow[_T]:
+            return per_row(name, self._get(name, default), check, rows)
+
+        if self.repetition_penalty is not None and self.presence_penalty is not None:
+            raise ValueError(
+                "repetition_penalty and presence_penalty are both given; one must be None"
+            )
+        end_id, size = profile.defaults["eos_token_id"], profile.vocabulary
+        options = SearchOptions(
+            method="greedy",
+            max_new_tokens=read("max_seq_len", partial(_checks.integer, low=1), None),
+            min_new_tokens=read("min_length", _checks.integer, 0),
+            end_ids=(end_id,),
+            fill_id=end_id,
+            repetition_penalty=read("repetition_penalty", _checks.real, 1),
+            presence_penalty=read("presence_penalty", _checks.real, 0),
+            # Unlike generate's, the temperature acts without sampling too, and the end token can
+            # be banned.
+            temperature=read("temperature", _checks.real, 1),
+            bad_words=_words("bad_words_list", self.bad_words_list, size, rows),
+            stop_words=_words("stop_words_list", self.stop_words_list, size, rows),
+        )
+        require_at_most("min_length", options.min_new_tokens, "max_seq_len", options.max_new_tokens)
+        width = _option(self.beam_name, self.beam_width)
+        if width is None or (beams := _checks.integer(self.beam_name, width, 1)) == 1:
+            return self._with_one_beam(options, rows)
+        return replace(
+            options,
+            method="hugging_face",
+            num_beams=beams,
+            returned=beams,
+            early_stopping=True,
+            length_penalty=read("len_penalty", _checks.real, 0),
+            diversity_rate=read("beam_search_diversity_rate", _checks.real, 0),
+        )
+
+    def _with_one_beam(self, greedy: SearchOptions, rows: int | None) -> SearchOptions:
         top_k, top_p = listed(self._get("top_k", 0)), listed(self._get("top_p", 0))
         if len({len(top_k), len(top_p)} - {1}) > 1:
             raise ValueError(
@@ -135,68 +163,35 @@ class Arguments:
             )
         # A top_p of 0 cuts nothing, and neither does a top_k of 0; but both together mean greedy.
         pairs = np.broadcast(np.array(top_k, object), np.array(top_p, object))
-        top_k, top_p = zip(
-            *((1 if k == p == 0 else k, 1 if p == 0 else p) for k, p in pairs), strict=True
+        cuts = [(1 if k == p == 0 else k, 1 if p == 0 else p) for k, p in pairs]
+        if all(cut == (1, 1) for cut in cuts):
+            return greedy
+        return replace(
+            greedy,
+            method="sampling",
+            top_k=per_row("top_k", _option("top_k", [k for k, _ in cuts]), _checks.integer, rows),
+            top_p=per_row("top_p", _option("top_p", [p for _, p in cuts]), _checks.real, rows),
         )
-        if all(k == p == 1 for k, p in zip(top_k, top_p, strict=True)):
-            return {}
-        return {
-            "do_sample": True,
-            "top_k": _option("top_k", top_k),
-            "top_p": _option("top_p", top_p),
-        }
 
-    def _request(self, profile: Profile, batch: int) -> tuple[dict[str, Any], np.ndarray | None]:
-        """The fields, and the seeds if they are given and needed. `batch` is -1 if unknown."""
-        if self.repetition_penalty is not None and self.presence_penalty is not None:
-            raise ValueError(
-                "repetition_penalty and presence_penalty are both given; one must be None"
-            )
-        if self.max_seq_len is None:
-            raise TypeError("max_seq_len is None; it must be an integer")
-        shared = ["max_new_tokens", "min_new_tokens", "repetition_penalty", "presence_penalty"]
-        options = {name: self._get(name) for name in shared} | self._method()
-        temperature, seed = self._get("temperature", 1), self._get("seed")
-        rows = batch if batch >= 0 else None
-        try:
-            search = _options.resolve(profile, options, rows)
-            # Unlike generate's, this temperature also acts without sampling.
-            warm = _options.resolve(profile, {"do_sample": True, "temperature": temperature}, rows)
-            seeds = None
-            if search.sample and seed is None and profile.split:
-                seed = draw_seed(profile)
-            if search.sample and seed is not None:
-                seeds = _inputs.read_seeds(seed, len(listed(seed)) if rows is None else rows, 1)
-        except (TypeError, ValueError) as error:
-            renamed = re.sub(r"\w+", lambda word: _NAMES.get(word[0], word[0]), str(error))
-            raise type(error)(renamed) from None
-        fields = dict(search.fields)
-        if temperature != 1:
-            fields["temperature"] = warm.fields["temperature"]
-        # Also unlike generate, these may ban the end token.
-        for key in ("bad_words", "stop_words"):
-            if (given := getattr(self, f"{key}_list")) is not None:
-                words = _words(f"{key}_list", given, profile.vocabulary, batch)
-                fields |= _options.word_fields(key, words)
-        return fields, seeds
+    def _seeds(self, profile: Profile, sources: Sources, rows: int | None, weight: Tensor) -> Seeds:
+        seed = self._get("random_seed")
+        if seed is None and not profile.split:
+            return draw_seeds(sources)
+        seeds = read_seeds("random_seed", draw_seed(profile) if seed is None else seed, rows)
+        return Seeds(_seed_tensor(seeds.view(np.int64), weight), per_row=len(seeds) != 1)
 
     def run(
-        self,
-        description: str,
-        weights: list[Tensor],
-        profile: Profile,
-        sources: Mapping[str, Tensor],
+        self, description: str, weights: list[Tensor], profile: Profile, sources: Sources
     ) -> list[Tensor]:
         """Ids and lengths, and then the outputs that were asked for."""
-        first = next(iter(sources.values()))
-        fields, given = self._request(profile, first.shape[0])
-        seeds = None
-        if fields.get("sample"):
-            fields["seed_per_row"] = given is None or len(given) != 1
-            seeds = draw_seeds(first) if given is None else _seeds(given, weights[0])
-        decoded = fusion_decoding(description, weights, {**sources, "seeds": seeds}, fields)
-        width = max(listed(fields["max_new_tokens"]))
-        ids = _filled(decoded.ids, width, paddle.full_like(decoded.lengths, fields["fill_id"]))
+        sources = sources._replace(start_id=profile.start_id)
+        rows = size if (size := sources.first.shape[0]) >= 0 else None
+        options, seeds = self._options(profile, rows), None
+        if options.method == "sampling":
+            seeds = self._seeds(profile, sources, rows, weights[0])
+        decoded = fusion_decoding(description, weights, GenerateRequest(sources, options, seeds))
+        width = max(options.max_new_tokens, default=1)
+        ids = _filled(decoded.ids, width, paddle.full_like(decoded.lengths, options.fill_id))
         outputs = [ids, decoded.lengths]
         if self._wants("is_return_output_log_probs"):
             outputs.append(
@@ -209,8 +204,6 @@ class Arguments:
         if self._wants("is_return_cross_attentions"):
             made = paddle.ones_like(ids).cumsum(2, "int32") <= decoded.lengths.unsqueeze(2)
             target = paddle.where(made, ids, paddle.full_like(ids, -1))
-            request = {"start_id": profile.start_id, "attentions": True}
-            outputs.append(
-                fusion_score(description, weights, {**sources, "target": target}, request)[1]
-            )
+            request = ScoreRequest(sources, target, attentions=True)
+            outputs.append(fusion_score(description, weights, request)[1])
         return list(map(without_gradient, outputs))

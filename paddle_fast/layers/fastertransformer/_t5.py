@@ -16,6 +16,7 @@ from ...base._tensors import constant, is_tensor, moved, without_gradient
 from ...engine import _ranks
 from ...engine._calls import Tensor, fusion_forward
 from ...engine._description import serialise
+from ...engine._requests import ForwardRequest, Sources
 from ...formats._checkpoint import Profile
 from ...formats._ft_layout import SLOTS
 from .._fused_layer import fused_call
@@ -122,10 +123,11 @@ class FTT5Encoder(StackLayer):
         lengths = _tensor("seq_len", seq_len, 1, weights[0])
         real = _real_places(source, lengths)
         if inputs_embeds is None:
-            inputs = {"tokens": source * real.astype(source.dtype)}  # Padding may hold any id.
+            tokens = source * real.astype(source.dtype)  # Padding may hold any id.
+            request = ForwardRequest(tokens=tokens, lengths=lengths)
         else:
-            inputs = {"hidden": source.astype("float32")}
-        hidden, _ = fusion_forward(description, weights, {**inputs, "lengths": lengths}, {})
+            request = ForwardRequest(hidden=source.astype("float32"), lengths=lengths)
+        hidden, _ = fusion_forward(description, weights, request)
         if self._zero_padding:
             hidden = paddle.where(real.unsqueeze(2), hidden, paddle.zeros_like(hidden))
         return without_gradient(hidden.astype(self._parameters["w_0"].dtype))
@@ -226,10 +228,10 @@ class FTT5Decoding(StackLayer):
         [B, K, T], their sum [B, K], and the cross attentions [layers, B, K, heads, T, S].
         """
         description, weights = self._model()
-        sources = {
-            "memory": _tensor("mem_hidden_states", mem_hidden_states, 3, weights[0]),
-            "memory_lengths": _tensor("mem_seq_len", mem_seq_len, 1, weights[0]),
-        }
+        sources = Sources(
+            memory=_tensor("mem_hidden_states", mem_hidden_states, 3, weights[0]),
+            memory_lengths=_tensor("mem_seq_len", mem_seq_len, 1, weights[0]),
+        )
         return Arguments(
             beam_width,
             max_seq_len,
@@ -326,7 +328,7 @@ class FTT5(nn.Layer):
             mask = _real_places(source, _tensor("seq_len", lengths, 1, weights[0]))
         else:
             raise ValueError("input_token has neither attention_mask nor seq_len; it needs one")
-        sources = {"source": source, "source_mask": mask.astype("int32")}
+        sources = Sources(source, mask.astype("int32"))
         outputs = Arguments(
             beam_size,
             max_seq_len,

@@ -13,8 +13,9 @@ from ...base._dtypes import DTYPES
 from ...base._names import names_keywords
 from ...base._tensors import cast, is_tensor, moved, require_tensor, shape_of, zeros
 from ...base._tracing import untranslated
-from ...engine._calls import Plane, Tensor, fusion_decoder, fusion_forward
+from ...engine._calls import Tensor, fusion_decoder, fusion_forward
 from ...engine._description import Record
+from ...engine._requests import ForwardRequest, Plane
 from ...weights._layer_weights import LayerWeights
 from .._describe import describe_stack
 from .._fused_layer import FusedLayer, fused_call
@@ -170,13 +171,13 @@ class InferTransformerDecoder(FusedLayer):
         show whether Q, K and V are joined, so `is_fuse_qkv` changes no result.
         """
         layers = len(self._root().layers)
-        inputs = {
-            "hidden": require_tensor("from_tensor", from_tensor),
-            "memory": require_tensor("memory_tensor", memory_tensor),
-            "memory_lengths": require_tensor("mem_seq_len", mem_seq_len),
-            "step_tensor": step if is_tensor(step) else None,
-        }
-        fields = {"step": None if is_tensor(step) else _checks.integer("step", step)}
+        request = ForwardRequest(
+            hidden=require_tensor("from_tensor", from_tensor),
+            memory=require_tensor("memory_tensor", memory_tensor),
+            memory_lengths=require_tensor("mem_seq_len", mem_seq_len),
+            step_tensor=step if is_tensor(step) else None,
+            step=None if is_tensor(step) else _checks.integer("step", step),
+        )
         if memory_hidden_dim != self._memory_width:
             raise ValueError(
                 f"memory_hidden_dim is {memory_hidden_dim}; the decoder's is {self._memory_width}"
@@ -197,7 +198,7 @@ class InferTransformerDecoder(FusedLayer):
                     f"the {layers} layers"
                 )
         # A step that waited for a GPU would leave it idle while the host prepares the next.
-        description, weights = self._model(may_wait=not fields["step"])
+        description, weights = self._model(may_wait=not request.step)
         caches = [
             _writable(name, cache)
             if batch_major
@@ -215,7 +216,7 @@ class InferTransformerDecoder(FusedLayer):
             planes.append((Plane(0, key_layout, i), Plane(1, value_layout, i)))
             planes.append((Plane(2, "btw", 2 * i), Plane(2, "btw", 2 * i + 1)))
         output, (keys, values, memory) = fusion_forward(
-            description, weights, inputs, fields, caches, planes
+            description, weights, request, caches, planes
         )
         return output, keys, values, memory
 

@@ -9,6 +9,7 @@ from ...base._names import names_keywords
 from ...base._tensors import require_tensor
 from ...engine._calls import Tensor
 from ...engine._description import Record
+from ...engine._requests import Sources
 from ...weights._layer_weights import LayerWeights
 from .._describe import describe_stack
 from .._fused_layer import FusedLayer, fused_call
@@ -105,8 +106,8 @@ class InferTransformerDecoding(HasSettings, FusedLayer):
                 "InferTransformerDecoding packs its layers' values, which they lack under "
                 "paddle.enable_static; use paddle.jit.to_static, or FasterTransformer.export_params"
             )
-        inputs = {
-            "memory": require_tensor("enc_output", enc_output),
-            "memory_lengths": require_tensor("memory_seq_lens", memory_seq_lens),
-        }
-        return self._search.fused_layout(self._search.run(*self._model(), inputs, trg_word).ids)
+        sources = Sources(
+            memory=require_tensor("enc_output", enc_output),
+            memory_lengths=require_tensor("memory_seq_lens", memory_seq_lens),
+        )
+        return self._search.fused_layout(self._search.run(*self._model(), sources, trg_word).ids)

@@ -1,25 +1,27 @@
-"""PaddleNLP's search arguments, the request that they become, and the layouts of the result."""
+"""PaddleNLP's search arguments, the `SearchOptions` that they become, and the result's layout."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import paddle
 
 from ...base import _checks
 from ...base._tensors import require_tensor
 from ...engine._calls import Decoded, Tensor, fusion_decoding
-from ...families._paddlenlp import BEAM_RULES, STRATEGIES, sampling_cuts
+from ...engine._requests import GenerateRequest, Method, SearchOptions, Seeds, Sources
+from ...families._paddlenlp import BEAM_RULES, STRATEGIES, idle_settings, sampling_cuts
 
 
-def draw_seeds(rows: Tensor) -> Tensor:
-    """Drawn by an op, so that they follow paddle.seed.
+def draw_seeds(sources: Sources) -> Seeds:
+    """Seeds that an op draws, so that they follow paddle.seed in a graph too.
 
-    One for each row, since a predictor would fold a draw that depends on no input into a constant.
+    Each row gets its own, since a predictor would fold a draw without inputs into a constant.
     """
-    return paddle.randint(0, 2**31 - 1, paddle.shape(rows)[:1])
+    rows = paddle.shape(cast(Tensor, sources.first))[:1]
+    return Seeds(paddle.randint(0, 2**31 - 1, rows), per_row=True)
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
@@ -36,13 +38,13 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 
 
 def strategy_of(beam_search_version: str) -> str:
-    strategies = {rule: strategy for strategy, rule in BEAM_RULES.items()}
+    strategies: dict[str, str] = {rule: strategy for strategy, rule in BEAM_RULES.items()}
     return strategies[_checks.choice("beam_search_version", beam_search_version, strategies)]
 
 
 @dataclass
 class Search:
-    """The settings of the other strategies lie idle, as they do in one YAML."""
+    """A layer's settings. Those that its strategy does not read lie idle, as in a YAML."""
 
     bos_id: int
     eos_id: int
@@ -57,21 +59,21 @@ class Search:
     topp: float = 0.0
     output_time_major: bool = True
     plain: bool = False  # InferTransformerModel's, whose v1 ignores rel_len
-    traced: bool = False  # A graph holds the settings.
+    traced: bool = False  # A static graph holds the settings, so they can no longer change.
 
     def __post_init__(self) -> None:
-        self._fields()
+        self._options()
 
     @property
     def beam_search_version(self) -> str | None:
         return BEAM_RULES.get(self.decoding_strategy)
 
-    def _idle(self) -> tuple[str, ...]:
-        if self.beam_search_version is None:
-            return "beam_size", "alpha", "diversity_rate"
-        if self.beam_search_version == "v1":
-            return "topk", "topp", "alpha", *["rel_len"] * self.plain
-        return "topk", "topp"
+    @property
+    def _method(self) -> Method:
+        return BEAM_RULES.get(self.decoding_strategy, "sampling")
+
+    def _idle(self) -> list[str]:
+        return idle_settings(self._method, fused=not self.plain)
 
     def assign(self, name: str, value: Any) -> None:
         """The next call checks `topk` and `topp` as a pair, since both may have to change."""
@@ -93,49 +95,43 @@ class Search:
             )
         setattr(self, name, value)
 
-    def _fields(self) -> dict[str, Any]:
+    def _options(self) -> SearchOptions:
         def read(name: str) -> Any:
             return _CHECKS[name](name, getattr(self, name))
 
-        rule = BEAM_RULES.get(read("decoding_strategy"))
+        read("decoding_strategy"), read("output_time_major")
         relative = read("rel_len") and "rel_len" not in self._idle()
-        read("output_time_major")
-        fields = {
-            "rule": rule or "v1",
-            "relative_length": relative,
-            "max_new_tokens": _checks.integer("max_out_len", self.max_out_len, int(not relative)),
-            "start_id": self.bos_id,
-            "fill_id": self.eos_id,
-            "end_ids": self.eos_id,
-        }
-        if rule is None:
+        options = SearchOptions(
+            method=self._method,
+            max_new_tokens=(_checks.integer("max_out_len", self.max_out_len, int(not relative)),),
+            relative_length=relative,
+            end_ids=(self.eos_id,),
+            fill_id=self.eos_id,
+        )
+        if self._method == "sampling":
             top_k, top_p = sampling_cuts(self.topk, self.topp)
-            sampling = {"sample": True, "seed_per_row": True, "top_k": top_k, "top_p": top_p}
-            return {**fields, "returned": 1, **sampling}
-        return {
-            **fields,
-            "beams": read("beam_size"),
-            "returned": read("beam_size"),
-            "length_penalty": read("alpha"),
-            "diversity_rate": read("diversity_rate"),
-        }
+            return replace(options, top_k=(top_k,), top_p=(top_p,))
+        return replace(
+            options,
+            num_beams=read("beam_size"),
+            returned=read("beam_size"),
+            length_penalty=(read("alpha"),),
+            diversity_rate=(read("diversity_rate"),),
+        )
 
     def run(
-        self,
-        description: str,
-        weights: list[Tensor],
-        inputs: Mapping[str, Tensor],
-        trg_word: Tensor | None,
-        **fields: Any,
+        self, description: str, weights: list[Tensor], sources: Sources, trg_word: Tensor | None
     ) -> Decoded:
-        inputs, fields = dict(inputs), {**self._fields(), **fields}
+        options = self._options()
         self.traced |= not paddle.in_dynamic_mode()
-        if trg_word is not None:
-            inputs["prefix"] = require_tensor("trg_word", trg_word)
-            fields["prefix_pad_id"] = self.prefix_pad_id
-        if fields.get("sample"):
-            inputs["seeds"] = draw_seeds(next(iter(inputs.values())))
-        return fusion_decoding(description, weights, inputs, fields)
+        request = GenerateRequest(
+            sources._replace(start_id=self.bos_id),
+            options,
+            prefix=None if trg_word is None else require_tensor("trg_word", trg_word),
+            prefix_pad_id=self.prefix_pad_id,
+            seeds=draw_seeds(sources) if options.method == "sampling" else None,
+        )
+        return fusion_decoding(description, weights, request)
 
     def fused_layout(self, ids: Tensor) -> Tensor:
         """From [B, K, T] to [T, B, K]; to [T, B, 2K] for v2, and to [T, B] for sampling."""

@@ -12,6 +12,7 @@ from ...base import _checks
 from ...base._tensors import require_tensor
 from ...engine._calls import Decoded, Tensor
 from ...engine._description import Matrix, Record
+from ...engine._requests import Sources
 from .._describe import describe_stack, refuse_hooks, require_plain
 from .._fused_layer import FusedLayer
 from ._embeddings import (
@@ -137,8 +138,8 @@ class TranslationModel(HasSettings, TakesCheckpoints, FusedLayer):
         return [*encoder, embeddings["src"], *decoder, embeddings["trg"], head]
 
     def _decode(self, search: Search, src_word: Tensor, trg_word: Tensor | None = None) -> Decoded:
-        inputs = {"source": require_tensor("src_word", src_word)}
-        return search.run(*self._model(), inputs, trg_word, pad_id=self.pad_id)
+        sources = Sources(require_tensor("src_word", src_word), pad_id=self.pad_id)
+        return search.run(*self._model(), sources, trg_word)
 
     def load(
         self, init_from_params: Path | None = None, state_dict: Mapping[str, Any] | None = None

@@ -1,31 +1,19 @@
-"""The options of transformers, PaddleNLP and CTranslate2 that generate has no name for."""
+"""The error for a keyword that generate does not know, which is often another library's."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 
-from ..base._names import closest
+from ..base._names import SPELLINGS, closest, synonyms
+from ..engine._requests import idle_options
 from ..formats._checkpoint import LACKING
 
-# Their names, and what does the same here.
+# What to use for a keyword that is more than another name of an option; _names.py has those.
 _EQUIVALENTS = {
     "input_ids source start_tokens": "inputs",
     "max_length": "max_new_tokens, which counts only new tokens",
     "min_length": "min_new_tokens, which counts only new tokens",
-    "max_dec_len max_out_len max_decoding_length": "max_new_tokens",
-    "min_dec_len min_decoding_length": "min_new_tokens",
     "decode_strategy decoding_strategy": "do_sample=True to sample, or num_beams to search by beam",
-    "beam_size beam_width beams": "num_beams",
-    "n_best num_hypotheses": "num_return_sequences",
-    "topk sampling_topk": "top_k, with do_sample=True",
-    "topp sampling_topp": "top_p, with do_sample=True",
-    "sampling_temperature": "temperature, with do_sample=True",
-    "random_seed": "seed",
-    "len_penalty alpha": "length_penalty",
-    "beam_search_diversity_rate": "diversity_rate",
-    "penalty_score": "repetition_penalty",
-    "presence_score": "presence_penalty",
-    "end_token end_id eos_id": "eos_token_id",
     "suppress_tokens suppress_sequences disable_unk bad_words_list": "bad_words_ids",
     "stop_words_list": "stop_words_ids",
     "stop": "stop_strings",
@@ -58,11 +46,16 @@ _UNSUPPORTED = {*_WITHOUT.split(), *LACKING}
 
 def explain(name: str, known: Collection[str]) -> str:
     """The message for a name that is not among the `known` options."""
-    near = closest(name, {*known, *_ADVICE, *_UNSUPPORTED})
+    near = closest(name, {*known, *_ADVICE, *_UNSUPPORTED, *SPELLINGS})
     if near in _ADVICE:
         advice = f"use {_ADVICE[near]}"
     elif near in _UNSUPPORTED:
         advice = f"{near} is not supported"
+    elif near in known:
+        advice = f"did you mean {near}?"
+    elif ours := synonyms(near, known):
+        samples = ours[0] in idle_options("greedy") and ours[0] not in idle_options("sampling")
+        advice = f"use {ours[0]}{', with do_sample=True' if samples else ''}"
     else:
-        advice = f"did you mean {near}?" if near else f"the options are {', '.join(known)}"
+        advice = f"the options are {', '.join(known)}"
     return f"there is no generation option {name!r}; {advice}"

@@ -1,0 +1,47 @@
+"""What Python needs to know about a model's arithmetic, read from the description's text."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from ._records import read_records
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """The facts of the last stack, which is the decoder. A split model's are this rank's."""
+
+    split: bool  # Other ranks hold the rest of the model.
+    tensor_ranks: int
+    cache_heads: tuple[tuple[int, int], ...]  # each self-attention's cached heads and head size
+    cross_heads: int  # the heads of all cross-attentions together
+
+    def cache_shapes(self, batch: int, capacity: int) -> list[tuple[int, ...]]:
+        """For each self-attention: keys and values, batch, head, position, head size."""
+        return [(2, batch, heads, capacity, size) for heads, size in self.cache_heads]
+
+    @functools.cached_property
+    def cache_bytes(self) -> int:
+        """The size of one token's float32 keys and values."""
+        return 2 * 4 * sum(heads * size for heads, size in self.cache_heads)
+
+
+@functools.lru_cache(maxsize=256)
+def read_facts(description: str) -> ModelFacts:
+    try:
+        records = read_records(description)
+        start = max(i for i, (kind, _) in enumerate(records) if kind == "stack")
+        (_, stack), *parts = records[start:]
+        return ModelFacts(
+            split="rank" in stack,
+            tensor_ranks=int(stack.get("tensor_ranks", 1)),
+            cache_heads=tuple(
+                (int(fields.get("cache_heads", fields["heads"])), int(fields["head_size"]))
+                for kind, fields in parts
+                if kind == "self_attention"
+            ),
+            cross_heads=sum(int(f["heads"]) for kind, f in parts if kind == "cross_attention"),
+        )
+    except (KeyError, ValueError) as error:  # An exported folder's description can be edited.
+        raise ValueError(f"the model's description is damaged: {error!r}") from None

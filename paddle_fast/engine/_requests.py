@@ -1,0 +1,240 @@
+"""What a call asks of the core, as typed objects, and the fields that each becomes.
+
+docs/formats.md defines the fields. This module needs no Paddle.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias, TypeVar, cast
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from paddle import Tensor
+
+_T = TypeVar("_T")
+
+Input: TypeAlias = "Tensor | np.ndarray"  # An array becomes a tensor on the weights' device.
+PerRow: TypeAlias = tuple[_T, ...]  # one value for all rows, or one for each row
+Words: TypeAlias = tuple[tuple[int, ...], ...]  # A word is a run of token ids.
+Fields: TypeAlias = dict[str, object]  # A field that is None is left out of the request.
+
+BeamRule: TypeAlias = Literal["v1", "v2", "hugging_face"]
+Method: TypeAlias = Literal["greedy", "sampling"] | BeamRule
+
+# The options that only some methods read, under the names that `Model.generate` gives them.
+_READS: dict[Method, tuple[str, ...]] = {
+    "greedy": (),
+    "sampling": ("temperature", "top_k", "top_p"),
+    "v1": ("num_beams", "diversity_rate"),
+    "v2": ("num_beams", "diversity_rate", "length_penalty"),
+    "hugging_face": ("num_beams", "diversity_rate", "length_penalty", "early_stopping"),
+}
+
+
+def idle_options(method: Method) -> list[str]:
+    """The options that another method reads and this method does not."""
+    every = dict.fromkeys(name for names in _READS.values() for name in names)
+    return [name for name in every if name not in _READS[method]]
+
+
+def _word_fields(key: str, lists: PerRow[Sequence[Sequence[int]]]) -> Fields:
+    """Each word is written as its length and then its ids."""
+    parts = [[number for word in words for number in (len(word), *word)] for words in lists]
+    if not any(parts):
+        return {}
+    sizes = list(map(len, parts)) if len(parts) > 1 else None
+    return {key: [number for part in parts for number in part], f"{key}.sizes": sizes}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchOptions:
+    """How to search. Every front end translates its own arguments into this object.
+
+    The core checks the ranges, and decides each row's length limit from the four length options.
+    """
+
+    method: Method
+    num_beams: int = 1
+    returned: int = 1  # hypotheses of each row, at most num_beams
+    length_penalty: PerRow[float] = (0.0,)
+    diversity_rate: PerRow[float] = (0.0,)
+    early_stopping: bool | Literal["never"] = False
+    renormalize: bool = False  # Beam search normalises again after bans and penalties.
+    temperature: PerRow[float] = (1.0,)  # FasterTransformer's layers also set it without sampling.
+    top_k: PerRow[int] = (0,)
+    top_p: PerRow[float] = (1.0,)
+
+    max_new_tokens: PerRow[int]
+    relative_length: bool = False  # The batch's padded width is added to max_new_tokens.
+    max_positions: int | None = None  # A row stops once its prompt and output have so many tokens.
+    whole_limit: bool = False  # A row that max_positions would stop early is refused instead.
+
+    min_new_tokens: PerRow[int] = (0,)
+    end_ids: tuple[int, ...]
+    fill_id: int  # pads the returned ids
+    first_id: int | None = None  # forced at the first step
+    last_id: int | None = None  # forced at the length limit
+    repetition_penalty: PerRow[float] = (1.0,)
+    presence_penalty: PerRow[float] = (0.0,)
+    no_repeat_ngram_size: PerRow[int] = (0,)
+    bad_words: PerRow[Words] = ((),)
+    stop_words: PerRow[Words] = ((),)
+    stop_texts: PerRow[tuple[bytes, ...]] = ((),)
+
+    def select(self, rows: Sequence[int]) -> SearchOptions:
+        """The options of a batch that is made of these rows."""
+        varying = {
+            name: tuple(values[row] for row in rows)
+            for name, values in vars(self).items()
+            if isinstance(values, tuple) and len(values) > 1 and name != "end_ids"
+        }
+        return replace(self, **varying) if varying else self  # type: ignore[arg-type]
+
+    def fields(self) -> Fields:
+        sample = self.method == "sampling"
+        return {
+            # The core runs greedy search and sampling as v1 with one beam.
+            "rule": "v1" if self.method in ("greedy", "sampling") else self.method,
+            "beams": self.num_beams,
+            "returned": self.returned,
+            "length_penalty": self.length_penalty,
+            "diversity_rate": self.diversity_rate,
+            "early_stopping": self.early_stopping,
+            "renormalize": self.renormalize,
+            "temperature": self.temperature,
+            **({"sample": True, "top_k": self.top_k, "top_p": self.top_p} if sample else {}),
+            "max_new_tokens": self.max_new_tokens,
+            "relative_length": self.relative_length,
+            "max_positions": self.max_positions,
+            "whole_limit": self.whole_limit or None,
+            "min_new_tokens": self.min_new_tokens,
+            "end_ids": self.end_ids or None,
+            "fill_id": self.fill_id,
+            "first_id": self.first_id,
+            "last_id": self.last_id,
+            "repetition_penalty": self.repetition_penalty,
+            "presence_penalty": self.presence_penalty,
+            "no_repeat_ngram_size": self.no_repeat_ngram_size,
+            **_word_fields("bad_words", self.bad_words),
+            **_word_fields("stop_words", self.stop_words),
+            **_word_fields("stop_texts", self.stop_texts),
+        }
+
+
+class Sources(NamedTuple):
+    """What a generation or a scoring starts from: either `source` or `memory`."""
+
+    source: Input | None = None  # ids [B, S], or embeddings [B, S, D]
+    source_mask: Input | None = None
+    pad_id: int | None = None  # marks the padding of a source that has no mask
+    memory: Input | None = None  # an encoder's output [B, S, D]
+    memory_lengths: Input | None = None
+    start_id: int | None = None  # opens the output, unless the sources are prompts
+
+    @property
+    def first(self) -> Input:
+        """The op's first input, whose first axis is the batch."""
+        return cast("Input", self.memory if self.source is None else self.source)
+
+
+class Seeds(NamedTuple):
+    """Sampling's seeds: one for each row, or one whose random streams the rows share out."""
+
+    values: Input
+    per_row: bool
+    streams: Sequence[int] | None = None  # each row's stream of the one seed; by default its number
+
+
+class TokenTable(NamedTuple):
+    """The bytes of all tokens, end to end, in which the core looks for `stop_texts`."""
+
+    token_bytes: Input
+    token_starts: Input
+
+
+class Slice(NamedTuple):
+    """Makes a generation return early with its state, so that a later call can resume it."""
+
+    milliseconds: int | None = None
+    pause_at_running: int | None = None  # The call returns once no more than so many rows run.
+    source_capacity: int | None = None  # source tokens that every row has room for, for `restart`
+    restart: Sequence[int] | None = None  # the rows that start again, from this call's sources
+    state: Tensor | None = None  # what the first slice returned
+
+    def fields(self) -> Fields:
+        fields: Fields = self._asdict()
+        return {"slice_ms": fields.pop("milliseconds"), **fields, "finish_reasons": True}
+
+
+class GenerateRequest(NamedTuple):
+    sources: Sources
+    options: SearchOptions
+    seeds: Seeds | None = None
+    prefix: Input | None = None  # [B, P]: the ids that each output must start with
+    prefix_pad_id: int = -1
+    token_table: TokenTable | None = None
+    cached: int | None = None  # prompt tokens that the caller's caches hold already
+    threads: int | None = None
+    slice: Slice | None = None
+
+    def fields(self) -> Fields:
+        fields = {**self.sources._asdict(), **self.options.fields()}
+        if self.seeds:
+            values, per_row, streams = self.seeds
+            fields |= {"seeds": values, "seed_per_row": per_row, "seed_streams": streams}
+        if self.prefix is not None:
+            fields |= {"prefix": self.prefix, "prefix_pad_id": self.prefix_pad_id}
+        if self.token_table and "stop_texts" in fields:
+            fields |= self.token_table._asdict()
+        if self.slice:
+            fields |= self.slice.fields()
+        return {**fields, "cached": self.cached, "threads": self.threads}
+
+
+class ScoreRequest(NamedTuple):
+    sources: Sources
+    target: Input  # [B, K, T], padded with -1
+    attentions: bool = False
+    threads: int | None = None
+
+    def fields(self) -> Fields:
+        fields = self._asdict()
+        return {**fields.pop("sources")._asdict(), **fields}
+
+
+class ForwardRequest(NamedTuple):
+    """One pass of a stack over either `hidden` or `tokens`."""
+
+    hidden: Input | None = None
+    tokens: Input | None = None
+    causal: bool | None = None
+    lengths: Input | None = None
+    self_mask: Input | None = None
+    memory_mask: Input | None = None
+    memory: Input | None = None
+    memory_lengths: Input | None = None
+    step: int | None = None
+    step_tensor: Input | None = None
+    places: Input | None = None
+    positions: Input | None = None
+    threads: int | None = None
+
+
+class Plane(NamedTuple):
+    """Where an attention's keys, or its values, are cached."""
+
+    cache: int  # index among the caches
+    layout: str  # the cache's trailing axes: tbw, btw, bhtd or bhctx
+    plane: int = 0  # index among the cache's flattened leading axes
+
+
+def cache_records(planes: Sequence[tuple[Plane, Plane]], numbers: Sequence[int]) -> str:
+    """The lines that follow a request. `numbers` has each cache's index among the op's inputs."""
+    return "".join(
+        f"\ncache keys={numbers[keys.cache]} keys.layout={keys.layout} keys.plane={keys.plane} "
+        f"values={numbers[values.cache]} values.layout={values.layout} values.plane={values.plane}"
+        for keys, values in planes
+    )

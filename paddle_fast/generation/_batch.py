@@ -1,0 +1,120 @@
+"""One call's checked inputs and options, and the request for any of its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import paddle
+
+from ..base._devices import download
+from ..base._tensors import require_eager_mode
+from ..engine import _core
+from ..engine._calls import check_request
+from ..engine._collectives import agree
+from ..engine._requests import GenerateRequest, Seeds, Sources
+from ..formats._checkpoint import Profile
+from . import _inputs, _options
+from ._inputs import Padded
+from ._loaded import Loaded
+from ._options import Keywords, Resolved
+
+# The distance between the seeds of one row's copies. It is huge, so that no copy gets a seed that
+# a person would give to the next row.
+_SEED_STRIDE = np.uint64(0xD1342543DE82EF95)
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    model: Loaded
+    sources: Padded
+    options: Resolved
+    prefix: np.ndarray | None  # [rows, length], padded with -1
+    seeds: np.ndarray | None  # uint64 [rows], or [1] if the rows share one seed
+    seed_per_row: bool
+
+    def __len__(self) -> int:
+        return len(self.sources.mask)
+
+    def check(self) -> np.ndarray:
+        """Has the core check all rows, under the caller's numbers. Returns their length limits."""
+        request = self._request(slice(None), self.seeds, None)
+        return check_request(self.model.description, self.model.weights, request)
+
+    def request(self, rows: Sequence[int] | None = None) -> GenerateRequest:
+        """The request for these rows, or for all, in which each row appears `copies` times.
+
+        The rows keep the batch's padded width, since PaddleNLP's relative limit counts from it, and
+        they keep their random streams. So a row's result does not depend on the rows chosen.
+        """
+        copies = self.options.copies
+        if rows is None and copies == 1:
+            return self._request(slice(None), self.seeds, None)
+        rows = range(len(self)) if rows is None else rows
+        if copies > 1:
+            arrays = [array for array in (*self.sources, self.prefix) if array is not None]
+            size = 2 * copies * len(rows) * sum(a[:1].nbytes for a in arrays)  # with their tensors
+            _core.check_memory(f"{copies} copies of the inputs, for num_return_sequences,", size)
+        row, copy = np.repeat(np.array(rows, int), copies), np.tile(np.arange(copies), len(rows))
+        if self.seeds is not None and self.seed_per_row:
+            return self._request(row, self.seeds[row] + copy.astype(np.uint64) * _SEED_STRIDE, None)
+        return self._request(row, self.seeds, (row * copies + copy).tolist())
+
+    def _request(
+        self, rows: slice | np.ndarray, seeds: np.ndarray | None, streams: list[int] | None
+    ) -> GenerateRequest:
+        model, search = self.model, self.options.search
+        source, mask = self.sources
+        return GenerateRequest(
+            Sources(source[rows], mask[rows], start_id=model.profile.start_id),
+            search if isinstance(rows, slice) else search.select(rows.tolist()),
+            None if seeds is None else Seeds(seeds.view(np.int64), self.seed_per_row, streams),
+            None if self.prefix is None else self.prefix[rows],
+            token_table=model.token_table if any(search.stop_texts) else None,
+            threads=model.threads,
+        )
+
+
+def read_sources(
+    model: Loaded, inputs: object, mask: object, embeds: object, split_special_tokens: object
+) -> Padded:
+    require_eager_mode("a model runs", "for a graph, use export")
+    if embeds is None:
+        return _inputs.read_ids(inputs, mask, model.profile, model.tokenizer, split_special_tokens)
+    if inputs is not None:
+        raise ValueError("inputs and inputs_embeds are both given; give one of them")
+    return _inputs.read_embeddings(embeds, mask, model.profile)
+
+
+def draw_seed(profile: Profile) -> int:
+    """A seed that follows paddle.seed. All ranks of a split model get the first rank's."""
+    seed = download(paddle.randint(0, 2**31 - 1, [1])).item()
+    return agree({"seed": "left out"}, proposal=seed) if profile.split else seed
+
+
+def make_batch(model: Loaded, profile: Profile, sources: Padded, keywords: Keywords) -> Batch:
+    """`profile` is the model's, perhaps with other defaults."""
+    rows, prefix_ids, seed = len(sources.mask), keywords.get("prefix_ids"), keywords.get("seed")
+    options, prefix, seeds = _options.resolve(profile, keywords, rows), None, None
+    if prefix_ids is not None:
+        prefix = _inputs.read_prefixes(prefix_ids, rows, profile.vocabulary)
+    if options.search.method == "sampling":
+        seeds = _inputs.read_seeds("seed", draw_seed(profile) if seed is None else seed, rows)
+    elif seed is not None:
+        raise ValueError(f"seed={seed!r} would have no effect: it needs do_sample=True")
+    return Batch(model, sources, options, prefix, seeds, hasattr(seed, "__len__"))
+
+
+def read_batch(
+    model: Loaded,
+    profile: Profile,
+    inputs: object,
+    mask: object,
+    embeds: object,
+    keywords: Keywords,
+) -> Batch:
+    """The batch of a call with generate's arguments."""
+    _options.check_names(profile, keywords)  # A misnamed keyword may be what holds the inputs.
+    sources = read_sources(model, inputs, mask, embeds, keywords.get("split_special_tokens"))
+    return make_batch(model, profile, sources, keywords)

@@ -1,0 +1,161 @@
+"""Runs any number of rows in bounded memory: some are live in the core, and the rest wait."""
+
+from __future__ import annotations
+
+import bisect
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import paddle
+
+from ..base._devices import is_cpu
+from ..engine import _core
+from ..engine._collectives import agree
+from ..engine._requests import GenerateRequest, Slice
+from . import _batch, _decoding, _inputs, _options
+from ._batch import Batch
+from ._decoding import Hypothesis, Run
+from ._loaded import Loaded
+from ._options import Keywords, Resolved
+
+# The most live beams of a generate call on the CPU. Beyond about 128 a step is bound by arithmetic,
+# and only memory grows; this leaves room for many cores, and runs ordinary batches in one piece.
+_GENERATE_BEAMS = 512
+# The most live beams of the translate command, whose small steps save its progress often.
+_TRANSLATE_BEAMS = 128
+# The cross-attention caches get room for this many source tokens for each of those beams.
+_TOKENS_PER_BEAM = 32
+# A batch runs in one piece if it reserves no more than the first share of the memory. Otherwise its
+# live rows get the second, since a long run is more likely to touch all that it has reserved.
+_WHOLE_SHARE, _LIVE_SHARE = 0.85, 0.5
+# Waiting rows join once this share of the live ones has finished, so the encoder has rows to batch.
+_FREE_SHARE = 0.25
+
+Finished = dict[int, list[Hypothesis]]  # the hypotheses of some rows, by row
+# Makes the request for some rows of a group, given the length of the group's longest source.
+MakeRequest = Callable[[list[int], int], GenerateRequest]
+
+
+def _rows_that_fit(model: Loaded, options: Resolved, longest: int, width: int, share: float) -> int:
+    """How many rows fit in a share of the memory, by an estimate of what the core reserves.
+
+    Their sources have up to `longest` tokens, and are padded to `width`.
+    """
+    search, profile = options.search, model.profile
+    memory = _core.limit("MEGABYTES") * 10**6
+    if isinstance(place := model.place, paddle.CUDAPlace):
+        cuda = paddle.device.cuda
+        free = cuda.get_device_properties(place).total_memory - cuda.memory_allocated(place)
+        memory = min(memory, free)
+    # Each beam reserves its prompt and its whole length limit. The beams share a source's cache.
+    prompt, source = (longest, 0) if profile.decoder_only else (1, longest)
+    tokens = prompt + max(search.max_new_tokens, default=0) + width * search.relative_length
+    tokens = search.num_beams * min(tokens, search.max_positions or tokens) + source
+    # The search keeps 32 bytes about each token, and each beam has its logits.
+    size = tokens * (model.facts.cache_bytes + 32) + search.num_beams * 4 * profile.vocabulary
+    rows = int(memory * share) // (size * options.copies)
+    # The ranks of a split model must cut a batch alike, whatever memory each has.
+    return agree({}, proposal=rows) if profile.split else rows
+
+
+def _run_group(
+    model: Loaded,
+    options: Resolved,
+    rows: list[int],
+    count: int,
+    longest: int,
+    make_request: MakeRequest,
+) -> Iterator[Finished]:
+    """Keeps `count` rows live, by giving a finished row's place to a waiting row."""
+    live, waiting = rows[:count], deque(rows[count:])
+    run, copies = Run(model, options, make_request(live, longest)), options.copies
+    capacity = longest if waiting else None
+    unfinished, restart = list(range(len(live))), None  # places among the live rows
+    while unfinished:
+        pause = int(len(live) * (1 - _FREE_SHARE)) * copies if waiting else None
+        outputs = run.advance(Slice(_decoding.SLICE_MS, pause, capacity, restart))
+        running, restart = outputs.running(), None
+        if finished := {live[i]: outputs.hypotheses(i) for i in unfinished if not running[i]}:
+            yield finished
+        unfinished = [place for place in unfinished if running[place]]
+        if pause is not None and outputs.running_copies <= pause:
+            free = [place for place in range(len(live)) if not running[place]][: len(waiting)]
+            for place in free:
+                live[place] = waiting.popleft()
+            unfinished += free
+            restart = [place * copies + copy for place in free for copy in range(copies)] or None
+            run.request = make_request(live, longest)
+
+
+def _run_in_turn(
+    model: Loaded,
+    options: Resolved,
+    lengths: Mapping[int, int],
+    make_request: MakeRequest,
+    most_beams: int,
+    width: int | None = None,
+) -> Iterator[Finished]:
+    """Runs the rows in groups of similar source length, with at most `most_beams` beams live.
+
+    The longest come first: a lack of memory shows at once, and the last live rows end soonest.
+    """
+    most_rows = max(1, most_beams // (options.search.num_beams * options.copies))
+    # The core can replace a row that has an encoder, if the largest length limit stays the same.
+    replaces = not model.profile.decoder_only and len(set(options.search.max_new_tokens)) == 1
+    order, start = sorted(lengths, key=lambda row: -lengths[row]), 0
+    while start < len(order):
+        longest = lengths[order[start]]
+        fitting = _rows_that_fit(model, options, longest, width or longest, _LIVE_SHARE)
+        count = max(1, min(most_rows, fitting, most_beams * _TOKENS_PER_BEAM // longest))
+        end = start + count
+        if replaces and count == most_rows:
+            end = len(order)
+        elif replaces:  # Sources of half this length start a new group, with more rows live.
+            end = max(end, bisect.bisect_left(order, -longest / 2, key=lambda row: -lengths[row]))
+        yield from _run_group(model, options, order[start:end], count, longest, make_request)
+        start = end
+
+
+def decode_batch(batch: Batch) -> Iterator[Finished]:
+    """Yields a generate call's rows as they finish, each as it would end in one large request."""
+    model, options = batch.model, batch.options
+    most_beams = _GENERATE_BEAMS if is_cpu(model.place) else sys.maxsize
+    width, in_one_piece = batch.sources.mask.shape[1], True
+    if len(batch) > 1 or model.profile.split:  # Ranks make the same calls, even for unequal inputs.
+        fitting = _rows_that_fit(model, options, width, width, _WHOLE_SHARE)
+        beams = len(batch) * options.search.num_beams * options.copies
+        in_one_piece = len(batch) <= 1 or (len(batch) <= fitting and beams <= most_beams)
+    if not in_one_piece or options.copies > 1:
+        batch.check()  # The requests below number their rows otherwise than the caller does.
+    if in_one_piece:
+        (last,) = deque(Run(model, options, batch.request()).slices(_decoding.SLICE_MS), maxlen=1)
+        yield {row: last.hypotheses(row) for row in range(len(batch))}
+    else:
+        lengths = dict(enumerate(batch.sources.mask.sum(1).tolist()))
+        yield from _run_in_turn(
+            model, options, lengths, lambda rows, _: batch.request(rows), most_beams, width
+        )
+
+
+def decode_lines(
+    model: Loaded, lines: Mapping[int, Sequence[int]], keywords: Keywords
+) -> Iterator[Finished]:
+    """Yields the ids of a file's lines, by their numbers, as they finish.
+
+    Only live lines are padded, so a file may be of any size. A line samples with the seed plus its
+    number, so the other lines make no difference to it.
+    """
+    options, seed = _options.resolve(model.profile, keywords), keywords.get("seed")
+    if options.search.method == "sampling" and seed is None:
+        seed = _batch.draw_seed(model.profile)
+
+    def make_request(numbers: list[int], longest: int) -> GenerateRequest:
+        # PaddleNLP's relative limit counts from the width, which must not change between slices.
+        sources = _inputs.pad_texts([lines[n] for n in numbers], model.profile, longest)
+        seeds = [(seed + n) % 2**64 for n in numbers] if isinstance(seed, int) else seed
+        own = {**keywords, "seed": seeds}
+        return _batch.make_batch(model, model.profile, sources, own).request()
+
+    lengths = {number: len(ids) for number, ids in lines.items()}
+    return _run_in_turn(model, options, lengths, make_request, _TRANSLATE_BEAMS)
