@@ -108,7 +108,7 @@ def test_wide_beam_equals_exhaustive_search(core, rule, penalty):
 
 def test_wide_beam_loses_no_candidate_to_its_floors(core):
     """Some beams here supply more of the best candidates than they list to set the floors."""
-    model = models.translator(core, STATE, tiny.HEADS)
+    model = models.translator(core, STATE, 4)
     fields = {"rule": "v2", "beams": 20, "max_new_tokens": 7, "length_penalty": 0.6}
     found, scores = models.search(core, model, tiny.SOURCES[:2], **fields)
     for row, hypotheses, row_scores in zip(tiny.ROWS[:2], found, scores, strict=True):
