@@ -1,14 +1,12 @@
-// The CPU back end: the kernels that only move data, and the loop.
+// The CPU back end: the simple kernels, and the dispatch of the others to an instruction set.
 #include <algorithm>
 #include <numeric>
 #include <utility>
 
-#include "core/kernels/attention_probabilities.h"
 #include "core/kernels/backend.h"
 #include "core/search/advance.h"
 #include "core/search/logits_processors.h"
 #include "core/search/schedule.h"
-#include "cpu/column.h"
 #include "cpu/half.h"
 #include "cpu/machine.h"
 #include "cpu/thread_pool.h"
@@ -16,6 +14,25 @@
 namespace pf::cpu {
 namespace {
 
+// A token's embedding is stored as one column of a matrix.
+void read_column(const Matrix& matrix, int column, float* to) {
+  if (matrix.is_int8()) {
+    for (int first = 0; first < matrix.in; first += kGroup) {
+      const int8_t* values = matrix.value_at(first, column);
+      const float scale = widen(BFloat{*matrix.scale_at(first, column)});
+      for (int i = 0; i < kGroup && first + i < matrix.in; ++i) {
+        to[first + i] = values[i / 2 * 2 * kPanel + i % 2] * scale;
+      }
+    }
+    return;
+  }
+  with_type(matrix.dtype, [&](auto type) {
+    const auto* from = static_cast<const decltype(type)*>(matrix.data) + matrix.offset(0, column);
+    for (int i = 0; i < matrix.in; ++i) to[i] = widen(from[i * matrix.row_stride()]);
+  });
+}
+
+// The ThreadGroup on which the CPU runs the code that it shares with the GPU.
 struct OneThread {
   static constexpr int rank = 0, size = 1;
   void sync() const {}
@@ -30,7 +47,7 @@ class CpuBackend final : public Backend {
   CpuBackend(const pf_call& call, int threads)
       : Backend(call),
         set_(chosen_instruction_set()),
-        workspace_{chosen_threads(threads), Scratch(*this)} {}
+        workspace_{.threads = chosen_threads(threads), .scratch = Scratch(*this)} {}
 
   void normalize(const Normalize& a) override { set_.normalize(a, workspace_); }
   void rotate(const Rotate& a) override { set_.rotate(a, workspace_); }
@@ -41,7 +58,7 @@ class CpuBackend final : public Backend {
 
   void embed(const Embed& a) override {
     const int width = a.table.in;
-    // Each element of a column is a cache miss.
+    // The work counts 16-fold, because each element of a column is a cache miss.
     for_rows(a.rows, 16 * width, [&](int row) {
       const int token = a.tokens[row];
       float* y = a.y[row];
@@ -59,11 +76,11 @@ class CpuBackend final : public Backend {
   }
 
   void limit_capacity(const LimitCapacity& a) override {
-    for_rows(a.experts, a.rows, [&](int expert) { a.serve(expert); });
+    for_rows(a.experts, a.rows, [&](int expert) { a.admit(expert); });
   }
 
   // A counting sort: each expert's offset goes down from its end to its start.
-  void group(const Routing& a) override {
+  void sort_by_expert(const Routing& a) override {
     std::fill_n(a.offsets, a.experts + 1, 0);
     for (int choice = 0; choice < a.choices(); ++choice) {
       if (const int e = a.expert_of(choice); e >= 0) ++a.offsets[e];
@@ -74,7 +91,7 @@ class CpuBackend final : public Backend {
     }
   }
 
-  void routed(const Routed& a) override {
+  void expert_linear(const ExpertLinear& a) override {
     const Routing& routing = a.routing;
     const int in = a.linear.weight.in;
     for (int e = 0; e < routing.experts; ++e) {
@@ -96,7 +113,7 @@ class CpuBackend final : public Backend {
     }
   }
 
-  void mix(const Mix& a) override {
+  void mix_experts(const MixExperts& a) override {
     for_rows(a.routing.rows, int64_t{a.routing.chosen} * a.width,
              [&](int row) { a.apply(row, 0, 1); });
   }
@@ -127,7 +144,7 @@ class CpuBackend final : public Backend {
 
   void attention_probabilities(const AttentionProbabilities& w) override {
     const Attend& a = w.attention;
-    for_rows(a.rows, int64_t{a.heads} * a.cache.head_size * a.span.max_keys, [&](int row) {
+    for_rows(a.rows, int64_t{a.heads} * a.cache.head_size * a.visible.max_keys, [&](int row) {
       for (int head = 0; head < a.heads; ++head) head_probabilities(w, row, head, OneThread{});
     });
   }
@@ -143,13 +160,13 @@ class CpuBackend final : public Backend {
   }
 
   void fingerprint(const Fingerprint& a) override {
-    // A stretch of a 512 x 512 matrix has 4,096 elements.
+    // The work is a typical figure: one of the 64 parts of a 512 x 512 matrix has 4,096 elements.
     for_rows(a.count * kFingerprintSize, a.whole ? 4096 : 1, [&](int at) {
-      a.out[at] = a.share(at / kFingerprintSize, at % kFingerprintSize, 0, 1);
+      a.out[at] = a.partial_sum(at / kFingerprintSize, at % kFingerprintSize, 0, 1);
     });
   }
 
-  // Slots with nothing to compute are dropped.
+  // A beam with nothing to compute gets no row.
   int schedule(const Search& s) override {
     int rows = 0;
     for (int beam = 0; beam < s.total_beams(); ++beam) {
@@ -181,12 +198,12 @@ class CpuBackend final : public Backend {
     }
   }
 
-  // Enough to be bound by arithmetic, and for a small model half a second of it.
+  // From 48 tokens on, a pass is bound by arithmetic. A small model gets up to half a second of it.
   int tokens_per_pass(int64_t weights) const override {
     return std::clamp<int64_t>(30'000'000'000 / (weights + 1), 48, 384);
   }
 
-  // Four rows of float32 arithmetic take about as long as the memory takes to bring the weights.
+  // The float32 arithmetic of four tokens takes about as long as reading the weights from memory.
   int max_draft_tokens() const override {
     return std::min(size_from_environment("PADDLE_FAST_TOKENS_PER_STEP", 4), 64) - 1;
   }

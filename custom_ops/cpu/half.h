@@ -1,4 +1,4 @@
-// The two 16-bit float formats, one value at a time.
+// Scalar conversions between float32 and the two 16-bit float formats.
 #pragma once
 
 #include <cstdint>

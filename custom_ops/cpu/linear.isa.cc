@@ -1,9 +1,9 @@
 // The linear kernel. A thread takes one panel of 64 columns and walks down it in blocks that fit
-// the L1 cache. Every row of the batch meets a block while it is there, and meanwhile the next
-// block is prefetched, so weights cross the memory bus once.
+// the L1 cache. All rows of the batch are multiplied by a block while it is there, and meanwhile
+// the next block is prefetched, so weights cross the memory bus once.
 //
 // Each output is one chain of multiply-adds in the order of the inputs. Tiles, blocks and threads
-// only decide where that chain waits, which is why a row's bits do not depend on its batch.
+// only decide where partial sums are kept, which is why a row's bits do not depend on its batch.
 #include "cpu/linear.h"
 
 #include <algorithm>
@@ -20,15 +20,16 @@ constexpr int kTileRows = 6;
 // Weight rows per block: 16 KB as float32, half of the smallest L1 cache.
 constexpr int kDepth = 64;
 
-// Weights that meet only one tile are bound by memory. Zen 3 reads several packed panels side by
-// side faster than one, while Zen 5 with AVX2 or AVX-512 takes a tenth less time over one alone.
+// How many packed panels to read side by side when there is only one tile of rows, which is bound
+// by memory. Zen 3 is faster with several; Zen 5 with AVX2 or AVX-512 takes a tenth less with one.
 int packed_panels() { return kLanes >= 8 && amd_family() == kZen5 ? 1 : 2; }
 
-// A plain matrix's streams are its rows, of which more panels make longer runs.
+// A plain matrix is contiguous along its rows, so wide, shallow blocks give the longest runs.
 constexpr int kPlainPanels = 8, kPlainDepth = 8;
 
-// Whether a 16-bit block that meets several tiles is widened once, into the L1 cache. On Zen 5 that
-// gains a sixth with AVX-512, and loses up to as much with AVX2. Zen 4 has idle pipes to widen in.
+// Whether a 16-bit block that several tiles read is widened once, into the L1 cache. On Zen 5 that
+// gains a sixth with AVX-512, and loses up to as much with AVX2. Zen 4 widens in otherwise idle
+// pipes.
 bool widens_once() { return kLanes == 16 && amd_family() != kZen3Or4; }
 
 struct Inputs {
@@ -38,7 +39,7 @@ struct Inputs {
   void set(const float* x, int count) { std::copy_n(x, count, values); }
 };
 
-// Two vectors of weights. bfloat16 widens fastest as the even columns and then the odd ones;
+// Loads two vectors of weights. bfloat16 widens fastest as the even columns and then the odd ones;
 // `in_order` undoes that once the sums are complete.
 template <class T>
 inline void load_pair(const T* from, Vec* pair) {
@@ -98,7 +99,7 @@ __attribute__((always_inline)) inline void multiply_tile(const float* x, const T
   }
 }
 
-// Rows of a panel.
+// `depth` consecutive weight rows of one panel.
 template <class T>
 struct Block {
   const T* data;
@@ -106,15 +107,15 @@ struct Block {
   int depth;
 };
 
-// Up to kRows rows times the whole width of a block. A dense block's successor is prefetched in
-// the order of its addresses, and any other's strip by strip.
+// Multiplies up to kRows rows by the whole width of a block. With kDense, the block is contiguous
+// and the next one is prefetched in address order; otherwise it is prefetched strip by strip.
 template <bool kDense, int kRows = kTileRows, class T>
-void multiply_rows(int rows, const float* x, Block<T> block, float* sums, Ahead& ahead) {
+void multiply_rows(int rows, const float* x, Block<T> block, float* sums, Prefetcher& ahead) {
   if constexpr (kRows > 1) {
     if (rows < kRows) return multiply_rows<kDense, kRows - 1>(rows, x, block, sums, ahead);
   }
   constexpr int kVectors = tile_vectors(kRows);
-  Ahead own = ahead;
+  Prefetcher own = ahead;
   for (int c = 0; c < kPanel; c += kVectors * kLanes) {
     if (!kDense) own.next = ahead.next + c * sizeof(T);
     multiply_tile<kRows, kVectors>(
@@ -124,7 +125,7 @@ void multiply_rows(int rows, const float* x, Block<T> block, float* sums, Ahead&
   ahead = own;
 }
 
-// A dense float32 copy of a block's first `columns`, filled out with zeros.
+// Makes a contiguous float32 copy of a block's first `columns`, padded with zeros.
 template <class T>
 Block<float> widen_block(Block<T> block, int columns, float* to) {
   T padded[kPanel] = {};
@@ -143,16 +144,16 @@ Block<float> widen_block(Block<T> block, int columns, float* to) {
 }
 
 template <class T>
-void multiply_packed(const Matrix& w, const Share<Inputs>& share) {
-  const Tiling tiling(share.rows, kTileRows);
+void multiply_packed(const Matrix& w, const WorkItem<Inputs>& item) {
+  const Tiling tiling(item.rows, kTileRows);
   const int step = ceil_div(kPanel * sizeof(T), tiling.passes());
-  const T* weights = static_cast<const T*>(w.data) + share.first_panel * w.panel_stride();
+  const T* weights = static_cast<const T*>(w.data) + item.first_panel * w.panel_stride();
   const bool widens = sizeof(T) < sizeof(float) && tiling.tiles > 1 && widens_once();
-  const Inputs* x = share.x;
+  const Inputs* x = item.x;
   for (int k = 0; k < w.in; k += kDepth, weights += kDepth * kPanel) {
     const auto multiply_tiles = [&](auto block) {
-      Ahead ahead{reinterpret_cast<const char*>(weights + kDepth * kPanel), step};
-      float* sums = share.sums;
+      Prefetcher ahead{reinterpret_cast<const char*>(weights + kDepth * kPanel), step};
+      float* sums = item.sums;
       for (int tile = 0; tile < tiling.tiles; ++tile) {
         const int rows = tiling.rows(tile);
         multiply_rows<true>(rows, x->values, block, sums, ahead);
@@ -162,24 +163,24 @@ void multiply_packed(const Matrix& w, const Share<Inputs>& share) {
     };
     const Block<T> block{weights, kPanel, std::min(kDepth, w.in - k)};
     if (widens) {
-      multiply_tiles(widen_block(block, kPanel, share.sums + share.rows * kPanel));
+      multiply_tiles(widen_block(block, kPanel, item.sums + item.rows * kPanel));
     } else {
       multiply_tiles(block);
     }
   }
 }
 
-// One tile of rows times several packed panels, a few weight rows of each in turn. The next turn is
-// prefetched meanwhile, from the panels in rotation.
+// Multiplies one tile of rows by several packed panels, taking kTurn weight rows of each in turn.
+// Meanwhile the next turn is prefetched, cycling through the panels.
 template <class T, int kRows = kTileRows>
-void multiply_streams(const Matrix& w, const Share<Inputs>& share) {
+void multiply_streams(const Matrix& w, const WorkItem<Inputs>& item) {
   if constexpr (kRows > 1) {
-    if (share.rows < kRows) return multiply_streams<T, kRows - 1>(w, share);
+    if (item.rows < kRows) return multiply_streams<T, kRows - 1>(w, item);
   }
   constexpr int kVectors = tile_vectors(kRows), kTurn = kDepth / 2;
   constexpr int kStrip = kVectors * kLanes * sizeof(T);
-  const T* first = static_cast<const T*>(w.data) + share.first_panel * w.panel_stride();
-  const int64_t gap = w.panel_stride() * sizeof(T), end = share.panels * gap;
+  const T* first = static_cast<const T*>(w.data) + item.first_panel * w.panel_stride();
+  const int64_t gap = w.panel_stride() * sizeof(T), end = item.panels * gap;
   int64_t ahead = kTurn * kPanel * sizeof(T);
   const auto fetch = [&] {
     for (int at = 0; at < kStrip; at += kLine) {
@@ -188,12 +189,12 @@ void multiply_streams(const Matrix& w, const Share<Inputs>& share) {
     ahead += ahead + gap < end ? gap : gap - end + kStrip;
   };
   for (int k = 0; k < w.in; k += kTurn) {
-    const float* x = share.x[int64_t{k / kDepth} * kRows].values + k % kDepth;
+    const float* x = item.x[int64_t{k / kDepth} * kRows].values + k % kDepth;
     const int depth = std::min(kTurn, w.in - k);
-    for (int p = 0; p < share.panels; ++p) {
+    for (int p = 0; p < item.panels; ++p) {
       const T* weights = first + p * w.panel_stride() + int64_t{k} * kPanel;
       for (int c = 0; c < kPanel; c += kVectors * kLanes) {
-        float* sums = share.sums + p * kRows * kPanel + c;
+        float* sums = item.sums + p * kRows * kPanel + c;
         multiply_tile<kRows, kVectors>(x, weights + c, kPanel, depth, sums, fetch);
       }
     }
@@ -201,30 +202,30 @@ void multiply_streams(const Matrix& w, const Share<Inputs>& share) {
 }
 
 template <class T>
-void multiply_plain(const Matrix& w, const Share<Inputs>& share) {
-  const Tiling tiling(share.rows, kTileRows);
+void multiply_plain(const Matrix& w, const WorkItem<Inputs>& item) {
+  const Tiling tiling(item.rows, kTileRows);
   const int depth = tiling.tiles == 1 ? kPlainDepth : kDepth;
   const int64_t row_bytes = w.row_stride() * sizeof(T);
-  float* spare = share.sums + share.panels * share.rows * kPanel;
+  float* scratch = item.sums + item.panels * item.rows * kPanel;
   for (int k = 0; k < w.in; k += depth) {
-    float* sums = share.sums;
-    for (int panel = share.first_panel; panel < share.first_panel + share.panels; ++panel) {
+    float* sums = item.sums;
+    for (int panel = item.first_panel; panel < item.first_panel + item.panels; ++panel) {
       const Block<T> block{static_cast<const T*>(w.data) + w.offset(k, panel * kPanel),
                            w.row_stride(), std::min(depth, w.in - k)};
       const char* next = reinterpret_cast<const char*>(block.data) + depth * row_bytes;
-      const float* x = share.x[int64_t{k / kDepth} * share.rows].values + k % kDepth;
+      const float* x = item.x[int64_t{k / kDepth} * item.rows].values + k % kDepth;
       const int columns = std::min(kPanel, w.out - panel * kPanel);
       if (tiling.tiles == 1 && columns == kPanel) {
-        Ahead ahead{next, row_bytes};
-        multiply_rows<false>(share.rows, x, block, sums, ahead);
-        sums += share.rows * kPanel;
+        Prefetcher ahead{next, row_bytes};
+        multiply_rows<false>(item.rows, x, block, sums, ahead);
+        sums += item.rows * kPanel;
         continue;
       }
-      // A plain matrix's rows share cache sets, so a block that is used twice is copied.
-      const Block<float> wide = widen_block(block, columns, spare);
+      // A plain matrix's rows item cache sets, so a block that is used twice is copied.
+      const Block<float> wide = widen_block(block, columns, scratch);
       for (int tile = 0; tile < tiling.tiles; ++tile) {
         const int rows = tiling.rows(tile);
-        Ahead ahead{next, row_bytes};
+        Prefetcher ahead{next, row_bytes};
         multiply_rows<false>(rows, x, wide, sums, ahead);
         x += rows * kDepth;
         sums += rows * kPanel;
@@ -234,15 +235,15 @@ void multiply_plain(const Matrix& w, const Share<Inputs>& share) {
 }
 
 template <class T>
-void compute(const Linear& a, const Share<Inputs>& share) {
+void compute(const Linear& a, const WorkItem<Inputs>& item) {
   if (!a.weight.packed) {
-    multiply_plain<T>(a.weight, share);
-  } else if (share.panels > 1) {
-    multiply_streams<T>(a.weight, share);
+    multiply_plain<T>(a.weight, item);
+  } else if (item.panels > 1) {
+    multiply_streams<T>(a.weight, item);
   } else {
-    multiply_packed<T>(a.weight, share);
+    multiply_packed<T>(a.weight, item);
   }
-  finish(a, share, [](const float* sums, int column) { return in_order<T>(sums, column); });
+  finish(a, item, [](const float* sums, int column) { return in_order<T>(sums, column); });
 }
 
 }  // namespace
@@ -252,8 +253,9 @@ void linear(const Linear& a, const Workspace& workspace) {
   if (w.is_int8()) return linear_int8(a, workspace);
   const int panels = a.rows > kTileRows ? 1 : w.packed ? packed_panels() : kPlainPanels;
   with_type(w.dtype, [&](auto type) {
-    share_out<Inputs>(a, workspace, panels, kDepth * kPanel,
-                      [&](const Share<Inputs>& share) { compute<decltype(type)>(a, share); });
+    for_each_work_item<Inputs>(
+        a, workspace, {.panels_per_item = panels, .scratch_floats = kDepth * kPanel},
+        [&](const WorkItem<Inputs>& item) { compute<decltype(type)>(a, item); });
   });
 }
 

@@ -6,16 +6,16 @@
 namespace pf::cpu::PF_ISA {
 namespace {
 
-// A product may need a register on its way to the sum, so tiles are lower than for floats.
+// A product may need a register on its way to the sum, so tiles have fewer rows than for floats.
 constexpr int kTileRows = kRegisters == 16 ? 4 : 6;
 
-// One group of one row's inputs, from -kTop to kTop.
+// One group of one row's inputs, quantised to the integers from -kTop to kTop.
 template <class T, int kTop>
 struct Inputs {
   static constexpr int kSize = kGroup;
   T values[kSize];
   float scale;
-  int32_t start;  // Of the group's sums.
+  int32_t start;  // The initial value of the group's sums: see Quads.
 
   void set(const float* x, int count) {
     Vec v[kGroup / kLanes];
@@ -42,11 +42,11 @@ struct Inputs {
   }
 };
 
-// 16-bit inputs meet a block as it is stored.
+// Multiplies inputs of 16 bits by a block as it is stored, two weight rows per instruction.
 template <int kTop>
 struct Pairs {
   using Input = Inputs<int16_t, kTop>;
-  static constexpr int kRows = 2;
+  static constexpr int kDepth = 2;
 
   static const int8_t* lay_out(const int8_t* block, int8_t*) { return block; }
   static Ints load(const int8_t* from) { return load_pairs(from); }
@@ -54,11 +54,11 @@ struct Pairs {
 };
 
 #ifdef PF_QUAD_PRODUCTS
-// 8-bit inputs meet a copy of the block with four rows side by side. The instruction wants one side
-// unsigned, so the copy is 128 too high, which Inputs::start takes out again.
+// Multiplies inputs of 8 bits by a copy of the block with four rows side by side. The instruction
+// needs one side unsigned, so the copy is 128 too high, and Inputs::start subtracts the excess.
 struct Quads {
   using Input = Inputs<int8_t, INT8_MAX>;
-  static constexpr int kRows = 4;
+  static constexpr int kDepth = 4;
 
   static const int8_t* lay_out(const int8_t* block, int8_t* copy) {
     using Words = uint16_t __attribute__((vector_size(sizeof(Vec))));
@@ -85,25 +85,25 @@ struct Quads {
 #endif
 
 // sums[kRows][kVectors * kLanes] += x[kRows] @ some columns of a block.
-template <class Lanes, int kRows, int kVectors>
-inline void multiply_tile(const typename Lanes::Input* x, const int8_t* values, const float* scales,
-                          float* sums, Ahead& ahead) {
+template <class Method, int kRows, int kVectors>
+inline void multiply_tile(const typename Method::Input* x, const int8_t* values,
+                          const float* scales, float* sums, Prefetcher& ahead) {
   Ints total[kRows][kVectors];
   PF_UNROLL
   for (int r = 0; r < kRows; ++r) {
     PF_UNROLL
     for (Ints& each : total[r]) each = Ints{} + x[r].start;
   }
-  for (int k = 0; k < kGroup; k += Lanes::kRows) {
-    ahead.fetch<ceil_div(Lanes::kRows * kVectors * kLanes, kLine)>();
+  for (int k = 0; k < kGroup; k += Method::kDepth) {
+    ahead.fetch<ceil_div(Method::kDepth * kVectors * kLanes, kLine)>();
     PF_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const Ints weights = Lanes::load(values + k * kPanel + Lanes::kRows * v * kLanes);
+      const Ints weights = Method::load(values + k * kPanel + Method::kDepth * v * kLanes);
       PF_UNROLL
       for (int r = 0; r < kRows; ++r) {
         int32_t inputs;
         std::memcpy(&inputs, x[r].values + k, sizeof inputs);
-        total[r][v] = Lanes::add(Ints{} + inputs, weights, total[r][v]);
+        total[r][v] = Method::add(Ints{} + inputs, weights, total[r][v]);
       }
     }
   }
@@ -118,54 +118,57 @@ inline void multiply_tile(const typename Lanes::Input* x, const int8_t* values, 
   }
 }
 
-// Up to kRows rows times the whole width of a block.
-template <class Lanes, int kRows = kTileRows>
-void multiply_rows(int rows, const typename Lanes::Input* x, const int8_t* values,
-                   const float* scales, float* sums, Ahead& ahead) {
+// Multiplies up to kRows rows by the whole width of a block.
+template <class Method, int kRows = kTileRows>
+void multiply_rows(int rows, const typename Method::Input* x, const int8_t* values,
+                   const float* scales, float* sums, Prefetcher& ahead) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return multiply_rows<Lanes, kRows - 1>(rows, x, values, scales, sums, ahead);
+    if (rows < kRows) return multiply_rows<Method, kRows - 1>(rows, x, values, scales, sums, ahead);
   }
   constexpr int kVectors = tile_vectors(kRows);
-  Ahead own = ahead;
+  Prefetcher own = ahead;
   for (int c = 0; c < kPanel; c += kVectors * kLanes) {
-    multiply_tile<Lanes, kRows, kVectors>(x, values + Lanes::kRows * c, scales + c, sums + c, own);
+    multiply_tile<Method, kRows, kVectors>(x, values + Method::kDepth * c, scales + c, sums + c,
+                                           own);
   }
   ahead = own;
 }
 
-template <class Lanes>
-void compute_panel(const Linear& a, const Share<typename Lanes::Input>& share) {
-  const int rows = share.rows, panel = share.first_panel;
-  const typename Lanes::Input* x = share.x;
-  float* sums = share.sums;
+template <class Method>
+void compute_panel(const Linear& a, const WorkItem<typename Method::Input>& item) {
+  const int rows = item.rows, panel = item.first_panel;
+  const typename Method::Input* x = item.x;
+  float* sums = item.sums;
   const Tiling tiling(rows, kTileRows);
-  const int step = ceil_div(kBlockBytes, tiling.passes() * kGroup / Lanes::kRows);
+  const int step = ceil_div(kBlockBytes, tiling.passes() * kGroup / Method::kDepth);
   for (int group = 0; group < a.weight.groups(); ++group, x += rows) {
     const int8_t* block = a.weight.block(panel, group);
     const auto* stored = reinterpret_cast<const BFloat*>(block + kBlockValues);
     alignas(kLine) float scales[kPanel];
     for (int c = 0; c < kPanel; ++c) scales[c] = widen(stored[c]);
     alignas(kLine) int8_t copy[kBlockValues];
-    const int8_t* values = Lanes::lay_out(block, copy);
-    Ahead ahead{reinterpret_cast<const char*>(block + kBlockBytes), step};
+    const int8_t* values = Method::lay_out(block, copy);
+    Prefetcher ahead{reinterpret_cast<const char*>(block + kBlockBytes), step};
     for (int tile = 0, row = 0; row < rows; row += tiling.rows(tile++)) {
-      multiply_rows<Lanes>(tiling.rows(tile), x + row, values, scales, sums + row * kPanel, ahead);
+      multiply_rows<Method>(tiling.rows(tile), x + row, values, scales, sums + row * kPanel, ahead);
     }
   }
-  finish(a, share, [](const float* row, int column) { return load(row + column); });
+  finish(a, item, [](const float* row, int column) { return load(row + column); });
 }
 
-template <class Lanes>
+template <class Method>
 void multiply(const Linear& a, const Workspace& workspace) {
-  share_out<typename Lanes::Input>(a, workspace, 1, 0,
-                                   [&](const auto& share) { compute_panel<Lanes>(a, share); });
+  for_each_work_item<typename Method::Input>(
+      a, workspace, {.panels_per_item = 1},
+      [&](const auto& item) { compute_panel<Method>(a, item); });
 }
 
 }  // namespace
 
 void linear_int8(const Linear& a, const Workspace& workspace) {
 #ifdef PF_QUAD_PRODUCTS
-  // Both give the same sums. One tile would not repay the copy.
+  // Quads and Pairs give the same sums. For one tile of rows, the copy that Quads makes costs more
+  // than it saves.
   if (a.weight.byte_inputs) {
     return a.rows > kTileRows ? multiply<Quads>(a, workspace)
                               : multiply<Pairs<INT8_MAX>>(a, workspace);

@@ -1,4 +1,4 @@
-// The kernels that rescale or turn one row at a time.
+// The normalize and rotate kernels, which work on one row at a time.
 #include <cmath>
 
 #include "cpu/thread_pool.h"

@@ -22,7 +22,7 @@ inline Vec load(const float* from) {
 
 inline void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
 
-// The first min(count, kLanes) elements; the other lanes are `fill`.
+// Loads the first min(count, kLanes) elements, and sets the other lanes to `fill`.
 inline Vec load_first(const float* from, int count, float fill = 0) {
   if (count >= kLanes) return load(from);
   Vec v = splat(fill);
@@ -47,7 +47,7 @@ inline Vec shuffle(Vec a, Vec b, Index index) {
                            lane_indices(index, std::make_integer_sequence<uint32_t, kLanes>()));
 }
 
-// A NaN in b comes through.
+// Returns b where either side is NaN, so a NaN in b is never hidden.
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 
 template <uint32_t kHalf = kLanes / 2, class Merge>
@@ -75,7 +75,7 @@ inline Vec sums_of(const Vec* v) {
   }
 }
 
-// Within 2 ulp. Exactly 0 below -87; capped at e^88; NaN stays NaN.
+// The result is within 2 ulp, exactly 0 below -87, and capped at e^88. NaN stays NaN.
 inline Vec exp(Vec x) {
   const Vec capped = x > 88 ? splat(88) : x;
   // Adding 1.5 * 2^23 rounds to an integer and leaves that integer in the low bits.
@@ -93,7 +93,7 @@ inline Vec exp(Vec x) {
   return x < -87 ? splat(0) : series * power;
 }
 
-// Abramowitz and Stegun 7.1.26, for the normal distribution's tail: absolute error below 1e-7.
+// The normal distribution's tail is Abramowitz and Stegun 7.1.26, with an error below 1e-7.
 inline Vec gelu(Vec x) {
   const Vec z = max(-x, x) * 0.70710678f;
   const Vec t = 1 / multiply_add(z, splat(0.3275911f), splat(1));

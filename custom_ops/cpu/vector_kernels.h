@@ -1,18 +1,18 @@
-// The kernels that exist once per instruction set.
+// The kernels that are compiled once per instruction set, from the *.isa.cc files.
 #pragma once
 
 #include <functional>
 
-#include "core/kernels/kernels.h"
+#include "core/kernels/attention.h"
 
 namespace pf::cpu {
 
-// What a kernel may use besides its arguments.
+// The threads and the scratch memory that a kernel may use.
 struct Workspace {
   int threads;
   std::function<char*(int64_t bytes)> scratch;  // Aligned to 64 bytes; one request per kernel.
 
-  // Sharing out work costs about a microsecond, the time of this many multiply-adds from memory.
+  // Handing work to the pool costs about a microsecond, as do 16,384 multiply-adds from memory.
   int threads_for(int64_t work) const { return work < 16384 ? 1 : threads; }
 };
 

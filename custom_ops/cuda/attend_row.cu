@@ -1,5 +1,6 @@
-// Attention for a decoding step: a block per row and head, whose warps share out the keys. When
-// that leaves the device idle, several blocks share a long cache and a second kernel merges them.
+// Attention for a decoding step. One block handles one head of one row, and its warps divide the
+// keys. If that leaves the device idle, a long cache is split among several blocks, whose partial
+// results a second kernel merges.
 #include "cuda/launcher.h"
 #include "cuda/softmax.cuh"
 
@@ -8,10 +9,10 @@ namespace {
 
 constexpr int kWarps = 4;
 
-// A part's result is its weighted values, then its largest score and its total.
+// A partial result holds a head's weighted values, and then the largest score and the total.
 constexpr int kExtra = 2;
 
-// Merges `count` parts into one element of another, or of the normalised output.
+// Merges `count` partial results into `softmax`, and returns one element's unnormalised sum.
 PF_DEVICE float merge_parts(const float* parts, int count, int size, int element,
                             RunningSoftmax& softmax) {
   for (int p = 0; p < count; ++p) {
@@ -33,11 +34,11 @@ PF_DEVICE float merge_parts(const float* parts, int count, int size, int element
 template <class T, int kPerLane>
 __global__ void __launch_bounds__(kWarps* kWarp, 1)
     by_row(const Attend a, float* splits, const Rows new_keys, const Rows new_values) {
-  constexpr int kKeys = 16 / kPerLane;  // At a time: their loads are all in flight together.
+  constexpr int kKeys = 16 / kPerLane;  // A warp has the loads of this many keys in flight.
   begin_kernel();
   const int row = blockIdx.x / a.heads, head = blockIdx.x % a.heads, size = a.cache.head_size;
-  const int cache_head = head / (a.heads / a.cache.heads);
-  const int sequence = a.span.sequence[row], visible = a.span.visible[row];
+  const int cache_head = a.cache_head(head);
+  const int sequence = a.visible.sequence[row], visible = a.visible.count[row];
   const int newest = new_keys.data && sequence >= 0 ? a.position[row] : -1;
 
   float query[kPerLane], weighted[kPerLane] = {};
@@ -55,14 +56,14 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
   const int stride = gridDim.y * kWarps * kKeys;
   for (int first = a.first_key(row) + (blockIdx.y * kWarps + warp_index()) * kKeys; first < visible;
        first += stride) {
-    // Lane k looks up key k for the whole warp. Past the end, the last key stands in, weightless.
+    // Lane k looks up key k for the whole warp. Past the end it takes the last key, at weight 0.
     const int own = first + lane_index() % kKeys, position = min(own, visible - 1);
-    const int ancestor = a.span.ancestor(sequence, position);
+    const int ancestor = a.visible.ancestor(sequence, position);
     const float offset = own < visible ? a.score_offset(row, head, own) : -kInfinity;
-    const auto address = [&](const Plane& plane, Rows fresh) {
+    const auto address = [&](const Plane& plane, Rows appended) {
       const T* cached =
           static_cast<const T*>(plane.data) + plane.start(ancestor, cache_head, position);
-      return position == newest ? reinterpret_cast<uint64_t>(fresh[row] + cache_head * size)
+      return position == newest ? reinterpret_cast<uint64_t>(appended[row] + cache_head * size)
                                 : reinterpret_cast<uint64_t>(cached);
     };
     const uint64_t key_start = address(a.cache.keys, new_keys);
@@ -83,7 +84,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
     float largest = -kInfinity;
 #pragma unroll
     for (int k = 0; k < kKeys; ++k) {
-      scores[k] = a.capped(warp_reduce(scores[k], Sum())) + from_lane(offset, k);
+      scores[k] = soft_capped(warp_reduce(scores[k], Sum()), a.cap) + from_lane(offset, k);
       largest = fmaxf(largest, scores[k]);
     }
     const float shrink = softmax.raise(largest);
@@ -98,7 +99,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
     }
   }
 
-  // The last warp has had the fewest keys.
+  // The last warp appends the new key and value, because it has had the fewest keys to read.
   if (newest >= 0 && blockIdx.y == 0 && warp_index() == kWarps - 1 &&
       head % (a.heads / a.cache.heads) == 0) {
     const auto slot = [&](const Plane& plane) {
@@ -151,12 +152,12 @@ __global__ void merge_splits(const Attend a, const float* splits, int count) {
 
 }  // namespace
 
-void attend_by_row(const Attend& a, Launcher& launcher, const Append* fresh) {
-  // The merge costs a launch, which is the time of about this many keys.
+void attend_by_row(const Attend& a, Launcher& launcher, const Append* appended) {
+  // Merging splits costs a launch, which takes about as long as reading kKeysWorthASplit keys.
   constexpr int kKeysWorthASplit = 192, kMostSplits = 32;
   const int size = a.cache.head_size, blocks = a.rows * a.heads;
   const int count = std::clamp(
-      std::min(a.span.max_keys / kKeysWorthASplit, 4 * launcher.multiprocessors / blocks), 1,
+      std::min(a.visible.max_keys / kKeysWorthASplit, 4 * launcher.multiprocessors / blocks), 1,
       kMostSplits);
   const size_t part_bytes = (size + kExtra) * sizeof(float);
   float* splits =
@@ -168,7 +169,7 @@ void attend_by_row(const Attend& a, Launcher& launcher, const Append* fresh) {
                         : size <= 256 ? by_row<T, 8>
                                       : by_row<T, 16>;
     launcher.launch(kernel, dim3(blocks, count), kWarps * kWarp, kWarps * part_bytes, a, splits,
-                    fresh ? fresh->keys : Rows{}, fresh ? fresh->values : Rows{});
+                    appended ? appended->keys : Rows{}, appended ? appended->values : Rows{});
   });
   if (count > 1) launcher.launch(merge_splits, blocks, threads_for(size), 0, a, splits, count);
 }

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kWarps = 4, kRowsPerWarp = 4, kTileRows = kWarps * kRowsPerWarp;
 
-// kSize is the head size, filled out with zeros.
+// A block's shared memory. Heads are padded with zeros to kSize elements.
 template <int kSize>
 struct Tile {
   alignas(16) float queries[kTileRows][kSize];
@@ -24,10 +24,11 @@ PF_DEVICE float4 load4(const float* from) { return *reinterpret_cast<const float
 template <class T, int kSize>
 PF_DEVICE void load_keys(const Attend& a, Tile<kSize>& tile, int sequence, int head, int first,
                          int count) {
-  const int cache_head = head / (a.heads / a.cache.heads);
+  const int cache_head = a.cache_head(head);
 #pragma unroll 4
   for (int k = warp_index(); k < kWarp; k += kWarps) {
-    const int position = min(first + k, count - 1), ancestor = a.span.ancestor(sequence, position);
+    const int position = min(first + k, count - 1),
+              ancestor = a.visible.ancestor(sequence, position);
     const auto read = [&](const Plane& plane, int i) {
       const T* vector =
           static_cast<const T*>(plane.data) + plane.start(ancestor, cache_head, position);
@@ -42,7 +43,7 @@ PF_DEVICE void load_keys(const Attend& a, Tile<kSize>& tile, int sequence, int h
   }
 }
 
-// This lane's key against each of the warp's queries.
+// Scores this lane's key against each of the warp's queries.
 template <int kSize>
 PF_DEVICE void score_keys(const Tile<kSize>& tile, float (&scores)[kRowsPerWarp]) {
 #pragma unroll 4
@@ -72,9 +73,9 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) by_tile(const Attend a) {
         r < rows && i < size ? a.queries[first_row + r][head * size + i] * a.scale : 0;
   }
   if (const int r = thread_index(); r < rows) {
-    tile.sequence[r] = a.span.sequence[first_row + r];
+    tile.sequence[r] = a.visible.sequence[first_row + r];
     tile.begin[r] = a.first_key(first_row + r);
-    tile.visible[r] = a.span.visible[first_row + r];
+    tile.visible[r] = a.visible.count[first_row + r];
   }
   __syncthreads();
 
@@ -98,7 +99,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) by_tile(const Attend a) {
         const bool seen = own + r >= run && own + r < end && key >= tile.begin[own + r] &&
                           key < tile.visible[own + r];
         const float score =
-            seen ? a.capped(scores[r]) + a.score_offset(first_row + own + r, head, key)
+            seen ? soft_capped(scores[r], a.cap) + a.score_offset(first_row + own + r, head, key)
                  : -kInfinity;
         const float shrink = softmax[r].raise(warp_reduce(score, Max()));
         const float weight = softmax[r].weight(score);
@@ -121,7 +122,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) by_tile(const Attend a) {
           mixed[3][e] += w.w * value;
         }
       }
-      // Not even a zero weight on another sequence's values: one of them might be NaN.
+      // Rows of other sequences skip these values: a weight of zero times a NaN would be NaN.
 #pragma unroll
       for (int r = 0; r < kRowsPerWarp; ++r) {
 #pragma unroll

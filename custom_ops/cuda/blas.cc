@@ -18,7 +18,7 @@ struct Library {
                          long long, int, cublasComputeType_t, cublasGemmAlgo_t);
 };
 
-// PF_CUBLAS_PATH is where the build found it; elsewhere the loader looks for that file name.
+// Looks for cuBLAS by file name on the loader's path, and then where the build found it.
 Library open_library() {
   const char* name = std::strrchr(PF_CUBLAS_PATH, '/') + 1;
   void* module = dlopen(name, RTLD_NOW);
@@ -59,7 +59,8 @@ void Blas::multiply(const Product& p, Launcher& launcher) {
   start();
   const Library& library = cublas();
   check_blas(library.set_stream(handle_, launcher.stream), "taking the stream");
-  // Given with every product, so that cuBLAS allocates nothing while a graph is being recorded.
+  // Every product gets a workspace, so that cuBLAS allocates nothing while a graph is being
+  // recorded.
   constexpr int64_t kWorkspaceBytes = 4 << 20;
   char* workspace = launcher.blas_workspace(kWorkspaceBytes);
   check_blas(library.set_workspace(handle_, workspace, kWorkspaceBytes), "taking its workspace");
@@ -72,7 +73,7 @@ void Blas::multiply(const Product& p, Launcher& launcher) {
   const int columns = w.packed ? kPanel : w.out, panels = ceil_div(w.out, columns);
   check_blas(library.gemm(handle_, CUBLAS_OP_N, CUBLAS_OP_N, columns, p.rows, w.in, &p.scale,
                           w.data, type, static_cast<int>(w.row_stride()), w.panel_stride(), p.x,
-                          type, static_cast<int>(p.x_stride), 0, &p.keep, p.y.data, CUDA_R_32F,
+                          type, static_cast<int>(p.x_stride), 0, &p.beta, p.y.data, CUDA_R_32F,
                           static_cast<int>(p.y.stride), kPanel, panels, CUBLAS_COMPUTE_32F,
                           CUBLAS_GEMM_DEFAULT),
              "multiplying");

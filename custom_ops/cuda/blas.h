@@ -1,4 +1,4 @@
-// cuBLAS, opened on first use: a program that stays on the CPU never maps it, or misses it.
+// cuBLAS is opened on first use, so a program that stays on the CPU neither loads nor needs it.
 #pragma once
 
 #include "cuda/launcher.h"
@@ -7,7 +7,7 @@ struct cublasContext;
 
 namespace pf::cuda {
 
-// y = scale * x @ weight + keep * y, summed in float32. x [rows, in] has the weights' dtype. A
+// y = scale * x @ weight + beta * y, summed in float32. x [rows, in] has the weights' dtype. A
 // packed matrix writes whole panels of y.
 struct Product {
   const void* x;
@@ -15,10 +15,10 @@ struct Product {
   Rows y;
   int rows;
   Matrix weight;
-  float scale, keep;
+  float scale, beta;
 };
 
-// For one device, and one thread at a time.
+// A cuBLAS handle. It serves one device, and one thread at a time.
 class Blas {
  public:
   void start();

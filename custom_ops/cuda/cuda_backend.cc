@@ -6,7 +6,7 @@
 #include "cuda/blas.h"
 #include "cuda/replay.h"
 
-// What callers name the devices of this runtime. One that only imitates CUDA's has its own name.
+// Paddle's name for this runtime's devices. A build against an emulated runtime defines another.
 #ifndef PF_DEVICE_TYPE
 #define PF_DEVICE_TYPE "gpu"
 #endif
@@ -14,8 +14,7 @@
 namespace pf::cuda {
 namespace {
 
-// Handles that are slow to make. A call borrows one set, so there are as many as there have been
-// calls at once.
+// These handles are slow to create, so they are pooled. Each running call borrows one set.
 struct Handles {
   Blas blas;
   Replayer replayer;
@@ -72,8 +71,8 @@ class CudaBackend final : public Backend {
   void normalize(const Normalize& a) override { cuda::normalize(a, launcher_); }
   void rotate(const Rotate& a) override { cuda::rotate(a, launcher_); }
   void limit_capacity(const LimitCapacity& a) override { cuda::limit_capacity(a, launcher_); }
-  void group(const Routing& a) override { cuda::group(a, launcher_); }
-  void mix(const Mix& a) override { cuda::mix(a, launcher_); }
+  void sort_by_expert(const Routing& a) override { cuda::sort_by_expert(a, launcher_); }
+  void mix_experts(const MixExperts& a) override { cuda::mix_experts(a, launcher_); }
   void apply_lengths(const ApplyLengths& a) override { cuda::apply_lengths(a, launcher_); }
   void append(const Append& a) override { cuda::append(a, launcher_); }
   void attention_probabilities(const AttentionProbabilities& a) override {
@@ -87,13 +86,13 @@ class CudaBackend final : public Backend {
   void advance(const Search& s) override { cuda::advance(s, launcher_); }
 
   void repeat(const Loop& loop) override {
-    handles_->blas.start();  // It allocates and synchronises, which a recording does not allow.
+    handles_->blas.start();  // This allocates and synchronises, so it must precede the recording.
     handles_->replayer.repeat(loop, launcher_);
   }
 
-  void routed(const Routed& a) override {
+  void expert_linear(const ExpertLinear& a) override {
     require(is_aligned(a.linear.weight), "the experts' weights must be aligned to 16 bytes");
-    cuda::routed(a, launcher_);
+    cuda::expert_linear(a, launcher_);
   }
 
   void linear(const Linear& a) override {
@@ -107,19 +106,17 @@ class CudaBackend final : public Backend {
 
   void attend(const Attend& a) override {
     checked_size("rows x heads", {a.rows, a.heads});
-    if (a.span.in_runs && a.cache.head_size <= kMaxTileHeadSize)
+    if (a.visible.is_prefill && a.cache.head_size <= kMaxTileHeadSize)
       return attend_by_tile(a, launcher_);
     attend_by_row(a, launcher_);
   }
 
-  void append_and_attend(const Append& fresh, const Attend& a) override {
-    const KeyValues& c = a.cache;
-    const bool whole_heads = c.keys.chunk == c.head_size && c.values.chunk == c.head_size;
-    if (!(a.span.alone && c.dtype == PF_FLOAT32 && whole_heads)) {
-      return Backend::append_and_attend(fresh, a);
+  void append_and_attend(const Append& appended, const Attend& a) override {
+    if (!a.visible.one_token_per_sequence || !a.cache.has_contiguous_float32_heads()) {
+      return Backend::append_and_attend(appended, a);
     }
     checked_size("rows x heads", {a.rows, a.heads});
-    attend_by_row(a, launcher_, &fresh);
+    attend_by_row(a, launcher_, &appended);
   }
 
   int schedule(const Search& s) override {
@@ -137,7 +134,7 @@ class CudaBackend final : public Backend {
     check(cudaMemsetAsync(memory, 0, bytes, launcher_.stream), "clearing memory");
   }
 
-  // CUDA has staged pageable memory by the time this returns.
+  // No wait is needed: CUDA copies pageable memory to its own buffer before it returns.
   void copy_to_device(void* to, const void* from, int64_t bytes) override {
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, launcher_.stream),
           "copying to the GPU");

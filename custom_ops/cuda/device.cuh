@@ -1,4 +1,4 @@
-// What the kernels share: loads, reductions, and the few instructions that only hardware has.
+// What the CUDA kernels share: thread indices, conversions, reductions, and early starts.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -32,7 +32,7 @@ PF_DEVICE void let_successor_start() {}
 PF_DEVICE void wait_for_predecessor() {}
 #endif
 
-// The start of a kernel that has nothing to read early.
+// A kernel that reads no weights early calls this first.
 PF_DEVICE void begin_kernel() {
   let_successor_start();
   wait_for_predecessor();
@@ -77,7 +77,7 @@ PF_DEVICE T from_lane_xor(T value, int mask) {
   return __shfl_xor_sync(0xffffffffu, value, mask);
 }
 
-// Every lane gets the result.
+// Merges one value from each lane of the warp. Every lane gets the result.
 template <class T, class Merge>
 PF_DEVICE T warp_reduce(T value, Merge merge) {
 #pragma unroll
@@ -85,8 +85,8 @@ PF_DEVICE T warp_reduce(T value, Merge merge) {
   return value;
 }
 
-// Each of the values, over a block of whole warps; every thread gets the results. `shared` is
-// kCount * kWarp floats of shared memory, free again on return.
+// Merges each of the values across a block of whole warps, and every thread gets the results.
+// `shared` is kCount * kWarp floats of shared memory, which are free again on return.
 template <int kCount, class Merge>
 PF_DEVICE void block_reduce(float (&values)[kCount], float* shared, Merge merge) {
 #pragma unroll

@@ -1,5 +1,4 @@
-// Experts: their capacity, the sort of the rows' choices, the grouped product, and the weighted
-// sum.
+// The mixture-of-experts kernels of core/kernels/experts.h.
 //
 // Only the device knows how many rows an expert has, so a grid covers the most experts that could
 // have any. A block keeps a strip of one expert's weights in registers while all its rows pass by.
@@ -12,11 +11,11 @@ namespace {
 __global__ void admit_rows(const LimitCapacity a) {
   begin_kernel();
   const int expert = blockIdx.x * thread_count() + thread_index();
-  if (expert < a.experts) a.serve(expert);
+  if (expert < a.experts) a.admit(expert);
 }
 
-// A warp per expert. Its rows follow those of all lower experts, and a lane's those of lower lanes.
-__global__ void group_choices(const Routing a) {
+// One warp places one expert's choices after those of all lower experts, in the order of its lanes.
+__global__ void sort_choices(const Routing a) {
   begin_kernel();
   const int expert = blockIdx.x;
   int lower = 0, count = 0;
@@ -42,37 +41,39 @@ __global__ void group_choices(const Routing a) {
   }
 }
 
-// The expert of one of min(experts, choices) groups of blocks, or a negative number. With fewer
-// choices than experts, each has a group, and the one that is sorted first works for its expert.
+// The grid has min(experts, choices) groups of blocks. Returns a group's expert, or a negative
+// number if it has no work. With fewer choices than experts, each choice has a group, and the group
+// of an expert's first sorted choice does all of that expert's work.
 PF_DEVICE int expert_of_group(const Routing& a, int group) {
   if (a.experts <= a.choices()) return group;
   const int e = a.expert_of(group);
   return e >= 0 && a.sorted_row[group] == a.offsets[e] ? e : -1;
 }
 
-// The grid is [groups * strips]. Between chunks, a row's sums wait in y.
+// The grid is [groups * strips]. Between chunks, a row's partial sums are kept in y.
 template <class T, int kRows>
-__global__ void __launch_bounds__(kMostThreads, 1) routed_rows(const Routed routed, int strips) {
+__global__ void __launch_bounds__(kMaxStripThreads, 1)
+    expert_rows(const ExpertLinear product, int strips) {
   begin_kernel();
-  const Routing& routing = routed.routing;
+  const Routing& routing = product.routing;
   const int expert = expert_of_group(routing, blockIdx.x / strips);
   if (expert < 0) return;
   const int begin = routing.offsets[expert], end = routing.offsets[expert + 1];
   if (begin == end) return;
 
-  const Linear a = routed.linear_of(expert);
+  const Linear a = product.linear_of(expert);
   const Matrix& w = a.weight;
   Strip<T, kRows, kShallow<T>, true> strip(blockIdx.x % strips);
   for (int chunk = 0; chunk < w.in; chunk += strip.chunk_size()) {
     strip.load(w, chunk);
     for (int first = begin; first < end; first += kRows) {
       const auto inputs_at = [&](int k) {
-        Column<kRows> inputs;
+        InputColumn<kRows> inputs;
 #pragma unroll
         for (int r = 0; r < kRows; ++r) {
-          // Past the end the last row stands in, and its sums are dropped.
+          // Rows past the end repeat the last row, and their sums are dropped.
           const int row = min(first + r, end - 1);
-          inputs.x[r] = k < w.in ? a.x[routed.gathers ? routing.source_row[row] : row][k] : 0;
+          inputs.x[r] = k < w.in ? a.x[product.gathers ? routing.source_row[row] : row][k] : 0;
         }
         return inputs;
       };
@@ -97,16 +98,16 @@ __global__ void __launch_bounds__(kMostThreads, 1) routed_rows(const Routed rout
 }
 
 template <class T, int kRows>
-void launch_routed(const Routed& a, Launcher& launcher) {
+void launch_expert_rows(const ExpertLinear& a, Launcher& launcher) {
   using Block = Strip<T, kRows, kShallow<T>, true>;
   const Matrix& w = a.linear.weight;
   const int groups = std::min(a.routing.experts, a.routing.choices());
   const int strips = ceil_div(w.out, Block::kColumns), threads = Block::threads(w);
-  launcher.launch(routed_rows<T, kRows>, groups * strips, threads, Block::shared_bytes(threads), a,
+  launcher.launch(expert_rows<T, kRows>, groups * strips, threads, Block::shared_bytes(threads), a,
                   strips);
 }
 
-__global__ void mix_rows(const Mix a) {
+__global__ void mix_rows(const MixExperts a) {
   begin_kernel();
   a.apply(blockIdx.x, thread_index(), thread_count());
 }
@@ -118,18 +119,18 @@ void limit_capacity(const LimitCapacity& a, Launcher& launcher) {
   launcher.launch(admit_rows, ceil_div(a.experts, threads), threads, 0, a);
 }
 
-void group(const Routing& a, Launcher& launcher) {
-  launcher.launch(group_choices, a.experts, kWarp, 0, a);
+void sort_by_expert(const Routing& a, Launcher& launcher) {
+  launcher.launch(sort_choices, a.experts, kWarp, 0, a);
 }
 
-void routed(const Routed& a, Launcher& launcher) {
+void expert_linear(const ExpertLinear& a, Launcher& launcher) {
   with_element_type(a.linear.weight, [&](auto type) {
     using T = decltype(type);
-    (a.routing.rows == 1 ? launch_routed<T, 1> : launch_routed<T, 4>)(a, launcher);
+    (a.routing.rows == 1 ? launch_expert_rows<T, 1> : launch_expert_rows<T, 4>)(a, launcher);
   });
 }
 
-void mix(const Mix& a, Launcher& launcher) {
+void mix_experts(const MixExperts& a, Launcher& launcher) {
   launcher.launch(mix_rows, a.routing.rows, threads_for(a.width, kMaxThreads), 0, a);
 }
 

@@ -6,21 +6,21 @@
 
 namespace pf::cuda {
 
-constexpr int kMostThreads = 512;
+constexpr int kMaxStripThreads = 512;
 
-// Two threads, of 128 bits each, span a 32-byte sector.
+// A strip is two threads wide: their two 128-bit loads fill a 32-byte memory sector.
 constexpr int kAcross = 2;
 
-// Weight rows that a thread holds. With 12, four rows' inputs fill the 48 KB of shared memory; the
-// rows of an 8-bit matrix must divide a group.
+// The two choices of how many weight rows a thread holds. With 12, the inputs of four rows fill the
+// 48 KB of shared memory. For an 8-bit matrix, the count must divide kGroup.
 template <class T>
 constexpr int kShallow = sizeof(T) == 1 ? 8 : 6;
 template <class T>
 constexpr int kDeep = sizeof(T) == 1 ? 8 : 12;
 
 // Sums kCount values over the lanes that hold the same columns. Each exchange halves what a lane
-// keeps, so it takes about kCount shuffles instead of four times that. The sums that this lane is
-// left with are written to to[i], for their index i, unless another lane has the same ones.
+// keeps, so it takes about kCount shuffles instead of four times that. A lane writes each sum i
+// that it ends up with to to[i]. Where several lanes end up with the same sum, only one writes it.
 template <int kCount, int kMask = kWarp / 2>
 PF_DEVICE void fold_lanes(const float* values, float* to) {
   if constexpr (kMask < kAcross) {
@@ -43,8 +43,9 @@ PF_DEVICE void fold_lanes(const float* values, float* to) {
   }
 }
 
+// The same input column of kRows rows.
 template <int kRows>
-struct alignas(kRows >= 4 ? 16 : 4) Column {
+struct alignas(kRows >= 4 ? 16 : 4) InputColumn {
   float x[kRows];
 };
 
@@ -56,7 +57,8 @@ class Strip {
   static constexpr int kPack = kPackColumns<T>, kSums = kRows * kPack, kColumns = kAcross * kPack;
 
   static int threads(const Matrix& w) {
-    return threads_for(std::max(kAcross * ceil_div(w.in, kDepth), kRows * kColumns), kMostThreads);
+    return threads_for(std::max(kAcross * ceil_div(w.in, kDepth), kRows * kColumns),
+                       kMaxStripThreads);
   }
   static size_t shared_bytes(int threads) {
     return sizeof(float) * kRows * std::max(threads / kAcross * kDepth, threads / kWarp * kColumns);
@@ -66,7 +68,7 @@ class Strip {
 
   static PF_DEVICE int chunk_size() { return kDepth * down(); }
 
-  // This thread's output, if it has one among so many rows.
+  // Each of the first threads finishes one output, at this row and column.
   static PF_DEVICE int out_row() { return thread_index() % kSums / kPack; }
   PF_DEVICE int out_column() const {
     return first_column_ + thread_index() / kSums * kPack + thread_index() % kPack;
@@ -79,21 +81,21 @@ class Strip {
     weights_.load(w, chunk, own_row(), down(), first_column_ + thread_index() % kAcross * kPack);
   }
 
-  // Adds the loaded chunk's products to `sums`. inputs_at(k) is the rows' Column k, and must be
-  // zeros past their end.
+  // Adds the loaded chunk's products to `sums`. inputs_at(k) is the rows' InputColumn k, and must
+  // be zeros past their end.
   template <class Inputs>
   PF_DEVICE void accumulate(int chunk, const Inputs& inputs_at, float (&sums)[kSums]) const {
-    auto* staged = shared_memory<Column<kRows>>();
+    auto* staged = shared_memory<InputColumn<kRows>>();
 #pragma unroll
     for (int i = 0; i < kDepth / kAcross; ++i) {
       const int place = thread_index() * (kDepth / kAcross) + i;
-      const Column<kRows> inputs = inputs_at(chunk + place);
+      const InputColumn<kRows> inputs = inputs_at(chunk + place);
       staged[weights_.staged_at(place, down())] = inputs;
     }
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
-      const Column<kRows> inputs = staged[own_row() + i * down()];
+      const InputColumn<kRows> inputs = staged[own_row() + i * down()];
 #pragma unroll
       for (int c = 0; c < kPack; ++c) {
         const float weight = weights_.at(i, c);
@@ -104,8 +106,8 @@ class Strip {
     __syncthreads();
   }
 
-  // The total of all threads' sums for this thread's output, if it is `wanted`. Shared memory is in
-  // use until the next barrier.
+  // Adds up all threads' sums, and returns the total for this thread's output if it is `wanted`.
+  // Shared memory stays in use until the next barrier.
   static PF_DEVICE float reduce(const float (&sums)[kSums], bool wanted) {
     float* partial = shared_memory<float>();  // [warp, kAcross, kSums]
     fold_lanes<kSums>(sums, partial + (warp_index() * kAcross + thread_index() % kAcross) * kSums);
@@ -123,7 +125,7 @@ class Strip {
   static PF_DEVICE int own_row() { return thread_index() / kAcross; }
 
   const int first_column_;
-  Share<T, kDepth, kAligned> weights_;
+  Fragment<T, kDepth, kAligned> weights_;
 };
 
 }  // namespace pf::cuda

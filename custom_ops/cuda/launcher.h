@@ -7,7 +7,8 @@
 #include <functional>
 
 #include "core/base/error.h"
-#include "core/kernels/kernels.h"
+#include "core/kernels/attention.h"
+#include "core/kernels/experts.h"
 #include "core/search/search.h"
 
 namespace pf::cuda {
@@ -27,11 +28,11 @@ struct Launcher {
   int capability;     // The major version.
   bool starts_early;  // See kernels_may_start_early.
   Blas* blas;
-  std::function<char*(int64_t bytes)> scratch;  // One request per kernel contract.
-  // Apart from `scratch`, whose outgrown blocks stay until the call ends.
+  std::function<char*(int64_t bytes)> scratch;  // One request per kernel contract at most.
+  // This is not part of `scratch`, where each outgrown block would keep a copy until the call ends.
   std::function<char*(int64_t bytes)> blas_workspace;
 
-  // Until our first kernel, the stream's last one may be the caller's, still writing weights.
+  // Our first kernel must not start early: it may follow a caller's kernel that writes weights.
   bool follows_own_kernel = false;
 
   template <class... Parameters, class... Arguments>
@@ -47,7 +48,7 @@ struct Launcher {
   }
 };
 
-// Whole warps, enough for `items` if a block may have that many.
+// A block size with a thread for each item, in whole warps, but at most `most`.
 inline int threads_for(int64_t items, int most = 256) {
   return static_cast<int>(std::min<int64_t>(round_up(items, 32), most));
 }
@@ -69,13 +70,12 @@ void linear_of_few_rows(const Linear&, Launcher&);
 void linear_of_many_rows(const Linear&, Launcher&);
 
 void limit_capacity(const LimitCapacity&, Launcher&);
-void group(const Routing&, Launcher&);
-void routed(const Routed&, Launcher&);
-void mix(const Mix&, Launcher&);
+void sort_by_expert(const Routing&, Launcher&);
+void expert_linear(const ExpertLinear&, Launcher&);
+void mix_experts(const MixExperts&, Launcher&);
 
-// With `fresh`, which needs a span that is `alone` and a float32 cache of whole heads, it appends
-// too.
-void attend_by_row(const Attend&, Launcher&, const Append* fresh = nullptr);
+// Also does `appended`, if given. That needs one_token_per_sequence and contiguous float32 heads.
+void attend_by_row(const Attend&, Launcher&, const Append* appended = nullptr);
 void attend_by_tile(const Attend&, Launcher&);
 constexpr int kMaxTileHeadSize = 128;
 

@@ -17,7 +17,7 @@ using StripFor = Strip<T, kRows, kDepth, kCase <= Case::kAligned>;
 
 // The grid is [strips, ceil(rows / kRows)].
 template <class T, int kRows, int kDepth, Case kCase>
-__global__ void __launch_bounds__(kMostThreads, 1) few_rows(const Linear a) {
+__global__ void __launch_bounds__(kMaxStripThreads, 1) few_rows(const Linear a) {
   constexpr bool kOneChunk = kCase <= Case::kOneChunk;
   const Norm norm = kCase == Case::kOneChunkNoNorm ? Norm{} : a.norm;
   const Matrix& w = a.weight;
@@ -32,15 +32,16 @@ __global__ void __launch_bounds__(kMostThreads, 1) few_rows(const Linear a) {
   const auto load_output = [&] {
     if (strip.has_output(w, rows)) output.load(a, first_row + strip.out_row(), strip.out_column());
   };
-  // Early, to hide the latency, unless a loop over chunks needs the registers.
+  // Loading the epilogue's operands now hides their latency, but a loop over chunks needs the
+  // registers.
   if (kOneChunk) load_output();
 
-  const Rows x{a.x[first_row], a.x.stride};
+  const Rows x = a.x.from_row(first_row);
   const Normalizer<kRows> normalizer(norm, x, rows, w.in, shared_memory<float>());
   const auto inputs_at = [&](int k) {
     const bool inside = k < w.in;
     const float gain = inside ? gain_at(norm, k) : 0, bias = inside ? bias_at(norm, k) : 0;
-    Column<kRows> inputs;
+    InputColumn<kRows> inputs;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       inputs.x[r] = inside && r < rows ? normalizer.apply(r, x[r][k], gain, bias) : 0;
@@ -66,10 +67,10 @@ void launch_few_rows(const Linear& a, Launcher& launcher) {
                   a);
 }
 
-// Short of a full block, fewer rows per thread mean more threads and a shorter chain in each.
+// Until the block is full, fewer weight rows per thread give more threads, each with less to sum.
 template <class T, int kRows>
 void choose_depth(const Linear& a, Launcher& launcher) {
-  constexpr int kMostDown = kMostThreads / kAcross, kDepth = kShallow<T>;
+  constexpr int kMostDown = kMaxStripThreads / kAcross, kDepth = kShallow<T>;
   const bool shallow = a.weight.in <= kDepth * kMostDown;
   if (a.norm.kind == NormKind::kNone && a.weight.in <= kDeep<T> * kMostDown) {
     if (shallow) return launch_few_rows<T, kRows, kDepth, Case::kOneChunkNoNorm>(a, launcher);
@@ -92,7 +93,7 @@ void choose_shape(const Linear& a, Launcher& launcher) {
 }  // namespace
 
 void linear_of_few_rows(const Linear& a, Launcher& launcher) {
-  constexpr int kMostRows = 65535;  // What a grid's second axis holds.
+  constexpr int kMostRows = 65535;  // The limit of a grid's second axis.
   for (int first = 0; first < a.rows; first += kMostRows) {
     Linear part = a;
     part.x.data = a.x[first];

@@ -8,8 +8,9 @@
 namespace pf::cuda {
 namespace {
 
-// A block per row. With `unscale`, the row is first divided by the power of two that brings its
-// largest element just under 2^15: T5's activations go past float16's range.
+// One block normalises and narrows one row. With `unscale`, the row is first divided by the power
+// of two that brings its largest element just under 2^15, because T5's activations overflow
+// float16.
 template <class T>
 __global__ void stage(const Linear a, T* staged, int64_t stride, float* unscale) {
   begin_kernel();
@@ -35,27 +36,27 @@ __global__ void stage(const Linear a, T* staged, int64_t stride, float* unscale)
   }
 }
 
-constexpr int kWidenedRows = 2;  // By one thread, which reads one pack of them.
+constexpr int kWidenedRows = 2;  // Each thread widens one pack of this many rows.
 
-// The grid is [panels * groups]: a block turns one block of `w` into packed float16.
+// The grid is [panels * groups]: a thread block widens one 8-bit block of `w` to packed float16.
 __global__ void widen_blocks(const Matrix w, __half* to) {
   begin_kernel();
   constexpr int kPack = kPackColumns<int8_t>, kAcross = kPanel / kPack;
   const int column = blockIdx.x / w.groups() * kPanel + thread_index() % kAcross * kPack;
   const int first = blockIdx.x % w.groups() * kGroup + thread_index() / kAcross * kWidenedRows;
-  Share<int8_t, kWidenedRows, true> share;
-  share.load(w, first, 0, 0, column);
+  Fragment<int8_t, kWidenedRows, true> fragment;
+  fragment.load(w, first, 0, 0, column);
 #pragma unroll
   for (int i = 0; i < kWidenedRows; ++i) {
     Unpacked<__half, kPack> pack;
 #pragma unroll
-    for (int c = 0; c < kPack; ++c) narrow(share.at(i, c), pack.values[c]);
+    for (int c = 0; c < kPack; ++c) narrow(fragment.at(i, c), pack.values[c]);
     if (first + i < w.in)
       *reinterpret_cast<decltype(pack)*>(to + w.offset(first + i, column)) = pack;
   }
 }
 
-// Small enough to be still in the L2 cache when the product reads them.
+// Panels are widened in batches that are still in the L2 cache when the product reads them.
 int panels_at_a_time(const Matrix& w) {
   constexpr int64_t kBytes = 16 << 20;
   return std::clamp<int64_t>(kBytes / (w.panel_stride() * 2), 1, ceil_div(w.out, kPanel));
@@ -69,13 +70,15 @@ void multiply_widened(const Product& whole, __half* widened, Launcher& launcher)
     launcher.launch(widen_blocks, ceil_div(panels.out, kPanel) * w.groups(),
                     kBlockValues / (kWidenedRows * kPackColumns<int8_t>), 0, panels, widened);
     Product part = whole;
-    part.weight = {widened, PF_FLOAT16, w.in, panels.out, true};
+    part.weight = panels;
+    part.weight.data = widened;
+    part.weight.dtype = PF_FLOAT16;
     part.y = whole.y.from_column(first);
     launcher.blas->multiply(part, launcher);
   }
 }
 
-// `sums` may be a.y.
+// Applies the epilogue to cuBLAS's result. `sums` may be a.y.
 __global__ void finish(const Linear a, const Rows sums, const float* unscale) {
   begin_kernel();
   const int row = blockIdx.x;
@@ -96,6 +99,7 @@ void linear_of_many_rows(const Linear& a, Launcher& launcher) {
   // A normalised row is within sqrt(width) times its gains, far inside float16's range.
   const bool scaled = dtype == PF_FLOAT16 && a.norm.kind == NormKind::kNone;
   const bool fits = !w.packed || w.out % kPanel == 0 || a.y_has_whole_panels;
+  // `direct` means that cuBLAS writes the final result, and `in_place` that its sums can go into y.
   const bool direct = fits && !scaled && !a.bias && a.cap == 0 &&
                       a.activation == Activation::kNone && a.combine != Combine::kMultiply;
   const bool in_place = direct || (fits && a.combine == Combine::kStore);
@@ -118,8 +122,8 @@ void linear_of_many_rows(const Linear& a, Launcher& launcher) {
     launcher.launch(stage<T>, a.rows, threads_for(ceil_div(w.in, 4), kMaxThreads),
                     kWarp * sizeof(float), a, reinterpret_cast<T*>(staged), stride, unscale);
   });
-  const float keep = direct && a.combine == Combine::kAdd;
-  const Product product{staged, stride, sums, a.rows, w, direct ? a.scale : 1, keep};
+  const float beta = direct && a.combine == Combine::kAdd;
+  const Product product{staged, stride, sums, a.rows, w, direct ? a.scale : 1, beta};
   if (w.is_int8()) {
     multiply_widened(product, reinterpret_cast<__half*>(widened), launcher);
   } else {

@@ -25,7 +25,7 @@ void Replayer::prepare() {
 }
 
 cudaGraph_t Replayer::record(const Loop& loop, Launcher& launcher) {
-  // Relaxed: the step may take its working memory from the caller's allocator.
+  // The mode is relaxed because the step may take scratch memory from the caller's allocator.
   check(cudaStreamBeginCapture(recording_stream_, cudaStreamCaptureModeRelaxed),
         "recording a step");
   const cudaStream_t callers = std::exchange(launcher.stream, recording_stream_);

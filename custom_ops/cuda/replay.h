@@ -8,7 +8,7 @@
 
 namespace pf::cuda {
 
-// For one device, and one thread at a time.
+// A Replayer serves one device, and one thread at a time.
 class Replayer {
  public:
   void repeat(const Loop& loop, Launcher& launcher);
@@ -18,7 +18,7 @@ class Replayer {
   cudaGraph_t record(const Loop& loop, Launcher& launcher);
   cudaGraphExec_t executable(cudaGraph_t graph, size_t signature);
 
-  // Not the caller's stream, on which other threads' work would be recorded too.
+  // Recording needs its own stream: on the caller's, other threads' work would be recorded too.
   cudaStream_t recording_stream_ = nullptr;
   cudaEvent_t step_done_[2] = {};
   int32_t* running_ = nullptr;                           // Mapped host memory.

@@ -37,7 +37,7 @@ struct Normalizer {
   PF_DEVICE void add_up(float (&sums)[kRows], Rows x, int rows, int width, float* shared) const {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) sums[r] = 0;
-    // A thread's neighbouring columns are in flight at once, and share one address register.
+    // A thread loads neighbouring columns together, so that the loads share an address register.
     constexpr int kAtOnce = 4;
 #pragma unroll 1
     for (int first = kAtOnce * thread_index(); first < width; first += kAtOnce * thread_count()) {
@@ -86,7 +86,7 @@ struct Output {
 
   PF_DEVICE void store(const Linear& a, float sum) const {
     const float value = activate(a.activation, sum * a.scale + bias);
-    *y = combined(a.combine, old, a.cap > 0 ? a.cap * tanhf(value / a.cap) : value);
+    *y = combined(a.combine, old, soft_capped(value, a.cap));
   }
 };
 

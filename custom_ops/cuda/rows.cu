@@ -30,11 +30,11 @@ __global__ void normalize_rows(const Normalize a) {
   }
 }
 
-// A block per row and head. A thread takes the pairs of elements that turn together.
+// One block handles one head of one row. A thread takes the pairs of elements that rotate together.
 __global__ void rotate_heads(const Rotate a) {
   begin_kernel();
-  const int heads = a.query_heads + a.key_heads, row = blockIdx.x / heads,
-            head = blockIdx.x % heads;
+  const int heads = a.query_heads + a.key_heads;
+  const int row = blockIdx.x / heads, head = blockIdx.x % heads;
   const Norm norm = head < a.query_heads ? a.query_norm : a.key_norm;
   float* x = a.x[row] + head * a.head_size;
   const Normalizer<1> normalizer(norm, {x, 0}, 1, a.head_size, shared_memory<float>());
@@ -89,7 +89,8 @@ __global__ void convert_elements(const From* from, To* to, int64_t count) {
 __global__ void take_fingerprints(const Fingerprint a) {
   begin_kernel();
   const int at = blockIdx.x;
-  const uint32_t own = a.share(at / kFingerprintSize, at % kFingerprintSize, lane_index(), kWarp);
+  const uint32_t own =
+      a.partial_sum(at / kFingerprintSize, at % kFingerprintSize, lane_index(), kWarp);
   const uint32_t sum = warp_reduce(own, [](uint32_t x, uint32_t y) { return x + y; });
   if (lane_index() == 0) a.out[at] = sum;
 }

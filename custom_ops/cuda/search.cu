@@ -1,5 +1,4 @@
 // The kernels that the core writes for a ThreadGroup, run by blocks of threads.
-#include "core/kernels/attention_probabilities.h"
 #include "core/search/advance.h"
 #include "core/search/logits_processors.h"
 #include "core/search/schedule.h"
@@ -74,7 +73,7 @@ void schedule(const Search& s, Launcher& launcher) {
 
 void attention_probabilities(const AttentionProbabilities& w, Launcher& launcher) {
   const Attend& a = w.attention;
-  launcher.launch(probabilities_of_heads, a.rows * a.heads, threads_for(a.span.max_keys), 0, w);
+  launcher.launch(probabilities_of_heads, a.rows * a.heads, threads_for(a.visible.max_keys), 0, w);
 }
 
 void process_logits(Processor processor, const Search& s, Rows logits, int rows,

@@ -7,12 +7,12 @@
 
 namespace pf::cuda {
 
-// The largest score so far, and the sum of e^(score - largest). No score is ever stored.
+// Keeps the largest score so far and the sum of e^(score - largest), so no score need be stored.
 struct RunningSoftmax {
-  // Finite, so that scores of -infinity get a weight of zero instead of NaN.
+  // `largest` starts finite, so that scores of -infinity get a weight of zero instead of NaN.
   float largest = -FLT_MAX, total = 0;
 
-  // Returns the factor by which everything that was weighted so far must shrink.
+  // Raises `largest` to `score`. Returns the factor by which earlier weighted sums must shrink.
   PF_DEVICE float raise(float score) {
     const float before = largest;
     largest = fmaxf(largest, score);

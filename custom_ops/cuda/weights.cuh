@@ -1,5 +1,4 @@
-// Reading a matrix: one element, or the share that a thread of the few-row product keeps in
-// registers.
+// Reads a weight matrix: one element, or the fragment that a thread keeps in registers.
 #pragma once
 
 #include "cuda/device.cuh"
@@ -23,7 +22,7 @@ void with_element_type(const Matrix& w, Body body) {
   with_type(w.dtype, body);
 }
 
-// The columns of one 128-bit load.
+// A pack is the neighbouring columns that one 128-bit load reads.
 template <class T>
 constexpr int kPackColumns = sizeof(T) == 4 ? 4 : 8;
 
@@ -39,11 +38,11 @@ PF_DEVICE Unpacked<T, 16 / sizeof(T)> unpack(const uint4& bits) {
   return pack;
 }
 
-// kDepth rows of a pack of columns. `down` threads share out a chunk of kDepth * down rows, and
-// this one's row i multiplies the input that is staged at own + i * down. What lies past the end is
-// zero. kAligned: whole packs may be read.
+// One thread's kDepth rows of one pack. A chunk of kDepth * down rows is divided among `down`
+// threads, and thread `own` multiplies its row i by the input that is staged at own + i * down.
+// Weights past the matrix's end read as zero. With kAligned, whole packs may be loaded at once.
 template <class T, int kDepth, bool kAligned>
-struct Share {
+struct Fragment {
   uint4 bits[kDepth];
 
   static PF_DEVICE int staged_at(int row, int) { return row; }
@@ -76,9 +75,9 @@ struct Share {
   }
 };
 
-// A thread takes neighbouring rows, which have the same scales.
+// With 8-bit weights a thread takes neighbouring rows, because they have the same scales.
 template <int kDepth>
-struct Share<int8_t, kDepth, true> {
+struct Fragment<int8_t, kDepth, true> {
   static_assert(kGroup % kDepth == 0);
   uint4 pairs[kDepth / 2], scales;
 

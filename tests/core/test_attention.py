@@ -77,7 +77,7 @@ def attend(core, sequence, visible, heads=3, size=16, layout="bhtd", dtype="floa
     window, cap = options.get("window"), options.get("cap")
     fields |= {"mask.queries": per_batch, "window": window, "soft_cap": cap}
     # The hint picks the kernel on a GPU, and either must be right for any rows.
-    ys = [core.kernel("attend", tensors, {**fields, "in_runs": hint})["y"] for hint in (0, 1)]
+    ys = [core.kernel("attend", tensors, {**fields, "is_prefill": hint})["y"] for hint in (0, 1)]
 
     expected = np.zeros((rows, heads, size))
     for row, head in np.ndindex(rows, heads):

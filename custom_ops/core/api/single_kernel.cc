@@ -1,7 +1,7 @@
 // pf_kernel: runs one kernel on the caller's tensors, so one suite can test every back end.
 // Shapes are checked, but the values in index tensors are the caller's to keep in range.
 #include "core/cache/views.h"
-#include "core/model/model.h"
+#include "core/model/weight_reader.h"
 #include "core/runtime/job.h"
 
 namespace pf {
@@ -20,7 +20,7 @@ class SingleKernel {
     if (kernel == "embed") return launch(&Backend::embed, embed());
     if (kernel == "normalize") return launch(&Backend::normalize, normalize());
     if (kernel == "rotate") return launch(&Backend::rotate, rotate());
-    if (kernel == "routed") return route();
+    if (kernel == "experts") return run_experts();
     if (kernel == "linear") return launch(&Backend::linear, linear());
     if (kernel == "append") return launch(&Backend::append, append());
     if (kernel == "attend") return launch(&Backend::attend, attend());
@@ -52,7 +52,7 @@ class SingleKernel {
     return static_cast<float*>(tensor(key, PF_FLOAT32, shape).data);
   }
 
-  // The tensor's own width is the stride.
+  // The tensor may be wider than `width`, which is how a test gives a larger stride.
   Rows rows(const char* key, int width) {
     const Tensor& found = tensor(key, PF_FLOAT32, {rows_, kAny});
     require(found.shape[1] >= width, key, " is ", found, "; it needs ", width, " columns");
@@ -68,110 +68,120 @@ class SingleKernel {
   Embed embed() {
     const int width = request_.size("width");
     const Embedding e = weights_.embedding(width);
-    return {rows("y", width),
-            rows_,
-            integers("tokens", {rows_}),
-            integers("position", {rows_}),
-            e.table,
-            e.scale,
-            e.zero_id,
-            e.positions};
+    return {.y = rows("y", width),
+            .rows = rows_,
+            .tokens = integers("tokens", {rows_}),
+            .position = integers("position", {rows_}),
+            .table = e.table,
+            .scale = e.scale,
+            .zero_id = e.zero_id,
+            .positions = e.positions};
   }
 
   Normalize normalize() {
     const int width = request_.size("width");
-    return {
-        rows("x", width),    rows("y", width), rows_, width, weights_.optional_norm("norm", width),
-        request_.flag("add")};
+    return {.x = rows("x", width),
+            .y = rows("y", width),
+            .rows = rows_,
+            .width = width,
+            .norm = weights_.optional_norm("norm", width),
+            .add = request_.flag("add")};
   }
 
   Rotate rotate() {
     const int heads = request_.size("heads"), key_heads = request_.size("cache_heads");
     const int size = request_.size("head_size");
-    return {rows("x", checked_size("the width", {heads + key_heads, size})),
-            rows_,
-            heads,
-            key_heads,
-            size,
-            weights_.optional_norm("query_norm", size),
-            weights_.optional_norm("key_norm", size),
-            weights_.optional_rotary(size),
-            request_.real("rotary_scale", 1),
-            integers("position", {rows_})};
+    return {.x = rows("x", checked_size("the width", {heads + key_heads, size})),
+            .rows = rows_,
+            .query_heads = heads,
+            .key_heads = key_heads,
+            .head_size = size,
+            .query_norm = weights_.optional_norm("query_norm", size),
+            .key_norm = weights_.optional_norm("key_norm", size),
+            .frequencies = weights_.optional_rotary(size),
+            .scale = request_.real("rotary_scale", 1),
+            .position = integers("position", {rows_})};
   }
 
-  // The three kernels that take rows to their experts and back.
-  void route() {
+  // Runs sort_by_expert, expert_linear and mix_experts, which only make sense together.
+  void run_experts() {
     Backend& backend = job_.backend;
     const int experts = request_.size("experts"), chosen = request_.size("chosen");
     const int choices = checked_size("rows x chosen", {rows_, chosen});
-    const Routing routing{rows_,
-                          experts,
-                          chosen,
-                          integers("expert", {rows_, chosen}),
-                          floats("logit", {rows_, chosen}),
-                          backend.temporary<int32_t>(experts + 1),
-                          backend.temporary<int32_t>(choices),
-                          backend.temporary<int32_t>(choices)};
+    const Routing routing{.rows = rows_,
+                          .experts = experts,
+                          .chosen = chosen,
+                          .expert = integers("expert", {rows_, chosen}),
+                          .logit = floats("logit", {rows_, chosen}),
+                          .offsets = backend.temporary<int32_t>(experts + 1),
+                          .sorted_row = backend.temporary<int32_t>(choices),
+                          .source_row = backend.temporary<int32_t>(choices)};
     Linear sorted = linear(experts);
     const int out = sorted.weight.out;
     const Rows results{backend.temporary<float>(product({choices, out})), out};
-    const Mix mix{results, sorted.y, out, routing, floats("log_sum_exp", {rows_}), sorted.combine};
+    const MixExperts mix{.results = results,
+                         .y = sorted.y,
+                         .width = out,
+                         .routing = routing,
+                         .log_sum_exp = floats("log_sum_exp", {rows_}),
+                         .combine = sorted.combine};
     sorted.y = results;
     sorted.rows = choices;
     sorted.combine = Combine::kStore;
-    launch(&Backend::group, routing);
-    backend.routed({sorted, routing, true});
-    backend.mix(mix);
+    launch(&Backend::sort_by_expert, routing);
+    backend.expert_linear({.linear = sorted, .routing = routing, .gathers = true});
+    backend.mix_experts(mix);
   }
 
   Linear linear(int experts = 0) {
     const int in = request_.size("inputs"), out = request_.size("outputs");
     const Projection p = experts > 0 ? weights_.first_expert("weight", in, out, experts)
                                      : weights_.projection("weight", in, out);
-    return {rows("x", in),
-            rows("y", out),
-            rows_,
-            weights_.optional_norm("norm", in),
-            p.weight,
-            p.bias,
-            request_.real("scale", 1),
-            weights_.activation(),
-            request_.choice<Combine>("combine", {"store", "add", "multiply"}),
-            weights_.soft_cap()};
+    return {.x = rows("x", in),
+            .y = rows("y", out),
+            .rows = rows_,
+            .norm = weights_.optional_norm("norm", in),
+            .weight = p.weight,
+            .bias = p.bias,
+            .scale = request_.real("scale", 1),
+            .activation = weights_.activation(),
+            .combine = request_.choice<Combine>("combine", {"store", "add", "multiply"}),
+            .cap = weights_.soft_cap()};
   }
 
   Append append() {
     const KeyValues kv = cache();
     const int width = kv.heads * kv.head_size;
-    return {rows("new_keys", width),       rows("new_values", width),     rows_,
-            integers("sequence", {rows_}), integers("position", {rows_}), kv};
+    return {.keys = rows("new_keys", width),
+            .values = rows("new_values", width),
+            .rows = rows_,
+            .sequence = integers("sequence", {rows_}),
+            .position = integers("position", {rows_}),
+            .cache = kv};
   }
 
   Attend attend() {
     const KeyValues kv = cache();
     const int heads = request_.size("heads"), width = heads * kv.head_size;
     const int queries = request_.integer("mask.queries", 1, rows_, 1);
-    VisibleKeys span{integers("sequence", {rows_}),
-                     integers("visible", {rows_}),
-                     request_.size("max_keys"),
-                     nullptr,
-                     {}};
-    span.in_runs = request_.flag("in_runs");
-    if (request_.has("ancestry")) span.ancestry = integers("ancestry", {kAny, span.max_keys});
-    span.mask = view_mask(job_.backend, "mask", request_.optional_tensor("mask", job_.inputs),
-                          rows_ / queries, heads, queries, span.max_keys);
-    return {rows("queries", width),
-            rows("y", width),
-            rows_,
-            heads,
-            request_.real("scale"),
-            kv,
-            span,
-            integers("position", {rows_}),
-            weights_.optional_distance_bias(heads),
-            request_.integer("window", 1, kMaxSize, 0),
-            weights_.soft_cap()};
+    VisibleKeys visible{.sequence = integers("sequence", {rows_}),
+                        .count = integers("visible", {rows_}),
+                        .max_keys = request_.size("max_keys"),
+                        .is_prefill = request_.flag("is_prefill")};
+    if (request_.has("ancestry")) visible.ancestry = integers("ancestry", {kAny, visible.max_keys});
+    visible.mask = view_mask(job_.backend, "mask", request_.optional_tensor("mask", job_.inputs),
+                             rows_ / queries, heads, queries, visible.max_keys);
+    return {.queries = rows("queries", width),
+            .y = rows("y", width),
+            .rows = rows_,
+            .heads = heads,
+            .scale = request_.real("scale"),
+            .cache = kv,
+            .visible = visible,
+            .position = integers("position", {rows_}),
+            .bias = weights_.optional_distance_bias(heads),
+            .window = request_.integer("window", 1, kMaxSize, 0),
+            .cap = weights_.soft_cap()};
   }
 
   TopK top_k() {
@@ -190,16 +200,18 @@ class SingleKernel {
     const int vocabulary = request_.size("vocabulary");
     std::vector<Draw> draws;
     for (float uniform : job_.backend.download(floats("uniform", {rows_}), rows_)) {
-      draws.push_back({request_.real("temperature"), request_.real("top_p"),
-                       request_.integer("top_k", 0, kMaxSize), uniform});
+      draws.push_back({.temperature = request_.real("temperature"),
+                       .top_p = request_.real("top_p"),
+                       .top_k = request_.integer("top_k", 0, kMaxSize),
+                       .uniform = uniform});
     }
-    return {rows("logits", vocabulary),
-            rows_,
-            vocabulary,
-            job_.backend.upload(draws),
-            integers("ids", {rows_}),
-            floats("values", {rows_}),
-            floats("log_sum_exp", {rows_})};
+    return {.logits = rows("logits", vocabulary),
+            .rows = rows_,
+            .vocabulary = vocabulary,
+            .draws = job_.backend.upload(draws),
+            .ids = integers("ids", {rows_}),
+            .values = floats("values", {rows_}),
+            .log_sum_exp = floats("log_sum_exp", {rows_})};
   }
 
   Convert convert() {
@@ -209,7 +221,11 @@ class SingleKernel {
       require_float("a converted tensor", *side);
       require_shape("a converted tensor", *side, {rows_});
     }
-    return {from.data, to.data, from.dtype, to.dtype, rows_};
+    return {.from = from.data,
+            .to = to.data,
+            .from_dtype = from.dtype,
+            .to_dtype = to.dtype,
+            .count = rows_};
   }
 
   const Job& job_;

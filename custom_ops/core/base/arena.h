@@ -5,7 +5,8 @@
 
 namespace pf {
 
-// Carves one block into arrays. Without a block it only measures.
+// Divides one block of memory into arrays. Without a block it only adds up their size, so the same
+// layout code runs twice: once to learn how much to allocate, and once to get the pointers.
 class Arena {
  public:
   explicit Arena(void* block = nullptr) : block_(static_cast<char*>(block)) {}

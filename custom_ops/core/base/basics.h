@@ -1,4 +1,4 @@
-// What host and device code both build on.
+// Helpers that compile both for the host and, as PF_SHARED functions, for a GPU.
 #pragma once
 
 #include <cstdint>

@@ -8,7 +8,7 @@
 namespace pf {
 namespace {
 
-// Lowers the limits to one group's limits. For none, a file holds "max" or -1, or is absent.
+// Lowers `least` to one group's limits. The file of an unset limit holds "max" or -1, or is absent.
 void apply_group(const std::string& folder, CgroupLimits& least) {
   const auto file = [&](const char* name) { return std::ifstream(folder + "/" + name); };
   int64_t bytes = 0, quota = 0, period = 0;
@@ -34,7 +34,8 @@ std::string unescaped(std::string path) {
   return path;
 }
 
-// The group at `path` and its ancestors, in the hierarchy of these controllers; v2 names none.
+// Applies the group at `path` and its ancestors. `controllers` names the v1 hierarchy that they
+// belong to, and is empty for v2.
 void apply_hierarchy(const std::string& controllers, const std::string& path, CgroupLimits& least) {
   std::ifstream mounts("/proc/self/mountinfo");
   for (std::string line; std::getline(mounts, line);) {

@@ -27,7 +27,8 @@ Limit Limit::output() { return {"PADDLE_FAST_MAX_OUTPUT", 32768}; }
 // A step reserves room for beams x beams candidates.
 Limit Limit::beams() { return {"PADDLE_FAST_MAX_BEAMS", 1024}; }
 
-// Linux grants more memory than it has, and kills the process that uses it. A GPU refuses.
+// Linux grants more memory than it has, and then kills the process that uses it, so the host needs
+// a limit. A GPU needs none: its allocator refuses what does not fit.
 Limit Limit::megabytes(bool on_host) {
   static const int64_t installed = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   const int allowed = std::min(installed, cgroup_limits().bytes) / 1000000;

@@ -1,4 +1,4 @@
-// The stated limits of one call. Each has an environment variable, read at every call.
+// The documented size limits of one call. Each has an environment variable, read at every call.
 #pragma once
 
 #include <string>
@@ -14,7 +14,7 @@ class Limit {
   static Limit beams();
   static Limit megabytes(bool on_host);  // all that one call allocates
 
-  // `parts` say what is too large, as in "the source has 9 tokens".
+  // Fails if `found` is over the limit. `parts` start the message: "the source has 9 tokens".
   template <class... Parts>
   void check(int64_t found, const Parts&... parts) const {
     if (found > value_) {
@@ -35,7 +35,7 @@ class Limit {
 // " VARIABLE=value" for each limit on the host.
 std::string describe_limits();
 
-// An environment variable's positive value or, if it has none, the fallback.
+// The variable's value, which must be a positive integer, or `fallback` if it is unset or empty.
 int size_from_environment(const char* variable, int fallback);
 
 }  // namespace pf

@@ -24,7 +24,7 @@ Record::Record(std::string_view line) : kind_(split_off(line, ' ')) {
     std::string_view value = split_off(line, ' ');
     const std::string_view key = split_off(value, '=');
     require(!has(key), kind_, " gives '", key, "' twice");
-    fields_.push_back({key, value, false});
+    fields_.push_back({.key = key, .value = value, .read = false});
   }
 }
 

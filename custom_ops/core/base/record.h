@@ -10,7 +10,8 @@
 
 namespace pf {
 
-// Views into the parsed text, which must outlive it. A getter without a fallback needs its field.
+// One line. It points into the parsed text, which must outlive it. A getter fails if its field is
+// invalid, or is absent and has no fallback.
 class Record {
  public:
   explicit Record(std::string_view line);
@@ -22,7 +23,7 @@ class Record {
   bool flag(std::string_view key) { return integer(key, 0, 1, 0); }
   float real(std::string_view key, std::optional<float> fallback = {});
 
-  // A comma-separated list; an absent field is an empty one.
+  // These read a comma-separated list, which is empty if the field is absent.
   std::vector<int32_t> integers(std::string_view key, int low, int high);
   std::vector<float> reals(std::string_view key);
 
@@ -35,7 +36,7 @@ class Record {
   const Tensor& tensor(std::string_view key, TensorList& list);
   const Tensor* optional_tensor(std::string_view key, TensorList& list);
 
-  // A field that nobody asked for is a setting that would be ignored.
+  // Fails on a field that no getter has read, since that setting would be silently ignored.
   void require_all_read() const;
 
  private:
@@ -53,7 +54,7 @@ class Record {
   std::vector<Field> fields_;
 };
 
-// At least one record.
+// Fails if the text has no record.
 std::vector<Record> parse_records(const char* text);
 
 }  // namespace pf

@@ -46,7 +46,8 @@ int64_t element_count(const Tensor& tensor) {
 }
 
 Tensor tensor_like(int dtype, Shape shape) {
-  Tensor tensor{nullptr, dtype, static_cast<int32_t>(shape.size()), {}};
+  Tensor tensor{
+      .data = nullptr, .dtype = dtype, .rank = static_cast<int32_t>(shape.size()), .shape = {}};
   std::copy(shape.begin(), shape.end(), tensor.shape);
   return tensor;
 }

@@ -16,7 +16,7 @@ namespace pf {
 using Tensor = pf_tensor;
 using Shape = std::initializer_list<int64_t>;
 
-// Stands in a Shape for an axis of any size.
+// In a Shape, this matches an axis of any size.
 constexpr int64_t kAny = -1;
 
 // No count of rows, columns or positions is larger, so a sum of a few fits int32 and a product of
@@ -30,10 +30,10 @@ constexpr int element_size(int dtype) {
 
 constexpr bool is_float(int dtype) { return dtype <= PF_BFLOAT16; }
 
-// The product of sizes; one that no memory could hold is refused.
+// Multiplies sizes, and fails if no memory could hold that many elements.
 int64_t product(Shape sizes);
 
-// A product that is used as a count of rows or columns.
+// Multiplies sizes into a count of rows or columns, and fails if it is above kMaxSize.
 int checked_size(std::string_view what, Shape sizes);
 
 int64_t element_count(const Tensor& tensor);
@@ -43,7 +43,7 @@ void require_shape(std::string_view name, const Tensor& tensor, Shape shape);
 void require_float(std::string_view name, const Tensor& tensor);
 void require_integer(std::string_view name, const Tensor& tensor);
 
-// The weights or the inputs of a call.
+// The weights or the inputs of a call. `take` validates a tensor and marks it as used.
 class TensorList {
  public:
   TensorList(const char* noun, const Tensor* tensors, int count);

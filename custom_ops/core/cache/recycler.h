@@ -1,5 +1,5 @@
-// Beam search abandons most of the cache entries that it writes. Here they are written again, so
-// that few pages of a cache are ever touched.
+// Beam search abandons most of the cache slots that it writes. Reusing them keeps most pages of a
+// cache untouched.
 #pragma once
 
 #include "core/model/stack.h"
@@ -7,16 +7,17 @@
 
 namespace pf {
 
-// For a search in host memory, whose caches hold (beam, position) as entry position * beams + beam.
-// An ancestry table reaches any entry from any position, by a ancestor outside [0, beams).
+// Serves a search in host memory, whose caches hold (beam, position) in slot position * beams +
+// beam. So an ancestry table can point any position at any slot, with an ancestor outside [0,
+// beams).
 class SlotRecycler {
  public:
-  // Gives each scheduled row of the pass the lowest entry that no row has among its ancestors.
+  // Stores each token of the pass in the lowest slot that is in no scheduled beam's history.
   void assign(const Search& s, Pass& pass);
 
  private:
   std::vector<bool> needed_;
-  std::vector<int32_t> sequence_, slot_;
+  std::vector<int32_t> sequence_, position_;
 };
 
 }  // namespace pf

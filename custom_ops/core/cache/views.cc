@@ -32,27 +32,31 @@ PlaneView view_plane(Record& record, TensorList& inputs, const std::string& key,
       static_cast<char*>(whole.data) + index * element_count(one) * element_size(one.dtype);
 
   const int64_t width = int64_t{heads} * d;
-  const auto view = [&](Shape shape, int time_axis, Plane plane) {
-    require_shape(name, one, shape);
-    return PlaneView{plane, one.dtype, checked_size(name, {one.shape[time_axis]})};
-  };
-  switch (layout) {
-    case Layout::kTbw:
-      return view({kAny, batch, width}, 0, {data, width, d, batch * width, d, 0});
-    case Layout::kBtw:
-      return view({batch, kAny, width}, 1, {data, product({one.shape[1], width}), d, width, d, 0});
-    case Layout::kBhtd: {
-      const int64_t head = product({one.shape[2], d});
-      return view({batch, heads, kAny, d}, 2, {data, product({heads, head}), head, d, d, 0});
-    }
-    default: {
-      const int64_t x = one.shape[4], head = product({one.shape[3], d});
+  Plane plane{.data = data, .chunk = d};
+  int time_axis = 0;
+  if (layout == Layout::kTbw) {
+    require_shape(name, one, {kAny, batch, width});
+    plane.strides = {.sequence = width, .head = d, .position = batch * width};
+  } else if (layout == Layout::kBtw) {
+    time_axis = 1;
+    require_shape(name, one, {batch, kAny, width});
+    plane.strides = {.sequence = product({one.shape[1], width}), .head = d, .position = width};
+  } else {
+    time_axis = rank - 2;
+    const int64_t x = one.shape[rank - 1], head = product({one.shape[time_axis], d});
+    if (layout == Layout::kBhtd) {
+      require_shape(name, one, {batch, heads, kAny, d});
+    } else {
       require(x > 0 && d % x == 0, name, " is ", whole,
               "; its last axis must divide the head size ", d);
-      return view({batch, heads, d / x, kAny, x}, 3,
-                  {data, product({heads, head}), head, x, static_cast<int>(x), one.shape[3] * x});
+      require_shape(name, one, {batch, heads, d / x, kAny, x});
+      plane.chunk = static_cast<int>(x);
+      plane.chunk_stride = one.shape[time_axis] * x;
     }
+    plane.strides = {.sequence = product({heads, head}), .head = head, .position = x};
   }
+  return {
+      .plane = plane, .dtype = one.dtype, .capacity = checked_size(name, {one.shape[time_axis]})};
 }
 
 }  // namespace
@@ -69,8 +73,12 @@ Mask view_mask(Backend& backend, std::string_view name, const Tensor* tensor, in
     strides[i] = size == 1 ? 0 : stride;
     stride *= size;
   }
-  return {
-      backend.as_float32(name, *tensor), queries, strides[3], strides[2], strides[1], strides[0]};
+  return {.data = backend.as_float32(name, *tensor),
+          .queries = queries,
+          .batch_stride = strides[3],
+          .head_stride = strides[2],
+          .query_stride = strides[1],
+          .key_stride = strides[0]};
 }
 
 CacheView view_cache(Record& record, TensorList& inputs, int batch, int heads, int head_size) {
@@ -79,7 +87,12 @@ CacheView view_cache(Record& record, TensorList& inputs, int batch, int heads, i
   require(keys.dtype == values.dtype, "cached keys and values must have the same dtype");
   require(keys.capacity == values.capacity, "the cache holds ", keys.capacity, " keys but ",
           values.capacity, " values; they must be equal");
-  return {{keys.plane, values.plane, keys.dtype, heads, head_size}, keys.capacity};
+  const KeyValues cache{.keys = keys.plane,
+                        .values = values.plane,
+                        .dtype = keys.dtype,
+                        .heads = heads,
+                        .head_size = head_size};
+  return {.cache = cache, .capacity = keys.capacity};
 }
 
 Caches view_caches(std::vector<Record>& records, TensorList& inputs,
@@ -101,10 +114,10 @@ Caches view_caches(std::vector<Record>& records, TensorList& inputs,
   return caches;
 }
 
-Grid::Grid(int batch, int width, int first_position) {
+TokenGrid::TokenGrid(int batch, int width, int first_position) {
   for (int b = 0; b < batch; ++b) {
     for (int t = 0; t < width; ++t) {
-      entry.push_back(b);
+      row.push_back(b);
       position.push_back(first_position + t);
     }
   }

@@ -1,11 +1,11 @@
-// The caller's dense tensors, seen as the masks, caches and token rows that kernels take.
+// Checks the caller's dense tensors, and views them as the masks, caches and lengths of kernels.
 #pragma once
 
 #include "core/model/model.h"
 
 namespace pf {
 
-// `tensor`, if any, broadcast to [batch, heads, queries, keys].
+// Broadcasts `tensor` to [batch, heads, queries, keys]. A null tensor gives no mask.
 Mask view_mask(Backend& backend, std::string_view name, const Tensor* tensor, int batch, int heads,
                int queries, int keys);
 
@@ -26,17 +26,17 @@ struct Caches {
 Caches view_caches(std::vector<Record>& records, TensorList& inputs,
                    const std::vector<const Attention*>& attentions, int batch);
 
-// Where each row of a [batch, width] grid of tokens stands.
-struct Grid {
-  std::vector<int32_t> entry, position;
+// The row and the position of each token of a dense [batch, width] input.
+struct TokenGrid {
+  std::vector<int32_t> row, position;
 
-  Grid(int batch, int width, int first_position);
+  TokenGrid(int batch, int width, int first_position);
 };
 
-// All that can be checked without a download: the dtype, and one length per batch entry.
+// Checks what needs no download: the dtype, and that there is one length for each row.
 void require_lengths(const std::string& noun, const Tensor& lengths, int batch);
 
-// One length per batch entry, each from 1 to `width`; without a tensor, all are `width`.
+// Returns one length for each row, from 1 to `width`. Without a tensor, all are `width`.
 std::vector<int32_t> read_lengths(Backend& backend, const std::string& noun, const Tensor* lengths,
                                   int batch, int width);
 

@@ -31,7 +31,11 @@ float* Backend::as_float32(std::string_view name, const Tensor& tensor) {
   const int64_t count = element_count(tensor);
   if (tensor.dtype == PF_FLOAT32 || count == 0) return static_cast<float*>(tensor.data);
   float* wide = temporary<float>(count);
-  convert({tensor.data, wide, tensor.dtype, PF_FLOAT32, count});
+  convert({.from = tensor.data,
+           .to = wide,
+           .from_dtype = tensor.dtype,
+           .to_dtype = PF_FLOAT32,
+           .count = count});
   return wide;
 }
 

@@ -8,7 +8,8 @@
 
 #include "core/base/limit.h"
 #include "core/base/tensor.h"
-#include "core/kernels/kernels.h"
+#include "core/kernels/attention.h"
+#include "core/kernels/experts.h"
 
 namespace pf {
 
@@ -61,9 +62,9 @@ class Backend {
   virtual void rotate(const Rotate&) = 0;
   virtual void linear(const Linear&) = 0;
   virtual void limit_capacity(const LimitCapacity&) = 0;
-  virtual void group(const Routing&) = 0;
-  virtual void routed(const Routed&) = 0;
-  virtual void mix(const Mix&) = 0;
+  virtual void sort_by_expert(const Routing&) = 0;
+  virtual void expert_linear(const ExpertLinear&) = 0;
+  virtual void mix_experts(const MixExperts&) = 0;
   virtual void apply_lengths(const ApplyLengths&) = 0;
   virtual void append(const Append&) = 0;
   virtual void attend(const Attend&) = 0;
@@ -73,9 +74,9 @@ class Backend {
   virtual void convert(const Convert&) = 0;
   virtual void fingerprint(const Fingerprint&) = 0;
 
-  // The two have one cache, and each row writes its own last key. A back end may fuse them.
-  virtual void append_and_attend(const Append& fresh, const Attend& attention) {
-    append(fresh);
+  // Both use the same cache, and each row appends the last key that it sees, so they can be fused.
+  virtual void append_and_attend(const Append& appended, const Attend& attention) {
+    append(appended);
     attend(attention);
   }
 
@@ -87,22 +88,23 @@ class Backend {
 
   virtual void repeat(const Loop&) = 0;
 
-  // How many tokens to give a stack that multiplies each by so many weights.
+  // The best size of a prefill pass, for a stack that multiplies each token by `weights` weights.
   virtual int tokens_per_pass(int64_t weights) const = 0;
 
-  // How many more rows a step of one row can take at little cost. Above zero, back-end memory is
-  // the host's, and steps may differ.
+  // How many draft tokens a step of one token can add at little cost. A back end that returns more
+  // than zero keeps its data in host memory, and lets each step issue different kernels.
   virtual int max_draft_tokens() const { return 0; }
 
   virtual void clear(void* memory, int64_t bytes) = 0;
 
-  // The host buffer is free to change, or complete, when these return.
+  // When these return, a host source may be overwritten and a host destination is complete.
   virtual void copy_to_device(void* to, const void* from, int64_t bytes) = 0;
   virtual void copy_to_host(void* to, const void* from, int64_t bytes) = 0;
 
-  // If not, a download waits for all the kernels before it.
+  // On any other device, a download waits for all the kernels before it.
   bool is_host() const { return call_.device == PF_CPU; }
 
+  // Asks the caller for the output of this number, or for PF_SCRATCH, within the memory limit.
   void* allocate(int output, const Tensor& like);
 
   // Uninitialised memory that lasts for the call.
@@ -147,7 +149,7 @@ class Backend {
   int64_t allocated_ = 0;
 };
 
-// Working memory of one kernel at a time. It only grows, so a loop soon stops allocating.
+// Scratch memory for one kernel at a time. It only grows, so a loop soon stops allocating.
 class Scratch {
  public:
   static constexpr int kAlignment = 256;  // cuBLAS asks this of its workspace.

@@ -10,9 +10,8 @@ namespace pf {
 // Columns per panel: four AVX-512 registers, and whole cache lines in every dtype.
 constexpr int kPanel = 64;
 
-// An 8-bit panel is a run of blocks, one for each group of input rows. A block holds int8 values
-// [kGroup / 2, kPanel, 2], two neighbouring rows side by side, and then a bfloat16 scale per
-// column.
+// An 8-bit panel has one block for each quantisation group of kGroup input rows. A block holds int8
+// values [kGroup / 2, kPanel, 2], with neighbouring rows paired, then a bfloat16 scale per column.
 constexpr int kGroup = 64;
 constexpr int kBlockValues = kGroup * kPanel, kBlockBytes = kBlockValues + 2 * kPanel;
 
@@ -25,14 +24,14 @@ struct Matrix {
   bool packed = false;
   bool byte_inputs = false;  // An 8-bit matrix's inputs may be rounded to 8 bits too.
 
-  // Of a float matrix, in elements.
+  // These address a float matrix, in elements.
   PF_SHARED int64_t row_stride() const { return packed ? kPanel : out; }
   PF_SHARED int64_t panel_stride() const { return packed ? int64_t{in} * kPanel : kPanel; }
   PF_SHARED int64_t offset(int row, int column) const {
     return column / kPanel * panel_stride() + row * row_stride() + column % kPanel;
   }
 
-  // Of an 8-bit matrix, which is always packed. An element is its value times its scale.
+  // These address an 8-bit matrix, which is always packed. An element is its value times its scale.
   PF_SHARED bool is_int8() const { return dtype == PF_UINT8; }
   PF_SHARED int groups() const { return ceil_div(in, kGroup); }
   PF_SHARED const int8_t* block(int panel, int group) const {
@@ -47,7 +46,7 @@ struct Matrix {
     return reinterpret_cast<const uint16_t*>(scales) + column % kPanel;
   }
 
-  // `count` columns of a packed matrix, from the start of a panel on.
+  // Views `count` columns of a packed matrix, starting at the panel `first_panel`.
   PF_SHARED Matrix columns(int first_panel, int count) const {
     Matrix part = *this;
     const int64_t panel_bytes = is_int8() ? int64_t{groups()} * kBlockBytes
@@ -58,7 +57,7 @@ struct Matrix {
   }
 };
 
-// The tensor's layout, checked against the sizes.
+// Tells the layout from the tensor's dtype and rank, and checks its shape against `in` and `out`.
 Matrix view_matrix(std::string_view name, const pf_tensor& tensor, int in, int out);
 
 }  // namespace pf

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/model/weight_reader.h"
+
 namespace pf {
 namespace {
 
@@ -42,38 +44,41 @@ Attention read_attention(Record& record, WeightReader& weights, const Stack& sta
 
 FeedForward read_feed_forward(Record& record, WeightReader& weights, int width) {
   const int inner = record.size("inner");
-  FeedForward f{weights.activation(), weights.projection("up", width, inner),
-                weights.projection("down", inner, width), std::nullopt};
+  FeedForward f{.activation = weights.activation(),
+                .up = weights.projection("up", width, inner),
+                .down = weights.projection("down", inner, width)};
   if (record.has("gate")) f.gate = weights.projection("gate", width, inner);
   return f;
 }
 
 Experts read_experts(Record& record, WeightReader& weights, int width) {
   const int count = record.size("count"), inner = record.size("inner");
-  return {count,
-          record.integer("chosen", 1, count),
-          record.integer("capacity", 1, kMaxSize, 0),
-          weights.activation(),
-          weights.projection("router", width, count),
-          weights.first_expert("up", width, inner, count),
-          weights.first_expert("down", inner, width, count)};
+  return {.count = count,
+          .chosen = record.integer("chosen", 1, count),
+          .capacity = record.integer("capacity", 1, kMaxSize, 0),
+          .activation = weights.activation(),
+          .router = weights.projection("router", width, count),
+          .up = weights.first_expert("up", width, inner, count),
+          .down = weights.first_expert("down", inner, width, count)};
 }
 
 std::optional<Adapter> read_adapter(Record& record, WeightReader& weights, int width) {
   if (!record.has("adapter")) return {};
   const int inner = record.size("adapter.inner");
-  return Adapter{record.choice<bool>("adapter", {"pre", "post"}),
-                 weights.optional_norm("adapter.norm", width),
-                 {Activation::kSilu, weights.projection("adapter.up", width, inner),
-                  weights.projection("adapter.down", inner, width), std::nullopt}};
+  return Adapter{.post = record.choice<bool>("adapter", {"pre", "post"}),
+                 .norm = weights.optional_norm("adapter.norm", width),
+                 .feed_forward = {.activation = Activation::kSilu,
+                                  .up = weights.projection("adapter.up", width, inner),
+                                  .down = weights.projection("adapter.down", inner, width)}};
 }
 
 void read_part(Record& record, WeightReader& weights, Stack& stack) {
   const auto add_sublayer = [&](auto body) {
-    stack.sublayers.push_back({weights.optional_norm("norm_before", stack.width),
-                               weights.optional_norm("norm_output", stack.width),
-                               weights.optional_norm("norm_after", stack.width),
-                               read_adapter(record, weights, stack.width), std::move(body)});
+    stack.sublayers.push_back({.norm_before = weights.optional_norm("norm_before", stack.width),
+                               .norm_output = weights.optional_norm("norm_output", stack.width),
+                               .norm_after = weights.optional_norm("norm_after", stack.width),
+                               .adapter = read_adapter(record, weights, stack.width),
+                               .body = std::move(body)});
   };
   const std::string_view kind = record.kind();
   if (kind == "self_attention" || kind == "cross_attention") {
@@ -87,8 +92,10 @@ void read_part(Record& record, WeightReader& weights, Stack& stack) {
   } else if (kind == "head" && !stack.head) {
     const int vocabulary = record.integer("vocabulary", stack.split.world(), kMaxSize);
     const int own = stack.split.tokens(vocabulary, stack.split.rank);
-    stack.head = {vocabulary, weights.projection("weight", stack.width, own),
-                  record.real("scale", 1), weights.soft_cap()};
+    stack.head = Head{.vocabulary = vocabulary,
+                      .projection = weights.projection("weight", stack.width, own),
+                      .scale = record.real("scale", 1),
+                      .cap = weights.soft_cap()};
   } else {
     fail(PF_INVALID, "the description has an unknown or repeated record '", kind, "'");
   }
@@ -110,7 +117,7 @@ bool Stack::reads_memory() const {
 }
 
 int Stack::tokens_per_pass(const Backend& backend) const {
-  // Ranks hold different weights, and must still cut their passes alike.
+  // All ranks must choose the same size, so it cannot depend on the weights that each one holds.
   if (split.world() > 1) return checked_size("a pass", {8, split.stages, split.micro_batch});
   int64_t columns = 0;
   for (const Sublayer& sublayer : sublayers) {
@@ -155,83 +162,6 @@ std::vector<Stack> read_model(const pf_call& call, Backend& backend) {
           " stacks; it must have one or two");
   tensors.require_all_used();
   return stacks;
-}
-
-std::string WeightReader::name(const std::string& key) const {
-  return std::string(record_.kind()) + " weight '" + key + "'";
-}
-
-Matrix WeightReader::matrix(const std::string& key, int in, int out) {
-  Matrix matrix = view_matrix(name(key), record_.tensor(key, tensors_), in, out);
-  matrix.byte_inputs = byte_inputs_;
-  return matrix;
-}
-
-const float* WeightReader::optional_vector(const std::string& key, int size) {
-  const Tensor* tensor = record_.optional_tensor(key, tensors_);
-  if (!tensor) return nullptr;
-  require_shape(name(key), *tensor, {size});
-  return backend_.as_float32(name(key), *tensor);
-}
-
-Projection WeightReader::projection(const std::string& key, int in, int out) {
-  return {matrix(key, in, out), optional_vector(key + ".bias", out)};
-}
-
-Projection WeightReader::first_expert(const std::string& key, int in, int out, int count) {
-  const Matrix all = matrix(key, in, checked_size(name(key), {count, round_up(out, kPanel)}));
-  require(all.packed, name(key), " must be packed");
-  return {all.columns(0, out), optional_vector(key + ".bias", count * out)};
-}
-
-Norm WeightReader::optional_norm(const std::string& key, int width) {
-  if (!record_.has(key)) return {};
-  const Norm norm{record_.choice<NormKind>(key, {"none", "layer", "rms"}),
-                  record_.real(key + ".epsilon"), optional_vector(key + ".gain", width),
-                  optional_vector(key + ".bias", width)};
-  require(norm.epsilon >= 0, key, ".epsilon is ", norm.epsilon, "; it must not be negative");
-  return norm;
-}
-
-DistanceBias WeightReader::optional_distance_bias(int heads) {
-  const Tensor* table = record_.optional_tensor("distance_bias", tensors_);
-  if (!table) return {};
-  const std::string label = name("distance_bias");
-  require_shape(label, *table, {heads, kAny});
-  require(table->shape[1] % 2 == 1, label, " is ", *table, "; its width must be odd");
-  return {backend_.as_float32(label, *table), checked_size(label, {table->shape[1] / 2})};
-}
-
-Embedding WeightReader::embedding(int width, const Split& split) {
-  Embedding e{};
-  e.vocabulary = record_.integer("vocabulary", split.world(), kMaxSize);
-  e.table = matrix("table", width, split.tokens(e.vocabulary, split.rank));
-  e.scale = record_.real("scale", 1);
-  e.zero_id = record_.integer("zero_id", 0, e.vocabulary - 1, -1);
-  if (const Tensor* positions = record_.optional_tensor("positions", tensors_)) {
-    require_shape(name("positions"), *positions, {kAny, width});
-    require(positions->shape[0] > 0, name("positions"), " has no rows");
-    e.positions = backend_.as_float32(name("positions"), *positions);
-    e.max_positions = checked_size(name("positions"), {positions->shape[0]});
-  }
-  e.norm = optional_norm("norm", width);
-  return e;
-}
-
-Activation WeightReader::activation() {
-  return record_.choice<Activation>("activation", {"none", "relu", "gelu", "gelu_tanh", "silu"});
-}
-
-float WeightReader::soft_cap() {
-  const float cap = record_.real("soft_cap", 0);
-  require(cap > 0 || !record_.has("soft_cap"), "soft_cap is ", cap, "; it must be above 0");
-  return cap;
-}
-
-const float* WeightReader::optional_rotary(int head_size) {
-  require(head_size % 2 == 0 || !record_.has("rotary"), "head_size is ", head_size,
-          "; rotary positions need an even one");
-  return optional_vector("rotary", head_size / 2);
 }
 
 }  // namespace pf

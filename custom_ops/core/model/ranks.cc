@@ -33,27 +33,31 @@ Rows Ranks::buffer(int rows, int width) const {
   return {checked(collectives.buffer(product({rows, width}))), width};
 }
 
-// Without a norm, `normalize` is a copy between strides.
+// The rows pass through the collectives' own buffer. Without a norm, `normalize` only copies.
 void Ranks::exchange(pf_collective collective, pf_group group, const Rows* from, const Rows* to,
                      int rows) const {
   if (group.size == 1) return;
   const Rows own = buffer(rows, width_);
-  if (from) backend_.normalize({*from, own, rows, width_, {}});
+  if (from) backend_.normalize({.x = *from, .y = own, .rows = rows, .width = width_});
   const Rows result{checked(collective(group)), width_};
-  if (to) backend_.normalize({result, *to, rows, width_, {}});
+  if (to) backend_.normalize({.x = result, .y = *to, .rows = rows, .width = width_});
 }
 
 pf_group Ranks::pipeline() const {
-  return {split_.rank % split_.tensor_ranks, split_.tensor_ranks, split_.stages};
+  const int stride = split_.tensor_ranks;
+  return {.first = split_.rank % stride, .stride = stride, .size = split_.stages};
 }
 
+pf_group Ranks::world() const { return {.first = 0, .stride = 1, .size = split_.world()}; }
+
 void Ranks::sum_over_stage(Rows x, int rows) const {
-  const pf_group stage{split_.stage() * split_.tensor_ranks, 1, split_.tensor_ranks};
-  exchange(collectives.sum, stage, &x, &x, rows);
+  const int size = split_.tensor_ranks;
+  exchange(collectives.sum, {.first = split_.stage() * size, .stride = 1, .size = size}, &x, &x,
+           rows);
 }
 
 void Ranks::sum_over_world(Rows x, int rows) const {
-  exchange(collectives.sum, {0, 1, split_.world()}, &x, &x, rows);
+  exchange(collectives.sum, world(), &x, &x, rows);
 }
 
 void Ranks::receive_from_previous_stage(Rows x, int rows) const {
@@ -70,22 +74,21 @@ void Ranks::copy_from_last_stage(Rows x, int rows) const {
 }
 
 void Ranks::project(Linear head, int vocabulary) const {
-  const int world = split_.world(), rows = head.rows;
-  if (world == 1) {
+  const int ranks = split_.world(), rows = head.rows;
+  if (ranks == 1) {
     head.y_has_whole_panels = head.y.stride % kPanel == 0;
     return backend_.linear(head);
   }
   const Rows logits = head.y;
-  const int widest = static_cast<int>(ceil_div(vocabulary, world));
+  const int widest = ceil_div(vocabulary, ranks);
   head.y = buffer(rows, widest);
   backend_.linear(head);
-  const Rows every{checked(collectives.gather({0, 1, world})), widest};
-  for (int rank = 0; rank < world; ++rank) {
-    backend_.normalize({{every[int64_t{rank} * rows], widest},
-                        logits.from_column(split_.first_token(vocabulary, rank)),
-                        rows,
-                        split_.tokens(vocabulary, rank),
-                        {}});
+  const Rows gathered{checked(collectives.gather(world())), widest};
+  for (int rank = 0; rank < ranks; ++rank) {
+    backend_.normalize({.x = gathered.from_row(int64_t{rank} * rows),
+                        .y = logits.from_column(split_.first_token(vocabulary, rank)),
+                        .rows = rows,
+                        .width = split_.tokens(vocabulary, rank)});
   }
 }
 

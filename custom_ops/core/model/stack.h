@@ -1,37 +1,39 @@
 // The transformer stack. Tokens are packed without padding, so an encoder, a prompt and a decoding
-// step are the same code with other spans.
+// step are the same code, and differ only in which keys each token sees.
 #pragma once
 
 #include "core/model/model.h"
 
 namespace pf {
 
-// The tokens of one pass.
+// The tokens that go through the stack together. The arrays are back-end memory, of size `tokens`.
 struct Pass {
   int tokens = 0;
-  const int32_t* slot = nullptr;      // [tokens]: among the keys of its sequence
-  const int32_t* position = nullptr;  // [tokens]: for position tables and rotation
-  // [tokens]: how many tokens queue before it for experts that have a capacity. They are the tokens
-  // just before it, in this pass or the runner's last ones. Null if each token comes alone.
+  const int32_t* slot = nullptr;      // The token's place among the keys of its sequence.
+  const int32_t* position = nullptr;  // Its position for position tables and rotation.
+  // Its place in the queue for experts that have a capacity (see LimitCapacity). A queue may have
+  // begun in the runner's earlier passes. Null if each token is a queue of its own.
   const int32_t* queue_position = nullptr;
-  VisibleKeys self, memory;
-  // [tokens]: where new keys go, if not to self.sequence and `slot`. Only on the CPU.
+  VisibleKeys self{}, memory{};  // For self-attention and for cross-attention.
+  // If set, new keys are stored here instead of at (self.sequence, slot). Only on the CPU.
   const int32_t *stored_sequence = nullptr, *stored_slot = nullptr;
-  // One for each attention of the stack, or none at all: then self-attention reads the keys of this
-  // pass, and self.sequence holds the first row of each row's sequence.
-  std::vector<KeyValues> caches;
-  // If set, it is shown each cross-attention while the queries are still there.
-  std::function<void(const Attend&)> watch_memory;
-  // The tokens, from 0 up, at which a micro-batch may start. Empty if any row may: then no row sees
-  // a later one.
-  std::vector<int32_t> boundaries;
+  // One cache for each attention of the stack. If there are none, self-attention reads the keys of
+  // this pass, and self.sequence holds the index of the first token of each token's sequence.
+  std::vector<KeyValues> caches{};
+  // If set, this is called after each cross-attention, while its queries are still in memory.
+  std::function<void(const Attend&)> on_cross_attention{};
+  // The token indices, ascending from 0, at which a pipeline may start a micro-batch. If empty, it
+  // may start one anywhere, which requires that no token sees a later one.
+  std::vector<int32_t> micro_batch_starts{};
 };
 
-// A pass's tokens, listed on the host and uploaded at once.
+// Collects a pass's tokens on the host, and uploads all their arrays in one copy.
 class PassTable {
  public:
   struct Token {
-    int32_t id, slot, position, sequence, visible, memory_sequence, memory_visible;
+    int32_t id = 0, slot = 0, position = 0;
+    int32_t sequence = 0, visible = 0;                // These become Pass::self,
+    int32_t memory_sequence = 0, memory_visible = 0;  // and these Pass::memory.
     int32_t queue_position = 0;
   };
 
@@ -51,7 +53,7 @@ class PassTable {
   size_t capacity_;
 };
 
-// A stack and the buffers for up to `max_tokens` tokens.
+// Runs a stack on passes of up to `max_tokens` tokens, and owns the buffers for that.
 class StackRunner {
  public:
   StackRunner(Backend& backend, const Stack& stack, int max_tokens);
@@ -59,45 +61,49 @@ class StackRunner {
   // The residual stream: the input and the output of run().
   Rows hidden() const { return hidden_; }
 
-  // With `vectors`, the tokens number their rows.
-  void embed(const int32_t* tokens, const Pass& pass, const float* vectors = nullptr);
+  // Fills hidden(). With `vectors`, `ids` index the rows of `vectors` instead of the table.
+  void embed(const int32_t* ids, const Pass& pass, const float* vectors = nullptr);
   void run(const Pass& pass);
+  // These apply the final norm to hidden(), and `project` also applies the head.
   void finish(int tokens, Rows out);
-  void project(int first_row, int tokens, Rows logits);
+  void project(int first_token, int tokens, Rows logits);
 
  private:
   // Where a sublayer's body puts its result.
   struct Target {
     Rows y;
-    Combine combine;
+    Combine combine = Combine::kStore;
   };
 
   void run_sublayers(const Pass&);
-  Target share_of(Target) const;
+  Target for_this_rank(Target) const;
+  void normalize(const Norm&, Rows x, int tokens, Target);
   void attend(const Attention&, const Norm&, const Pass&, const KeyValues* cache, Target);
   void feed_forward(const FeedForward&, const Norm&, Rows x, int tokens, Target);
-  void route(const Experts&, const Norm&, const Pass&, int32_t* taken, Target);
+  void run_experts(const Experts&, const Norm&, const Pass&, int32_t* taken, Target);
   void adapt(const Adapter&, int tokens);
 
   Backend& backend_;
   const Stack& stack_;
   const Ranks ranks_;
-  int first_row_ = 0;  // Of a micro-batch, in its pass. `hidden_` and `wide_` start there.
-  Rows hidden_, wide_, attended_;
-  Rows branch_;     // A body's result, where more happens to it before the residual sum.
-  Rows spare_;      // The experts' input, or an adapter's result before its norm.
-  Rows results_;    // Of experts, a sorted row for each choice.
-  TopK choices_{};  // Of experts.
+  int first_token_ = 0;  // Where the micro-batch starts in its pass, as `hidden_` and `wide_` do.
+  Rows hidden_;
+  Rows wide_;       // Queries, keys and values; a feed-forward's inner layer; or a router's logits.
+  Rows attended_;   // An attention's result, before its output projection.
+  Rows branch_;     // A body's result, if an adapter or a norm comes before the residual sum.
+  Rows temporary_;  // The experts' normalised input, or an adapter's result before its norm.
+  Rows expert_results_;  // One sorted row for each choice of an expert.
+  TopK choices_{};       // Picks each token's experts.
   Routing routing_{};
-  int32_t* taken_;  // LimitCapacity's counts, for one Experts after another.
+  int32_t* taken_;  // LimitCapacity's counts for all the Experts sublayers, end to end.
 };
 
+// Projects the memory (the encoder's output) into a decoder's cross-attention caches.
 class MemoryWriter {
  public:
   MemoryWriter(Backend& backend, const Stack& decoder, int max_tokens);
 
-  // Writes the keys and values of memory row r into each cross-attention's cache, at
-  // (sequence[r], slot[r]).
+  // The keys and values of the memory's token t go to (sequence[t], slot[t]) in each cache.
   void write(Rows memory, int tokens, const int32_t* sequence, const int32_t* slot,
              const std::vector<KeyValues>& caches);
 
@@ -106,13 +112,5 @@ class MemoryWriter {
   const std::vector<const Attention*> attentions_;
   Rows keys_, values_;
 };
-
-// Float32 keys and values that have the same strides.
-KeyValues float32_cache(const Attention& attention, float* keys, float* values,
-                        int64_t sequence_stride, int64_t head_stride, int64_t position_stride);
-
-// Added to a stride that a kernel walks down. Widths are often powers of two, and rows that far
-// apart all fall into the same cache sets.
-constexpr int kStridePadding = 64;
 
 }  // namespace pf

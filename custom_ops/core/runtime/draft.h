@@ -1,12 +1,14 @@
-// Guesses at a sequence's next tokens, which one pass then checks along with its last one.
+// Prompt-lookup drafts: likely next tokens, which a step verifies in the same pass as its own
+// token.
 #pragma once
 
 #include "core/runtime/sources.h"
 
 namespace pf {
 
-// What followed the latest of the longest earlier matches of the history's end, in the history or
-// in `source`. It has at most `most` tokens, and lies in one of the two.
-Sources::Tokens draft_tokens(Sources::Tokens history, Sources::Tokens source, int most);
+// Finds the longest earlier occurrence of the history's last tokens, in `source` or in the history,
+// and the latest on a tie. Returns a view of the tokens that followed it, at max_tokens
+// `max_tokens`.
+Sources::Tokens draft_tokens(Sources::Tokens history, Sources::Tokens source, int max_tokens);
 
 }  // namespace pf

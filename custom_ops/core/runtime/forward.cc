@@ -62,8 +62,8 @@ Placement place_tokens(const Job& job, const Caches& caches, int batch, int toke
   Record& request = job.request();
   if (!caches.self_capacity || !request.has("places")) {
     const int step = read_step(job, caches.self_capacity.value_or(tokens), tokens);
-    return {Grid(batch, tokens, step).position, std::vector(batch, step + tokens), step + tokens,
-            step == 0};
+    return {TokenGrid(batch, tokens, step).position, std::vector(batch, step + tokens),
+            step + tokens, step == 0};
   }
   const int capacity = *caches.self_capacity;
   Placement p{read_per_token(job, "places", batch, tokens, capacity), std::vector(batch, 1), 1,
@@ -166,9 +166,9 @@ void forward(const Job& job) {
   pass.caches = caches.list;
   pass.self.max_keys = keys;
   pass.self.mask = read_mask(job, "self_mask", attentions, false, batch, tokens, keys);
-  pass.self.alone = tokens == 1;
+  pass.self.one_token_per_sequence = tokens == 1;
   pass.memory.max_keys = memory_length;
-  pass.self.in_runs = pass.memory.in_runs = tokens >= 8;
+  pass.self.is_prefill = pass.memory.is_prefill = tokens >= 8;
   pass.memory.mask = read_mask(job, "memory_mask", attentions, true, batch, tokens, memory_length);
   const bool causal = request.flag("causal");
   const Tensor *memory = nullptr, *memory_lengths = nullptr;
@@ -189,10 +189,10 @@ void forward(const Job& job) {
   // The memory's keys and values are computed at step 0 and read from the cache after it.
   if (memory && placement.first_step) {
     const int rows = checked_size("batch x memory length", {batch, memory_length});
-    const Grid grid(batch, memory_length, 0);
+    const TokenGrid grid(batch, memory_length, 0);
     MemoryWriter(backend, stack, rows)
         .write({backend.as_float32("the memory", *memory), stack.memory_width}, rows,
-               backend.upload(grid.entry), backend.upload(grid.position), pass.caches);
+               backend.upload(grid.row), backend.upload(grid.position), pass.caches);
   }
 
   PassTable table;
@@ -202,7 +202,7 @@ void forward(const Job& job) {
                std::min(placement.keys[b], causal ? slot + 1 : keys), b, memory_length,
                r % tokens});
   }
-  for (int b = 0; b < batch; ++b) pass.boundaries.push_back(b * tokens);
+  for (int b = 0; b < batch; ++b) pass.micro_batch_starts.push_back(b * tokens);
   const int32_t* looked_up = table.upload(backend, pass);
 
   StackRunner runner(backend, stack, pass.tokens);
@@ -213,11 +213,11 @@ void forward(const Job& job) {
   } else {
     backend.convert({input.data, hidden.data, input.dtype, PF_FLOAT32, count});
   }
-  const auto apply_lengths = [&](VisibleKeys& span, const Tensor& given) {
+  const auto apply_lengths = [&](VisibleKeys& visible, const Tensor& given) {
     int32_t* shortened = backend.temporary<int32_t>(pass.tokens);
-    backend.apply_lengths({hidden, pass.tokens, stack.width, tokens, span.max_keys, given.data,
-                           given.dtype, span.visible, shortened});
-    span.visible = shortened;
+    backend.apply_lengths({hidden, pass.tokens, stack.width, tokens, visible.max_keys, given.data,
+                           given.dtype, visible.count, shortened});
+    visible.count = shortened;
   };
   if (lengths) apply_lengths(pass.self, *lengths);
   if (memory_lengths) apply_lengths(pass.memory, *memory_lengths);

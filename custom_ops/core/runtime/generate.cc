@@ -25,25 +25,16 @@ bool recycles(const Job& job, const GenerationRequest& r) {
          product({r.sources.sentences(), o.beams, o.max_length}) <= INT32_MAX;
 }
 
-// [position, beam, head, element], so the pages of what a sentence never reaches stay untouched.
-// Entries that are recycled lie evenly apart, so the padding is a cache line after each.
-KeyValues lay_out_self_cache(const Attention& a, const Search& s, bool recycled, Arena& arena) {
-  const int64_t entry = a.cache_width() + int64_t{recycled ? 16 : 0};
-  const int64_t all_beams = product({s.total_beams(), entry}) + (recycled ? 0 : kStridePadding);
-  float* keys = arena.take<float>({s.options.max_length - 1, all_beams});
-  float* values = arena.take<float>({s.options.max_length - 1, all_beams});
-  return float32_cache(a, keys, values, entry, a.head_size, all_beams);
-}
-
 State lay_out_state(const Job& job, const GenerationRequest& r, const Stack& decoder,
                     Arena& arena) {
   State state{lay_out_search(r, arena), r.caches.list};
   if (!state.caches.empty()) return state;
   const int memory_rows = r.sources.memory_start(r.sources.sentences());
   for (const Attention* a : decoder.attentions()) {
-    state.caches.push_back(a->cross
-                               ? lay_out_packed_cache(*a, memory_rows, arena)
-                               : lay_out_self_cache(*a, state.search, recycles(job, r), arena));
+    state.caches.push_back(a->cross ? lay_out_packed_cache(*a, memory_rows, arena)
+                                    : lay_out_self_cache(*a, state.search.total_beams(),
+                                                         r.options.max_length - 1, recycles(job, r),
+                                                         arena));
   }
   return state;
 }
@@ -128,8 +119,8 @@ void decode(const Job& job, const GenerationRequest& r, const std::vector<Stack>
   pass.slot = pass.position = s.rows.position;
   const int32_t* ancestry = s.options.beams > 1 ? s.ancestry : nullptr;
   pass.self = {s.rows.beam, s.rows.visible, s.options.max_length, ancestry, {}};
-  pass.self.alone = drafts == 0;
   const int longest_source = std::max(r.sources.width, r.sources.capacity);
+  pass.self.one_token_per_sequence = drafts == 0;
   pass.memory = {s.rows.memory_start, s.rows.memory_length, longest_source, nullptr, {}};
   pass.caches = state.caches;
 

@@ -15,7 +15,7 @@ struct Job {
 
   Record& request() const { return records[0]; }
 
-  // Called before any work: whatever the caller passed has taken effect.
+  // Called before any work, so that a field or input that would be ignored is an error instead.
   void require_all_read() const {
     for (const Record& record : records) record.require_all_read();
     inputs.require_all_used();

@@ -22,13 +22,6 @@ void fill_from_memory(Backend& backend, const Stack& decoder, const Sources& sou
 
 }  // namespace
 
-KeyValues lay_out_packed_cache(const Attention& a, int rows, Arena& arena) {
-  const int64_t d = a.head_size;
-  float* keys = arena.take<float>({product({a.cache_heads, rows, d}) + kStridePadding});
-  float* values = arena.take<float>({product({a.cache_heads, rows, d}) + kStridePadding});
-  return float32_cache(a, keys, values, d, d * rows, d);
-}
-
 int fill_from_sources(Backend& backend, const std::vector<Stack>& stacks, const Sources& sources,
                       const std::vector<int32_t>& sentences, const std::vector<KeyValues>& caches,
                       int done, Deadline deadline) {
@@ -52,13 +45,13 @@ int fill_from_sources(Backend& backend, const std::vector<Stack>& stacks, const 
   PassTable table(most);
   Pass pass;
   pass.self.max_keys = longest;
-  pass.self.in_runs = true;
+  pass.self.is_prefill = true;
   do {
-    pass.boundaries.clear();
+    pass.micro_batch_starts.clear();
     for (; done < count && table.size() + sources.length[sentences[done]] <= most; ++done) {
       const auto [ids, length] = sources.of(sentences[done]);
       const int first_row = table.size(), start = sources.memory_start(sentences[done]);
-      pass.boundaries.push_back(first_row);
+      pass.micro_batch_starts.push_back(first_row);
       for (int t = 0; t < length; ++t) table.add({ids[t], t, t, first_row, length, start, 0, t});
     }
     encoder.embed(table.upload(backend, pass), pass, vectors);
@@ -87,7 +80,7 @@ int fill_from_prompts(Backend& backend, const Stack& decoder, const Sources& sou
   Pass pass;
   pass.caches = caches;
   pass.self.max_keys = *std::max_element(sources.length.begin(), sources.length.end());
-  pass.self.in_runs = true;
+  pass.self.is_prefill = true;
   int unit = 0;
   for (int b = 0; b < sources.sentences(); ++b) {
     const auto [ids, length] = sources.of(b);

@@ -5,14 +5,11 @@
 // makes at least one pass.
 #pragma once
 
-#include "core/base/arena.h"
+#include "core/cache/layouts.h"
 #include "core/model/stack.h"
 #include "core/runtime/sources.h"
 
 namespace pf {
-
-// A cache of [head, row, element] in which a sequence is named by its first row.
-KeyValues lay_out_packed_cache(const Attention& attention, int rows, Arena& arena);
 
 // A unit is one of the `sentences`.
 int fill_from_sources(Backend& backend, const std::vector<Stack>& stacks, const Sources& sources,

@@ -90,7 +90,7 @@ class Scorer {
     lay_out(stacks.back(), arena);
     pass_.self.max_keys = targets.longest;
     pass_.memory.max_keys = sources.width;
-    pass_.self.in_runs = pass_.memory.in_runs = true;
+    pass_.self.is_prefill = pass_.memory.is_prefill = true;
     if (sources.kind == Sources::Kind::kPrompts) return;
     std::vector<int32_t> all(sources.sentences());
     std::iota(all.begin(), all.end(), 0);
@@ -135,8 +135,8 @@ class Scorer {
       backend_.attention_probabilities({attend, {layer, sources_.width}, columns_ + rows, width});
       layer += attentions_.layer_stride;
     };
-    pass_.watch_memory = nullptr;
-    if (attentions_.heads > 0) pass_.watch_memory = watch;
+    pass_.on_cross_attention = nullptr;
+    if (attentions_.heads > 0) pass_.on_cross_attention = watch;
     runner_.embed(table_.upload(backend_, pass_), pass_);
     runner_.run(pass_);
 

@@ -12,11 +12,11 @@ void check_length(const char* noun, int row, int length) {
 }
 
 // A token is kept if the mask says so or, without a mask, if it is not the pad id.
-void pack_tokens(const Job& job, const Stack& reader, int vocabulary, Sources& s) {
+void pack_tokens(const Job& job, const Stack& stack, int vocabulary, Sources& s) {
   const char* noun = s.kind == Sources::Kind::kPrompts ? "prompt" : "source";
   const Tensor& source = job.request().tensor("source", job.inputs);
   if (source.rank == 3 && s.kind == Sources::Kind::kToEncode && is_float(source.dtype)) {
-    require_shape("inputs_embeds", source, {kAny, kAny, reader.width});
+    require_shape("inputs_embeds", source, {kAny, kAny, stack.width});
     s.floats = &source;
   } else {
     require_shape("the source", source, {kAny, kAny});
@@ -50,8 +50,8 @@ void pack_tokens(const Job& job, const Stack& reader, int vocabulary, Sources& s
     require(length > 0, noun, " row ", b,
             " is empty or all padding; a row needs at least one token");
     check_length(noun, b, length);
-    require(length <= reader.embedding->max_positions, noun, " row ", b, " has ", length,
-            " tokens; the model has positions for ", reader.embedding->max_positions);
+    require(length <= stack.embedding->max_positions, noun, " row ", b, " has ", length,
+            " tokens; the model has positions for ", stack.embedding->max_positions);
   }
 }
 

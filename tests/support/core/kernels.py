@@ -119,7 +119,7 @@ def check_experts(core, expert, experts, shape, dtype="float32", combine="add", 
     tensors |= {"weight.bias": bias.ravel(), "expert": expert, "logit": logit, "log_sum_exp": total}
     fields = {"rows": rows, "inputs": inputs, "outputs": outputs, "experts": experts}
     fields |= {"chosen": expert.shape[1], "activation": "relu", "combine": combine}
-    y = core.kernel("routed", tensors, fields)["y"]
+    y = core.kernel("experts", tensors, fields)["y"]
 
     every = np.maximum((x @ values).reshape(rows, experts, wide)[..., :outputs] + bias, 0)
     shares = np.exp(logit.astype(np.float64) - total[:, None])
