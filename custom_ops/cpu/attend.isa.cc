@@ -192,8 +192,7 @@ void attend(const Attend& a, const Workspace& workspace) {
   const int64_t copies = readable_in_place(a.cache) ? 0 : 2 * capacity * width;
   const int64_t buffer_bytes =
       round_up(2 * capacity * sizeof(float*) + 4 * (kTileRows * (width + capacity) + copies), 64);
-  // The work counts 4-fold: fetching the cache from memory or another core outweighs the
-  // arithmetic.
+  // The work counts 4-fold: the cache comes from memory or another core, which is the larger cost.
   const int threads = workspace.threads_for(int64_t{4} * a.rows * a.heads * width * keys);
   char* memory = workspace.scratch(threads * buffer_bytes);
 

@@ -28,8 +28,7 @@ int packed_panels() { return kLanes >= 8 && amd_family() == kZen5 ? 1 : 2; }
 constexpr int kPlainPanels = 8, kPlainDepth = 8;
 
 // Whether a 16-bit block that several tiles read is widened once, into the L1 cache. On Zen 5 that
-// gains a sixth with AVX-512, and loses up to as much with AVX2. Zen 4 widens in otherwise idle
-// pipes.
+// gains a sixth with AVX-512, and loses up to as much with AVX2. Zen 4 widens in idle pipes.
 bool widens_once() { return kLanes == 16 && amd_family() != kZen3Or4; }
 
 struct Inputs {

@@ -59,8 +59,7 @@ void Blas::multiply(const Product& p, Launcher& launcher) {
   start();
   const Library& library = cublas();
   check_blas(library.set_stream(handle_, launcher.stream), "taking the stream");
-  // Every product gets a workspace, so that cuBLAS allocates nothing while a graph is being
-  // recorded.
+  // Every product gets a workspace, so that cuBLAS allocates nothing while a graph is recorded.
   constexpr int64_t kWorkspaceBytes = 4 << 20;
   char* workspace = launcher.blas_workspace(kWorkspaceBytes);
   check_blas(library.set_workspace(handle_, workspace, kWorkspaceBytes), "taking its workspace");

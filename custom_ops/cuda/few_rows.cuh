@@ -81,8 +81,8 @@ class Strip {
     weights_.load(w, chunk, own_row(), down(), first_column_ + thread_index() % kAcross * kPack);
   }
 
-  // Adds the loaded chunk's products to `sums`. inputs_at(k) is the rows' InputColumn k, and must
-  // be zeros past their end.
+  // Adds the loaded chunk's products to `sums`. inputs_at(k) returns the rows' input column k, and
+  // must return zeros past the last column.
   template <class Inputs>
   PF_DEVICE void accumulate(int chunk, const Inputs& inputs_at, float (&sums)[kSums]) const {
     auto* staged = shared_memory<InputColumn<kRows>>();

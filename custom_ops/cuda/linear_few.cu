@@ -32,8 +32,7 @@ __global__ void __launch_bounds__(kMaxStripThreads, 1) few_rows(const Linear a) 
   const auto load_output = [&] {
     if (strip.has_output(w, rows)) output.load(a, first_row + strip.out_row(), strip.out_column());
   };
-  // Loading the epilogue's operands now hides their latency, but a loop over chunks needs the
-  // registers.
+  // Loading the epilogue's operands now hides latency, but a loop over chunks needs the registers.
   if (kOneChunk) load_output();
 
   const Rows x = a.x.from_row(first_row);

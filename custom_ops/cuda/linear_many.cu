@@ -9,8 +9,7 @@ namespace pf::cuda {
 namespace {
 
 // One block normalises and narrows one row. With `unscale`, the row is first divided by the power
-// of two that brings its largest element just under 2^15, because T5's activations overflow
-// float16.
+// of two that brings its largest element just under 2^15, since T5's activations overflow float16.
 template <class T>
 __global__ void stage(const Linear a, T* staged, int64_t stride, float* unscale) {
   begin_kernel();

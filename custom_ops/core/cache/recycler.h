@@ -7,9 +7,8 @@
 
 namespace pf {
 
-// Serves a search in host memory, whose caches hold (beam, position) in slot position * beams +
-// beam. So an ancestry table can point any position at any slot, with an ancestor outside [0,
-// beams).
+// The search must be in host memory. Its caches hold (beam, position) in slot position * beams +
+// beam, so an ancestor outside [0, beams) can point any position at any slot.
 class SlotRecycler {
  public:
   // Stores each token of the pass in the lowest slot that is in no scheduled beam's history.

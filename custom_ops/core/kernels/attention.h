@@ -105,8 +105,8 @@ struct DistanceBias {
   }
 };
 
-// y = softmax(cap(scale * queries . keys) + bias + mask) @ values, per head. A row that sees no
-// key, or only keys at -infinity, gets zeros.
+// y = softmax(cap(scale * queries . keys) + bias + mask) @ values, per head. Query head h reads
+// the cache's head cache_head(h). A row that sees no key, or only keys at -infinity, gets zeros.
 struct Attend {
   Rows queries, y;  // [rows, heads * head_size]
   int rows, heads;
