@@ -19,9 +19,9 @@ namespace {
     #isa, isa::normalize, isa::rotate, isa::linear, isa::attend, isa::top_k, isa::sample \
   }
 
-// What this processor can run, widest first.
+// The instruction sets that this processor can run, widest first.
 const std::vector<InstructionSet>& instruction_sets() {
-  // Never destroyed: a daemon thread may still be decoding when the process exits.
+  // The list is never destroyed: a daemon thread may still be decoding when the process exits.
   static const auto* sets = [] {
     auto* found = new std::vector<InstructionSet>;
 #ifdef __x86_64__
@@ -77,7 +77,7 @@ int amd_family() {
 
 // More threads than cores would only wait for each other.
 int chosen_threads(int requested) {
-  // Decoding is bound by memory, which this many cores saturate.
+  // Decoding is bound by memory bandwidth, which this many cores use up.
   constexpr int kMostByDefault = 16;
   if (requested == 0) requested = size_from_environment("PADDLE_FAST_THREADS", kMostByDefault);
   return std::min(requested, available_cores());

@@ -12,19 +12,33 @@
 #include <mutex>
 #include <system_error>
 #include <thread>
+#include <utility>
 
 #include "core/base/cgroup.h"
+#include "core/base/interrupt.h"
 
 namespace pf::cpu {
 namespace {
 
 constexpr int kMaxThreads = 256;
 
-// Outlasts the serial gaps inside a step and between the calls of a Python loop. Waking a sleeper
-// costs tens of microseconds, which is several kernels.
+// A worker spins this long before it sleeps, which outlasts the serial gaps inside a step and
+// between the calls of a Python loop. Waking a sleeper takes as long as several small kernels.
 constexpr std::chrono::microseconds kSpinTime{2000};
 
-// Waits while `busy()`, and gives up at the deadline.
+// The calling thread asks whether its call is interrupted once in so many items. The largest items
+// take tens of milliseconds, and the smallest little longer than asking does.
+constexpr unsigned kItemsPerCheck = 8;
+
+struct ThreadState {
+  bool in_task = false;  // A task must not throw, so a loop inside a task is never interrupted.
+  unsigned items = 0;
+
+  bool interrupted_after_item() { return ++items % kItemsPerCheck == 0 && is_interrupted(); }
+};
+thread_local ThreadState own_state;
+
+// Waits while `busy()`, and returns false if the deadline comes first.
 template <class Busy>
 bool spin_while(Busy busy, std::chrono::steady_clock::time_point deadline) {
   for (int spins = 1; busy(); ++spins) {
@@ -42,9 +56,11 @@ bool spin_while(Busy busy, std::chrono::steady_clock::time_point deadline) {
 
 class Pool {
  public:
-  // False if another caller has the workers.
-  bool try_run(int threads, int items, Task task, const void* closure) {
-    if (taken_.exchange(true, std::memory_order_acquire)) return false;
+  // Reserves the workers for one `run`, unless another caller has them.
+  bool try_take() { return !taken_.exchange(true, std::memory_order_acquire); }
+
+  // Returns false if the caller was interrupted, in which case some items have not run.
+  bool run(int threads, int items, Task task, const void* closure, ThreadState& caller) {
     add_workers(threads - 1);
     task_ = task;
     closure_ = closure;
@@ -58,12 +74,13 @@ class Pool {
       const std::lock_guard<std::mutex> lock(mutex_);
       wake_.notify_all();
     }
-    work(0);
+    const bool completed = work(0, &caller);
+    for (int t = 0; t < threads && !completed; ++t) shares_[t].next = shares_[t].end;
     gate_.fetch_and(~kOpen);
     spin_while([&] { return (gate_.load(std::memory_order_acquire) & kInside) != 0; },
                std::chrono::steady_clock::time_point::max());
     taken_.store(false, std::memory_order_release);
-    return true;
+    return completed;
   }
 
  private:
@@ -71,16 +88,20 @@ class Pool {
   static constexpr uint64_t kOpen = uint64_t{1} << 31, kInside = kOpen - 1;
   static uint64_t job_of(uint64_t gate) { return gate >> 32; }
 
-  void work(int thread) {
+  // Runs the thread's own share and then the rest of the others'. A worker has no `caller`.
+  bool work(int thread, ThreadState* caller) {
     for (int i = 0; i < threads_; ++i) {
       Share& share = shares_[(thread + i) % threads_];
       for (int item; (item = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) {
         task_(closure_, item, thread);
+        if (caller && caller->interrupted_after_item()) return false;
       }
     }
+    return true;
   }
 
   void serve(int thread) {
+    own_state.in_task = true;
     for (uint64_t seen = 0;;) {
       const auto idle = [&] { return job_of(gate_.load()) == seen; };
       if (!spin_while(idle, std::chrono::steady_clock::now() + kSpinTime)) {
@@ -93,14 +114,14 @@ class Pool {
       while ((gate & kOpen) && !gate_.compare_exchange_weak(gate, gate + 1)) continue;
       seen = job_of(gate);
       if (!(gate & kOpen)) continue;
-      if (thread < threads_) work(thread);
+      if (thread < threads_) work(thread, nullptr);
       gate_.fetch_sub(1, std::memory_order_release);
     }
   }
 
   void add_workers(int wanted) {
     if (workers_ >= wanted) return;
-    // Workers inherit a full mask, so that signals go to the program's own threads.
+    // Workers start with every signal blocked, so that signals go to the program's own threads.
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
@@ -129,8 +150,8 @@ class Pool {
   Share shares_[kMaxThreads];
 };
 
-// Never destroyed: its workers run until the process ends. A forked child has none of them, and
-// starts a new pool.
+// The pool is never destroyed, since its workers run until the process ends. A forked child has
+// none of those workers, and starts a new pool.
 Pool& pool() {
   static Pool* current = [] {
     pthread_atfork(nullptr, nullptr, [] { new (&pool()) Pool; });
@@ -152,8 +173,19 @@ int available_cores() {
 
 void run_items(int threads, int items, Task task, const void* closure) {
   threads = std::min({threads, items, kMaxThreads});
-  if (threads > 1 && pool().try_run(threads, items, task, closure)) return;
-  for (int item = 0; item < items; ++item) task(closure, item, 0);
+  ThreadState& own = own_state;
+  const bool nested = std::exchange(own.in_task, true);
+  bool completed = true;
+  if (threads > 1 && !nested && pool().try_take()) {
+    completed = pool().run(threads, items, task, closure, own);
+  } else {
+    for (int item = 0; item < items && completed; ++item) {
+      task(closure, item, 0);
+      completed = nested || !own.interrupted_after_item();
+    }
+  }
+  own.in_task = nested;
+  if (!completed) fail_interrupted();
 }
 
 }  // namespace pf::cpu

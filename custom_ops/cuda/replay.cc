@@ -3,6 +3,8 @@
 #include <memory>
 #include <utility>
 
+#include "core/base/interrupt.h"
+
 namespace pf::cuda {
 namespace {
 
@@ -83,6 +85,11 @@ void Replayer::repeat(const Loop& loop, Launcher& launcher) {
       if (*static_cast<volatile int32_t*>(running_) <= loop.pause_at_running) break;
     }
     if (loop.deadline.passed()) break;
+    if (is_interrupted()) {
+      // The step in flight writes `running_`, which the next call may borrow.
+      check(cudaStreamSynchronize(launcher.stream), "running a step");
+      fail_interrupted();
+    }
   }
 }
 

@@ -1,6 +1,6 @@
-/* The C interface of the engine. It needs no Paddle, throws nothing and keeps no state between
- * calls but the table of collectives. docs/formats.md lists the fields of the `model` and `request`
- * texts. */
+/* The C interface of the engine. It needs no Paddle, throws nothing, installs no signal handler,
+ * and keeps no state between calls but the table of collectives and the interrupt check.
+ * docs/formats.md lists the fields of the `model` and `request` texts. */
 #ifndef PADDLE_FAST_H
 #define PADDLE_FAST_H
 
@@ -16,7 +16,14 @@ enum { PF_MAX_RANK = 8, PF_MESSAGE_SIZE = 512, PF_CPU = -1, PF_SCRATCH = -1 };
 
 typedef enum { PF_FLOAT32, PF_FLOAT16, PF_BFLOAT16, PF_INT32, PF_INT64, PF_UINT8 } pf_dtype;
 
-typedef enum { PF_OK, PF_INVALID, PF_OUT_OF_MEMORY, PF_NOT_FINITE, PF_FAILED } pf_status;
+typedef enum {
+  PF_OK,
+  PF_INVALID,
+  PF_OUT_OF_MEMORY,
+  PF_NOT_FINITE,
+  PF_FAILED,
+  PF_INTERRUPTED
+} pf_status;
 
 /* Dense, row-major, and on the device of the call. */
 typedef struct {
@@ -70,8 +77,16 @@ PF_API pf_status pf_score(pf_call* call);
  * checksums that cover all its elements. */
 PF_API pf_status pf_fingerprint(pf_call* call);
 
-/* Runs the one kernel that `request` names, in place on `inputs`: the conformance suite's door. */
+/* Runs the one kernel that `request` names, in place on `inputs`, so that tests can check it. */
 PF_API pf_status pf_kernel(pf_call* call);
+
+/* Returns nonzero to end the calling thread's call with PF_INTERRUPTED. The call's `state`, and the
+ * cache slots that it was to write, then hold no usable values. The check must be cheap: it is
+ * asked between steps, between sublayers, and between blocks of a CPU kernel. */
+typedef int (*pf_interrupt_check)(void);
+
+/* Sets the check of the whole process. With null, the default, every call runs to its end. */
+PF_API void pf_set_interrupt_check(pf_interrupt_check check);
 
 /* The ranks first, first + stride, and so on. */
 typedef struct {

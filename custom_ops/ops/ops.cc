@@ -15,6 +15,7 @@
 
 #include "devices.h"
 #include "errors.h"
+#include "signals.h"
 
 // Paddle's libraries have it, but its wheels lack the header.
 namespace paddle {

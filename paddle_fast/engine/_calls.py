@@ -16,8 +16,8 @@ from ..base._devices import as_current, download, has_gpus, is_cpu, place_of
 from ..base._tensors import to_tensor
 from . import _collectives
 from ._core import ERRORS
-from ._exit import unless_exiting
 from ._facts import read_facts
+from ._interruption import run_op
 from ._library import load_ops
 from ._records import number_inputs, record
 from ._requests import Fields, ForwardRequest, GenerateRequest, Plane, ScoreRequest, cache_records
@@ -52,7 +52,7 @@ def _run(
             }
         try:
             run = paddle.base.core.eager._run_custom_op
-            return unless_exiting(run, op, *inputs.values(), *attributes.values())
+            return run_op(run, op, *inputs.values(), *attributes.values())
         except Exception as error:
             marked = _MARKED_ERROR.search(str(error))
             if marked is None:

@@ -18,7 +18,7 @@ from paddle import Tensor
 from paddle.distributed.communication.group import Group
 
 from ..base._devices import Place, download, is_cpu
-from . import _core, _prefix_store
+from . import _core, _interruption, _prefix_store
 from ._barrier import MonitoredBarrier
 
 # The launcher shows the log of the first rank that it finds ended. A rank that has only lost a peer
@@ -134,10 +134,37 @@ def agree(facts: Mapping[str, object], proposal: int = 0) -> int:
     )
 
 
+class _InterruptionVote:
+    """Makes all ranks leave a call at the same collective when any of them is interrupted.
+
+    A rank that left alone would leave the others waiting. The ranks have no common clock, so they
+    vote after a count of the sums that they all join, and agree on the next count as they do.
+    """
+
+    _SECONDS = 0.2  # The time between votes that the count aims at.
+    _FIRST_FLOATS = 1 << 14  # The first vote comes once about this many floats have been summed.
+
+    def __init__(self, raised: list[BaseException]) -> None:
+        self._raised, self._since = raised, time.monotonic()
+        self._sums = self._due = 0
+
+    def before_sum(self, floats: int) -> None:
+        self._sums += 1
+        self._due = self._due or max(1, self._FIRST_FLOATS // floats)
+        if self._sums < self._due:
+            return
+        growth = min(2, self._SECONDS / (time.monotonic() - self._since))
+        votes = _gather_equal(np.array([len(self._raised), max(1, self._due * growth)], np.int64))
+        if (interrupted := np.flatnonzero(votes[:, 0])).size:
+            raise RuntimeError(f"rank {interrupted[0]} was interrupted, so all ranks left the call")
+        self._sums, self._due, self._since = 0, int(votes[:, 1].min()), time.monotonic()
+
+
 class _Exchange:
     """Implements paddle_fast.h's pf_collectives for one op call. Each method returns its result."""
 
-    def __init__(self, place: paddle.base.libpaddle.Place) -> None:
+    def __init__(self, place: paddle.base.libpaddle.Place, vote: _InterruptionVote) -> None:
+        self._vote = vote
         self._place, self._on_gpu = place, place.is_gpu_place()
         self._tensors: dict[tuple[int, bool], Tensor] = {}
         self.failure: BaseException | None = None
@@ -164,6 +191,8 @@ class _Exchange:
         return self._buffer
 
     def sum(self, members: range) -> Tensor:
+        if len(members) == dist.get_world_size():
+            self._vote.before_sum(self._count)
         return self._run(dist.stream.all_reduce, members, self._buffer)
 
     def gather(self, members: range) -> Tensor:
@@ -189,7 +218,7 @@ _current: _Exchange  # It belongs to the thread that holds `_lock`.
 def _callback(name: str, argument: int | range) -> int | None:
     try:
         return getattr(_current, name)(argument).data_ptr()
-    except BaseException as error:  # Nothing can be raised through the core, not even Ctrl-C.
+    except BaseException as error:  # Nothing can be raised through the core.
         _current.failure = error
         return None
 
@@ -220,10 +249,11 @@ def together(facts: Mapping[str, object], weight: Tensor) -> Iterator[None]:
     with _lock:
         _installed_table()
         agree(facts)
-        _current = _Exchange(weight.place)
-        try:
-            yield
-        except RuntimeError as error:
-            raise _current.failure or error from None
-        finally:
-            del _current
+        with _interruption.postponed() as raised:
+            _current = _Exchange(weight.place, _InterruptionVote(raised))
+            try:
+                yield
+            except RuntimeError as error:
+                raise _current.failure or error from None
+            finally:
+                del _current

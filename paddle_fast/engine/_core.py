@@ -21,6 +21,7 @@ ERRORS: dict[int, type[Exception]] = {
     2: MemoryError,
     3: FloatingPointError,
     4: RuntimeError,
+    5: InterruptedError,
 }
 
 

@@ -17,7 +17,7 @@ import paddle
 from filelock import FileLock
 
 from ..base import _digests, _replacing
-from . import _core, _library_cache
+from . import _core, _interruption, _library_cache
 from ._compiler import find_compiler
 
 OP_LIBRARY = "paddle_fast_ops.so"
@@ -29,7 +29,7 @@ STAMP = "paddle_fast_ops.paddle"
 FILES = (OP_LIBRARY, _core.LIBRARY.name, STAMP)
 
 # Raise this number whenever the package comes to need something that older op libraries lack.
-_INTERFACE = "interface 3"
+_INTERFACE = "interface 4"
 
 _SHIP_A_LIBRARY = (
     "make an op library with `paddle-fast build --output FOLDER` under the same Paddle, ship that "
@@ -37,7 +37,10 @@ _SHIP_A_LIBRARY = (
 )
 
 _SETUP = Path(__file__).with_name("_setup_shim.py")
-_SOURCES = [_core.NATIVE / name for name in ("ops.cc", "devices.h", "errors.h", "paddle_fast.h")]
+_SOURCES = [
+    _core.NATIVE / name
+    for name in ("ops.cc", "devices.h", "errors.h", "signals.h", "paddle_fast.h")
+]
 
 _registering = threading.Lock()
 _registered: Path | None = None
@@ -198,6 +201,7 @@ def load_ops(library: str | os.PathLike[str] | None = None) -> None:
                 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
                 load_op_meta_info_and_register_op(str(path))
+                _interruption.install(path)
                 _registered = path
 
 

@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <new>
 
+#include "core/base/interrupt.h"
 #include "core/model/ranks.h"
 #include "core/runtime/job.h"
 
@@ -52,8 +53,8 @@ pf_status guarded(pf_call* call, Work work) {
   }
 }
 
-// Paddle Inference flushes subnormals on the calling thread, which would zero small float16
-// weights there and not on the workers.
+// Restores the default floating-point mode for a call. Paddle Inference flushes subnormals on the
+// calling thread, which would zero small float16 weights there but not on the workers.
 class DefaultArithmetic {
  public:
   DefaultArithmetic() {
@@ -72,7 +73,7 @@ pf_status run(pf_call* call, void (*entry)(const Job&)) {
     std::vector<Record> records = parse_records(call->request);
     TensorList inputs("input", call->inputs, call->input_count);
     const auto backend = make_backend(*call, records[0].integer("threads", 1, kMaxSize, 0));
-    entry({*call, *backend, records, inputs});
+    entry({.call = *call, .backend = *backend, .records = records, .inputs = inputs});
   });
 }
 
@@ -85,8 +86,10 @@ void fingerprint(const Job& job) {
     require_float("a weight", weights.emplace_back(list.take(i)));
   require(!weights.empty(), "there is no weight to fingerprint");
   void* out = job.backend.allocate(0, tensor_like(PF_INT32, {list.size(), kFingerprintSize}));
-  job.backend.fingerprint(
-      {job.backend.upload(weights), list.size(), whole, static_cast<uint32_t*>(out)});
+  job.backend.fingerprint({.tensors = job.backend.upload(weights),
+                           .count = list.size(),
+                           .whole = whole,
+                           .out = static_cast<uint32_t*>(out)});
 }
 
 }  // namespace
@@ -98,6 +101,7 @@ pf_status pf_score(pf_call* call) { return pf::run(call, pf::score); }
 pf_status pf_fingerprint(pf_call* call) { return pf::run(call, pf::fingerprint); }
 pf_status pf_kernel(pf_call* call) { return pf::run(call, pf::run_kernel); }
 
+void pf_set_interrupt_check(pf_interrupt_check check) { pf::interrupt_check = check; }
 void pf_set_collectives(const pf_collectives* table) { pf::set_collectives(*table); }
 
 pf_status pf_swap_device(pf_call* call) {

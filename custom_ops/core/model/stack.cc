@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/base/interrupt.h"
+
 namespace pf {
 namespace {
 
@@ -171,6 +173,7 @@ void StackRunner::run_sublayers(const Pass& pass) {
   const KeyValues* cache = pass.caches.empty() ? nullptr : pass.caches.data();
   int32_t* taken = taken_;
   for (const Sublayer& sublayer : stack_.sublayers) {
+    if (is_interrupted()) fail_interrupted();
     const Norm& norm = sublayer.norm_before;
     const bool direct = sublayer.adds_directly();
     const Target target = for_this_rank(direct ? Target{hidden_, Combine::kAdd} : Target{branch_});

@@ -9,8 +9,8 @@
 namespace pf {
 namespace {
 
-// The first cache position that the pass writes. Unless told, it writes the last ones. The host
-// must know it, since step 0 runs other kernels than the later ones.
+// The first cache slot that the pass writes; by default it writes the last slots. The host must
+// know the step, since step 0 also computes the memory's keys and values.
 int read_step(const Job& job, int capacity, int tokens) {
   int64_t step = std::max(capacity - tokens, 0);
   if (const Tensor* tensor = job.request().optional_tensor("step_tensor", job.inputs)) {
@@ -36,7 +36,7 @@ Mask read_mask(const Job& job, const char* key, const std::vector<const Attentio
   return mask;
 }
 
-// A field of shape [T] or [B, T], as one number for each token, from 0 to under `limit`.
+// Reads a tensor of the shape [T] or [B, T] as one number in [0, limit) for each token.
 std::vector<int32_t> read_per_token(const Job& job, const char* key, int batch, int tokens,
                                     int limit) {
   const Tensor& tensor = job.request().tensor(key, job.inputs);
@@ -50,10 +50,10 @@ std::vector<int32_t> read_per_token(const Job& job, const char* key, int batch, 
   return values;
 }
 
-// Where the tokens stand among the keys.
+// The cache slot that each token writes, and how many keys each row of the batch may see.
 struct Placement {
   std::vector<int32_t> slot;  // Per token.
-  std::vector<int32_t> keys;  // Per batch entry.
+  std::vector<int32_t> keys;  // Per row.
   int max_keys;
   bool first_step;
 };
@@ -62,12 +62,16 @@ Placement place_tokens(const Job& job, const Caches& caches, int batch, int toke
   Record& request = job.request();
   if (!caches.self_capacity || !request.has("places")) {
     const int step = read_step(job, caches.self_capacity.value_or(tokens), tokens);
-    return {TokenGrid(batch, tokens, step).position, std::vector(batch, step + tokens),
-            step + tokens, step == 0};
+    return {.slot = TokenGrid(batch, tokens, step).position,
+            .keys = std::vector(batch, step + tokens),
+            .max_keys = step + tokens,
+            .first_step = step == 0};
   }
   const int capacity = *caches.self_capacity;
-  Placement p{read_per_token(job, "places", batch, tokens, capacity), std::vector(batch, 1), 1,
-              true};
+  Placement p{.slot = read_per_token(job, "places", batch, tokens, capacity),
+              .keys = std::vector(batch, 1),
+              .max_keys = 1,
+              .first_step = true};
   for (int b = 0; b < batch && tokens > 0; ++b) {
     std::vector<int32_t> own(&p.slot[b * tokens], &p.slot[b * tokens] + tokens);
     std::sort(own.begin(), own.end());
@@ -87,8 +91,8 @@ Placement place_tokens(const Job& job, const Caches& caches, int batch, int toke
   return p;
 }
 
-// A download would drain a GPU's stream, so after the first step only `apply_lengths` sees the
-// values.
+// A download would wait for a GPU's whole stream, so there the host checks the values only at the
+// first step. After that, the `apply_lengths` kernel deals with a bad one.
 void check_lengths(Backend& backend, const std::string& noun, const Tensor* lengths, int batch,
                    int max_keys, bool first_step) {
   if (lengths && !first_step && !backend.is_host()) return require_lengths(noun, *lengths, batch);
@@ -105,7 +109,7 @@ std::vector<int32_t> read_positions(const Job& job, const Stack& stack, const Pl
   return placement.slot;
 }
 
-// What the embedding looks up: the caller's ids, or else the rows of the caller's vectors.
+// The indices that the embedding looks up: the caller's ids, or else the rows of its vectors.
 std::vector<int32_t> read_tokens(const Job& job, const Stack& stack, const Tensor& input) {
   std::vector<int32_t> tokens(input.shape[0] * input.shape[1]);
   std::iota(tokens.begin(), tokens.end(), 0);
@@ -198,9 +202,14 @@ void forward(const Job& job) {
   PassTable table;
   for (int r = 0; r < pass.tokens; ++r) {
     const int b = r / tokens, slot = placement.slot[r];
-    table.add({ids[r], slot, positions[r], pass.caches.empty() ? b * tokens : b,
-               std::min(placement.keys[b], causal ? slot + 1 : keys), b, memory_length,
-               r % tokens});
+    table.add({.id = ids[r],
+               .slot = slot,
+               .position = positions[r],
+               .sequence = pass.caches.empty() ? b * tokens : b,
+               .visible = std::min(placement.keys[b], causal ? slot + 1 : keys),
+               .memory_sequence = b,
+               .memory_visible = memory_length,
+               .queue_position = r % tokens});
   }
   for (int b = 0; b < batch; ++b) pass.micro_batch_starts.push_back(b * tokens);
   const int32_t* looked_up = table.upload(backend, pass);
@@ -211,12 +220,23 @@ void forward(const Job& job) {
   if (stack.embedding) {
     runner.embed(looked_up, pass, input.rank == 3 ? backend.as_float32("hidden", input) : nullptr);
   } else {
-    backend.convert({input.data, hidden.data, input.dtype, PF_FLOAT32, count});
+    backend.convert({.from = input.data,
+                     .to = hidden.data,
+                     .from_dtype = input.dtype,
+                     .to_dtype = PF_FLOAT32,
+                     .count = count});
   }
   const auto apply_lengths = [&](VisibleKeys& visible, const Tensor& given) {
     int32_t* shortened = backend.temporary<int32_t>(pass.tokens);
-    backend.apply_lengths({hidden, pass.tokens, stack.width, tokens, visible.max_keys, given.data,
-                           given.dtype, visible.count, shortened});
+    backend.apply_lengths({.x = hidden,
+                           .rows = pass.tokens,
+                           .width = stack.width,
+                           .tokens = tokens,
+                           .max_keys = visible.max_keys,
+                           .lengths = given.data,
+                           .dtype = given.dtype,
+                           .visible = visible.count,
+                           .shortened = shortened});
     visible.count = shortened;
   };
   if (lengths) apply_lengths(pass.self, *lengths);
@@ -224,7 +244,11 @@ void forward(const Job& job) {
   runner.run(pass);
   if (stack.head) return runner.project(0, pass.tokens, {static_cast<float*>(output), width});
   runner.finish(pass.tokens, hidden);
-  backend.convert({hidden.data, output, PF_FLOAT32, dtype, count});
+  backend.convert({.from = hidden.data,
+                   .to = output,
+                   .from_dtype = PF_FLOAT32,
+                   .to_dtype = dtype,
+                   .count = count});
 }
 
 }  // namespace pf

@@ -1,4 +1,7 @@
 // pf_generate: the one generation loop.
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <numeric>
 
@@ -12,13 +15,15 @@
 namespace pf {
 namespace {
 
-// All that a step leaves for the next one. It lies in one block, which a paused caller keeps.
+// Everything that a step leaves for the next one. The state lies in one block of memory, which the
+// caller keeps between slices.
 struct State {
   Search search;
   std::vector<KeyValues> caches;
 };
 
-// On a GPU untouched memory is spent all the same, and a caller's caches have their own layout.
+// Whether new keys reuse the slots of abandoned beams. That saves memory only on the CPU, where an
+// untouched page costs nothing, and cannot be done in a caller's caches, whose layout is fixed.
 bool recycles(const Job& job, const GenerationRequest& r) {
   const SearchOptions& o = r.options;
   return job.call.device == PF_CPU && o.beams > 1 && r.caches.list.empty() &&
@@ -39,7 +44,28 @@ State lay_out_state(const Job& job, const GenerationRequest& r, const Stack& dec
   return state;
 }
 
-// The kernels trust the indices in a state, so a slice must have every size of the first one.
+// Linux may be set to back all memory with huge pages, and then a generation's first token would
+// take 2 MB in every layer's keys and values. So these start on small pages, and a huge page is
+// touched only after as much has been used. A small state is not worth the system calls.
+void start_caches_on_small_pages(const State& state, const Stack& decoder, int64_t state_bytes) {
+  constexpr int64_t kHugePage = 2 << 20, kSmallState = 32 << 20;
+  if (state_bytes < kSmallState) return;
+  const int64_t page = sysconf(_SC_PAGESIZE);
+  const KeyValues* cache = state.caches.data();
+  for (const Attention* a : decoder.attentions()) {
+    const KeyValues& own = *cache++;
+    if (a->cross) continue;
+    const auto keys = reinterpret_cast<intptr_t>(own.keys.data);
+    const auto values = reinterpret_cast<intptr_t>(own.values.data);
+    const int64_t bytes = std::min<int64_t>(values - keys, kHugePage);
+    for (intptr_t start : {keys, values}) {
+      madvise(reinterpret_cast<void*>(start - start % page), bytes, MADV_NOHUGEPAGE);
+    }
+  }
+}
+
+// A hash of the sizes that a state was laid out for. The kernels trust the indices in a state, so
+// every slice must have the sizes of the first one.
 uint64_t signature_of(const Job& job, const GenerationRequest& r) {
   uint64_t hash = std::hash<std::string_view>()(job.call.model);
   const auto add = [&](int64_t value) { hash = random_word(hash, value); };
@@ -54,23 +80,22 @@ uint64_t signature_of(const Job& job, const GenerationRequest& r) {
   return hash;
 }
 
-// Goes on filling the caches from where `filled` stands. Returns whether they are ready.
-bool prefill(Backend& backend, const std::vector<Stack>& stacks, const GenerationRequest& r,
-             const State& state, int32_t& filled, Deadline deadline) {
+// Fills the caches of every sentence in a first slice, and of the restarted ones in a later slice.
+void prefill(Backend& backend, const std::vector<Stack>& stacks, const GenerationRequest& r,
+             const State& state) {
+  if (r.state) return fill_from_sources(backend, stacks, r.sources, r.restart, state.caches);
   if (r.sources.kind == Sources::Kind::kPrompts) {
-    filled = fill_from_prompts(backend, stacks[0], r.sources, r.cached, r.options.beams,
-                               state.caches, filled, deadline);
-    return filled == prompt_units(r.sources, r.cached);
+    return fill_from_prompts(backend, stacks[0], r.sources, r.cached, r.options.beams,
+                             state.caches);
   }
   std::vector<int32_t> all(r.sources.sentences());
   std::iota(all.begin(), all.end(), 0);
-  filled = fill_from_sources(backend, stacks, r.sources, all, state.caches, filled, deadline);
-  fill_from_sources(backend, stacks, r.sources, r.restart, state.caches);
-  return filled == r.sources.sentences();
+  fill_from_sources(backend, stacks, r.sources, all, state.caches);
 }
 
-// A lone sequence checks guessed tokens in the rows that its step has to spare. Not with experts,
-// of which each row reads its own, nor on several ranks, where rows cost communication.
+// A step of a single sequence is bound by memory, so it can verify a few draft tokens almost for
+// free. That is not so with experts, since each token reads other weights, nor on several ranks,
+// where each token adds communication.
 int max_drafts(const Backend& backend, const Search& s, const Stack& stack) {
   const bool routes = std::any_of(stack.sublayers.begin(), stack.sublayers.end(), [](auto& each) {
     return std::holds_alternative<Experts>(each.body);
@@ -79,19 +104,25 @@ int max_drafts(const Backend& backend, const Search& s, const Stack& stack) {
                                                                      : 0;
 }
 
-// Lists the scheduled row, and after it the drafts.
+// Lists the sequence's next token, and after it up to `most` draft tokens.
 void add_drafts(PassTable& table, const Search& s, Sources::Tokens source, int most) {
   const Sentence& sentence = s.sentence[0];
   const int left = s.sentence_options[0].max_new_tokens - sentence.step - 1;
   const int first = s.rows.position[0];
   const auto [ids, count] = draft_tokens({s.history, first + 1}, source, std::min(most, left));
   for (int row = 0; row <= count; ++row) {
-    table.add({row == 0 ? s.rows.token[0] : ids[row - 1], first + row, first + row, 0,
-               first + row + 1, sentence.memory_start, sentence.memory_length});
+    table.add({.id = row == 0 ? s.rows.token[0] : ids[row - 1],
+               .slot = first + row,
+               .position = first + row,
+               .sequence = 0,
+               .visible = first + row + 1,
+               .memory_sequence = sentence.memory_start,
+               .memory_visible = sentence.memory_length});
   }
 }
 
-// A source's ids mean the same to the decoder only if the two stacks share their table.
+// The source tokens that drafts may be copied from. Their ids mean the same to the decoder only if
+// the two stacks share an embedding table.
 Sources::Tokens source_to_copy(const Sources& sources, const std::vector<Stack>& stacks) {
   const bool shared = sources.kind == Sources::Kind::kToEncode && !sources.floats &&
                       stacks[0].embedding->table.data == stacks[1].embedding->table.data &&
@@ -118,10 +149,14 @@ void decode(const Job& job, const GenerationRequest& r, const std::vector<Stack>
   Pass pass;
   pass.slot = pass.position = s.rows.position;
   const int32_t* ancestry = s.options.beams > 1 ? s.ancestry : nullptr;
-  pass.self = {s.rows.beam, s.rows.visible, s.options.max_length, ancestry, {}};
+  pass.self = {.sequence = s.rows.beam,
+               .count = s.rows.visible,
+               .max_keys = s.options.max_length,
+               .ancestry = ancestry,
+               .one_token_per_sequence = drafts == 0};
   const int longest_source = std::max(r.sources.width, r.sources.capacity);
-  pass.self.one_token_per_sequence = drafts == 0;
-  pass.memory = {s.rows.memory_start, s.rows.memory_length, longest_source, nullptr, {}};
+  pass.memory = {
+      .sequence = s.rows.memory_start, .count = s.rows.memory_length, .max_keys = longest_source};
   pass.caches = state.caches;
 
   const auto step = [&] {
@@ -135,7 +170,7 @@ void decode(const Job& job, const GenerationRequest& r, const std::vector<Stack>
     decoder.embed(tokens, pass);
     decoder.run(pass);
     decoder.project(0, pass.tokens, logits);
-    // A right guess's row is the very row that the next step would compute, bit for bit.
+    // If the search chooses a draft token, that token's logits are the next step's, bit for bit.
     for (int row = 0;;) {
       select_tokens(backend, s, processors, {logits[row], logit_stride}, scheduled);
       backend.advance(s);
@@ -146,8 +181,12 @@ void decode(const Job& job, const GenerationRequest& r, const std::vector<Stack>
   };
   const size_t signature = std::hash<std::string_view>()(job.call.model) + s.total_beams();
   repeat(backend, stack.split,
-         {step, &s.progress->running, r.pause_at_running, s.options.max_new_tokens, deadline,
-          signature});
+         {.step = step,
+          .running = &s.progress->running,
+          .pause_at_running = r.pause_at_running,
+          .max_steps = s.options.max_new_tokens,
+          .deadline = deadline,
+          .signature = signature});
 }
 
 }  // namespace
@@ -170,6 +209,9 @@ void generate(const Job& job) {
   Arena arena(r.state ? r.state->data
                       : backend.allocate(returns_state ? int{PF_STATE} : PF_SCRATCH, like));
   const State state = lay_out_state(job, r, stacks.back(), arena);
+  if (backend.is_host() && !r.state && r.caches.list.empty()) {
+    start_caches_on_small_pages(state, stacks.back(), measure.used());
+  }
 
   HostSearch copy(backend, r, state.search);
   Progress& progress = copy.progress();
@@ -182,9 +224,9 @@ void generate(const Job& job) {
     progress.signature = signature_of(job, r);
     for (int b = 0; b < r.sources.sentences(); ++b) copy.start(b);
   }
-  const bool ready = prefill(backend, stacks, r, state, progress.filled, deadline);
+  prefill(backend, stacks, r, state);
   copy.upload();
-  if (ready && progress.running > 0) {
+  if (progress.running > 0) {
     decode(job, r, stacks, state, deadline);
     copy.download();
   }

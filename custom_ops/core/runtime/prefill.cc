@@ -5,12 +5,21 @@
 namespace pf {
 namespace {
 
-// The caller's encoder output is used where it lies, so its padding is computed and dropped.
+// The caller's encoder output is read in place, so keys and values are computed for its padding
+// too. No token ever attends to them.
 void fill_from_memory(Backend& backend, const Stack& decoder, const Sources& sources,
                       const std::vector<KeyValues>& caches) {
   PassTable table;
   for (int b = 0; b < sources.sentences(); ++b) {
-    for (int t = 0; t < sources.width; ++t) table.add({0, t, t, 0, 0, sources.memory_start(b), 0});
+    for (int t = 0; t < sources.width; ++t) {
+      table.add({.id = 0,
+                 .slot = t,
+                 .position = t,
+                 .sequence = 0,
+                 .visible = 0,
+                 .memory_sequence = sources.memory_start(b),
+                 .memory_visible = 0});
+    }
   }
   Pass pass;
   table.upload(backend, pass);
@@ -22,20 +31,18 @@ void fill_from_memory(Backend& backend, const Stack& decoder, const Sources& sou
 
 }  // namespace
 
-int fill_from_sources(Backend& backend, const std::vector<Stack>& stacks, const Sources& sources,
-                      const std::vector<int32_t>& sentences, const std::vector<KeyValues>& caches,
-                      int done, Deadline deadline) {
-  const int count = static_cast<int>(sentences.size());
-  if (done == count) return count;
+void fill_from_sources(Backend& backend, const std::vector<Stack>& stacks, const Sources& sources,
+                       const std::vector<int32_t>& sentences,
+                       const std::vector<KeyValues>& caches) {
+  if (sentences.empty()) return;
   if (sources.kind == Sources::Kind::kEncoded) {
-    fill_from_memory(backend, stacks.back(), sources, caches);
-    return count;
+    return fill_from_memory(backend, stacks.back(), sources, caches);
   }
-  // A pass takes whole sentences: each token sees them all.
+  // A pass takes whole sources, since each token attends to all of its source.
   int total = 0, longest = 0;
-  for (int i = done; i < count; ++i) {
-    total += sources.length[sentences[i]];
-    longest = std::max(longest, sources.length[sentences[i]]);
+  for (int b : sentences) {
+    total += sources.length[b];
+    longest = std::max(longest, sources.length[b]);
   }
   const int most = std::clamp(stacks[0].tokens_per_pass(backend), longest, total);
   const float* vectors =
@@ -46,34 +53,37 @@ int fill_from_sources(Backend& backend, const std::vector<Stack>& stacks, const 
   Pass pass;
   pass.self.max_keys = longest;
   pass.self.is_prefill = true;
-  do {
+  for (auto next = sentences.begin(); next != sentences.end();) {
     pass.micro_batch_starts.clear();
-    for (; done < count && table.size() + sources.length[sentences[done]] <= most; ++done) {
-      const auto [ids, length] = sources.of(sentences[done]);
-      const int first_row = table.size(), start = sources.memory_start(sentences[done]);
-      pass.micro_batch_starts.push_back(first_row);
-      for (int t = 0; t < length; ++t) table.add({ids[t], t, t, first_row, length, start, 0, t});
+    for (; next != sentences.end() && table.size() + sources.length[*next] <= most; ++next) {
+      const auto [ids, length] = sources.of(*next);
+      const int first_token = table.size();
+      pass.micro_batch_starts.push_back(first_token);
+      for (int t = 0; t < length; ++t) {
+        table.add({.id = ids[t],
+                   .slot = t,
+                   .position = t,
+                   .sequence = first_token,
+                   .visible = length,
+                   .memory_sequence = sources.memory_start(*next),
+                   .memory_visible = 0,
+                   .queue_position = t});
+      }
     }
     encoder.embed(table.upload(backend, pass), pass, vectors);
     encoder.run(pass);
     encoder.finish(pass.tokens, encoder.hidden());
     writer.write(encoder.hidden(), pass.tokens, pass.memory.sequence, pass.slot, caches);
-  } while (done < count && !deadline.passed());
-  return done;
+  }
 }
 
-int prompt_units(const Sources& sources, const std::vector<int32_t>& cached) {
-  int units = 0;
-  for (int b = 0; b < sources.sentences(); ++b) units += sources.length[b] - 1 - cached[b];
-  return units;
-}
-
-int fill_from_prompts(Backend& backend, const Stack& decoder, const Sources& sources,
-                      const std::vector<int32_t>& cached, int beams,
-                      const std::vector<KeyValues>& caches, int done, Deadline deadline) {
-  const int count = prompt_units(sources, cached), left = count - done;
-  if (left == 0) return count;
-  // Passes of equal size: a short last one would read all the weights for a few tokens.
+void fill_from_prompts(Backend& backend, const Stack& decoder, const Sources& sources,
+                       const std::vector<int32_t>& cached, int beams,
+                       const std::vector<KeyValues>& caches) {
+  int left = 0;
+  for (int b = 0; b < sources.sentences(); ++b) left += sources.length[b] - 1 - cached[b];
+  if (left == 0) return;
+  // The passes are of equal size: a short last one would read all the weights for a few tokens.
   const int most = ceil_div(left, ceil_div(left, decoder.tokens_per_pass(backend)));
   StackRunner runner(backend, decoder, most);
   PassTable table(most);
@@ -81,19 +91,21 @@ int fill_from_prompts(Backend& backend, const Stack& decoder, const Sources& sou
   pass.caches = caches;
   pass.self.max_keys = *std::max_element(sources.length.begin(), sources.length.end());
   pass.self.is_prefill = true;
-  int unit = 0;
   for (int b = 0; b < sources.sentences(); ++b) {
     const auto [ids, length] = sources.of(b);
     for (int t = cached[b]; t < length - 1; ++t) {
-      if (unit++ < done) continue;
-      table.add({ids[t], t, t, b * beams, t + 1, 0, 0});
-      if (table.size() < most && unit < count) continue;
+      table.add({.id = ids[t],
+                 .slot = t,
+                 .position = t,
+                 .sequence = b * beams,
+                 .visible = t + 1,
+                 .memory_sequence = 0,
+                 .memory_visible = 0});
+      if (--left > 0 && table.size() < most) continue;
       runner.embed(table.upload(backend, pass), pass);
       runner.run(pass);
-      if (deadline.passed()) return unit;
     }
   }
-  return count;
 }
 
 }  // namespace pf

@@ -1,8 +1,5 @@
-// Fills the decoder's caches before its first step: from the encoder, or from the prompts.
-//
-// The work goes in passes of bounded size, so buffers stay small and a caller can be interrupted.
-// Each function skips the `done` units of an earlier call and returns how many are done now. It
-// makes at least one pass.
+// Fills the decoder's caches before its first step: from the encoder, or from the prompts. The work
+// goes in passes of a bounded number of tokens, so that the buffers stay small.
 #pragma once
 
 #include "core/cache/layouts.h"
@@ -11,17 +8,14 @@
 
 namespace pf {
 
-// A unit is one of the `sentences`.
-int fill_from_sources(Backend& backend, const std::vector<Stack>& stacks, const Sources& sources,
-                      const std::vector<int32_t>& sentences, const std::vector<KeyValues>& caches,
-                      int done = 0, Deadline deadline = {});
+// Encodes the sources of the given sentences, and writes their cross-attention keys and values.
+void fill_from_sources(Backend& backend, const std::vector<Stack>& stacks, const Sources& sources,
+                       const std::vector<int32_t>& sentences, const std::vector<KeyValues>& caches);
 
-// A unit is a token. Of prompt b, those from cached[b] on go into sequence b * beams, but for the
-// last, which the first step reads: no logits are computed here.
-int fill_from_prompts(Backend& backend, const Stack& decoder, const Sources& sources,
-                      const std::vector<int32_t>& cached, int beams,
-                      const std::vector<KeyValues>& caches, int done, Deadline deadline);
-
-int prompt_units(const Sources& sources, const std::vector<int32_t>& cached);
+// Caches the tokens of prompt b, from cached[b] on, in sequence b * beams. A prompt's last token is
+// left for the first decoding step, so no logits are computed here.
+void fill_from_prompts(Backend& backend, const Stack& decoder, const Sources& sources,
+                       const std::vector<int32_t>& cached, int beams,
+                       const std::vector<KeyValues>& caches);
 
 }  // namespace pf

@@ -13,8 +13,8 @@ struct Targets {
   int per_sentence, width;
   std::vector<int64_t> ids;     // [B, per_sentence, width]
   std::vector<int32_t> length;  // [B * per_sentence]
-  int longest = 0;              // The most tokens that the decoder reads for one target,
-  int64_t total = 0;            // and for all.
+  int longest = 0;              // The most tokens that the decoder reads for one target.
+  int64_t total = 0;            // The tokens that it reads for all the targets.
 };
 
 Targets read_targets(const Job& job, const Sources& sources, const Stack& decoder) {
@@ -43,7 +43,7 @@ Targets read_targets(const Job& job, const Sources& sources, const Stack& decode
   return t;
 }
 
-// The output [layers, B, K, heads, T, S], zeroed; or one of no layers.
+// The zeroed output [layers, B, K, heads, T, S]. It has no layers unless the request asks for it.
 struct Attentions {
   float* data;
   int64_t layer_stride;
@@ -65,10 +65,12 @@ Attentions allocate_attentions(Backend& backend, const Stack& decoder, const Sou
       1, tensor_like(PF_FLOAT32, {layers, batch, t.per_sentence, heads, t.width, sources.width}));
   const int64_t bytes = product({layers, rows, sources.width, sizeof(float)});
   if (bytes > 0) backend.clear(data, bytes);
-  return {static_cast<float*>(data), int64_t{rows} * sources.width, heads};
+  return {.data = static_cast<float*>(data),
+          .layer_stride = int64_t{rows} * sources.width,
+          .heads = heads};
 }
 
-// Takes tokens one by one, and runs a pass whenever it has enough.
+// Collects the targets' tokens, and runs the decoder whenever they fill a pass.
 class Scorer {
  public:
   Scorer(Backend& backend, const std::vector<Stack>& stacks, const Sources& sources,
@@ -102,17 +104,24 @@ class Scorer {
     const auto [prompt, given] = sources_.prompt(b);
     const int64_t* ids = targets_.ids.data() + i * targets_.width;
     const int count = given - 1 + targets_.length[i];
-    // The cache holds only the targets that are under way.
+    // A scored target's keys are not needed again, so a full cache starts over.
     if (used_ + count > capacity_) {
       flush();
       used_ = 0;
     }
     for (int t = 0; t < count; ++t) {
       const int32_t id = t < given ? prompt[t] : ids[t - given];
-      // Attentions describe a generation, in which each token comes to the experts alone.
+      // Attentions are reported for a generation, where each token reaches the experts in a step of
+      // its own, and so never queues for their capacity.
       const int queue_position = attentions_.heads > 0 ? 0 : t;
-      table_.add({id, t, t, used_, t + 1, sources_.memory_start(b), sources_.memory_length(b),
-                  queue_position});
+      table_.add({.id = id,
+                  .slot = t,
+                  .position = t,
+                  .sequence = used_,
+                  .visible = t + 1,
+                  .memory_sequence = sources_.memory_start(b),
+                  .memory_visible = sources_.memory_length(b),
+                  .queue_position = queue_position});
       const int predicted = t + 1 - given;
       result_at_.push_back(predicted < 0 ? -1 : i * targets_.width + predicted);
       if (table_.size() == most_) flush();
@@ -132,7 +141,10 @@ class Scorer {
     backend_.upload(columns_, columns);
     float* layer = attentions_.data;
     const auto watch = [&](const Attend& attend) {
-      backend_.attention_probabilities({attend, {layer, sources_.width}, columns_ + rows, width});
+      backend_.attention_probabilities({.attention = attend,
+                                        .probabilities = {layer, sources_.width},
+                                        .first_row = columns_ + rows,
+                                        .head_stride = width});
       layer += attentions_.layer_stride;
     };
     pass_.on_cross_attention = nullptr;
@@ -196,8 +208,8 @@ class Scorer {
   Rows logits_;
   int32_t* columns_ = nullptr;
   float* found_ = nullptr;
-  int used_ = 0;                    // Rows of the self-attention caches.
-  std::vector<int32_t> result_at_;  // For each token of the table; -1 for none.
+  int used_ = 0;                    // The slots in use in the self-attention caches.
+  std::vector<int32_t> result_at_;  // Each listed token's index in `results_`, or -1.
 };
 
 }  // namespace

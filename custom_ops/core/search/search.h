@@ -98,7 +98,6 @@ struct TokenEntry {
 
 struct Progress {
   uint64_t signature;  // A hash of the sizes that the state was laid out for.
-  int32_t filled;      // Units of prefill.h.
   int32_t running;     // The number of sentences that are not done.
   int32_t not_finite;  // Set when a beam's logits are NaN or infinite.
 };
