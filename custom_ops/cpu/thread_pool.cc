@@ -28,7 +28,7 @@ constexpr std::chrono::microseconds kSpinTime{2000};
 
 // The calling thread asks whether its call is interrupted once in so many items. The largest items
 // take tens of milliseconds, and the smallest little longer than asking does.
-constexpr unsigned kItemsPerCheck = 8;
+constexpr unsigned kItemsPerCheck = 4;
 
 struct ThreadState {
   bool in_task = false;  // A task must not throw, so a loop inside a task is never interrupted.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
@@ -44,8 +43,9 @@ class Conversation:
     def generate(self, text: str, **options: object) -> _results.Generation:
         """The reply to the user's `text`. Both join `messages`, unless the call fails."""
         asked, turn = self._ask(text, options)
-        (last,) = deque(self._slices(turn, _decoding.SLICE_MS), maxlen=1)
-        result = _results.collect(turn.batch, [{0: last.hypotheses(0)}])
+        (outputs,) = self._slices(turn, None)
+        self._require_current(turn)
+        result = _results.collect(turn.batch, [{0: outputs.hypotheses(0)}])
         assert result.texts is not None
         self.messages += [asked, {"role": "assistant", "content": result.texts[0][0]}]
         return result
@@ -99,7 +99,7 @@ class Conversation:
             self._caches.used = len(self._cached)
             self._caches.grow(capacity)
 
-    def _slices(self, turn: _Turn, milliseconds: int) -> Iterator[Outputs]:
+    def _slices(self, turn: _Turn, milliseconds: int | None) -> Iterator[Outputs]:
         options, run = turn.batch.options, None
         while True:
             with self._lock:

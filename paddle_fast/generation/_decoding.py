@@ -16,9 +16,6 @@ from ._caches import Caches
 from ._loaded import Loaded
 from ._options import Resolved
 
-# A generation returns to Python about this often, so that Ctrl-C is noticed.
-SLICE_MS = 250
-
 
 class Hypothesis(NamedTuple):
     ids: list[int]

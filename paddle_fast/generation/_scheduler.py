@@ -13,7 +13,7 @@ from ..base._devices import is_cpu
 from ..engine import _core
 from ..engine._collectives import agree
 from ..engine._requests import GenerateRequest, Slice
-from . import _batch, _decoding, _inputs, _options
+from . import _batch, _inputs, _options
 from ._batch import Batch
 from ._decoding import Hypothesis, Run
 from ._loaded import Loaded
@@ -31,6 +31,8 @@ _TOKENS_PER_BEAM = 32
 _WHOLE_SHARE, _LIVE_SHARE = 0.85, 0.5
 # Waiting rows join once this share of the live ones has finished, so the encoder has rows to batch.
 _FREE_SHARE = 0.25
+# Rows that run in turn are handed over about this often, so that the command can save them.
+_SLICE_MS = 250
 
 Finished = dict[int, list[Hypothesis]]  # the hypotheses of some rows, by row
 # Makes the request for some rows of a group, given the length of the group's longest source.
@@ -74,7 +76,7 @@ def _run_group(
     unfinished, restart = list(range(len(live))), None  # places among the live rows
     while unfinished:
         pause = int(len(live) * (1 - _FREE_SHARE)) * copies if waiting else None
-        outputs = run.advance(Slice(_decoding.SLICE_MS, pause, capacity, restart))
+        outputs = run.advance(Slice(_SLICE_MS, pause, capacity, restart))
         running, restart = outputs.running(), None
         if finished := {live[i]: outputs.hypotheses(i) for i in unfinished if not running[i]}:
             yield finished
@@ -129,8 +131,8 @@ def decode_batch(batch: Batch) -> Iterator[Finished]:
     if not in_one_piece or options.copies > 1:
         batch.check()  # The requests below number their rows otherwise than the caller does.
     if in_one_piece:
-        (last,) = deque(Run(model, options, batch.request()).slices(_decoding.SLICE_MS), maxlen=1)
-        yield {row: last.hypotheses(row) for row in range(len(batch))}
+        outputs = Run(model, options, batch.request()).advance(Slice())
+        yield {row: outputs.hypotheses(row) for row in range(len(batch))}
     else:
         lengths = dict(enumerate(batch.sources.mask.sum(1).tolist()))
         yield from _run_in_turn(

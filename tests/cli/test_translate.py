@@ -75,7 +75,7 @@ def test_lines_that_take_turns_get_their_own_answers(
 ):
     monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", rows)
     monkeypatch.setattr(_scheduler, "_TOKENS_PER_BEAM", tokens)
-    monkeypatch.setattr(_decoding, "SLICE_MS", slice_ms)
+    monkeypatch.setattr(_scheduler, "_SLICE_MS", slice_ms)
     expected = [
         tiny.text(h) for row in tiny.CASES["beam"]["v1_beam4"]["hypotheses"] for h in row[:2]
     ]

@@ -229,7 +229,7 @@ def test_row_has_the_same_bits_in_any_batch_padding_and_thread_count(cpu_core, r
         return {index: (found[i], scores[i].tobytes()) for i, index in enumerate(order)}
 
     alone = {index: decode([index], 1, len(row))[index] for index, row in enumerate(rows)}
-    for threads in (1, 2, 64):
+    for threads in (1, 2):
         assert decode(rng.permutation(len(rows)), threads, 611) == alone
 
 

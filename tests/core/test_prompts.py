@@ -43,15 +43,10 @@ def test_penalties_see_the_prompt(core):
     assert sorted(made) == [0, 20, 21, 22]
 
 
-def test_long_prompt_pauses_between_its_passes(core):
+def test_long_prompts_take_several_passes(core):
     shape = (14, 300) if core.is_cuda else (1, 900)  # Three passes, which cut through a prompt.
     prompts = [*np.random.default_rng(0).integers(1, 23, shape).tolist(), [5, 6]]
-    inputs, lengths = {}, []
-    while not lengths or lengths[-1] < 2:
-        outputs = generate(core, prompts, inputs, slice_ms=0, max_new_tokens=2)
-        inputs.setdefault("state", outputs[4])
-        lengths.append(outputs[1].read().max())
-    assert lengths == [0, 0, 1, 2]
+    outputs = generate(core, prompts, max_new_tokens=2)
     assert models.hypotheses(outputs)[0] == [[greedy(prompt, 2)] for prompt in prompts]
 
 

@@ -1,25 +1,11 @@
 """The default memory limit and thread count, in a process that sees a made-up /proc and /sys."""
 
 import os
-import subprocess
-import sys
 
 import pytest
 
-from custom_ops import build
+from tests.support.core import machine
 
-# C++ streams open their files with this function.
-REDIRECTION = """
-#include <dlfcn.h>
-#include <cstdio>
-#include <string>
-extern "C" FILE* fopen64(const char* path, const char* mode) {
-  const std::string name = path;
-  const bool made_up = name.rfind("/proc/self/", 0) == 0 || name.rfind("/sys/fs/", 0) == 0;
-  const auto real = reinterpret_cast<decltype(&fopen64)>(dlsym(RTLD_NEXT, "fopen64"));
-  return real((made_up ? "." + name : name).c_str(), mode);
-}
-"""
 REPORT = """
 from paddle_fast.engine import _core
 print(*map(_core.describe().get, ["PADDLE_FAST_MAX_MEGABYTES", "threads"]))
@@ -92,25 +78,14 @@ TREES = {
 }
 
 
-@pytest.fixture(scope="module")
-def redirection(tmp_path_factory):
-    source = tmp_path_factory.mktemp("cgroups") / "redirection.cc"
-    source.write_text(REDIRECTION)
-    library = str(source.with_suffix(".so"))
-    build.run([*build.compiler(), "-shared", "-fPIC", str(source), "-ldl", "-o", library])
-    return library
-
-
 @pytest.mark.parametrize("name", TREES)
-def test_the_defaults_are_the_least_of_every_limit(redirection, tmp_path, name):
+def test_the_defaults_are_the_least_of_every_limit(tmp_path, name):
     groups, mounts, limits, megabytes, cores = TREES[name]
     files = {"proc/self/cgroup": groups, "proc/self/mountinfo": mounts}
     files |= {f"sys/fs/cgroup/{path}": text for path, text in limits.items()}
     for path, text in files.items():
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(f"{text}\n")
-    settings = {"LD_PRELOAD": redirection, "PYTHONPATH": str(build.SOURCES.parent)}
-    settings |= {"PADDLE_FAST_THREADS": "2", "PADDLE_FAST_MAX_MEGABYTES": ""}
-    line = [sys.executable, "-c", REPORT]
-    found = subprocess.check_output(line, cwd=tmp_path, env=os.environ | settings).split()
-    assert list(map(int, found)) == [megabytes, min(cores, len(os.sched_getaffinity(0)))]
+    settings = {"PADDLE_FAST_THREADS": "2", "PADDLE_FAST_MAX_MEGABYTES": ""}
+    found = machine.run(tmp_path, "-c", REPORT, **settings).split()
+    assert list(map(int, found)) == [megabytes, cores]

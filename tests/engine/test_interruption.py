@@ -1,43 +1,31 @@
-"""Ctrl-C, and the end of the process, while a generation runs. Each needs a process of its own."""
+"""Ctrl-C, other signals, and the end of the process, while an op runs."""
 
 import subprocess
 import sys
 
 import pytest
 
+from tests.support import decoders
+from tests.support import text_folders as t
 from tests.support.encoder_decoders import save_t5
 
-# `endless` would take many minutes, so a case that waits for it runs into the time limit.
-START = """
-import os, signal, sys, threading, time
-import paddle_fast as pf
 
-model = pf.load(sys.argv[1])
-short = lambda: model.generate([[5, 1]], max_new_tokens=9)
-endless = lambda: model.generate([[5, 1]] * 16, num_beams=8, max_new_tokens=30000, eos_token_id=[])
-before = short()
-"""
-
-CTRL_C = """
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
-threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
-try:
-    endless()
-except KeyboardInterrupt:
-    sys.exit(7 if short() == before else 1)
-"""
-
-EXIT = """
-for _ in range(2):
-    threading.Thread(target=endless, daemon=True).start()
-time.sleep(0.5)
-sys.exit(7)
-"""
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("interruption")
+    save_t5(root / "t5")
+    t.save_model(root / "llama", "llama")
+    decoders.edit_config(root / "llama", max_position_embeddings=32768)
+    t.llama_pieces(root / "llama")
+    settings = {"tokenizer_class": "LlamaTokenizer", "chat_template": t.CHAT}
+    t.write(root / "llama", tokenizer_config=settings)
+    return root
 
 
-@pytest.mark.parametrize("script", [CTRL_C, EXIT], ids=["Ctrl-C", "exit"])
-def test_process_does_not_wait_or_crash(script, tmp_path):
-    save_t5(tmp_path)
-    line = [sys.executable, "-c", START + script, tmp_path]
-    done = subprocess.run(line, capture_output=True, text=True, timeout=60)
-    assert done.returncode == 7, done.stderr
+@pytest.mark.parametrize(
+    "cases", ["models conversation own_loop swap exports", "handlers other_threads daemon_threads"]
+)
+def test_an_op_ends_early_and_everything_stays_usable(root, cases):
+    line = [sys.executable, "-m", "tests.support.interruption_job", root, *cases.split()]
+    done = subprocess.run(line, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr

@@ -55,7 +55,7 @@ def alone(root):
 @pytest.fixture(scope="module")
 def two_ranks(root):
     tasks = ["peak", "results 2 1", "results 1 2", "families 2 1", "families 1 2", "errors"]
-    tasks = ["own before", *tasks, "own after"]
+    tasks = ["own before", *tasks, "interrupted 2 1", "interrupted 1 2", "own after"]
     return dict(zip(tasks, run(root, 2, *tasks), strict=True))
 
 
@@ -121,6 +121,14 @@ def test_every_rank_gets_each_error_and_the_job_goes_on(two_ranks, alone, root):
             assert re.search(pattern, messages[name], re.S), messages[name]
         assert afterwards == alone["cases"]["gemma greedy"][0]
     assert not (root / "never").exists()
+
+
+@pytest.mark.parametrize("split", ["2 1", "1 2"], ids=["tensor", "pipeline"])
+def test_all_ranks_leave_a_call_when_one_is_interrupted(two_ranks, alone, split):
+    errors, afterwards = zip(*two_ranks[f"interrupted {split}"], strict=True)
+    assert "rank 1 was interrupted" in errors[0]
+    assert errors[1] == "KeyboardInterrupt()"
+    assert list(afterwards) == [alone["cases"]["gemma greedy"][0]] * 2
 
 
 def test_without_the_launcher(root):

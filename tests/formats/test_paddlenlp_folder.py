@@ -11,7 +11,6 @@ import paddle
 import pytest
 
 import paddle_fast as pf
-from paddle_fast.generation import _decoding
 from tests.support import reference, tiny
 
 GREEDY = [[ids] for ids in tiny.CASES["greedy"]["ids"]]
@@ -98,11 +97,6 @@ def test_forced_prefix(model):
     prefixes = [[token for token in row if token] for row in case["trg_word"]]
     result = model.generate(tiny.ROWS, prefix_ids=prefixes, num_return_sequences=4)
     assert result.sequences == case["hypotheses"]
-
-
-def test_generation_in_slices(model, monkeypatch):
-    monkeypatch.setattr(_decoding, "SLICE_MS", 0)
-    assert model.generate(tiny.ROWS, num_return_sequences=4).sequences == BEAM["hypotheses"]
 
 
 @pytest.mark.parametrize("cuts", [(1.5, 0, 1.0), (2.0, 5, 1.0), (2.0, 0, 0.9)])

@@ -276,7 +276,7 @@ def test_a_stream_works_only_while_it_is_read(model, requests):
     assert requests == []
     next(stream), next(stream)
     stream.close()
-    assert len(requests) in (2, 3)  # The prompt may take a slice of its own.
+    assert len(requests) == 2
     for options in ({"num_beams": 2}, {"do_sample": True, "num_return_sequences": 2}):
         with pytest.raises(ValueError, match="is 2; a stream follows one hypothesis"):
             model.stream("a", **options)

@@ -5,12 +5,14 @@ import pickle
 import signal
 import sys
 import time
+import traceback
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
+import pytest
 
 import paddle_fast as pf
 from benchmarks.common import megabytes, reset_peak
@@ -130,6 +132,23 @@ def errors(root):
         except ValueError as error:
             messages[name] = str(error)
     return messages, dict(searches(model, IDS))["greedy"][0]
+
+
+def interrupted(root, tensor, stages):
+    """A timer interrupts only the second rank. Returns the error, and the next call's result."""
+    model = pf.load(root / "gemma", tensor_parallel=tensor, pipeline_parallel=stages)
+
+    def handler(_, frame):
+        if any(f.f_code.co_name == "run_op" for f, _ in traceback.walk_stack(frame)):
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.3 * RANK, 0.05)
+    with pytest.raises((KeyboardInterrupt, RuntimeError)) as caught:
+        model.generate([[3]], min_new_tokens=8000, max_new_tokens=8000)
+    assert signal.signal(signal.SIGALRM, signal.SIG_DFL) is handler
+    return repr(caught.value), dict(searches(model, IDS))["greedy"][0]
 
 
 def own(root, when):

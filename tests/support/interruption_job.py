@@ -1,0 +1,136 @@
+"""The cases of test_interruption.py. The arguments are the models' folder and the cases' names."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_fast as pf
+from tests.support import graphs, stacks
+
+ROOT = Path(sys.argv[1])
+T5, LLAMA = pf.load(ROOT / "t5"), pf.load(ROOT / "llama")
+LONG = np.arange(30000)[None] % 30 + 2
+# This search would take many minutes, so a case that waits for it runs into the time limit.
+ENDLESS = {"num_beams": 8, "max_new_tokens": 30000, "eos_token_id": []}
+ROWS = [[5, 1]] * 16
+
+
+def during_an_op(action):
+    """Calls `action` once, from a signal handler that has run twice inside the same op."""
+    frames = [None]
+
+    def handler(_, frame):
+        if frame is frames[-1] and frame.f_code.co_name in ("run_op", "run_graph"):
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            action()
+        frames.append(frame)
+
+    signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.02, 0.02)
+
+
+def ctrl_c():
+    os.kill(os.getpid(), signal.SIGINT)
+
+
+def assert_interrupted(call, *arguments, **options):
+    during_an_op(ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        call(*arguments, **options)
+
+
+def models():
+    before = T5.generate(ROWS, max_new_tokens=9)
+    assert_interrupted(T5.generate, ROWS, **ENDLESS)
+    assert_interrupted(T5.generate, LONG)
+    assert_interrupted(T5.score, [[5, 1]], LONG.tolist())
+    assert_interrupted(list, LLAMA.stream(LONG, max_new_tokens=2))
+    assert T5.generate(ROWS, max_new_tokens=9) == before
+
+
+def conversation():
+    chat, undisturbed = LLAMA.conversation(), LLAMA.conversation()
+    for each in (chat, undisturbed):
+        each.generate("the house", max_new_tokens=3)
+    assert_interrupted(chat.generate, "is", max_new_tokens=30000, min_new_tokens=30000)
+    assert chat.generate("old", max_new_tokens=5) == undisturbed.generate("old", max_new_tokens=5)
+
+
+def own_loop():
+    """The slot that an interrupted pass had begun to overwrite counts as empty."""
+    LLAMA.setup_caches(1)
+    LLAMA([[5, 6]], input_pos=[0, 1])
+    expected = LLAMA([[8]], input_pos=[3]).numpy()
+    LLAMA([[7]], input_pos=[2])
+    assert_interrupted(LLAMA, LONG, input_pos=np.arange(2, 30002))
+    np.testing.assert_array_equal(LLAMA([[8]], input_pos=[3]), expected)
+
+
+def swap():
+    plain = paddle.nn.TransformerEncoder(paddle.nn.TransformerEncoderLayer(24, 3, 37), 2)
+    plain.eval()
+    fused, short = pf.accelerate(plain), paddle.randn([2, 5, 24])
+    assert_interrupted(fused, paddle.randn([1, 30000, 24]))
+    stacks.assert_close(fused(short), plain(short))
+
+
+def exports():
+    pf.export(LLAMA, ROOT / "export", max_new_tokens=30000, eos_token_id=[])
+    loaded = paddle.jit.load(str(ROOT / "export" / "model"))
+    predictor = graphs.predictor_of(ROOT / "export" / "model", optimise=True)
+    none, many = ([paddle.ones([rows, 2], "int64")] * 2 for rows in (0, 64))
+    assert_interrupted(predictor, *many)
+    assert len(predictor(*none)[0]) == 0
+    loaded(*none)
+    threading.Timer(1, ctrl_c).start()  # No Python handler runs while this graph does.
+    with pytest.raises(KeyboardInterrupt):
+        loaded(*many)
+    assert loaded(*none)[0].shape[0] == 0
+
+
+def handlers():
+    """A handler that returns lets the call finish, even if it uses the model; any other ends it."""
+    source, found = LONG[:, :12000], []
+    expected = T5.generate(source, max_new_tokens=3), T5.generate(ROWS, max_new_tokens=3)
+    signal.signal(signal.SIGINT, lambda *_: found.append(T5.generate(ROWS, max_new_tokens=3)))
+    during_an_op(ctrl_c)
+    assert (T5.generate(source, max_new_tokens=3), *found) == expected
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    during_an_op(lambda: sys.exit("from a handler"))
+    with pytest.raises(SystemExit, match="from a handler"):
+        T5.generate(ROWS, **ENDLESS)
+
+
+def other_threads():
+    expected, done = T5.generate(LONG[:, :2000], max_new_tokens=3), threading.Event()
+
+    def work():
+        while not done.is_set():
+            assert T5.generate(LONG[:, :2000], max_new_tokens=3) == expected
+
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(work)
+        assert_interrupted(T5.generate, ROWS, **ENDLESS)
+        done.set()
+        other.result()
+
+
+def daemon_threads():
+    for _ in range(2):
+        threading.Thread(target=T5.generate, args=[ROWS], kwargs=ENDLESS, daemon=True).start()
+    time.sleep(0.5)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
+    for case in sys.argv[2:]:
+        globals()[case]()
