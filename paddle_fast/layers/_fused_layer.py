@@ -58,7 +58,7 @@ def fused_call(method: _F) -> _F:
 
 
 class FusedLayer(nn.Layer):
-    """A subclass describes its parts in `_records`, and calls `_start` once those parts exist."""
+    """A subclass describes its parts in `_records`, and calls `_bind_weights` once they exist."""
 
     def _records(self) -> list[Record]:
         raise NotImplementedError
@@ -67,7 +67,7 @@ class FusedLayer(nn.Layer):
         """Returns the layer in which the names of the records' tensors are looked up."""
         return self
 
-    def _start(self, weights: LayerWeights, library: str | os.PathLike[str] | None) -> None:
+    def _bind_weights(self, weights: LayerWeights, library: str | os.PathLike[str] | None) -> None:
         weights.sync(self._root(), self._records)
         _library.load_ops_preferring(library)
         self._weights = weights

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import collections
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import paddle
+from paddle import Tensor
 
 from ...base import _checks
 from ...base._devices import find_place, place_of
 from ...base._dtypes import DTYPES
 from ...base._tensors import dtype_name, require_eager_mode, require_tensor, to_array, to_tensor
 from ...engine import _ranks
-from ...engine._calls import Tensor
 from ...engine._description import Record, Weight
-from ...engine._split import Split
 from ...families._ft_t5 import ACTIVATIONS, describe
 from ...families._t5 import check_buckets
 from ...formats._ft_layout import SLOTS, Part, PartArrays, Stack, list_parts, own_parts
@@ -28,67 +26,54 @@ from ...weights._writes import in_paddle_memory
 from .._fused_layer import FusedLayer
 
 
-def read_stack(
-    side: str,
-    *,
-    head_num: int,
-    head_size: int,
-    inter_size: int,
-    mem_d_model: int,
-    d_model: int,
-    num_layer: int,
-    vocab_size: int,
-    q_scaling: float,
-    num_bucket: int,
-    num_expert: int,
-    moe_layer_index: Sequence[int],
-    max_distance: int,
-    t5_with_bias: bool,
-    position_embedding_type: int,
-    moe_k: int,
-    activation_type: str,
-    tie_word_embeddings: bool,
-    adapter_inter_size: int,
-    adapter_norm_position: str,
-) -> Stack:
-    activation, gated = ACTIVATIONS[_checks.choice("activation_type", activation_type, ACTIVATIONS)]
-    layers = _checks.integer("num_layer", num_layer, 1)
-    expert_layers = frozenset(_checks.token_ids("moe_layer_index", moe_layer_index, layers))
+def _read_stack(side: str, given: Mapping[str, Any]) -> Stack:
+    """Checks a constructor's arguments, which are `given` under FasterTransformer's names."""
+
+    def integer(name: str, low: int = 1, high: int | None = None) -> int:
+        return _checks.integer(name, given[name], low, high)
+
+    def switch(name: str) -> bool:
+        return _checks.switch(name, given[name])
+
+    activation_type = _checks.choice("activation_type", given["activation_type"], ACTIVATIONS)
+    activation, gated = ACTIVATIONS[activation_type]
+    layers = integer("num_layer")
+    expert_layers = _checks.token_ids("moe_layer_index", given["moe_layer_index"], layers)
     if expert_layers and gated:
         raise ValueError(f"activation_type is {activation_type!r}, but experts cannot be gated")
-    least = 1 if expert_layers else 0
+    experts = integer("num_expert", 1 if expert_layers else 0)
     stack = Stack(
         side=side,
         layers=layers,
-        width=_checks.integer("d_model", d_model, 1),
-        vocabulary=_checks.integer("vocab_size", vocab_size, 1),
-        heads=_checks.integer("head_num", head_num, 1),
-        head_size=_checks.integer("head_size", head_size, 1),
-        inner=_checks.integer("inter_size", inter_size, 1),
-        memory_width=_checks.integer("mem_d_model", mem_d_model, 1),
-        buckets=_checks.integer("num_bucket", num_bucket, 1),
-        absolute=_checks.switch("position_embedding_type", position_embedding_type),
-        with_bias=_checks.switch("t5_with_bias", t5_with_bias),
+        width=integer("d_model"),
+        vocabulary=integer("vocab_size"),
+        heads=integer("head_num"),
+        head_size=integer("head_size"),
+        inner=integer("inter_size"),
+        memory_width=integer("mem_d_model"),
+        buckets=integer("num_bucket"),
+        absolute=switch("position_embedding_type"),
+        with_bias=switch("t5_with_bias"),
         gated=gated,
-        experts=_checks.integer("num_expert", num_expert, least),
-        expert_layers=expert_layers,
-        adapter_inner=_checks.integer("adapter_inter_size", adapter_inter_size),
+        experts=experts,
+        expert_layers=frozenset(expert_layers),
+        adapter_inner=integer("adapter_inter_size", 0),
         activation=activation,
-        max_distance=_checks.integer("max_distance", max_distance),
-        q_scaling=_checks.positive("q_scaling", q_scaling),
-        chosen_experts=_checks.integer("moe_k", moe_k, least, num_expert if least else None),
+        max_distance=integer("max_distance", 0),
+        q_scaling=_checks.positive("q_scaling", given["q_scaling"]),
+        chosen_experts=integer("moe_k", 1, experts) if expert_layers else integer("moe_k", 0),
         adapter_position=_checks.choice(
-            "adapter_norm_position", adapter_norm_position, ["pre", "post"]
+            "adapter_norm_position", given["adapter_norm_position"], ["pre", "post"]
         ),
-        tied=_checks.switch("tie_word_embeddings", tie_word_embeddings),
+        tied=switch("tie_word_embeddings"),
     )
     if not stack.absolute:
-        check_buckets("num_bucket", num_bucket, max_distance)
+        check_buckets("num_bucket", stack.buckets, stack.max_distance)
     return stack
 
 
-def read_entries(name: str, side: str, given: Any) -> list[Tensor]:
-    """Tensors stay what they are; arrays are copied."""
+def _read_entries(name: str, side: str, given: object) -> list[Tensor]:
+    """Checks a `.w` list. Its tensors are used as they are, and its arrays are copied."""
     if len(entries := _checks.sequence(name, given)) != len(SLOTS[side]):
         raise ValueError(
             f"{name} has {len(entries)} entries; it needs {len(SLOTS[side])}, as a weight class's "
@@ -103,8 +88,8 @@ def read_entries(name: str, side: str, given: Any) -> list[Tensor]:
     return entries
 
 
-class _Entries(LayerWeights):
-    """Finds each part as a stretch of a parameter."""
+class _ListWeights(LayerWeights):
+    """The weights of a `.w` list, in which each described tensor is a range of one entry."""
 
     def __init__(self, side: str, parts: list[Part]) -> None:
         super().__init__("auto")
@@ -117,8 +102,8 @@ class _Entries(LayerWeights):
         self._by_name = PartArrays(parts, self._read)
         self._by_role: dict[str, Tensor] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Entries, (self._side, self._parts)
+    def __reduce__(self) -> tuple[object, ...]:
+        return _ListWeights, (self._side, self._parts)
 
     def _find(self, root: paddle.nn.Layer, name: str) -> Tensor:
         role = self._by_name.places[whole_name(name)][0].role
@@ -140,26 +125,30 @@ class _Entries(LayerWeights):
 class StackLayer(FusedLayer):
     """Entry n of the list is the parameter `w_n`, which shares its memory."""
 
-    def __init__(
-        self,
-        name: str,
-        entries: list[Tensor],
-        stack: Stack,
-        split: Split,
-        library: str | os.PathLike[str] | None,
-    ) -> None:
+    def __init__(self, side: str, name: str, arguments: Mapping[str, Any]) -> None:
+        """`arguments` has those of the subclass's constructor, of which `name` is the list."""
         super().__init__()
+        sizes = {key: arguments[key] for key in ("tensor_para_size", "pipeline_para_size")}
+        split = _ranks.find_split(**sizes)
+        entries = _read_entries(name, side, arguments[name])
+        if side == "encoder":  # Its constructor lacks three of the decoder's arguments.
+            width = _checks.integer("d_model", arguments["d_model"], 1)
+            words = int(np.prod(entries[SLOTS[side].index("embedding")].shape)) // width or 1
+            implied = {"mem_d_model": width, "vocab_size": words, "tie_word_embeddings": False}
+            arguments = {**arguments, **implied}
+        stack = _read_stack(side, arguments)
         split = _ranks.connect(split, place_of(entries[0]), layer=stack)
         own = own_parts(stack, list_parts(stack), split).values()
-        # The two sides each have their own entry for what is one file.
-        parts = [replace(part, name=f"{stack.side} {part.name}") for part in own]
+        # Both sides have an entry for the shared embedding, and FTT5 needs their names to differ.
+        parts = [replace(part, name=f"{side} {part.name}") for part in own]
+        self._is_split = split.world > 1
         self._stack, self._described = stack, tuple(describe(stack, parts, split))
-        weights = _Entries(stack.side, parts)
+        weights = _ListWeights(side, parts)
         require_eager_mode("this layer can be made", "save it with paddle.jit.save")
-        # Not the tables: FasterTransformer's own loader gives those a shape that their data lack.
+        # Embedding tables are left out: FasterTransformer's own loader gives them the wrong shape.
         matrices = (p for p in parts if p.layer is not None and len(set(p.shape)) == 2)
         transposed = {(part.role, part.shape[::-1]) for part in matrices}
-        for number, (role, entry) in enumerate(zip(SLOTS[stack.side], entries, strict=True)):
+        for number, (role, entry) in enumerate(zip(SLOTS[side], entries, strict=True)):
             size, needed = int(np.prod(entry.shape)), weights.sizes[role]
             if size != needed and (needed or size > 1):
                 raise ValueError(
@@ -174,7 +163,7 @@ class StackLayer(FusedLayer):
             if needed:
                 shared = paddle.base.framework.EagerParamBase.from_tensor(entry, trainable=False)
                 self.add_parameter(f"w_{number}", shared)
-        self._start(weights, library)
+        self._bind_weights(weights, arguments["lib_path"])
 
     def _records(self) -> list[Record]:
         return list(self._described)

@@ -8,24 +8,26 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle import nn
+from paddle import Tensor, nn
 
 from ...base import _checks
-from ...base._devices import download
+from ...base._devices import Place, download
 from ...base._tensors import constant, is_tensor, moved, without_gradient
-from ...engine import _ranks
-from ...engine._calls import Tensor, fusion_forward
+from ...engine._calls import fusion_forward
 from ...engine._description import serialise
 from ...engine._requests import ForwardRequest, Sources
 from ...formats._checkpoint import Profile
-from ...formats._ft_layout import SLOTS
 from .._fused_layer import fused_call
 from ._search import Arguments
-from ._stack import StackLayer, read_entries, read_stack
+from ._stack import StackLayer
+
+TensorLike = Tensor | np.ndarray | Sequence[Any]
+# A search argument is one number for all rows, or one for each; None means its default.
+ByRow = float | TensorLike | None
 
 
-def _tensor(name: str, value: Any, rank: int, like: Tensor) -> Tensor:
-    """On the device of `like`. Tokenizers give arrays and lists."""
+def _tensor(name: str, value: TensorLike, rank: int, like: Tensor) -> Tensor:
+    """Returns a tensor on the device of `like`, also for the arrays and lists of a tokenizer."""
     if not is_tensor(value):
         array = _checks.array(name, value).copy()
         if array.dtype.kind not in "iufb":
@@ -36,7 +38,7 @@ def _tensor(name: str, value: Any, rank: int, like: Tensor) -> Tensor:
     return moved([value], like)[0]
 
 
-def _source(ids: Any, embeddings: Any, like: Tensor) -> Tensor:
+def _source(ids: TensorLike | None, embeddings: TensorLike | None, like: Tensor) -> Tensor:
     if embeddings is not None:
         return _tensor("inputs_embeds", embeddings, 3, like)
     if ids is None:
@@ -44,16 +46,16 @@ def _source(ids: Any, embeddings: Any, like: Tensor) -> Tensor:
     return _tensor("the input ids", ids, 2, like)
 
 
-def _real_places(source: Tensor, lengths: Tensor) -> Tensor:
-    """bool [B, S]"""
+def _length_mask(source: Tensor, lengths: Tensor) -> Tensor:
+    """Returns a boolean mask [B, S] that is true at each row's first `lengths` positions."""
     if paddle.in_dynamic_mode():
         batch, width = source.shape[:2]
         if len(_checks.token_ids("seq_len", lengths, width + 1)) != batch:
             raise ValueError(f"seq_len has {len(lengths)} entries; the input has {batch} rows")
-        places = constant(np.arange(width), source)
+        positions = constant(np.arange(width), source)
     else:
-        places = paddle.arange(paddle.shape(source)[1], dtype="int64")
-    return places.unsqueeze(0) < lengths.astype("int64").unsqueeze(1)
+        positions = paddle.arange(paddle.shape(source)[1], dtype="int64")
+    return positions.unsqueeze(0) < lengths.astype("int64").unsqueeze(1)
 
 
 class FTT5Encoder(StackLayer):
@@ -84,44 +86,19 @@ class FTT5Encoder(StackLayer):
         adapter_inter_size: int = 0,
         adapter_norm_position: str = "pre",
     ) -> None:
-        split = _ranks.find_split(
-            tensor_para_size=tensor_para_size, pipeline_para_size=pipeline_para_size
-        )
+        super().__init__("encoder", "encoder_weight_list", locals())
         _checks.switch("sparse", sparse)  # Dense products give pruned weights the same result.
-        entries = read_entries("encoder_weight_list", "encoder", encoder_weight_list)
-        table = entries[SLOTS["encoder"].index("embedding")]
-        stack = read_stack(
-            "encoder",
-            head_num=head_num,
-            head_size=head_size,
-            inter_size=inter_size,
-            mem_d_model=d_model,
-            d_model=d_model,
-            num_layer=num_layer,
-            vocab_size=int(np.prod(table.shape)) // _checks.integer("d_model", d_model, 1) or 1,
-            q_scaling=q_scaling,
-            num_bucket=num_bucket,
-            num_expert=num_expert,
-            moe_layer_index=moe_layer_index,
-            max_distance=max_distance,
-            t5_with_bias=t5_with_bias,
-            position_embedding_type=position_embedding_type,
-            moe_k=moe_k,
-            activation_type=activation_type,
-            tie_word_embeddings=False,
-            adapter_inter_size=adapter_inter_size,
-            adapter_norm_position=adapter_norm_position,
-        )
-        super().__init__("encoder_weight_list", entries, stack, split, lib_path)
         self._zero_padding = _checks.switch("is_remove_padding", is_remove_padding)
 
     @fused_call
-    def forward(self, input: Any, seq_len: Any, inputs_embeds: Any = None) -> Tensor:
-        """From right-padded ids [B, S], or embeddings [B, S, D], to [B, S, D]."""
+    def forward(
+        self, input: TensorLike | None, seq_len: TensorLike, inputs_embeds: TensorLike | None = None
+    ) -> Tensor:
+        """Maps right-padded ids [B, S], or embeddings [B, S, D], to hidden states [B, S, D]."""
         description, weights = self._model()
         source = _source(input, inputs_embeds, weights[0])
         lengths = _tensor("seq_len", seq_len, 1, weights[0])
-        real = _real_places(source, lengths)
+        real = _length_mask(source, lengths)
         if inputs_embeds is None:
             tokens = source * real.astype(source.dtype)  # Padding may hold any id.
             request = ForwardRequest(tokens=tokens, lengths=lengths)
@@ -164,33 +141,8 @@ class FTT5Decoding(StackLayer):
         adapter_inter_size: int = 0,
         adapter_norm_position: str = "pre",
     ) -> None:
-        split = _ranks.find_split(
-            tensor_para_size=tensor_para_size, pipeline_para_size=pipeline_para_size
-        )
-        entries = read_entries("decoding_weight_list", "decoder", decoding_weight_list)
-        stack = read_stack(
-            "decoder",
-            head_num=head_num,
-            head_size=head_size,
-            inter_size=inter_size,
-            mem_d_model=mem_d_model,
-            d_model=d_model,
-            num_layer=num_layer,
-            vocab_size=vocab_size,
-            q_scaling=q_scaling,
-            num_bucket=num_bucket,
-            num_expert=num_expert,
-            moe_layer_index=moe_layer_index,
-            max_distance=max_distance,
-            t5_with_bias=t5_with_bias,
-            position_embedding_type=position_embedding_type,
-            moe_k=moe_k,
-            activation_type=activation_type,
-            tie_word_embeddings=tie_word_embeddings,
-            adapter_inter_size=adapter_inter_size,
-            adapter_norm_position=adapter_norm_position,
-        )
-        super().__init__("decoding_weight_list", entries, stack, split, lib_path)
+        super().__init__("decoder", "decoding_weight_list", locals())
+        stack = self._stack
         self._profile = Profile(
             rule="hugging_face",
             source_vocabulary=stack.vocabulary,
@@ -199,32 +151,32 @@ class FTT5Decoding(StackLayer):
             pad_id=None,
             max_positions=stack.buckets if stack.absolute else None,
             defaults={"eos_token_id": _checks.integer("end_id", end_id, 0, vocab_size - 1)},
-            split=split.world > 1,
+            split=self._is_split,
         )
 
     @fused_call
     def forward(
         self,
         beam_width: int | None,
-        max_seq_len: Any,
-        top_k: Any,
-        top_p: Any,
-        beam_search_diversity_rate: Any,
-        temperature: Any,
-        len_penalty: Any,
-        repetition_penalty: Any,
-        presence_penalty: Any,
-        min_length: Any,
-        random_seed: Any,
-        mem_hidden_states: Any,
-        mem_seq_len: Any,
+        max_seq_len: ByRow,
+        top_k: ByRow,
+        top_p: ByRow,
+        beam_search_diversity_rate: ByRow,
+        temperature: ByRow,
+        len_penalty: ByRow,
+        repetition_penalty: ByRow,
+        presence_penalty: ByRow,
+        min_length: ByRow,
+        random_seed: ByRow,
+        mem_hidden_states: TensorLike,
+        mem_seq_len: TensorLike,
         is_return_output_log_probs: bool | None,
         is_return_cum_log_probs: bool | None,
         is_return_cross_attentions: bool | None = False,
-        bad_words_list: Any = None,
-        stop_words_list: Any = None,
+        bad_words_list: TensorLike | None = None,
+        stop_words_list: TensorLike | None = None,
     ) -> list[Tensor]:
-        """Ids [B, K, T] and lengths [B, K]; then, on request, each token's log-probability
+        """Returns ids [B, K, T] and lengths [B, K]; then, on request, each token's log-probability
         [B, K, T], their sum [B, K], and the cross attentions [layers, B, K, heads, T, S].
         """
         description, weights = self._model()
@@ -253,7 +205,7 @@ class FTT5Decoding(StackLayer):
 
 
 class FTT5(nn.Layer):
-    """Both in one call of the op, which skips the padding and keeps the memory in float32."""
+    """Runs the encoder and the search in one op, which skips padding and keeps a float32 memory."""
 
     def __init__(self, encoder: FTT5Encoder, decoding: FTT5Decoding) -> None:
         super().__init__()
@@ -271,9 +223,10 @@ class FTT5(nn.Layer):
                 f"{encoder._stack.width}"
             )
         self.encoder, self.decoding = encoder, decoding
+        # This caches the joined description, under the two descriptions that it was made from.
         self._joined: tuple[tuple[str, str], str] | None = None
 
-    def _place(self) -> Any:
+    def _place(self) -> Place:
         return self.decoding._place()
 
     def _model(self) -> tuple[str, list[Tensor]]:
@@ -285,47 +238,48 @@ class FTT5(nn.Layer):
         return self._joined[1], encoder + decoder
 
     def refresh(self) -> None:
-        """Calls that of both layers."""
+        """Makes the op's copies of the encoder's and the decoder's weights again."""
         self.encoder.refresh()
         self.decoding.refresh()
 
     @fused_call
     def forward(
         self,
-        input_token: Any,
-        inputs_embeds: Any,
+        input_token: object,
+        inputs_embeds: TensorLike | None,
         beam_size: int | None,
-        max_seq_len: Any,
-        top_k: Any,
-        top_p: Any,
-        beam_search_diversity_rate: Any = 0.0,
-        temperature: Any = 1.0,
-        len_penalty: Any = 0.0,
-        repetition_penalty: Any = None,
-        presence_penalty: Any = None,
-        min_length: Any = 0,
-        random_seed: Any = 0,
+        max_seq_len: ByRow,
+        top_k: ByRow,
+        top_p: ByRow,
+        beam_search_diversity_rate: ByRow = 0.0,
+        temperature: ByRow = 1.0,
+        len_penalty: ByRow = 0.0,
+        repetition_penalty: ByRow = None,
+        presence_penalty: ByRow = None,
+        min_length: ByRow = 0,
+        random_seed: ByRow = 0,
         is_return_output_log_probs: bool | None = False,
         is_return_cum_log_probs: bool | None = False,
         is_return_cross_attentions: bool | None = False,
-        bad_words_list: Any = None,
-        stop_words_list: Any = None,
+        bad_words_list: TensorLike | None = None,
+        stop_words_list: TensorLike | None = None,
     ) -> tuple[Any, ...]:
-        """The outputs of `FTT5Decoding`: as NumPy arrays or, in a static graph, as tensors.
+        """Returns the outputs of `FTT5Decoding`, as NumPy arrays or, in a static graph, as tensors.
 
         `input_token` has `input_ids`, and `attention_mask` or `seq_len`, as attributes or keys.
         """
 
         def field(name: str) -> Any:
-            keyed = isinstance(input_token, Mapping)
-            return input_token.get(name) if keyed else getattr(input_token, name, None)
+            if isinstance(input_token, Mapping):
+                return input_token.get(name)
+            return getattr(input_token, name, None)
 
         description, weights = self._model()
         source = _source(field("input_ids"), inputs_embeds, weights[0])
         if (mask := field("attention_mask")) is not None:
             mask = _tensor("attention_mask", mask, 2, weights[0])
         elif (lengths := field("seq_len")) is not None:
-            mask = _real_places(source, _tensor("seq_len", lengths, 1, weights[0]))
+            mask = _length_mask(source, _tensor("seq_len", lengths, 1, weights[0]))
         else:
             raise ValueError("input_token has neither attention_mask nor seq_len; it needs one")
         sources = Sources(source, mask.astype("int32"))

@@ -11,22 +11,21 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from paddle import nn
+from paddle import Tensor, nn
 
 from ...base import _checks
 from ...base._devices import find_place, is_cpu
 from ...base._dtypes import DTYPES
 from ...base._tensors import cast, is_tensor, to_array, to_tensor
 from ...engine import _ranks
-from ...engine._calls import Tensor
 from ...formats._ft_files import Files, stored_dtype
 from ...formats._ft_layout import SLOTS, Part, Stack, list_parts, own_parts, own_values
 from ...weights._packing import check_names
 from ...weights._writes import in_paddle_memory
 
-# A weight class is not told these sizes. Each shows in the parts of some roles, once those before
-# it are known.
-_MEASURED = {
+# A weight class is not given these sizes. Each is inferred, in this order, from the number of
+# values in the tensors of the listed roles.
+_INFERRED = {
     "experts": ["router"],
     "inner": ["wi", "wi2", "wo"],
     "head_size": ["q", "k", "v", "qkv", "o", "cross_q", "cross_o"],
@@ -35,11 +34,11 @@ _MEASURED = {
 }
 
 
-def _measure(
+def _infer_sizes(
     stack: Stack, parts_of: Callable[[Stack], list[Part]], counts: Callable[[Part], list[int]]
 ) -> Stack:
-    """Goes by the majority, so that a damaged tensor is the one that gets the blame."""
-    for size, roles in _MEASURED.items():
+    """Takes the size that most tensors imply, so that a later error names the damaged tensor."""
+    for size, roles in _INFERRED.items():
         found = [
             n // part.size for part in parts_of(stack) if part.role in roles for n in counts(part)
         ]
@@ -64,7 +63,7 @@ class _WeightList(nn.Layer):
 
     def __init__(
         self,
-        config: Any,
+        config: object,
         tensor_para_size: int,
         pipeline_para_size: int,
         *,
@@ -72,7 +71,7 @@ class _WeightList(nn.Layer):
         use_gated_activation: bool = False,
         t5_with_moe: bool = False,
         position_embedding_type: int = 0,
-        weight_data_type: Any,
+        weight_data_type: type[np.floating],
     ) -> None:
         super().__init__()
         self._split = _ranks.find_split(
@@ -100,7 +99,7 @@ class _WeightList(nn.Layer):
             tied=getattr(
                 config, "scale_decoder_outputs", getattr(config, "tie_word_embeddings", True)
             ),
-            **dict.fromkeys(_MEASURED, 1),  # type: ignore[arg-type]
+            **dict.fromkeys(_INFERRED, 1),  # type: ignore[arg-type]
         )
         if (epsilon := getattr(config, "layer_norm_epsilon", Stack.epsilon)) != Stack.epsilon:
             raise ValueError(
@@ -110,7 +109,7 @@ class _WeightList(nn.Layer):
         self.w: list[Tensor] = []
 
     def _fill(self, parts: list[Part], read: Callable[[Part], np.ndarray]) -> None:
-        """A fault leaves the list as it was."""
+        """Makes `.w` from this rank's share of the parts. An error leaves the old list in place."""
         made: list[np.ndarray] = []
         kept = own_parts(self._stack, parts, self._split)
         for role in SLOTS[self._side]:
@@ -128,9 +127,8 @@ class _WeightList(nn.Layer):
             shares = [own_values(part, read(part), self._split) for part in own]
             made.append(np.concatenate(shares).reshape(shape))
         # Each array is freed once it has been copied.
-        self.w = [
-            in_paddle_memory(to_tensor(made.pop(0), find_place(None))) for _ in SLOTS[self._side]
-        ]
+        place = find_place(None)
+        self.w = [in_paddle_memory(to_tensor(made.pop(0), place)) for _ in SLOTS[self._side]]
 
     def load_from_bin(self, ckpt_path: str | os.PathLike[str], model_type: str) -> None:
         """`model_type` "Megatron" means the standard file names, and any other DeepSpeed's."""
@@ -141,12 +139,12 @@ class _WeightList(nn.Layer):
             stack = replace(stack, expert_layers=files.expert_layers(self._side))
         own = ("decoder.", "lm_head.") if self._side == "decoder" else "encoder."
         files.check_names(files.parts(stack), own)
-        parts = files.parts(_measure(stack, files.parts, files.counts))
+        parts = files.parts(_infer_sizes(stack, files.parts, files.counts))
         files.check_sizes(parts)
         self._fill(parts, lambda p: np.stack([files.read(p, e) for e in range(p.experts or 1)]))
 
-    def load_from_model(self, model: Any) -> None:
-        """From a T5 of Hugging Face's transformers, in the dtype that it has."""
+    def load_from_model(self, model: object) -> None:
+        """Reads a T5 of Hugging Face's transformers, in the dtype that it has."""
         stack = self._stack
         if stack.with_bias or stack.absolute or stack.adapter_inner or self._with_experts:
             raise ValueError(
@@ -159,7 +157,7 @@ class _WeightList(nn.Layer):
 
         def names(part: Part) -> list[str]:
             if part.role == "embedding" and (own := f"{self._side}.embed_tokens.weight") in state:
-                return [own]  # It need not be the shared one.
+                return [own]  # A stack's own table may differ from `shared.weight`.
             return _hugging_face_names(part, stack.gated)
 
         def count(part: Part) -> list[int]:
@@ -175,13 +173,11 @@ class _WeightList(nn.Layer):
 
         spare = [name for name in state if not name.startswith(f"{self._side}.block.")]
         check_names(state, [name for part in list_parts(stack) for name in names(part)], spare)
-        self._fill(list_parts(_measure(stack, list_parts, count)), read)
+        self._fill(list_parts(_infer_sizes(stack, list_parts, count)), read)
 
     def _cast(self, dtype: str) -> None:
-        """Layers that were built from the old entries keep those."""
-        self.w[:] = [
-            in_paddle_memory(cast(f"w[{n}]", tensor, dtype)) for n, tensor in enumerate(self.w)
-        ]
+        """Replaces the entries. A layer that was built from the old entries keeps them."""
+        self.w[:] = [in_paddle_memory(cast(f"w[{n}]", old, dtype)) for n, old in enumerate(self.w)]
 
     def to_float(self) -> None:
         self._cast("float32")
@@ -201,13 +197,13 @@ class _WeightList(nn.Layer):
 
     def _state_dict_impl(
         self,
-        destination: Any = None,
+        destination: dict[str, Tensor] | None = None,
         include_sublayers: bool = True,
         structured_name_prefix: str = "",
-        *rest: Any,
-        **keywords: Any,
-    ) -> Any:
-        """The list's entries, under the keys that they have in a layer."""
+        *rest: object,
+        **keywords: object,
+    ) -> dict[str, Tensor]:
+        """Returns the list's entries, under the keys that they have in a layer."""
         state = {} if destination is None else destination
         state.update({f"{structured_name_prefix}w_{n}": tensor for n, tensor in enumerate(self.w)})
         return state

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
 
 import paddle
-from paddle import nn
+from paddle import Tensor, nn
 
 from ...base import _checks
 from ...base._dtypes import DTYPES
 from ...base._names import names_keywords
 from ...base._tensors import cast, is_tensor, moved, require_tensor, shape_of, zeros
 from ...base._tracing import untranslated
-from ...engine._calls import Tensor, fusion_decoder, fusion_forward
+from ...engine._calls import fusion_decoder, fusion_forward
 from ...engine._description import Record
 from ...engine._requests import ForwardRequest, Plane
 from ...weights._layer_weights import LayerWeights
@@ -72,7 +71,7 @@ def infer_transformer_decoder(
     memory_hidden_dim: int,
     is_fuse_qkv: bool = False,
 ) -> list[Tensor]:
-    """One pre-norm ReLU layer for one position, through the op `fusion_decoder`.
+    """Runs one pre-norm ReLU layer for one position, through the op `fusion_decoder`.
 
     Returns the output [B, 1, D] and the three caches, which are written in place. With
     `is_fuse_qkv`, `self_q` holds Q, K and V side by side, and `self_k` and `self_v` are not read.
@@ -82,6 +81,7 @@ def infer_transformer_decoder(
         self_k_bias = self_v_bias = self_q_bias
     arguments = dict(locals())
     names = list(inspect.signature(infer_transformer_decoder).parameters)
+    # The signature has three inputs, 26 weights and three caches, in the order of the op.
     tensors = [require_tensor(name, arguments[name]) for name in names[:29]]
     caches = [_writable(name, arguments[name]) for name in names[29:32]]
     attributes = {
@@ -97,7 +97,7 @@ def infer_transformer_decoder(
 def get_op_cache_config(
     use_batch_major_op_cache: bool, size_per_head: int, is_fp16: bool
 ) -> tuple[bool, int]:
-    """Whether the batch-major layout can be used, and the x of its keys [B, H, d / x, N, x]."""
+    """Returns whether the batch-major layout is usable, and the x of keys [B, H, d / x, N, x]."""
     x = 8 if is_fp16 else 4
     usable = use_batch_major_op_cache is True and size_per_head % x == 0
     return (True, x) if usable else (False, 1)
@@ -106,7 +106,7 @@ def get_op_cache_config(
 def transfer_param(
     p: Tensor, is_bias: bool = False, dtype: str = "float16", restore_data: bool = False
 ) -> Tensor:
-    """`p` if it has that dtype, else a new parameter that does. The values are always kept."""
+    """Returns `p` if it has that dtype, or else a new parameter with its values in that dtype."""
     if require_tensor("p", p).dtype == getattr(paddle, _checks.choice("dtype", dtype, DTYPES)):
         return p
     tensor = cast("p", p, dtype).clone()
@@ -130,10 +130,10 @@ class InferTransformerDecoder(FusedLayer):
         use_batch_major_op_cache: bool = False,
     ) -> None:
         super().__init__()
-        # In a tuple, so that Paddle does not take it for a sublayer.
+        # The tuple keeps Paddle from registering the decoder as a sublayer.
         self._decoder = (decoder,)
-        records = self._records()
-        actual = records[1][1]["heads"], records[1][1]["head_size"]
+        (_, stack), (_, attention), *_ = self._records()
+        actual = attention["heads"], attention["head_size"]
         if (n_head, size_per_head) != actual:
             raise ValueError(
                 f"n_head and size_per_head are {n_head} and {size_per_head}; the decoder's are "
@@ -142,8 +142,8 @@ class InferTransformerDecoder(FusedLayer):
         self.n_head = n_head
         self.size_per_head = size_per_head
         self.use_batch_major_op_cache = use_batch_major_op_cache
-        self._memory_width = records[0][1]["memory_width"]
-        self._start(LayerWeights("float16" if use_fp16_decoder else None), decoder_lib)
+        self._memory_width = stack["memory_width"]
+        self._bind_weights(LayerWeights("float16" if use_fp16_decoder else None), decoder_lib)
 
     def _root(self) -> nn.Layer:
         return self._decoder[0]
@@ -160,7 +160,7 @@ class InferTransformerDecoder(FusedLayer):
         self_cache_key: Tensor,
         self_cache_value: Tensor,
         mem_cache: Tensor,
-        step: Any,
+        step: int | Tensor,
         memory_hidden_dim: int,
         is_fuse_qkv: bool,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:

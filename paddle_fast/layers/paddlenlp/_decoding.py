@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from paddle import nn
+from paddle import Tensor, nn
 
 from ...base import _checks
 from ...base._names import names_keywords
 from ...base._tensors import require_tensor
-from ...engine._calls import Tensor
 from ...engine._description import Record
 from ...engine._requests import Sources
 from ...weights._layer_weights import LayerWeights
@@ -19,10 +18,10 @@ from ._settings import FUSED_SETTINGS, HasSettings
 
 
 class InferTransformerDecoding(HasSettings, FusedLayer):
-    """It shares the parameters of the four layers, never changes them, and adds no state keys."""
+    """A search in one op. It shares the four given layers' parameters, and adds no state keys."""
 
     _SETTINGS = FUSED_SETTINGS
-    _NAME_START = "_"
+    _ATTRIBUTE_PREFIX = "_"
 
     @names_keywords
     def __init__(
@@ -48,7 +47,7 @@ class InferTransformerDecoding(HasSettings, FusedLayer):
         alpha: float = 0.6,
     ) -> None:
         super().__init__()
-        self._use(decoder, word_embedding, positional_embedding, linear)
+        self._set_parts(decoder, word_embedding, positional_embedding, linear)
         (_, stack), (_, attention), *_, (_, head) = self._records()
         for name, given, actual in [
             ("num_decoder_layers", num_decoder_layers, len(decoder.layers)),
@@ -57,7 +56,7 @@ class InferTransformerDecoding(HasSettings, FusedLayer):
         ]:
             if given != actual:
                 raise ValueError(f"{name} is {given}; the decoder's is {actual}")
-        self._fix(
+        self._set_read_only(
             num_decoder_layers=num_decoder_layers,
             n_head=n_head,
             d_model=d_model,
@@ -68,16 +67,16 @@ class InferTransformerDecoding(HasSettings, FusedLayer):
         )
         beams = beam_size, max_out_len, rel_len, alpha, diversity_rate
         self._search = Search(bos_id, eos_id, bos_id, decoding_strategy, *beams, topk, topp)
-        self._start(LayerWeights("float16" if use_fp16_decoding else "auto"), decoding_lib)
+        self._bind_weights(LayerWeights("float16" if use_fp16_decoding else "auto"), decoding_lib)
 
-    def _use(self, *given: nn.Layer | TiedProjection) -> None:
-        """The constructor's four layers."""
+    def _set_parts(self, *given: nn.Layer | TiedProjection) -> None:
+        """Takes the decoder, the two embeddings and the projection, in the constructor's order."""
         if given != vars(self).get("_given"):
             parts = nn.Layer()
             parts.decoder, parts.word_embedding, parts.positional_embedding, parts.linear = given
             if isinstance(parts.linear, TiedProjection):
                 parts.projection = parts.linear.embedding
-            # In tuples, so that Paddle does not take them for sublayers.
+            # The tuples keep Paddle from registering these as sublayers.
             self._given, self._parts = given, (parts,)
 
     def _root(self) -> nn.Layer:
@@ -100,7 +99,7 @@ class InferTransformerDecoding(HasSettings, FusedLayer):
     def forward(
         self, enc_output: Tensor, memory_seq_lens: Tensor, trg_word: Tensor | None = None
     ) -> Tensor:
-        """From the encoder's output [B, S, D] and its lengths [B] to ids, as FasterTransformer."""
+        """Maps the encoder's output [B, S, D] and its lengths [B] to FasterTransformer's ids."""
         if not self._weights.has_values:
             raise RuntimeError(
                 "InferTransformerDecoding packs its layers' values, which they lack under "

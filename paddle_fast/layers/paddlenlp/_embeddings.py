@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import paddle
-from paddle import nn
+from paddle import Tensor, nn
 
 from ...base import _checks
 from ...engine import _description
-from ...engine._calls import Tensor
 from ...engine._description import Matrix, Record
 from ...families import _transformer
 from .._describe import is_from_paddlenlp, require_plain
 
 
 def position_encoding_init(n_position: int, d_pos_vec: int, dtype: str = "float32") -> np.ndarray:
-    """The table of sines and cosines [n_position, d_pos_vec] that PaddleNLP's scripts compute."""
+    """Returns the sinusoidal table [n_position, d_pos_vec] that PaddleNLP's scripts compute."""
     sizes = _checks.integer("n_position", n_position), _checks.integer("d_pos_vec", d_pos_vec, 1)
     return _transformer.position_table(*sizes, dtype)
 
@@ -52,7 +50,7 @@ class PositionalEmbedding(nn.Layer):
 
 @dataclass(frozen=True)
 class TiedProjection:
-    """`linear` where the weights are shared. It is no layer, so it adds no state keys."""
+    """The projection of a model with shared weights. It is no layer, so it adds no state keys."""
 
     embedding: nn.Embedding
     bias = None
@@ -65,15 +63,18 @@ class TiedProjection:
         return paddle.matmul(x, self.embedding.weight, transpose_y=True)
 
 
-def require_wrapper(name: str, part: Any, ours: type, width: int) -> None:
-    """One of the two classes above, or PaddleNLP's of the same name."""
-    named: list[Any] = [kind for kind in type(part).__mro__ if kind.__name__ == ours.__name__]
+def require_wrapper(name: str, part: nn.Layer, ours: type, width: int) -> None:
+    """Raises unless `part` is an unchanged `ours`, or PaddleNLP's class of the same name."""
+    named: list[type[nn.Layer]] = [
+        kind for kind in type(part).__mro__ if kind.__name__ == ours.__name__
+    ]
     require_plain(name, part, next((k for k in named if is_from_paddlenlp(k.forward)), ours))
     if part.emb_dim != width:
         raise ValueError(f"{name}.emb_dim is {part.emb_dim}; it must be d_model, {width}")
 
 
 def _rows(name: str, embedding: nn.Embedding, width: int) -> int:
+    """Checks an embedding, and returns the number of its entries."""
     require_plain(name, embedding, nn.Embedding)
     if getattr(embedding, "_max_norm", None):
         raise ValueError(f"{name} has a max_norm, which the fused op would not apply")
@@ -103,7 +104,7 @@ def describe_embedding(
 
 
 def describe_head(linear: nn.Linear | TiedProjection, table: Matrix) -> Record:
-    """`table` is that of a tied projection."""
+    """`table` is the word embedding's matrix, which only a tied projection reads."""
     if isinstance(linear, TiedProjection):
         return _description.head(_description.Linear(table))
     require_plain("linear", linear, nn.Linear)

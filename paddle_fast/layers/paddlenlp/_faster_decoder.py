@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import cast
 
-from paddle import nn
+from paddle import Tensor, nn
 
 from ...base._names import names_keywords
-from ...engine._calls import Tensor
 from ...weights._layer_weights import LayerWeights
 from .._fused_layer import fused_call
 from ._decoder import InferTransformerDecoder, get_op_cache_config
@@ -48,33 +47,22 @@ class FasterDecoder(TranslationModel):
         alpha: float = 0.6,
         rel_len: bool = False,
     ) -> None:
-        super().__init__(
-            src_vocab_size,
-            trg_vocab_size,
-            max_length,
-            num_encoder_layers,
-            num_decoder_layers,
-            n_head,
-            d_model,
-            d_inner_hid,
-            dropout,
-            weight_sharing,
-            bos_id,
-            eos_id,
-        )
+        sizes = src_vocab_size, trg_vocab_size, max_length, num_encoder_layers, num_decoder_layers
+        core = (*sizes, n_head, d_model, d_inner_hid, dropout, weight_sharing)
+        super().__init__(*core, bos_id, eos_id)
         strategy = strategy_of(beam_search_version)
         self._search = Search(
             bos_id, eos_id, bos_id, strategy, beam_size, max_out_len, rel_len, alpha
         )
         size = d_model // n_head
         batch_major, x = get_op_cache_config(use_batch_major_op_cache, size, use_fp16_decoder)
-        self._fix(
+        self._set_read_only(
             size_per_head=size,
             use_fp16_decoder=use_fp16_decoder,
             use_batch_major_op_cache=batch_major,
             x=x,
         )
-        self._start(LayerWeights("float16" if use_fp16_decoder else "auto"), decoder_lib)
+        self._bind_weights(LayerWeights("float16" if use_fp16_decoder else "auto"), decoder_lib)
         decoder = cast(nn.TransformerDecoder, self.transformer.decoder)
         self._sub_layers["decoder"] = InferTransformerDecoder(
             decoder, n_head, size, None, use_fp16_decoder, batch_major
@@ -82,14 +70,14 @@ class FasterDecoder(TranslationModel):
 
     @property
     def decoder(self) -> InferTransformerDecoder:
-        """One step of `transformer.decoder`, for a loop of the caller's own."""
+        """This layer runs one step of `transformer.decoder`, for a loop of the caller's own."""
         step = self._sub_layers["decoder"]
         step._decoder = (self.transformer.decoder,)
         return step
 
     @fused_call
     def forward(self, src_word: Tensor) -> tuple[Tensor, Tensor]:
-        """From ids [B, S], padded with `bos_id`, to ids int64 [B, K, T] and scores float32 [B, K].
+        """Maps ids [B, S], padded with `bos_id`, to int64 ids [B, K, T] and float32 scores [B, K].
 
         The best hypothesis comes first. Each is without BOS and filled out with EOS.
         """

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import cast
+
+from paddle import Tensor, nn
 
 from ...base._names import names_keywords
-from ...engine._calls import Tensor
 from ...weights._layer_weights import LayerWeights
 from .._fused_layer import fused_call
 from ._decoding import InferTransformerDecoding
+from ._embeddings import TiedProjection
 from ._settings import FUSED_SETTINGS
 from ._translation_model import TranslationModel
 
@@ -53,25 +55,13 @@ class FasterTransformer(TranslationModel):
         rel_len: bool = False,
         alpha: float = 0.6,
     ) -> None:
+        sizes = src_vocab_size, trg_vocab_size, max_length, num_encoder_layers, num_decoder_layers
+        core = (*sizes, n_head, d_model, d_inner_hid, dropout, weight_sharing)
         super().__init__(
-            src_vocab_size,
-            trg_vocab_size,
-            max_length,
-            num_encoder_layers,
-            num_decoder_layers,
-            n_head,
-            d_model,
-            d_inner_hid,
-            dropout,
-            weight_sharing,
-            bos_id,
-            eos_id,
-            pad_id,
-            attn_dropout=attn_dropout,
-            act_dropout=act_dropout,
+            *core, bos_id, eos_id, pad_id, attn_dropout=attn_dropout, act_dropout=act_dropout
         )
         use_fp16_encoder = enable_fast_encoder and use_fp16_encoder
-        self._fix(
+        self._set_read_only(
             decoding_lib=decoding_lib,
             use_fp16_decoding=use_fp16_decoding,
             enable_fast_encoder=enable_fast_encoder,
@@ -96,27 +86,30 @@ class FasterTransformer(TranslationModel):
             alpha,
         )
         self._search = decoding._search
-        halved = ("transformer.encoder.",) if use_fp16_encoder else ()
-        self._start(LayerWeights("float16" if use_fp16_decoding else "auto", halved), None)
+        float16 = ("transformer.encoder.",) if use_fp16_encoder else ()
+        self._bind_weights(LayerWeights("float16" if use_fp16_decoding else "auto", float16), None)
 
-    def _decoding_parts(self) -> tuple[Any, Any, Any, Any]:
+    def _decoding_parts(
+        self,
+    ) -> tuple[nn.TransformerDecoder, nn.Embedding, nn.Embedding, nn.Linear]:
         words, positions = self.trg_word_embedding, self.trg_pos_embedding
-        return self.transformer.decoder, words.word_embedding, positions.pos_encoder, self.linear
+        decoder = cast(nn.TransformerDecoder, self.transformer.decoder)
+        return decoder, words.word_embedding, positions.pos_encoder, self.linear
 
     @property
     def decoding(self) -> InferTransformerDecoding:
-        """The same search, after an encoder of the caller's own."""
+        """This layer runs the model's search after an encoder of the caller's own."""
         decoding = self._sub_layers["decoding"]
-        decoding._use(*self._decoding_parts())
+        decoding._set_parts(*self._decoding_parts())
         return decoding
 
     @property
-    def decoding_linear(self) -> Any:
+    def decoding_linear(self) -> nn.Linear | TiedProjection:
         return self.linear
 
     @fused_call
     def forward(self, src_word: Tensor, trg_word: Tensor | None = None) -> Tensor:
-        """From ids [B, S], padded with `pad_id`, to ids int32 [T, B, K], best beam first.
+        """Maps ids [B, S], padded with `pad_id`, to int32 ids [T, B, K], best beam first.
 
         v2 gives [T, B, 2K], whose last K columns are EOS, and sampling [T, B]. `trg_word` [B, P]
         is a prefix to force, padded with `bos_id`.

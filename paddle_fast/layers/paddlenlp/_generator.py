@@ -6,23 +6,24 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from paddle import Tensor
 
+from ...base._devices import Place
 from ...base._names import names_keywords
-from ...engine._calls import Tensor
 from .._fused_layer import fused_call
+from ._checkpoints import Path, StateDict, TakesCheckpoints
 from ._faster_transformer import FasterTransformer
 from ._infer_model import InferTransformerModel
-from ._loading import Path, TakesCheckpoints
 from ._search import strategy_of
 from ._settings import PLAIN_SETTINGS, HasSettings
 from ._translation_model import TranslationModel
 
 
 class TransformerGenerator(HasSettings, TakesCheckpoints):
-    """Beam search, with the layout of the class that PaddleNLP would pick. Both run as one op."""
+    """Beam search by a FasterTransformer or an InferTransformerModel, whichever PaddleNLP picks."""
 
     _SETTINGS = PLAIN_SETTINGS
-    _PREFIX = "transformer."
+    _KEY_PREFIX = "transformer."
 
     @names_keywords
     def __init__(
@@ -80,26 +81,26 @@ class TransformerGenerator(HasSettings, TakesCheckpoints):
                 **common,
             )
         self.output_time_major = output_time_major
-        self._fix(use_ft=use_ft)
+        self._set_read_only(use_ft=use_ft)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        """The settings are those of whichever model it holds."""
+    def __setattr__(self, name: str, value: object) -> None:
+        """A model that is assigned to `transformer` brings its search settings along."""
         super().__setattr__(name, value)
         if name == "transformer" and isinstance(value, TranslationModel):
             if "_search" in vars(self):
                 value._search.assign("output_time_major", self.output_time_major)
             self._search = value._search
-            self._fix(**value._fixed)
+            self._set_read_only(**value._read_only)
 
-    def load(self, path: Path | None = None, state_dict: Mapping[str, Any] | None = None) -> None:
+    def load(self, path: Path | None = None, state_dict: StateDict | None = None) -> None:
         """Loads a TransformerModel's .pdparams file, or its state dict."""
         self._load(path, state_dict)
 
-    def _place(self) -> Any:
+    def _place(self) -> Place:
         return self.transformer._place()
 
-    def _fill(self, arrays: Mapping[str, np.ndarray], place: Any) -> None:
-        self.transformer._fill(arrays, place)
+    def _fill_scope(self, arrays: Mapping[str, np.ndarray], place: Place) -> None:
+        self.transformer._fill_scope(arrays, place)
 
     def refresh(self) -> None:
         """Makes the op's copies of the weights again; see FasterTransformer.refresh."""
@@ -107,7 +108,7 @@ class TransformerGenerator(HasSettings, TakesCheckpoints):
 
     @fused_call
     def forward(self, src_word: Tensor, trg_word: Tensor | None = None) -> Tensor:
-        """Ids [T, B, beams] or, without `output_time_major`, [B, T, beams]."""
+        """Returns ids [T, B, beams] or, without `output_time_major`, [B, T, beams]."""
         ids = self.transformer(src_word, trg_word)
         as_asked = self.output_time_major or isinstance(self.transformer, InferTransformerModel)
         return ids if as_asked else ids.transpose([1, 0, 2])

@@ -1,15 +1,15 @@
-"""PaddleNLP's InferTransformerModel: its plain-Paddle class, here one op like the others."""
+"""PaddleNLP's InferTransformerModel. The original is plain Paddle, and this one runs as one op."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 import paddle
+from paddle import Tensor
 
 from ...base import _checks
 from ...base._names import names_keywords
 from ...base._tensors import may_equal, require_tensor
-from ...engine._calls import Tensor
 from ...weights._layer_weights import LayerWeights
 from .._fused_layer import fused_call
 from ._search import Search, strategy_of
@@ -55,17 +55,10 @@ class InferTransformerModel(TranslationModel):
         diversity_rate: float = 0.0,
         use_fp16_decoding: bool = False,
     ) -> None:
+        sizes = src_vocab_size, trg_vocab_size, max_length, num_encoder_layers, num_decoder_layers
+        core = (*sizes, n_head, d_model, d_inner_hid, dropout, weight_sharing)
         super().__init__(
-            src_vocab_size,
-            trg_vocab_size,
-            max_length,
-            num_encoder_layers,
-            num_decoder_layers,
-            n_head,
-            d_model,
-            d_inner_hid,
-            dropout,
-            weight_sharing,
+            *core,
             bos_id,
             eos_id,
             pad_id,
@@ -74,7 +67,7 @@ class InferTransformerModel(TranslationModel):
             activation=_checks.choice("activation", activation, ["relu", "gelu", "silu", "swish"]),
             normalize_before=normalize_before,
         )
-        self._fix(use_fp16_decoding=use_fp16_decoding)
+        self._set_read_only(use_fp16_decoding=use_fp16_decoding)
         self._search = Search(
             bos_id,
             eos_id,
@@ -88,11 +81,11 @@ class InferTransformerModel(TranslationModel):
             output_time_major=output_time_major,
             plain=True,
         )
-        self._start(LayerWeights("float16" if use_fp16_decoding else "auto"), None)
+        self._bind_weights(LayerWeights("float16" if use_fp16_decoding else "auto"), None)
 
     @fused_call
     def forward(self, src_word: Tensor, trg_word: Tensor | None = None) -> Tensor:
-        """From ids [B, S] to ids [B, T, K], best beam first. v2's start with BOS.
+        """Maps ids [B, S] to ids [B, T, K], best beam first. With v2 they start with BOS.
 
         Both inputs are padded with `pad_id`. `trg_word` [B, P] is a prefix to force.
         """
@@ -101,9 +94,8 @@ class InferTransformerModel(TranslationModel):
         else:
             lengths = None
             if trg_word is not None:
-                lengths = (
-                    (require_tensor("trg_word", trg_word) != self.pad_id).astype("int32").sum(-1)
-                )
+                forced = require_tensor("trg_word", trg_word) != self.pad_id
+                lengths = forced.astype("int32").sum(-1)
             search = self.beam_size, self.max_out_len, self.alpha
             ids, _ = self.beam_search_v2(src_word, *search, trg_word, lengths)
         return ids.transpose([2, 0, 1] if self.output_time_major else [0, 2, 1])
@@ -118,7 +110,7 @@ class InferTransformerModel(TranslationModel):
         trg_word: Tensor | None = None,
         trg_length: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Ids [B, K, 1 + T], which start with BOS, and their scores [B, K].
+        """Returns ids [B, K, 1 + T], which start with BOS, and their scores [B, K].
 
         `trg_length` [B] has the number of tokens to force from each row of `trg_word`.
         """

@@ -1,4 +1,4 @@
-"""Constructor arguments as attributes, as in PaddleNLP. An assignment acts or is refused."""
+"""Keeps constructor arguments as attributes, as PaddleNLP does, and refuses idle assignments."""
 
 from __future__ import annotations
 
@@ -15,37 +15,39 @@ PLAIN_SETTINGS = ("beam_search_version", "output_time_major", *BEAM_SETTINGS)
 
 
 class HasSettings(nn.Layer):
-    _SETTINGS: tuple[str, ...] = ()  # those of `_search` that this class has
-    _NAME_START = ""  # which PaddleNLP's class may put before each name
+    """A layer whose search settings are stored in `_search`, and whose sizes are read-only."""
+
+    _SETTINGS: tuple[str, ...] = ()  # These fields of `_search` are attributes of the layer.
+    _ATTRIBUTE_PREFIX = ""  # PaddleNLP's class may put this before each name.
     _search: Search
 
-    def _fix(self, **values: Any) -> None:
-        """Attributes that only the constructor acts on."""
-        own: Any = vars(self)
-        own["_fixed"] = {**own.get("_fixed", {}), **values}
-        # A subclass may have set some before it called the constructor.
+    def _set_read_only(self, **values: object) -> None:
+        """Adds attributes that cannot change, since only the constructor acts on them."""
+        own = self.__dict__
+        own["_read_only"] = {**own.get("_read_only", {}), **values}
+        # A subclass may have set these before it called the constructor, which would hide ours.
         for name in (*values, *self._SETTINGS):
             own.pop(name, None)
 
     def __getattr__(self, name: str) -> Any:
-        own, key = vars(self), name.removeprefix(self._NAME_START)
+        own, key = vars(self), name.removeprefix(self._ATTRIBUTE_PREFIX)
         if key in self._SETTINGS and "_search" in own:
             return getattr(self._search, key)
-        if key in own.get("_fixed", ()):
-            return own["_fixed"][key]
+        if key in own.get("_read_only", ()):
+            return own["_read_only"][key]
         return super().__getattr__(name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        own, key, kind = vars(self), name.removeprefix(self._NAME_START), type(self)
+    def __setattr__(self, name: str, value: object) -> None:
+        own, key, kind = vars(self), name.removeprefix(self._ATTRIBUTE_PREFIX), type(self)
         if key in self._SETTINGS and "_search" in own:
             self._search.assign(key, value)
-        elif key in (fixed := own.get("_fixed", {})):
+        elif key in (fixed := own.get("_read_only", {})):
             if value != fixed[key]:
                 raise AttributeError(
                     f"{name} cannot become {value!r}, since the {kind.__name__} was built with "
                     f"{fixed[key]!r}; give it to the constructor of a new one"
                 )
-        # A subclass may have a use of its own for the name.
+        # A misspelt setting is refused, except on a user's subclass, which may have a use for it.
         elif kind.__module__.startswith("paddle_fast.") and (
             key in SEARCH_NAMES or (not name.startswith("_") and right_name(key, self._SETTINGS))
         ):

@@ -6,15 +6,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from paddle import nn
+from paddle import Tensor, nn
 
 from ...base import _checks
+from ...base._devices import Place
 from ...base._tensors import require_tensor
-from ...engine._calls import Decoded, Tensor
+from ...engine._calls import Decoded
 from ...engine._description import Matrix, Record
 from ...engine._requests import Sources
 from .._describe import describe_stack, refuse_hooks, require_plain
 from .._fused_layer import FusedLayer
+from ._checkpoints import Path, StateDict, TakesCheckpoints
 from ._embeddings import (
     PositionalEmbedding,
     TiedProjection,
@@ -24,7 +26,6 @@ from ._embeddings import (
     require_wrapper,
     word_table,
 )
-from ._loading import Path, TakesCheckpoints
 from ._search import Search
 from ._settings import HasSettings
 
@@ -68,7 +69,7 @@ class TranslationModel(HasSettings, TakesCheckpoints, FusedLayer):
                 "weight_sharing they must be equal"
             )
         highest = min(src_vocab_size, trg_vocab_size) - 1
-        self._fix(
+        self._set_read_only(
             bos_id=_checks.integer("bos_id", bos_id, 0, trg_vocab_size - 1),
             eos_id=_checks.integer("eos_id", eos_id, 0, trg_vocab_size - 1),
             pad_id=_checks.integer("pad_id", bos_id if pad_id is None else pad_id, 0, highest),
@@ -108,12 +109,13 @@ class TranslationModel(HasSettings, TakesCheckpoints, FusedLayer):
             self.linear = nn.Linear(d_model, trg_vocab_size, bias_attr=False)
 
     def __getattr__(self, name: str) -> Any:
+        """With shared weights there is no `linear` sublayer, so the embedding stands in."""
         if name == "linear" and name not in vars(self).get("_sub_layers", [name]):
             return TiedProjection(self.trg_word_embedding.word_embedding)
         return super().__getattr__(name)
 
     def _records(self) -> list[Record]:
-        # The op stands in for these too, where a class has them.
+        # The op bypasses these sublayers of a subclass too, so a hook on them would be lost.
         for name, part in self._sub_layers.items():
             if name in ("decoder", "decoding") and isinstance(part, FusedLayer):
                 require_plain(name, part, type(part))
@@ -121,7 +123,7 @@ class TranslationModel(HasSettings, TakesCheckpoints, FusedLayer):
         encoder = describe_stack(stacks.encoder, nn.TransformerEncoder, "transformer.encoder.")
         decoder = describe_stack(stacks.decoder, nn.TransformerDecoder, "transformer.decoder.")
         width = decoder[0][1]["width"]
-        tables: dict[int, Matrix] = {}  # by parameter, so that a shared one is packed once
+        tables: dict[int, Matrix] = {}  # Keyed by parameter, so that a shared one is packed once.
         embeddings = {}
         for side in ("trg", "src"):
             names = f"{side}_word_embedding", f"{side}_pos_embedding"
@@ -142,7 +144,7 @@ class TranslationModel(HasSettings, TakesCheckpoints, FusedLayer):
         return search.run(*self._model(), sources, trg_word)
 
     def load(
-        self, init_from_params: Path | None = None, state_dict: Mapping[str, Any] | None = None
+        self, init_from_params: Path | None = None, state_dict: StateDict | None = None
     ) -> None:
         """Loads a TransformerModel's .pdparams file, or its state dict, which is left unchanged.
 
@@ -150,12 +152,12 @@ class TranslationModel(HasSettings, TakesCheckpoints, FusedLayer):
         """
         self._load(init_from_params, state_dict)
 
-    def export_params(self, init_from_params: Path, place: Any) -> None:
-        """`load` for `paddle.enable_static`: writes the values into the global scope.
+    def export_params(self, init_from_params: Path, place: Place) -> None:
+        """This is `load` for `paddle.enable_static`: it writes the values into the global scope.
 
         Call it after the program has been built and the start-up program has run.
         """
         self._load(init_from_params, None, place)
 
-    def _fill(self, arrays: Mapping[str, np.ndarray], place: Any) -> None:
+    def _fill_scope(self, arrays: Mapping[str, np.ndarray], place: Place) -> None:
         self._weights.fill(arrays, place)
