@@ -11,13 +11,14 @@ from typing import cast
 
 import numpy as np
 import paddle
+from paddle import Tensor
 from paddle.static import InputSpec
 
 from ..base import _digests, _replacing
 from ..base._tensors import dtype_name, require_eager_mode
 from ..base._tracing import untranslated
 from ..engine import _library
-from ..engine._calls import Tensor, check_request, fusion_decoding
+from ..engine._calls import check_request, fusion_decoding
 from ..engine._requests import GenerateRequest, Input, Seeds, Sources, TokenTable
 from ..formats._exported import GRAPH, MANIFEST, WEIGHTS, Exported, write_manifest, written_files
 from . import _options

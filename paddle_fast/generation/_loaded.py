@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from paddle import Tensor
 
 from ..base._devices import place_of
 from ..base._tensors import Portable, to_tensor
-from ..engine._calls import Tensor
 from ..engine._facts import ModelFacts, read_facts
 from ..engine._requests import TokenTable
 from ..formats._checkpoint import Profile

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from paddle import Tensor
 
 from ..base import _checks
 from ..base._devices import download, is_cpu, name_of
 from ..base._names import right_name, unknown
 from ..base._tensors import to_tensor
 from ..engine import _core, _library, _ranks
-from ..engine._calls import Tensor, fingerprint, fusion_score
+from ..engine._calls import fingerprint, fusion_score
 from ..engine._description import serialise
 from ..engine._requests import ScoreRequest, Sources
 from ..families._registry import read_checkpoint, refuse_settings

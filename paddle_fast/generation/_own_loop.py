@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 import paddle
+from paddle import Tensor
 
 from ..base import _checks
 from ..base._dtypes import DTYPES
 from ..base._tensors import require_eager_mode
-from ..engine._calls import Tensor, fusion_forward
+from ..engine._calls import fusion_forward
 from ..engine._requests import ForwardRequest
 from . import _passes
 from ._caches import Caches

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
 import paddle
+from paddle import Tensor
 
 from ...base import _checks
 from ...base._tensors import constant, is_tensor, without_gradient
-from ...engine._calls import Tensor, fusion_decoding, fusion_score
+from ...engine._calls import fusion_decoding, fusion_score
 from ...engine._requests import (
     GenerateRequest,
     PerRow,
@@ -107,7 +108,13 @@ class Arguments:
     is_return_cross_attentions: object
     bad_words_list: object
     stop_words_list: object
-    beam_name: str = "beam_width"  # beam_width's name in the caller's signature
+    beam_name: str  # beam_width's name in the caller's signature
+
+    @staticmethod
+    def of(given: Mapping[str, object], beam_name: str) -> Arguments:
+        """Picks the search arguments out of the local variables of a layer's `forward`."""
+        given = {**given, "beam_width": given[beam_name], "beam_name": beam_name}
+        return Arguments(**{field.name: given[field.name] for field in fields(Arguments)})  # type: ignore[arg-type]
 
     def _get(self, name: str, default: object = None) -> object:
         return default if (value := _option(name, getattr(self, name))) is None else value

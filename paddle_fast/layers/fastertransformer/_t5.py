@@ -184,24 +184,8 @@ class FTT5Decoding(StackLayer):
             memory=_tensor("mem_hidden_states", mem_hidden_states, 3, weights[0]),
             memory_lengths=_tensor("mem_seq_len", mem_seq_len, 1, weights[0]),
         )
-        return Arguments(
-            beam_width,
-            max_seq_len,
-            top_k,
-            top_p,
-            beam_search_diversity_rate,
-            temperature,
-            len_penalty,
-            repetition_penalty,
-            presence_penalty,
-            min_length,
-            random_seed,
-            is_return_output_log_probs,
-            is_return_cum_log_probs,
-            is_return_cross_attentions,
-            bad_words_list,
-            stop_words_list,
-        ).run(description, weights, self._profile, sources)
+        arguments = Arguments.of(locals(), "beam_width")
+        return arguments.run(description, weights, self._profile, sources)
 
 
 class FTT5(nn.Layer):
@@ -283,23 +267,6 @@ class FTT5(nn.Layer):
         else:
             raise ValueError("input_token has neither attention_mask nor seq_len; it needs one")
         sources = Sources(source, mask.astype("int32"))
-        outputs = Arguments(
-            beam_size,
-            max_seq_len,
-            top_k,
-            top_p,
-            beam_search_diversity_rate,
-            temperature,
-            len_penalty,
-            repetition_penalty,
-            presence_penalty,
-            min_length,
-            random_seed,
-            is_return_output_log_probs,
-            is_return_cum_log_probs,
-            is_return_cross_attentions,
-            bad_words_list,
-            stop_words_list,
-            beam_name="beam_size",
-        ).run(description, weights, self.decoding._profile, sources)
+        arguments = Arguments.of(locals(), "beam_size")
+        outputs = arguments.run(description, weights, self.decoding._profile, sources)
         return tuple(download(output) if paddle.in_dynamic_mode() else output for output in outputs)

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import paddle
+from paddle import Tensor
 
 from ...base import _checks
 from ...base._tensors import require_tensor
-from ...engine._calls import Decoded, Tensor, fusion_decoding
+from ...engine._calls import Decoded, fusion_decoding
 from ...engine._requests import GenerateRequest, Method, SearchOptions, Seeds, Sources
 from ...families._paddlenlp import BEAM_RULES, STRATEGIES, idle_settings, sampling_cuts
 
