@@ -1,6 +1,5 @@
 import os
 import signal
-import subprocess
 import sys
 
 import paddle
@@ -11,6 +10,7 @@ from paddle_fast.cli._main import main
 from paddle_fast.engine import _core
 from paddle_fast.engine._compiler import find_compiler
 from tests.support.commands import report
+from tests.support.processes import python
 
 
 def test_healthy_installation(capsys, monkeypatch):
@@ -51,7 +51,7 @@ def test_empty_compiler_variable_means_the_default(monkeypatch):
 
 def test_without_paddle():
     code = "import sys; sys.modules['paddle'] = None; import paddle_fast.cli._main as c; c.main()"
-    done = subprocess.run([sys.executable, "-c", code, "doctor"], capture_output=True, text=True)
+    done = python(code, "doctor", check=False)
     found = report(done.stdout)
     assert done.returncode == 1
     assert "paddle-fast[cpu]" in found["Paddle"]
@@ -140,8 +140,7 @@ def test_signal_leaves_no_child_and_no_folder(number, tmp_path):
         f"import signal; signal.signal({number:d}, signal.SIG_DFL); "
         f"from paddle_fast.cli import _trial_process as c; c._PROGRAM = {child!r}; c.run('', '')"
     )
-    env = os.environ | {"TMPDIR": str(temporary)}
-    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=env)
+    done = python(code, cwd=tmp_path, check=False, TMPDIR=temporary)
     assert list(temporary.iterdir()) == []
     assert not os.path.exists(f"/proc/{(tmp_path / 'pid').read_text()}")
     assert done.returncode == 128 + number

@@ -5,35 +5,23 @@ import pytest
 
 import paddle_fast as pf
 from paddle_fast.cli import _flags
-from paddle_fast.cli._main import _parser, main
+from paddle_fast.cli._main import _parser
 from paddle_fast.generation import _decoding, _options, _scheduler
 from tests.support import tiny
+from tests.support.commands import command, translated
 from tests.support.tiny import LINES, TRANSLATIONS
-
-
-def command(*arguments, text=""):
-    line = [sys.executable, "-m", "paddle_fast", *map(str, arguments)]
-    return subprocess.run(line, input=text, capture_output=True, encoding="utf-8")
 
 
 @pytest.fixture
 def translate(tiny_folder, tmp_path):
-    """Runs the command in this process, from bytes to the output file's lines."""
-
-    def run(data, *flags):
-        (tmp_path / "in").write_bytes(data)
-        files = ["--input", str(tmp_path / "in"), "--output", str(tmp_path / "out")]
-        main(["translate", str(tiny_folder), *files, *flags])
-        return (tmp_path / "out").read_text(encoding="utf-8").split("\n")[:-1]
-
-    return run
+    return lambda data, *flags: translated(tiny_folder, data, tmp_path, *flags)
 
 
 def test_standard_streams_keep_order_and_blank_lines(tiny_folder):
     done = command(
         "translate", tiny_folder, text="\n".join(["", *LINES[:9], "  ", *LINES[9:], "\n"])
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stderr == ""
     assert done.stdout == "\n".join(["", *TRANSLATIONS[:9], "", *TRANSLATIONS[9:], "\n"])
 
 
@@ -49,23 +37,15 @@ def test_t5_task_prefixes():
 def test_standard_output_by_name_is_not_replaced(tiny_folder, tmp_path):
     (tmp_path / "log").write_text("old\n")
     with (tmp_path / "log").open("a") as log:
-        line = [
-            sys.executable,
-            "-m",
-            "paddle_fast",
-            "translate",
-            tiny_folder,
-            "--output",
-            "/dev/stdout",
-        ]
-        subprocess.run(line, input=b"w7", stdout=log, check=True)
+        line = [sys.executable, "-m", "paddle_fast", "translate", tiny_folder]
+        subprocess.run([*line, "--output", "/dev/stdout"], input=b"w7", stdout=log, check=True)
     assert (tmp_path / "log").read_text() == "old\nw6\n"
 
 
 def test_flags_and_several_batches(translate, monkeypatch):
     monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", 5)
-    found = translate("\n".join(LINES).encode(), "--beam-size", "1", "--threads", "1")
-    assert found == [tiny.text(ids) for ids in tiny.CASES["greedy"]["ids"]]
+    found = translate("\n".join(LINES), "--beam-size", "1", "--threads", "1")
+    assert found == [tiny.text(ids) for ids in tiny.GREEDY]
 
 
 @pytest.mark.parametrize("slice_ms", [0, 250])
@@ -76,10 +56,8 @@ def test_lines_that_take_turns_get_their_own_answers(
     monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", rows)
     monkeypatch.setattr(_scheduler, "_TOKENS_PER_BEAM", tokens)
     monkeypatch.setattr(_scheduler, "_SLICE_MS", slice_ms)
-    expected = [
-        tiny.text(h) for row in tiny.CASES["beam"]["v1_beam4"]["hypotheses"] for h in row[:2]
-    ]
-    found = translate("\n".join(["", *LINES, *LINES]).encode(), "--n-best", "2")
+    expected = [tiny.text(h) for row in tiny.HYPOTHESES for h in row[:2]]
+    found = translate("\n".join(["", *LINES, *LINES]), "--n-best", "2")
     assert found == ["", "", *expected, *expected]
 
 
@@ -87,7 +65,7 @@ def test_lines_take_turns_under_a_relative_limit(translate, tiny_folder, monkeyp
     tiny.write_folder(tiny_folder, use_rel_len=True, max_out_len=2)
     monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", 8)
     expected = pf.load(tiny_folder).generate(LINES).texts
-    assert translate("\n".join(LINES).encode()) == [text for (text,) in expected]
+    assert translate("\n".join(LINES)) == [text for (text,) in expected]
 
 
 def test_finished_rows_are_replaced_while_others_run(translate, monkeypatch):
@@ -99,7 +77,7 @@ def test_finished_rows_are_replaced_while_others_run(translate, monkeypatch):
 
     monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", 16)
     monkeypatch.setattr(_decoding.Run, "advance", spy)
-    assert translate("\n".join(LINES).encode()) == TRANSLATIONS
+    assert translate("\n".join(LINES)) == TRANSLATIONS
     assert sum(map(len, calls)) == len(LINES) - 4
     assert min(len(restart) for restart in calls if restart) < 4
 
@@ -107,7 +85,7 @@ def test_finished_rows_are_replaced_while_others_run(translate, monkeypatch):
 def test_a_line_samples_with_the_seed_plus_its_number(translate, tiny_folder, monkeypatch):
     monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", 6)
     flags = ["--do-sample", "--temperature", "3", "--seed", "7", "--n-best", "2"]
-    found = translate("\n".join(LINES).encode(), *flags, "--prefix-ids", "9,10")
+    found = translate("\n".join(LINES), *flags, "--prefix-ids", "9,10")
     options = {"do_sample": True, "temperature": 3, "num_return_sequences": 2}
     seeds = list(range(8, 8 + len(LINES)))
     alone = pf.load(tiny_folder).generate(LINES, seed=seeds, prefix_ids=[9, 10], **options)
@@ -129,12 +107,12 @@ def test_every_option_has_a_flag():
 
 
 def test_a_stop_is_not_reported_as_cut_off(translate, capsys):
-    assert translate(LINES[0].encode(), "--beam-size", "1", "--stop-strings", "4 w3") == ["w54 w31"]
+    assert translate(LINES[0], "--beam-size", "1", "--stop-strings", "4 w3") == ["w54 w31"]
     assert capsys.readouterr().err == ""
 
 
 def test_lines_that_reach_the_limit_are_reported(translate, capsys):
-    found = translate("\n".join(LINES[:3]).encode(), "--beam-size", "1", "--max-new-tokens", "2")
+    found = translate("\n".join(LINES[:3]), "--beam-size", "1", "--max-new-tokens", "2")
     assert found == ["w54 w31", "w6", "w15 w4"]
     assert "cut off line(s) 1, 3;" in capsys.readouterr().err
 

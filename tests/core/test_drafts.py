@@ -1,4 +1,4 @@
-"""A lone sequence checks guessed tokens. A batch does not, so the two must agree bit for bit."""
+"""A lone sequence checks draft tokens. A batch does not, so the two must agree bit for bit."""
 
 import numpy as np
 import pytest

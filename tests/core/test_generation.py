@@ -1,15 +1,14 @@
 """Whole generations through the C interface."""
 
-import functools
 import itertools
 
 import numpy as np
 import pytest
 
 from benchmarks.driver import POISON
-from tests.core.trained import REFERENCE, STATE
 from tests.support import reference, tiny
 from tests.support.core import models
+from tests.support.tiny_reference import REFERENCE, STATE, reference_v2
 
 
 def run_case(core, name):
@@ -31,19 +30,6 @@ def run_case(core, name):
     return case, *models.search(core, model, tiny.SOURCES, inputs, **fields)
 
 
-@functools.cache
-def reference_v2(name, steps=None):
-    case = tiny.CASES["beam"][name]
-    options = case["kwargs"]
-    limit = options["max_out_len"] + options.get("rel_len", False) * tiny.SOURCES.shape[1]
-    prefixes = [[t for t in row if t] for row in case.get("trg_word", [[]] * len(tiny.ROWS))]
-    settings = options["beam_size"], limit, options.get("alpha", 0.6)
-    return [
-        reference.search_v2(REFERENCE, row, *settings, prefix, steps)
-        for row, prefix in zip(tiny.ROWS, prefixes, strict=True)
-    ]
-
-
 def names(rule):
     return [name for name in tiny.CASES["beam"] if name.startswith(rule)]
 
@@ -51,7 +37,7 @@ def names(rule):
 def test_greedy_equals_paddlenlp(core):
     model = models.translator(core, STATE, 4)
     found, scores = models.search(core, model, tiny.SOURCES, max_new_tokens=24)
-    assert [best for (best,) in found] == tiny.CASES["greedy"]["ids"]
+    assert [best for (best,) in found] == tiny.GREEDY
     np.testing.assert_allclose(scores[:, 0], tiny.CASES["greedy"]["sum_log_prob"], atol=1e-3)
 
 
@@ -144,7 +130,7 @@ def test_bans_hold_and_scores_follow_from_the_tokens(core, beams):
 
 def test_stop_words_and_forced_tokens(core):
     model = models.translator(core, STATE, 4)
-    greedy = tiny.CASES["greedy"]["ids"][0]
+    greedy = tiny.GREEDY[0]
     stop = {"stop_words": [2, *greedy[1:3]], "max_new_tokens": 24}
     assert models.search(core, model, tiny.SOURCES[:1], **stop)[0] == [[greedy[:3]]]
     forced = {"first_id": greedy[0], "last_id": 9, "max_new_tokens": 3}
@@ -183,7 +169,7 @@ def test_slices_resume_to_the_same_result(core):
         if not outputs[3].read().any():
             break
     assert slices > 3
-    assert models.hypotheses(outputs)[0] == tiny.CASES["beam"]["v1_beam4"]["hypotheses"][:3]
+    assert models.hypotheses(outputs)[0] == tiny.HYPOTHESES[:3]
 
 
 def test_beams_write_over_the_cache_entries_that_they_abandon(cpu_core):
@@ -206,7 +192,7 @@ def test_decoder_alone_takes_the_callers_encoder_output(core):
     inputs = {"memory": memory, "memory_lengths": np.array(tiny.CASES["src_lengths"][:3])}
     fields = {"rule": "v1", "beams": 4, "max_new_tokens": 24, **models.IDS}
     outputs = core.generate(models.packed(core, records[decoder:], STATE), inputs, fields)
-    assert models.hypotheses(outputs)[0] == tiny.CASES["beam"]["v1_beam4"]["hypotheses"][:3]
+    assert models.hypotheses(outputs)[0] == tiny.HYPOTHESES[:3]
 
 
 @pytest.mark.parametrize("rule", ["v1", "v2", "hugging_face"])

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.core.trained import REFERENCE, STATE
 from tests.support import reference, tiny
 from tests.support.core import models
+from tests.support.tiny_reference import REFERENCE, STATE
 
 OWN = {
     "max_new_tokens": [4, 9, 7],
@@ -76,7 +76,7 @@ def test_embeddings_stand_in_for_ids(core):
     inputs = {"source": vectors.astype(np.float32), "source_mask": (source != 0).astype(np.int32)}
     fields = {"rule": "v1", "max_new_tokens": 24, **models.IDS}
     found, _ = models.hypotheses(core.generate(models.translator(core, STATE, 4), inputs, fields))
-    assert [best for (best,) in found] == tiny.CASES["greedy"]["ids"][:3]
+    assert [best for (best,) in found] == tiny.GREEDY[:3]
 
 
 def test_score_and_cross_attentions(core):
@@ -119,7 +119,7 @@ def test_finished_rows_are_refilled(core):
             if waiting:
                 live[place] = waiting.pop()
                 restart.append(place)
-    assert [found[row] for row in range(4)] == tiny.CASES["beam"]["v1_beam4"]["hypotheses"][:4]
+    assert [found[row] for row in range(4)] == tiny.HYPOTHESES[:4]
 
 
 def test_state_of_another_request_is_refused(core):

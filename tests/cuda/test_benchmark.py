@@ -1,8 +1,5 @@
 """The GPU benchmark's two engines, at a small size, and a machine that has no Paddle."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -11,6 +8,7 @@ from benchmarks import gpu
 from benchmarks.driver import packed
 from benchmarks.torch_baseline import TorchModel
 from tests.support.core import libraries
+from tests.support.processes import python
 
 
 @pytest.mark.parametrize("family", [gpu.t5, gpu.transformer])
@@ -31,7 +29,4 @@ sys.modules["paddle"] = None
 import benchmarks.gpu, pytest
 sys.exit(pytest.main(["tests/core", "--backend", "gpu", "--collect-only"]))
 """
-    done = subprocess.run(
-        [sys.executable, "-c", code], cwd=pytestconfig.rootpath, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    python(code, cwd=pytestconfig.rootpath)

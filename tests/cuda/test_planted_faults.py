@@ -1,13 +1,12 @@
 """The emulator stops at each kind of fault that it promises to find."""
 
 import functools
-import subprocess
-import sys
 
 import pytest
 
 from custom_ops import build
 from tests.support.core import libraries
+from tests.support.processes import python
 
 PRELUDE = """
 import sys
@@ -116,8 +115,7 @@ FAULTS = {
 
 
 def run(check, library):
-    command = [sys.executable, "-c", PRELUDE + check, library]
-    return subprocess.run(command, capture_output=True, text=True)
+    return python(PRELUDE + check, library, check=False)
 
 
 @functools.cache

@@ -1,27 +1,12 @@
 """What the back end must not spend: waits for the stream, and second reads of weights."""
 
-import ctypes
-
 import numpy as np
 import pytest
 
 from paddle_fast.engine import _description as d
-from tests.support.core import libraries, models
+from tests.support.core import models
 from tests.support.core.kernels import WEIGHT_TYPES, check_experts
 from tests.support.core.passes import Decoder
-
-
-@pytest.fixture
-def gpu():
-    return libraries.cuda_core("emulated")
-
-
-@pytest.fixture
-def runtime():
-    library = ctypes.CDLL(libraries.paths("emulated")[0])
-    library.emulatedLoadedBytes.argtypes = [ctypes.c_void_p]
-    library.emulatedLoadedBytes.restype = ctypes.c_int64
-    return library
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])

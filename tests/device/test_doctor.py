@@ -1,21 +1,17 @@
 """`paddle-fast doctor --gpu` on the plug-in's device."""
 
-import os
-import subprocess
-import sys
 from functools import partial
 
 from custom_ops import build
 from tests.device import plugin
-from tests.support.commands import report
+from tests.support.commands import command, report
 from tests.support.core import libraries
 
 SEARCHES = ["Generation", "Export, jit", "Export, predict"]
 
 
 def doctor(**variables):
-    command = [sys.executable, "-m", "paddle_fast", "doctor", "--gpu"]
-    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    done = command("doctor", "--gpu", check=False, **variables)
     return done.returncode, report(done.stdout)
 
 

@@ -14,7 +14,7 @@ import torch
 
 from tests.support import decoders
 from tests.support.encoder_decoders import BART_CLASSES, SWITCH, save_bart, save_t5
-from tests.support.hugging_face import assert_same_generation, teacher_forced
+from tests.support.hugging_face import assert_same_generation, target_scores
 
 # The long one goes to cuBLAS.
 SOURCES = [[5, 9, 3, 2], [2], [7, 7, *range(3, 30), 2]]
@@ -46,7 +46,7 @@ def test_float32_gives_the_same_ids(family, tmp_path):
 def test_default_precision_errs_about_as_little_as_transformers_in_float16(family, tmp_path):
     theirs, target = saved(family, tmp_path), [*range(4, 24)]
     expected, halved = (
-        teacher_forced(theirs.to(dtype), SOURCES[2], target)[range(len(target)), target]
+        target_scores(theirs.to(dtype), SOURCES[2], target)
         for dtype in (torch.float32, torch.float16)
     )
     found = pf.load(tmp_path).score([SOURCES[2]], [target])[0]

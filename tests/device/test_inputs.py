@@ -8,11 +8,17 @@ from paddle.static import InputSpec
 import paddle_fast as pf
 from tests.device.sentences import BEAM, GREEDY, SOURCES, best
 from tests.support import decoder_steps as steps
-from tests.support import stacks, tiny
+from tests.support import stacks
 from tests.support.devices import device_of, on
 from tests.support.ft_reference import T5
 from tests.support.graphs import predictor_of
-from tests.support.paddlenlp_models import OwnEncoder, faster_decoder, faster_transformer, generator
+from tests.support.paddlenlp_models import (
+    OwnEncoder,
+    faster_decoder,
+    faster_transformer,
+    generator,
+    trained,
+)
 
 
 class Sentences(paddle.io.Dataset):
@@ -37,18 +43,12 @@ def test_float16_decoder_fed_by_a_data_loader(beams, expected, workers):
     assert found == expected
 
 
-def infer_model():
-    model = pf.InferTransformerModel(**tiny.ARGUMENTS, beam_size=1, max_out_len=24)
-    model.load(tiny.CHECKPOINT)
-    return model
-
-
 @pytest.mark.parametrize(
     ("make", "axes"),
     [
         (lambda: faster_transformer(beam_size=1, use_fp16_decoding=True), (1, 2, 0)),
         (lambda: generator(beam_size=1, output_time_major=False), (0, 2, 1)),
-        (infer_model, (0, 2, 1)),
+        (lambda: trained(pf.InferTransformerModel, beam_size=1), (0, 2, 1)),
     ],
     ids=["FasterTransformer", "TransformerGenerator", "InferTransformerModel"],
 )
@@ -115,8 +115,7 @@ def test_swap(gradients):
 
 
 def test_fastertransformers_t5():
-    reference, ids = T5(), np.array([[5, 9, 1], [7, 1, 0]])
-    t5 = pf.FTT5(reference.encoder(), reference.decoding())
+    t5, ids = T5().whole(), np.array([[5, 9, 1], [7, 1, 0]])
     found, expected = (
         t5({"input_ids": on(device, ids), "seq_len": on(device, [3, 2])}, None, 2, 3, 0, 0)
         for device in ("pinned", None)

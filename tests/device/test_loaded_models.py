@@ -1,9 +1,5 @@
 """`load`, streams, chat, the command and exports, against PaddleNLP and transformers."""
 
-import json
-import subprocess
-import sys
-
 import numpy as np
 import paddle
 import pytest
@@ -15,8 +11,9 @@ from paddle_fast.cli._main import main
 from paddle_fast.generation import _scheduler, _stream
 from tests.device.sentences import BEAM, GREEDY, ROWS, SOURCES, best
 from tests.support import tiny
+from tests.support.commands import command, translated
 from tests.support.devices import device_of, on
-from tests.support.graphs import DEPLOYED
+from tests.support.graphs import run_without_the_package
 from tests.support.processes import python
 
 
@@ -37,10 +34,7 @@ def test_chat_keeps_its_cache_from_turn_to_turn(tmp_path, capsys):
     transformers, torch = map(pytest.importorskip, ["transformers", "torch"])
     from tests.support import text_folders as t
 
-    theirs = t.save_model(tmp_path, "llama")
-    t.llama_pieces(tmp_path)
-    config = {"tokenizer_class": "LlamaTokenizer", "chat_template": t.CHAT}
-    t.write(tmp_path, tokenizer_config=config)
+    theirs = t.save_chat_model(tmp_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     chat, replies = pf.load(tmp_path, "float32").conversation(), []
     for text in ("the house", "is"):
@@ -56,26 +50,25 @@ def test_chat_keeps_its_cache_from_turn_to_turn(tmp_path, capsys):
 
 
 def test_the_command(tiny_folder, second):
-    line = [sys.executable, "-m", "paddle_fast", "translate", tiny_folder, "--device", second]
-    text = "".join(f"{tiny.text(row)}\n" for row in ROWS)
-    done = subprocess.run(line, input=text, capture_output=True, encoding="utf-8")
+    done = command(
+        "translate", tiny_folder, "--device", second, text="\n".join(map(tiny.text, ROWS))
+    )
     assert done.stdout.splitlines() == list(map(tiny.text, BEAM)), done.stderr
 
 
 def test_a_waiting_line_takes_the_place_of_one_that_has_ended(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", 2)
-    (tmp_path / "in").write_text("\n".join(map(tiny.text, ROWS)), encoding="utf-8")
-    files = ["--input", str(tmp_path / "in"), "--output", str(tmp_path / "out")]
-    main(["translate", str(tiny_folder), *files, "--beam-size", "1"])
-    assert (tmp_path / "out").read_text("utf-8").splitlines() == list(map(tiny.text, GREEDY))
+    text = "\n".join(map(tiny.text, ROWS))
+    assert translated(tiny_folder, text, tmp_path, "--beam-size", "1") == list(
+        map(tiny.text, GREEDY)
+    )
 
 
 @pytest.mark.parametrize("exporter", ["cpu", None])
 def test_an_export_runs_without_the_package(tiny_folder, tmp_path, exporter):
     pf.export(pf.load(tiny_folder, device=exporter), tmp_path / "out", num_beams=1)
     batch = {"input_ids": SOURCES.tolist(), "attention_mask": np.sign(SOURCES).tolist()}
-    done = python(DEPLOYED, tmp_path / "out", text=json.dumps([batch]))
-    results = json.loads(done.stdout.splitlines()[-1])
+    results = run_without_the_package(tmp_path / "out", [batch])
     assert [best(ids) for ((ids, _, _),) in results] == [GREEDY] * 3
     assert best(pf.load(tmp_path / "out").generate(ROWS).sequences) == GREEDY
 
@@ -94,7 +87,7 @@ print(pf.load(sys.argv[2], device="cpu").generate(eval(sys.argv[3])).sequences[0
 
 def test_a_build_without_cuda_says_so_at_load(tiny_folder, tmp_path):
     build.link(build.cpu_units(with_cuda=False), tmp_path / build.LIBRARY, [])
-    done = python(WITHOUT_CUDA, tmp_path / build.LIBRARY, tiny_folder, ROWS[:1])
+    done = python(WITHOUT_CUDA, tmp_path / build.LIBRARY, tiny_folder, ROWS[:1], cwd="/")
     error, *_, answer = done.stdout.splitlines()
     assert error.startswith(f"device is '{paddle.get_device()}', but paddle_fast was built without")
     assert 'pass device="cpu"' in done.stdout

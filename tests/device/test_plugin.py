@@ -1,9 +1,8 @@
 """The plug-in fails a test for each misuse that it exists to show."""
 
-import subprocess
-import sys
-
 import pytest
+
+from tests.support.processes import python
 
 PRELUDE = """
 import ctypes, paddle
@@ -20,7 +19,6 @@ MISUSES = {
 
 @pytest.mark.parametrize("message", MISUSES)
 def test_misuse_ends_the_process(emulator, message):
-    command = [sys.executable, "-c", PRELUDE + MISUSES[message]]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = python(PRELUDE + MISUSES[message], check=False)
     assert done.returncode != 0
     assert f"emulated GPU fault: {message}" in done.stderr

@@ -10,6 +10,7 @@ from tests.support import decoder_steps as steps
 from tests.support.devices import on
 from tests.support.ft_reference import T5
 from tests.support.paddlenlp_models import faster_decoder
+from tests.support.stacks import randomise
 
 
 @pytest.mark.parametrize("half_weights", [False, True])
@@ -32,12 +33,12 @@ def test_a_write_between_steps_is_noticed():
     decoder, (x, memory, lengths) = steps.make_decoder(), steps.make_inputs()
     results = []
     for half_weights in (True, False):
-        steps.randomise(decoder, 0)
+        randomise(decoder, 0)
         fast = pf.InferTransformerDecoder(decoder, steps.H, steps.SIZE, None, half_weights, True)
         caches = steps.make_caches([2], True, "float32")
         for step in (0, 1):
             output = fast(x[:, :1], memory, lengths, *caches, step, steps.D, False)[0]
-            steps.randomise(decoder, 1)
+            randomise(decoder, 1)
         results.append(output.numpy())
     np.testing.assert_allclose(*results, atol=2e-2)
 
@@ -60,12 +61,8 @@ def watch_reads(emulator, monkeypatch):
 
 
 def test_results_are_complete_when_they_are_read(emulator, tiny_folder, second, monkeypatch):
-    model, layer, reference = (
-        pf.load(tiny_folder, device=second),
-        faster_decoder(max_out_len=2),
-        T5(),
-    )
-    t5 = pf.FTT5(reference.encoder(), reference.decoding())
+    model, layer = pf.load(tiny_folder, device=second), faster_decoder(max_out_len=2)
+    t5 = T5().whole()
     backlogs = watch_reads(emulator, monkeypatch)
     model.generate(ROWS[:1], max_new_tokens=2, output_attentions=True)
     list(model.stream(ROWS[:1], max_new_tokens=2))
@@ -83,8 +80,7 @@ def pending(values):
 
 @pytest.mark.parametrize("argument", ["rows", "mask rows", "option", "FasterTransformer's"])
 def test_arguments_are_complete_when_they_are_read(emulator, tiny_folder, monkeypatch, argument):
-    model, reference, ids = pf.load(tiny_folder), T5(), np.array(ROWS[:1])
-    t5 = pf.FTT5(reference.encoder(), reference.decoding())
+    model, t5, ids = pf.load(tiny_folder), T5().whole(), np.array(ROWS[:1])
     source = {"input_ids": [[5, 1]], "seq_len": [2]}
     calls = {
         "rows": lambda: model.generate([pending(ROWS[0])], max_new_tokens=1),

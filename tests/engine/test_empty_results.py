@@ -1,7 +1,6 @@
 """Results without elements, which the ops still give some memory."""
 
-import subprocess
-import sys
+from tests.support.processes import python
 
 # Paddle 2 keeps the deleter of a tensor over foreign memory in a thread-local.
 FREED_ELSEWHERE = """
@@ -21,5 +20,4 @@ thread.join()
 
 
 def test_another_thread_may_free_one():
-    done = subprocess.run([sys.executable, "-c", FREED_ELSEWHERE], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, "[0, 3, 8]\n"), done.stderr
+    assert python(FREED_ELSEWHERE).stdout == "[0, 3, 8]\n"

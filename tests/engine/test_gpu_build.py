@@ -26,7 +26,7 @@ def test_gpu_ops_build_link_and_load(tiny_folder):
     assert b"_ZN3phi11DenseTensorC" not in library.read_bytes()
     model = pf.load(tiny_folder, device="cpu")
     assert _library._registered.read_bytes() == library.read_bytes()
-    expected = [tiny.until_eos(row[0]) for row in tiny.CASES["beam"]["v1_beam4"]["hypotheses"]]
+    expected = [tiny.until_eos(row[0]) for row in tiny.HYPOTHESES]
     assert [row[0] for row in model.generate(tiny.ROWS).sequences] == expected
 
 

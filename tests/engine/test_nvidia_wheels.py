@@ -1,8 +1,5 @@
 """Made-up wheels of cuDNN and cuBLAS, opened by the names that paddlepaddle-gpu 2.6.2 asks for."""
 
-import os
-import subprocess
-import sys
 from ctypes.util import find_library
 from pathlib import Path
 
@@ -11,6 +8,7 @@ import pytest
 
 from custom_ops import build
 from tests.support import ROOT
+from tests.support.processes import python
 
 FILES = ["cudnn/lib/libcudnn.so.8", "cublas/lib/libcublas.so.11", "cublas/lib/libcublasLt.so.11"]
 GPU_PADDLE_2 = paddle.is_compiled_with_cuda() and paddle.__version__ == "2.6.2"
@@ -44,9 +42,7 @@ def site(tmp_path):
 
 
 def run(site, code, **variables):
-    path = os.pathsep.join([str(site), str(ROOT)])
-    command, env = [sys.executable, "-c", code], os.environ | {"PYTHONPATH": path} | variables
-    return subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+    return python(code, PYTHONPATH=f"{site}:{ROOT}", **variables)
 
 
 @without_system_libraries

@@ -3,7 +3,6 @@
 import gc
 import json
 import multiprocessing
-import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -17,8 +16,10 @@ import paddle_fast as pf
 from benchmarks import large_model
 from benchmarks.common import megabytes
 from tests.support import ROOT
-from tests.support.ft_reference import T5, tokens
+from tests.support.ft_inputs import tokens
+from tests.support.ft_reference import T5
 from tests.support.graphs import predictor_for, run_predictor
+from tests.support.processes import python
 
 # 10 MB of weights, and wide enough for its kernels to be split among threads.
 WIDE = {"width": 128, "heads": 4, "head_size": 32, "inner": 1024, "vocabulary": 4000, "tied": False}
@@ -38,9 +39,7 @@ def random_sources(rng, vocabulary):
 def in_a_new_process(function, *arguments):
     """Memory is measured where no other test has left any free."""
     code = f"from {__name__} import *; print(json.dumps({function.__name__}(*{arguments!r})))"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, cwd=ROOT)
-    assert done.returncode == 0, done.stderr.decode()
-    return json.loads(done.stdout.splitlines()[-1])
+    return json.loads(python(code, cwd=ROOT).stdout.splitlines()[-1])
 
 
 def mixed_calls(folder, settling, calls):
@@ -102,9 +101,8 @@ def test_deleted_models_give_their_memory_back(wide_folder, count):
 def loading_peak(folder):
     """The whole process's peak, and the tokens that the model then makes."""
     model = pf.load(folder, device="cpu")
-    return megabytes("VmHWM"), model.generate(
-        [[2, 651]], min_new_tokens=2, max_new_tokens=2
-    ).lengths
+    peak = megabytes("VmHWM")
+    return peak, model.generate([[2, 651]], min_new_tokens=2, max_new_tokens=2).lengths
 
 
 @pytest.mark.stress
@@ -195,4 +193,4 @@ def test_static_mode_does_not_end_the_process(tiny_folder):
         paddle.disable_static()
         assert model.generate("w7").texts == [["w6"]]
     """
-    subprocess.run([sys.executable, "-c", script, tiny_folder], check=True)
+    python(script, tiny_folder)

@@ -1,7 +1,5 @@
 """T5 against transformers: random models for the switches, and two trained ones."""
 
-import json
-
 import numpy as np
 import pytest
 import safetensors.torch
@@ -12,8 +10,9 @@ from transformers.models.t5.modeling_t5 import T5Attention
 import paddle_fast as pf
 from paddle_fast.families._t5 import buckets_by_distance
 from tests.support import SENTENCES
+from tests.support.decoders import edit_config
 from tests.support.encoder_decoders import T5_SOURCES, save_t5
-from tests.support.hugging_face import assert_same_generation, teacher_forced
+from tests.support.hugging_face import assert_same_generation, target_scores
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +47,7 @@ def test_model_switches_past_the_last_bucket(tmp_path, settings):
     # Sampled, since a random model's greedy output soon repeats one token.
     drawn = ours.generate(T5_SOURCES[2], do_sample=True, seed=0, eos_token_id=[], **lengths)
     ((made,),) = drawn.sequences
-    expected = teacher_forced(theirs, T5_SOURCES[2], made)[range(200), made]
+    expected = target_scores(theirs, T5_SOURCES[2], made)
     errors = np.abs(drawn.log_probabilities[0][0] - expected)
     assert errors.max() < 3e-3
     assert np.median(errors) < 3e-5  # This tells the exact GELU from its tanh form.
@@ -142,7 +141,6 @@ def test_bad_checkpoints(tmp_path):
         ),
         ("config.json", {"model_type": "bert"}, "model_type in .* is 'bert'"),
     ]:
-        settings = json.loads((tmp_path / file).read_text())
-        (tmp_path / file).write_text(json.dumps({**settings, **change}))
+        edit_config(tmp_path, file=file, **change)
         with pytest.raises(ValueError, match=message):
             pf.load(tmp_path)

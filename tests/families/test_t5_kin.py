@@ -1,6 +1,5 @@
 """mT5 and Switch Transformers against transformers."""
 
-import json
 import shutil
 
 import numpy as np
@@ -8,8 +7,9 @@ import pytest
 import torch
 
 import paddle_fast as pf
+from tests.support.decoders import edit_config
 from tests.support.encoder_decoders import SWITCH, T5_SOURCES, save_t5
-from tests.support.hugging_face import assert_same_generation, teacher_forced
+from tests.support.hugging_face import assert_same_generation, target_scores
 
 LENGTHS = {"min_new_tokens": 40, "max_new_tokens": 40}
 
@@ -18,8 +18,7 @@ def test_mt5(tmp_path):
     theirs = save_t5(tmp_path, own_head=True, family="MT5")
     assert_same_generation(pf.load(tmp_path), theirs, T5_SOURCES[2:], **LENGTHS)
     # As the published checkpoints have it.
-    path = tmp_path / "config.json"
-    path.write_text(json.dumps({**json.loads(path.read_text()), "tie_word_embeddings": False}))
+    edit_config(tmp_path, tie_word_embeddings=False)
     assert_same_generation(pf.load(tmp_path), theirs, T5_SOURCES, num_beams=3, max_new_tokens=9)
 
 
@@ -45,12 +44,10 @@ def test_switch(tmp_path, layers, sparse, settings):
 def switch(tmp_path_factory):
     """Two layers of experts in each stack, which fill up only after many tokens."""
     folder = tmp_path_factory.mktemp("switch")
-    depths = {
-        "num_decoder_layers": 2,
-        "num_sparse_encoder_layers": 2,
-        "num_sparse_decoder_layers": 2,
-    }
-    return folder, save_t5(folder, **{**SWITCH, "expert_capacity": 20}, **depths)
+    sparse = {"num_sparse_encoder_layers": 2, "num_sparse_decoder_layers": 2}
+    return folder, save_t5(
+        folder, **{**SWITCH, "expert_capacity": 20}, num_decoder_layers=2, **sparse
+    )
 
 
 def test_switch_fills_its_experts_anew_for_each_source_and_target(switch):
@@ -59,7 +56,7 @@ def test_switch_fills_its_experts_anew_for_each_source_and_target(switch):
     rows = [np.random.default_rng(n).integers(2, 37, n).tolist() for n in (90, 3, 400, 100)]
     ours = pf.load(folder)
     for source, target, found in zip(rows, rows[::-1], ours.score(rows, rows[::-1]), strict=True):
-        expected = teacher_forced(theirs, source, target)[range(len(target)), target]
+        expected = target_scores(theirs, source, target)
         np.testing.assert_allclose(found, expected, atol=1e-3)
         np.testing.assert_array_equal(found, ours.score([source], [target])[0])
 
@@ -75,8 +72,7 @@ def test_switch_attentions_are_those_of_the_generation(switch):
 
 
 def with_settings(original, folder, file, **settings):
-    path = shutil.copytree(original, folder, dirs_exist_ok=True) / file
-    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    edit_config(shutil.copytree(original, folder, dirs_exist_ok=True), file=file, **settings)
     return folder
 
 

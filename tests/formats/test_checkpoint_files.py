@@ -13,7 +13,7 @@ import paddle_fast as pf
 from paddle_fast.cli._main import main
 from tests.support import decoders
 from tests.support import text_folders as t
-from tests.support.hugging_face import expected_outputs, teacher_forced
+from tests.support.hugging_face import expected_outputs, target_scores
 
 SOURCE, TARGET = [5, 9, 17, 3], [7, 4, 11]
 
@@ -26,7 +26,7 @@ def assert_same_scores(folder, theirs=None):
             if two
             else decoders.read(folder)
         )
-    expected = teacher_forced(theirs, SOURCE, TARGET)[range(3), TARGET]
+    expected = target_scores(theirs, SOURCE, TARGET)
     np.testing.assert_allclose(pf.load(folder).score(SOURCE, TARGET), [expected], atol=1e-4)
 
 

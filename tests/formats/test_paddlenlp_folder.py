@@ -13,8 +13,7 @@ import pytest
 import paddle_fast as pf
 from tests.support import reference, tiny
 
-GREEDY = [[ids] for ids in tiny.CASES["greedy"]["ids"]]
-BEAM = tiny.CASES["beam"]["v1_beam4"]
+GREEDY = [[ids] for ids in tiny.GREEDY]
 
 
 @pytest.fixture(scope="module")
@@ -24,8 +23,8 @@ def model(tmp_path_factory):
 
 def test_yaml_supplies_the_defaults(model, tiny_folder):
     result = model.generate(tiny.ROWS, num_return_sequences=4)
-    assert result.sequences == BEAM["hypotheses"]
-    np.testing.assert_allclose(result.scores, BEAM["scores"], atol=1e-3)
+    assert result.sequences == tiny.HYPOTHESES
+    np.testing.assert_allclose(result.scores, tiny.SCORES, atol=1e-3)
     tiny.write_folder(tiny_folder, beam_search_version="v2", use_rel_len=True, max_out_len=1)
     expected = tiny.CASES["beam"]["v2_beam4_rel_len"]["hypotheses"]
     assert pf.load(tiny_folder).generate(tiny.ROWS).sequences == [row[:1] for row in expected]
@@ -62,7 +61,7 @@ def test_every_form_of_input(model):
         (paddle.to_tensor(tiny.SOURCES, "int32"),),
         (paddle.to_tensor(left), paddle.to_tensor(mask)),
         (left.tolist(), mask.astype(int).tolist()),
-        ([tiny.text(row) for row in tiny.ROWS],),
+        (tiny.LINES,),
     ]:
         result = model.generate(*arguments, num_beams=1)
         assert result.sequences == GREEDY
@@ -88,7 +87,7 @@ def test_files_with_byte_order_mark_and_crlf(model, tiny_folder):
     for name in ("vocab.txt", "transformer.yaml"):
         lines = (tiny_folder / name).read_text(encoding="utf-8").splitlines()
         (tiny_folder / name).write_bytes("\r\n".join(lines).encode("utf-8-sig"))
-    text = [tiny.text(row) for row in tiny.ROWS]
+    text = tiny.LINES
     assert pf.load(tiny_folder).generate(text) == model.generate(text)
 
 

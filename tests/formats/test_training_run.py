@@ -10,14 +10,14 @@ import pytest
 import paddle_fast as pf
 from paddle_fast.cli._main import main
 from tests.support import tiny
+from tests.support.commands import translated
+from tests.support.tiny import LINES, TRANSLATIONS
 
-TEXT = [tiny.text(row) for row in tiny.ROWS]
-EXPECTED = [tiny.text(row[0]) for row in tiny.CASES["beam"]["v1_beam4"]["hypotheses"]]
 STATE = paddle.load(str(tiny.CHECKPOINT), return_numpy=True)
 
 
 def translations(*arguments, **settings):
-    return [best for (best,) in pf.load(*arguments, **settings).generate(TEXT).texts]
+    return [best for (best,) in pf.load(*arguments, **settings).generate(LINES).texts]
 
 
 def write_words(path, words):
@@ -27,14 +27,12 @@ def write_words(path, words):
 
 def test_load_translate_and_export_follow_the_yaml(tmp_path):
     config, vocabulary = tiny.write_run(tmp_path / "run")
-    assert translations(config, vocab_file=vocabulary) == EXPECTED
-    assert translations(config, src_vocab=vocabulary, trg_vocab=vocabulary) == EXPECTED
-    model = [str(config), "--vocab-file", str(vocabulary)]
-    source, output = write_words(tmp_path / "in", TEXT), tmp_path / "out"
-    main(["translate", *model, "--input", str(source), "--output", str(output)])
-    assert output.read_text("utf-8").splitlines() == EXPECTED
-    main(["export", *model, str(tmp_path / "exported")])
-    assert translations(tmp_path / "exported") == EXPECTED
+    assert translations(config, vocab_file=vocabulary) == TRANSLATIONS
+    assert translations(config, src_vocab=vocabulary, trg_vocab=vocabulary) == TRANSLATIONS
+    flags = "--vocab-file", str(vocabulary)
+    assert translated(config, "\n".join(LINES), tmp_path, *flags) == TRANSLATIONS
+    main(["export", str(config), *flags, str(tmp_path / "exported")])
+    assert translations(tmp_path / "exported") == TRANSLATIONS
     with pytest.raises(TypeError, match="load takes no 'vocab_file'"):
         pf.load(tmp_path / "exported", vocab_file=vocabulary)
 
@@ -51,7 +49,7 @@ def test_each_wrong_way_to_open_it_says_the_right_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ValueError, match=r"which may be .* or .*--init-from-params"):
         pf.load(config)
-    assert translations(config, vocab_file=vocabulary, init_from_params=final) == EXPECTED
+    assert translations(config, vocab_file=vocabulary, init_from_params=final) == TRANSLATIONS
     with pytest.raises(FileNotFoundError, match=r"init_from_params is 'absent', but there is no"):
         pf.load(config, init_from_params="absent")
 
@@ -75,7 +73,7 @@ def with_a_pad_token(folder):
 def test_special_ids_come_from_the_vocabulary(tmp_path, tokens):
     config, vocabulary = with_a_pad_token(tmp_path / "run")
     model = pf.load(config, vocab_file=vocabulary, **tokens)
-    assert [best for (best,) in model.generate(TEXT).texts] == EXPECTED
+    assert [best for (best,) in model.generate(LINES).texts] == TRANSLATIONS
     assert model.generate("w7 unheard-of w9") == model.generate([8, 3, 10, 1])
     assert model.generate(np.array([[8, 1, 2, 2]])) == model.generate("w7")
 
@@ -94,22 +92,22 @@ def test_pad_without_a_vocabulary_is_not_taken_for_bos(tmp_path):
 def test_stale_ids_and_sizes_yield(tmp_path):
     stale = {"bos_idx": 5, "eos_idx": 2, "pad_idx": 7, "src_vocab_size": 10000}
     config, vocabulary = tiny.write_run(tmp_path, **stale)
-    assert translations(config, vocab_file=vocabulary) == EXPECTED
+    assert translations(config, vocab_file=vocabulary) == TRANSLATIONS
 
 
 def test_special_tokens_of_other_spellings(tmp_path):
     config, vocabulary = tiny.write_run(tmp_path)
     write_words(vocabulary, ["<go>", "END", *tiny.WORDS[2:]])
-    assert translations(config, vocab_file=vocabulary) == EXPECTED
+    assert translations(config, vocab_file=vocabulary) == TRANSLATIONS
     write_words(vocabulary, ["start", "stop", *tiny.WORDS[2:]])
-    assert translations(config, vocab_file=vocabulary, bos_idx=0, eos_token="stop") == EXPECTED
+    assert translations(config, vocab_file=vocabulary, bos_idx=0, eos_token="stop") == TRANSLATIONS
 
 
 def test_special_spellings_as_ordinary_words(tmp_path):
     config, vocabulary = tiny.write_run(tmp_path)
     write_words(vocabulary, ["<s>", "</s>", *tiny.WORDS[2:58], "<e>", "<pad>"])
     found = pf.load(config, vocab_file=vocabulary, pad_token="<s>").generate(tiny.ROWS).sequences
-    assert found == [row[:1] for row in tiny.CASES["beam"]["v1_beam4"]["hypotheses"]]
+    assert found == tiny.BEST
 
 
 @pytest.mark.parametrize("line", [3, 59])
@@ -121,14 +119,14 @@ def test_pad_that_training_did_not_use_is_not_guessed(tiny_folder, line, stated)
         pf.load(tiny_folder)
     write_words(tiny.write_folder(tiny_folder, **stated) / "vocab.txt", words)
     found = pf.load(tiny_folder).generate(tiny.ROWS).sequences
-    assert found == [row[:1] for row in tiny.CASES["beam"]["v1_beam4"]["hypotheses"]]
+    assert found == tiny.BEST
 
 
 def test_vocabulary_that_the_yaml_names_outranks_one_beside_the_checkpoint(tmp_path):
     config, _ = tiny.write_run(tmp_path, vocab_file="vocab_all.bpe.60")
     other = [*tiny.WORDS[:3], *reversed(tiny.WORDS[3:])]
     write_words(tmp_path / "trained_models/step_final/vocab.txt", other)
-    assert translations(config) == EXPECTED
+    assert translations(config) == TRANSLATIONS
 
 
 @pytest.mark.parametrize(

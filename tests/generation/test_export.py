@@ -15,10 +15,10 @@ from paddle_fast.engine import _library
 from paddle_fast.engine._compiler import find_compiler
 from tests.support import tiny
 from tests.support.ft_reference import T5
-from tests.support.graphs import DEPLOYED, predictor_of
+from tests.support.graphs import predictor_of, run_without_the_package
+from tests.support.ids import trimmed
 from tests.support.processes import python
 
-BEAM = tiny.CASES["beam"]["v1_beam4"]["hypotheses"]
 LIBRARIES = ["paddle_fast_ops.so", "libpaddle_fast_core.so"]
 
 
@@ -48,12 +48,11 @@ def test_moved_folder_runs_without_the_package(tiny_folder, tmp_path, precision,
         batches.append({"input_ids": ids.tolist(), "attention_mask": mask.tolist()})
         batches[-1] |= {name: [value] for name, value in seeds.items()}
 
-    results = json.loads(python(DEPLOYED, folder, text=json.dumps(batches)).stdout.splitlines()[-1])
+    results = run_without_the_package(folder, batches)
     assert len(results) == 3
     for outputs in results:
         for (ids, lengths, scores), eager in zip(outputs, expected, strict=True):
-            rows = zip(ids, lengths, strict=True)
-            assert [[h[:n] for h, n in zip(*row, strict=True)] for row in rows] == eager.sequences
+            assert trimmed(ids, lengths) == eager.sequences
             assert scores == eager.scores
 
 
@@ -67,13 +66,13 @@ def test_each_weight_is_stored_once(tiny_folder, tmp_path):
 
 
 def test_command_options_become_defaults_and_an_export_is_replaced(tiny_folder, tmp_path):
-    out, lines = tmp_path / "out", [tiny.text(row) for row in tiny.ROWS]
+    out, lines = tmp_path / "out", tiny.LINES
     main(["export", str(tiny_folder), str(out), "--n-best", "4"])
     model = pf.load(out)
-    assert model.generate(lines).texts == [list(map(tiny.text, row)) for row in BEAM]
+    assert model.generate(lines).texts == [list(map(tiny.text, row)) for row in tiny.HYPOTHESES]
     main(["export", str(out), str(out), "--beam-size", "1", "--max-new-tokens", "2"])
-    assert pf.load(out).generate(lines).sequences == [[i[:2]] for i in tiny.CASES["greedy"]["ids"]]
-    assert model.generate(lines).sequences == BEAM
+    assert pf.load(out).generate(lines).sequences == [[i[:2]] for i in tiny.GREEDY]
+    assert model.generate(lines).sequences == tiny.HYPOTHESES
 
 
 @pytest.mark.parametrize(
@@ -96,7 +95,9 @@ def test_library_in_the_folder_is_never_run(tiny_folder, tmp_path, monkeypatch, 
     (out / _library.STAMP).write_text("\n".join([*stamp[:2], *digests][: len(stamp)]))
     monkeypatch.setenv("CXX", "no-such-g++")  # The cache is filled, so none is needed.
     code = "import sys, paddle, paddle_fast as pf; from paddle_fast.cli._main import main\n"
-    assert python(f"{code}folder = sys.argv[1]\n{opening}", out, text="w7").stdout == "w6\n"
+    assert (
+        python(f"{code}folder = sys.argv[1]\n{opening}", out, text="w7", cwd="/").stdout == "w6\n"
+    )
     assert not marker.exists()
 
 
@@ -106,7 +107,7 @@ def test_named_library_serves_without_compiler_or_cache(tiny_folder, tmp_path, m
     monkeypatch.setenv("PADDLE_FAST_CACHE", str(tmp_path / "empty"))
     code = "import sys, paddle_fast as pf; out = sys.argv[1]; pf.load_ops(out)\n"
     code += "pf.export(pf.load(out), out); print(pf.load(out).generate('w7').texts)"
-    assert python(code, tmp_path / "out").stdout.endswith("[['w6']]\n")
+    assert python(code, tmp_path / "out", cwd="/").stdout.endswith("[['w6']]\n")
     manifest = json.loads((tmp_path / "out" / "paddle_fast.json").read_text())
     assert manifest["format_version"] == 1
     assert manifest["paddle_build"].startswith(paddle.__version__)
@@ -147,7 +148,7 @@ def test_damaged_or_newer_folder_is_named(tiny_folder, tmp_path):
         with pytest.raises(ValueError, match=message):
             pf.load(out)
         (out / name).write_bytes(good)
-    assert pf.load(out).generate(tiny.ROWS).sequences == [row[:1] for row in BEAM]
+    assert pf.load(out).generate(tiny.ROWS).sequences == tiny.BEST
 
 
 def test_predictor_keeps_subnormal_float16_weights(tmp_path, monkeypatch):

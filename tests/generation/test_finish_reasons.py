@@ -12,9 +12,7 @@ from tests.support import tiny
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
-    t.save_model(folder, "llama")
-    t.llama_pieces(folder)
-    t.write(folder, tokenizer_config={"tokenizer_class": "LlamaTokenizer", "chat_template": t.CHAT})
+    t.save_chat_model(folder)
     return folder
 
 

@@ -66,7 +66,7 @@ def take_turns(monkeypatch):
 def test_recorded_beams(tiny_folder, take_turns):
     take_turns(12)
     result = pf.load(tiny_folder, device="cpu").generate(tiny.ROWS, num_return_sequences=4)
-    assert result.sequences == tiny.CASES["beam"]["v1_beam4"]["hypotheses"]
+    assert result.sequences == tiny.HYPOTHESES
 
 
 @pytest.mark.parametrize("tokens_per_beam", [32, 2])

@@ -114,11 +114,7 @@ def test_layers_have_the_same_limit():
 
 @pytest.fixture
 def chat_folder(tmp_path):
-    t.save_model(tmp_path, "llama")
-    t.llama_pieces(tmp_path)
-    t.write(
-        tmp_path, tokenizer_config={"tokenizer_class": "LlamaTokenizer", "chat_template": t.CHAT}
-    )
+    t.save_chat_model(tmp_path)
     return tmp_path
 
 

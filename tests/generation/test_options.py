@@ -12,7 +12,12 @@ import transformers
 import paddle_fast as pf
 from tests.support import SENTENCES, decoders, reference
 from tests.support.encoder_decoders import save_t5
-from tests.support.hugging_face import assert_same_generation, filtered_distribution, teacher_forced
+from tests.support.hugging_face import (
+    assert_same_generation,
+    filtered_distribution,
+    target_scores,
+    teacher_forced,
+)
 
 SOURCES = [[5, 9, 3, 1], [4], [7] * 3 + list(range(2, 30))]
 MODES = {"greedy": {}, "beam": {"num_beams": 3}, "sample": {"do_sample": True}}
@@ -172,7 +177,7 @@ def test_scores_follow_from_the_tokens(pair, mode):
     for row, source in enumerate(SOURCES):
         scored = ours.score([source] * len(result.sequences[row]), result.sequences[row])
         for k, made in enumerate(result.sequences[row]):
-            expected = teacher_forced(theirs, source, made)[range(len(made)), made]
+            expected = target_scores(theirs, source, made)
             np.testing.assert_allclose(result.log_probabilities[row][k], expected, atol=1e-4)
             np.testing.assert_allclose(scored[k], expected, atol=1e-4)
             assert result.lengths[row][k] == len(made)
@@ -269,7 +274,7 @@ def test_score_of_text():
         sources, targets, pf.load(name).score(sources, targets), strict=True
     ):
         ids = tokenizer(target).input_ids
-        expected = teacher_forced(theirs, tokenizer(source).input_ids, ids)[range(len(ids)), ids]
+        expected = target_scores(theirs, tokenizer(source).input_ids, ids)
         np.testing.assert_allclose(found, expected, atol=2e-4)
 
 

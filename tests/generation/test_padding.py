@@ -10,7 +10,8 @@ import paddle_fast as pf
 from tests.support import decoders
 from tests.support import text_folders as t
 from tests.support.encoder_decoders import save_t5
-from tests.support.hugging_face import expected_outputs, teacher_forced
+from tests.support.hugging_face import expected_outputs, target_scores
+from tests.support.ids import padded
 
 CONTAINERS = [list, np.array, paddle.to_tensor]
 ROWS = [[5, 0, 9, 1], [7, 1], [8, 0, 0, 6, 3, 1]]  # The pad id is a token within a row.
@@ -31,11 +32,6 @@ def assert_as_alone(ours, theirs, rows, inputs, mask=None):
         np.testing.assert_allclose(scores, expected_scores, atol=1e-4)
 
 
-def padded(rows, pad, left):
-    filler = [[pad] * (7 - len(row)) for row in rows]
-    return [f + row if left else row + f for row, f in zip(rows, filler, strict=True)]
-
-
 @pytest.mark.parametrize("pad", ["T5's", 0, -1, 67])
 def test_only_the_padded_end_is_padding(tmp_path, pad):
     if pad == "T5's":
@@ -46,7 +42,9 @@ def test_only_the_padded_end_is_padding(tmp_path, pad):
     assert_as_alone(ours, theirs, ROWS, [[*ROWS[0], pad], *ROWS[1:]])
     for container in CONTAINERS:
         for left in (False, True):
-            assert_as_alone(ours, theirs, ROWS, container(padded(ROWS, pad, left)))
+            assert_as_alone(
+                ours, theirs, ROWS, container(padded(ROWS, pad, left, width=7).tolist())
+            )
         with pytest.raises(ValueError, match=r"inputs\[1\] starts .*\[0\] ends .* attention_mask"):
             ours.generate(container([[5, 1, pad], [pad, 7, 1]]))
 
@@ -75,9 +73,7 @@ def test_pad_that_is_also_a_token(tmp_path, pad, used, clear, unclear):
 
 
 def test_pad_of_the_tokenizer(tmp_path):
-    theirs = t.save_model(tmp_path, "llama")
-    t.llama_pieces(tmp_path)
-    t.write(tmp_path, tokenizer_config={"tokenizer_class": "LlamaTokenizer", "pad_token": "<unk>"})
+    theirs = t.save_chat_model(tmp_path, pad_token="<unk>")
     assert_as_alone(pf.load(tmp_path), theirs, [[5, 6]], [[0, 0, 5, 6]])
     decoders.edit_config(tmp_path, pad_token_id=9)
     with pytest.raises(ValueError, match="starts with the id 0, which may be padding"):
@@ -89,7 +85,7 @@ def test_pad_of_the_tokenizer(tmp_path):
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_padded_targets(tmp_path, container):
     theirs = save_t5(tmp_path)
-    found = pf.load(tmp_path).score(ROWS, container(padded(ROWS, 0, left=False)))
+    found = pf.load(tmp_path).score(ROWS, container(padded(ROWS, width=7).tolist()))
     for row, values in zip(ROWS, found, strict=True):
-        expected = teacher_forced(theirs, row, row)[range(len(row)), row]
+        expected = target_scores(theirs, row, row)
         np.testing.assert_allclose(values, expected, atol=1e-4)

@@ -18,11 +18,7 @@ def test_models_work_in_a_spawned_worker(tiny_folder, tmp_path):
     from tests.support import decoders  # The worker imports this file, and needs no torch.
     from tests.support import text_folders as t
 
-    theirs = t.save_model(tmp_path, "llama")
-    t.llama_pieces(tmp_path)
-    t.write(
-        tmp_path, tokenizer_config={"tokenizer_class": "LlamaTokenizer", "chat_template": t.CHAT}
-    )
+    theirs = t.save_chat_model(tmp_path)
     models = pf.load(tiny_folder, "bfloat16"), pf.load(tmp_path)
     chat = models[1].conversation()
     chat.generate("the house", max_new_tokens=3, stop_strings=".")

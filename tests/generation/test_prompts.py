@@ -1,34 +1,19 @@
-"""Decoder-only models: prompts, chat messages, streams, conversations and the command."""
+"""Decoder-only models: prompts, chat messages, streams and conversations."""
 
-import io
-import os
 import shutil
-import signal
-import subprocess
-import sys
 
 import numpy as np
 import paddle
 import pytest
-import tokenizers
 import transformers
 
 import paddle_fast as pf
-from paddle_fast.cli._main import main
-from paddle_fast.generation import _decoding, _scheduler, _stream
-from tests.support import decoders, tiny
+from paddle_fast.generation import _decoding, _stream
+from tests.support import SMOL, byte_llama, decoders, tiny
+from tests.support.byte_llama import TEMPLATE, user
 from tests.support.hugging_face import assert_same_generation
+from tests.support.ids import trimmed
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEMPLATE = """{{ bos_token }}
-{%- for message in messages %}
-  {% if message.role not in ("system", "user", "assistant") %}
-    {{ raise_exception("Unknown role " + message.role) }}
-  {% endif %}
-{{ message.role[0] | tojson }}{% generation %}{{ message.content }}{% endgeneration %}
-{{ eos_token }}
-{%- endfor %}
-{% if add_generation_prompt %}"a"{% endif %}"""
 QUESTIONS = [
     "What is the capital of France?",
     "Write a haiku about rain.",
@@ -55,25 +40,9 @@ OPENINGS = [
 ]
 
 
-def user(text):
-    return {"role": "user", "content": text}
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """A random Llama whose tokens are <s>, </s> and the 256 bytes."""
-    folder = tmp_path_factory.mktemp("bytes")
-    ids = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
-    decoders.save("llama", folder, vocab_size=260, max_position_embeddings=400, **ids)
-    pieces = ["<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
-    core = tokenizers.Tokenizer(tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, []))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = tokenizers.decoders.ByteLevel()
-    core.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", 0)])
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
-    ).save_pretrained(folder)
-    return folder
+    return byte_llama.save(tmp_path_factory.mktemp("bytes"))
 
 
 @pytest.fixture(scope="module")
@@ -229,8 +198,7 @@ def test_export(model, tmp_path):
     ids, mask = np.array([[9, 0, 40, 41], [0, 50, 51, 52]]), np.array([[0, 1, 1, 1], [1, 1, 0, 0]])
     graph = paddle.jit.load(str(tmp_path / "model"))
     made, lengths, _ = graph(*map(paddle.to_tensor, (ids, mask, [5])))
-    found = [[row[0][:n]] for row, (n,) in zip(made.tolist(), lengths.tolist(), strict=True)]
-    assert found == model.generate(ids, mask, seed=5, **options).sequences
+    assert trimmed(made, lengths) == model.generate(ids, mask, seed=5, **options).sequences
     assert min(lengths.tolist()) < [30]
 
 
@@ -331,50 +299,3 @@ def test_a_conversation_equals_generate_whatever_befalls_it(model, requests):
 def test_a_conversation_needs_a_template(tiny_folder):
     with pytest.raises(ValueError, match="needs a decoder-only model with a chat template"):
         pf.load(tiny_folder).conversation()
-
-
-def test_command(model, folder, capsysbinary, monkeypatch):
-    def run(*arguments, typed=b""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed)))
-        main(["generate", str(folder), "--max-new-tokens", "9", *arguments])
-        return capsysbinary.readouterr().out.decode()
-
-    def texts(inputs, **options):
-        return model.generate(inputs, max_new_tokens=9, **options).texts[0]
-
-    assert run("größe") == run(typed="größe\r\n".encode("utf-8-sig")) == texts("größe")[0] + "\n"
-    beams = texts("a", num_beams=3, num_return_sequences=2)
-    assert run("a", "--beam-size", "3", "--n-best", "2") == "\n\n".join(beams) + "\n"
-    messages = [{"role": "system", "content": "Be brief."}, user("One")]
-    (first,) = texts(messages)
-    (second,) = texts([*messages, {"role": "assistant", "content": first}, user("Two")])
-    assert run("One", "--chat", "--system", "Be brief.") == f"{first}\n"
-    assert run("--chat", "--system", "Be brief.", typed=b"One\n\nTwo") == f"{first}\n{second}\n"
-    with pytest.raises(SystemExit, match="1"):
-        run("One", "--system", "Be brief.")
-    assert b"it needs --chat" in capsysbinary.readouterr().err
-
-
-def test_translate_takes_each_line_as_a_prompt(model, folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", 2)
-    lines = ["a", "a longer one", "größe", "b", "last"]
-    (tmp_path / "in").write_text("\n".join(lines), "utf-8")
-    files = ["--input", str(tmp_path / "in"), "--output", str(tmp_path / "out")]
-    main(["translate", str(folder), *files, "--max-new-tokens", "5"])
-    expected = [" ".join(t.splitlines()) for (t,) in model.generate(lines, max_new_tokens=5).texts]
-    assert (tmp_path / "out").read_text("utf-8").splitlines() == expected
-
-
-def test_ctrl_c_stops_the_command():
-    line = [sys.executable, "-m", "paddle_fast", "generate", SMOL, "Once upon a time"]
-    flags = ["--min-new-tokens", "8000", "--max-new-tokens", "8000"]
-    # A background job ignores the signal, and its children would too.
-    heeding = ["env", "--default-signal=INT", *line, *flags]
-    with subprocess.Popen(heeding, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
-        try:
-            assert os.read(child.stdout.fileno(), 1)
-            child.send_signal(signal.SIGINT)
-            errors = child.communicate(timeout=20)[1]
-        finally:
-            child.kill()
-    assert (child.returncode, errors) == (130, b"paddle-fast: interrupted\n")

@@ -13,6 +13,7 @@ import paddle_fast as pf
 from tests.support import decoders
 from tests.support.ft_reference import T5
 from tests.support.graphs import predictor_of
+from tests.support.ids import padded, trimmed
 from tests.support.reference import log_softmax
 
 VOCABULARY = 23
@@ -26,13 +27,9 @@ def for_examples(quick, *strategies):
             "count", [quick, pytest.param(20 * quick, marks=pytest.mark.stress)]
         )
         def test(count):
-            fixed = {
-                "derandomize": True,
-                "database": None,
-                "suppress_health_check": list(HealthCheck),
-            }
+            fixed = {"derandomize": True, "database": None, "deadline": None}
 
-            @settings(max_examples=count, deadline=None, **fixed)
+            @settings(max_examples=count, suppress_health_check=list(HealthCheck), **fixed)
             @given(st.tuples(*strategies))
             def run(example):
                 with tempfile.TemporaryDirectory() as folder:
@@ -51,11 +48,8 @@ def one_of(*values):
 
 @st.composite
 def t5_models(draw):
-    head_size, with_bias, experts = (
-        draw(one_of(1, 6, 16, 48, 80)),
-        draw(st.booleans()),
-        draw(one_of(0, 0, 2, 5)),
-    )
+    head_size, with_bias = draw(one_of(1, 6, 16, 48, 80)), draw(st.booleans())
+    experts = draw(one_of(0, 0, 2, 5))
     absolute = bool(experts) or draw(st.booleans())
     chosen = {
         "width": draw(one_of(8, 50, 64, 65)),
@@ -189,12 +183,8 @@ def test_exported_equals_eager(folder, drawn, sources, chosen, optimise):
     pf.export(model, folder / "exported", **chosen)
     assert pf.load(folder / "exported").generate(sources) == expected
 
-    width = max(map(len, sources))
-    ids = paddle.to_tensor([[0] * (width - len(source)) + source for source in sources])
+    ids = paddle.to_tensor(padded(sources, left=True))
     run = predictor_of(folder / "exported" / "model", optimise)
     made, lengths, scores, *_ = run(ids, (ids != 0).astype("int64"))
-    rows = zip(made, lengths, strict=True)
-    assert [
-        [h[:n].tolist() for h, n in zip(*row, strict=True)] for row in rows
-    ] == expected.sequences
+    assert trimmed(made, lengths) == expected.sequences
     assert scores.tolist() == expected.scores

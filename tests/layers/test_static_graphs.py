@@ -7,6 +7,7 @@ from paddle import nn
 
 import paddle_fast as pf
 from tests.support import stacks, tiny
+from tests.support.decoder_steps import weights_of
 from tests.support.graphs import (
     IDS,
     SHAPES,
@@ -14,10 +15,12 @@ from tests.support.graphs import (
     input_spec,
     predictor_of,
     saved_forms,
+    static_mode,
 )
 from tests.support.paddlenlp_models import (
     STATE,
     OwnEncoder,
+    blank,
     faster_decoder,
     faster_transformer,
     generator,
@@ -80,7 +83,7 @@ class TwoModels(nn.Layer):
     def __init__(self):
         super().__init__()
         self.trained = faster_transformer()
-        self.blank = pf.FasterTransformer(**tiny.ARGUMENTS, max_out_len=24)
+        self.blank = blank(pf.FasterTransformer)
 
     def forward(self, ids):
         return self.trained(ids), self.blank(ids)
@@ -100,18 +103,15 @@ def test_saved_sampling_draws_anew(tmp_path):
 
 
 def test_graph_follows_weights_loaded_after_tracing(tmp_path):
-    model, ids = (
-        pf.FasterTransformer(**tiny.ARGUMENTS, max_out_len=24),
-        paddle.to_tensor(tiny.SOURCES),
-    )
-    expected = tiny.CASES["beam"]["v1_beam4"]["hypotheses"]
-    blank = {name: value.numpy() for name, value in model.state_dict().items()}
+    model, ids = blank(pf.FasterTransformer), paddle.to_tensor(tiny.SOURCES)
+    expected = tiny.HYPOTHESES
+    untrained = {name: value.numpy() for name, value in model.state_dict().items()}
     paddle.jit.to_static(model, input_spec=input_spec([IDS]), full_graph=True)
     model(ids)
     model.set_state_dict(STATE)
     assert hypotheses(model(ids).numpy()) == expected
 
-    model.set_state_dict(blank)
+    model.set_state_dict(untrained)
     assert hypotheses(model(ids).numpy()) != expected
     model.set_state_dict(STATE)
     assert hypotheses(saved_forms(model, [IDS], tmp_path)[0](ids).numpy()) == expected
@@ -119,22 +119,21 @@ def test_graph_follows_weights_loaded_after_tracing(tmp_path):
 
 
 def test_parents_graph_follows_load():
-    model = pf.TransformerGenerator(**tiny.ARGUMENTS, max_out_len=24)
+    model = blank(pf.TransformerGenerator)
     paddle.jit.to_static(model, input_spec=input_spec([IDS]), full_graph=True)
     model(paddle.to_tensor(tiny.SOURCES))
     model.load(tiny.CHECKPOINT)
     ids = model(paddle.to_tensor(tiny.SOURCES)).numpy()
-    assert hypotheses(ids) == tiny.CASES["beam"]["v1_beam4"]["hypotheses"]
+    assert hypotheses(ids) == tiny.HYPOTHESES
 
 
 def test_export_params_in_a_static_program(tmp_path):
     place = paddle.framework._current_expected_place()
-    paddle.enable_static()
-    try:
+    with static_mode():
         main, startup = paddle.static.Program(), paddle.static.Program()
         with paddle.static.program_guard(main, startup):
             src_word = paddle.static.data("src_word", [None, None], "int64")
-            model = pf.FasterTransformer(**tiny.ARGUMENTS, max_out_len=24)
+            model = blank(pf.FasterTransformer)
             ids = model(src_word=src_word)
         executor = paddle.static.Executor(place)
         executor.run(startup)
@@ -143,10 +142,8 @@ def test_export_params_in_a_static_program(tmp_path):
         model.export_params(tiny.CHECKPOINT, place)
         prefix = str(tmp_path / "model")
         paddle.static.save_inference_model(prefix, [src_word], [ids], executor, program=main)
-    finally:
-        paddle.disable_static()
     (found,) = predictor_of(tmp_path / "model", True)(paddle.to_tensor(tiny.SOURCES))
-    assert hypotheses(found) == tiny.CASES["beam"]["v1_beam4"]["hypotheses"]
+    assert hypotheses(found) == tiny.HYPOTHESES
 
 
 def test_swapped_model_without_caches(tmp_path):
@@ -260,13 +257,7 @@ class OneLayer(nn.Layer):
     def __init__(self):
         super().__init__()
         self.layer = stacks.decoder(normalize_before=True).layers[0]
-        attention = [f"{{}}_attn.{part}_proj" for part in ("q", "k", "v", "out")]
-        own, cross = ([name.format(kind) for name in attention] for kind in ("self", "cross"))
-        parts, state = (
-            ["norm1", *own, "norm2", *cross, "norm3", "linear1", "linear2"],
-            self.layer.state_dict(),
-        )
-        self.weights = [state[f"{part}.{kind}"] for part in parts for kind in ("weight", "bias")]
+        self.weights = weights_of(self.layer)
 
     def forward(self, memory, lengths):
         batch, length = paddle.shape(memory)[0], paddle.shape(memory)[1]

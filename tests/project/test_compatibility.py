@@ -23,7 +23,6 @@ FORMAT_1 = DATA / "exported-format-1"
 PUBLIC = (DATA / "public.txt").read_text()
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 DOCS = "\n".join(page.read_text("utf-8") for page in PAGES)
-BEAM = tiny.CASES["beam"]["v1_beam4"]
 
 
 def signature(function, skip=0):
@@ -95,9 +94,9 @@ def test_every_module_is_private():
 
 
 def test_folder_of_format_1_opens():
-    result = pf.load(FORMAT_1).generate([tiny.text(row) for row in tiny.ROWS])
-    assert result.sequences == [row[:1] for row in BEAM["hypotheses"]]
-    np.testing.assert_allclose(result.scores, np.array(BEAM["scores"])[:, :1], atol=0.02)
+    result = pf.load(FORMAT_1).generate(tiny.LINES)
+    assert result.sequences == tiny.BEST
+    np.testing.assert_allclose(result.scores, np.array(tiny.SCORES)[:, :1], atol=0.02)
 
 
 @pytest.mark.skipif(paddle.__version__ < "3", reason="the graph is Paddle 3's")
@@ -105,4 +104,4 @@ def test_graph_of_format_1_runs_on_these_ops():
     sources = paddle.to_tensor(tiny.SOURCES)
     ids, *_ = paddle.jit.load(str(FORMAT_1 / "model"))(sources, (sources != 0).astype("int64"))
     found = [tiny.until_eos(row[0]) for row in ids.numpy()]
-    assert found == [row[0] for row in BEAM["hypotheses"]]
+    assert found == [row[0] for row in tiny.HYPOTHESES]

@@ -3,13 +3,12 @@
 import os
 import re
 import shutil
-import subprocess
 import sys
 
 import pytest
 
 from benchmarks.launcher import COMMAND, LOOPBACK
-from tests.support import ROOT, tiny
+from tests.support import ROOT, processes, tiny
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -44,14 +43,6 @@ def test_examples_run(page, tmp_path):
     parts = [GIVEN.get(page.name, ""), *(as_python(*example) for example in examples(page))]
     (tmp_path / "examples.py").write_text("\n".join(parts), "utf-8")
     settings = LOOPBACK | {"PATH": f"{COMMAND.parent}:{os.environ['PATH']}"}
-    done = subprocess.run(
-        [sys.executable, "examples.py"],
-        cwd=tmp_path,
-        env=os.environ | settings,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        encoding="utf-8",
-    )
-    assert done.returncode == 0, done.stderr
+    done = processes.run(sys.executable, "examples.py", cwd=tmp_path, **settings)
     for promised in re.findall(r"(?m)^print\(.*\)  # (.*)", "\n".join(parts)):
         assert promised in done.stdout

@@ -1,26 +1,19 @@
 """The package as users get it. Each case compiles the core; the dependencies are this Python's."""
 
-import os
 import shutil
-import subprocess
 import sys
 import sysconfig
 import venv
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, processes
 
 pytestmark = pytest.mark.stress
 
 
-def run(*command, folder, text=None):
-    outside = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    done = subprocess.run(
-        command, cwd=folder, env=outside, input=text, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+def run(*command, folder, text=""):
+    return processes.run("env", "-u", "PYTHONPATH", *command, cwd=folder, text=text).stdout
 
 
 @pytest.fixture

@@ -1,21 +1,15 @@
 import re
-import subprocess
 import sys
 
 import paddle
 
 import paddle_fast as pf
-from tests.support import SAMPLES, stacks, tiny
+from tests.support import SAMPLES, processes, stacks, tiny
 from tests.support.paddlenlp_models import plain_greedy
-
-BEAM = tiny.CASES["beam"]["v1_beam4"]["hypotheses"]
 
 
 def run(sample, *arguments):
-    line = [sys.executable, SAMPLES / sample, *map(str, arguments)]
-    done = subprocess.run(line, capture_output=True, encoding="utf-8")
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    return processes.run(sys.executable, SAMPLES / sample, *arguments).stdout
 
 
 def test_translate_file(tmp_path):
@@ -34,7 +28,9 @@ def test_translate_file(tmp_path):
         *("--decoding_lib", "libdecoding_op.so"),
     )
     expected = [
-        tiny.text(ids).replace(tiny.WORDS[59], "<unk>") for i in rows for ids in BEAM[i][:3]
+        tiny.text(ids).replace(tiny.WORDS[59], "<unk>")
+        for i in rows
+        for ids in tiny.HYPOTHESES[i][:3]
     ]
     assert out.read_text("utf-8").splitlines() == expected
 
@@ -73,4 +69,6 @@ def test_export_and_predict(tiny_folder, tmp_path):
     run("export_and_predict.py", "export", tiny_folder, tmp_path / "out")
     rows = [" ".join(map(str, row)) for row in tiny.ROWS]
     printed = run("export_and_predict.py", "predict", tmp_path / "out", *rows)
-    assert printed.splitlines()[-len(rows) :] == [" ".join(map(str, row[0])) for row in BEAM]
+    assert printed.splitlines()[-len(rows) :] == [
+        " ".join(map(str, row[0])) for row in tiny.HYPOTHESES
+    ]

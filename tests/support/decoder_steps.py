@@ -5,8 +5,9 @@ import paddle
 from paddle import nn
 
 import paddle_fast as pf
+from tests.support.stacks import randomise
 
-B, S, D, H, STEPS = 3, 5, 48, 3, 6
+B, S, D, H, STEPS = 3, 5, 48, 3, 6  # batch, source length, width, heads and steps
 SIZE = D // H
 LENGTHS = [5, 1, 3]
 PARTS = [
@@ -18,21 +19,16 @@ PARTS = [
 ]
 
 
-def randomise(layer, seed):
-    rng = np.random.default_rng(seed)
-    state = {
-        k: rng.normal(0, 0.2, v.shape).astype("float32") for k, v in layer.state_dict().items()
-    }
-    layer.set_state_dict(state)
-
-
 def make_decoder(layers=2, memory_width=D):
     layer = nn.TransformerDecoderLayer(D, H, 70, normalize_before=True)
     layer.cross_attn = nn.MultiHeadAttention(D, H, kdim=memory_width, vdim=memory_width)
-    decoder = nn.TransformerDecoder(layer, layers, nn.LayerNorm(D))
-    randomise(decoder, 0)
-    decoder.eval()
-    return decoder
+    return randomise(nn.TransformerDecoder(layer, layers, nn.LayerNorm(D)), 0)
+
+
+def weights_of(layer):
+    """Returns a layer's parameters in the order that infer_transformer_decoder takes them."""
+    state = layer.state_dict()
+    return [state[f"{part}.{kind}"] for part in PARTS for kind in ("weight", "bias")]
 
 
 def make_inputs(memory_width=D):
@@ -44,7 +40,7 @@ def make_inputs(memory_width=D):
 
 
 def plain_outputs(decoder, x, memory):
-    """Without the final norm."""
+    """Runs Paddle's own layers on all steps at once, without the final norm."""
     causal = paddle.to_tensor(np.tri(STEPS, dtype=bool))
     padding = paddle.to_tensor((np.arange(S) < np.array(LENGTHS)[:, None]).reshape(B, 1, 1, S))
     for layer in decoder.layers:

@@ -51,8 +51,8 @@ def save(family, folder, dtype="float32", shard="1GB", **settings):
     return read(folder)
 
 
-def edit_config(folder, without=(), **settings):
-    path = folder / "config.json"
+def edit_config(folder, without=(), file="config.json", **settings):
+    path = folder / file
     kept = {key: value for key, value in json.loads(path.read_text()).items() if key not in without}
     path.write_text(json.dumps({**kept, **settings}))
 

@@ -4,33 +4,9 @@ import torch
 import transformers
 
 T5_SOURCES = [[5, 9, 3, 1], [1], [7] * 3 + [0] + list(range(2, 30)) * 5]
-
-
-def save_t5(folder, own_head=False, dtype=torch.float32, family="T5", **settings):
-    torch.manual_seed(0)
-    sizes = {
-        "vocab_size": 37,
-        "d_model": 50,
-        "d_kv": 6,
-        "d_ff": 70,
-        "num_heads": 3,
-        "num_layers": 2,
-    }
-    config = getattr(transformers, f"{family}Config")(
-        **{**sizes, "decoder_start_token_id": 0, **settings}
-    )
-    model = getattr(transformers, f"{family}ForConditionalGeneration")(config).eval()
-    if own_head:
-        model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.shared.weight))
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            parameter.normal_(float("layer_norm" in name), 0.3)
-    model.to(dtype).save_pretrained(folder, max_shard_size="100KB")
-    return model.float()
-
-
+_T5_SIZES = {"vocab_size": 37, "d_model": 50, "d_kv": 6, "d_ff": 70, "num_heads": 3}
+_T5_SIZES |= {"num_layers": 2, "decoder_start_token_id": 0}
 SWITCH = {"family": "SwitchTransformers", "num_experts": 4, "expert_capacity": 2}
-
 _BART_SIZES = {
     "vocab_size": 37,
     "d_model": 30,
@@ -42,6 +18,19 @@ BART_CLASSES = {
     "bart": transformers.BartForConditionalGeneration,
     "marian": transformers.MarianMTModel,
 }
+
+
+def save_t5(folder, own_head=False, dtype=torch.float32, family="T5", **settings):
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(**_T5_SIZES | settings)
+    model = getattr(transformers, f"{family}ForConditionalGeneration")(config).eval()
+    if own_head:
+        model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.shared.weight))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(float("layer_norm" in name), 0.3)
+    model.to(dtype).save_pretrained(folder, max_shard_size="100KB")
+    return model.float()
 
 
 def save_bart(folder, family, **settings):

@@ -356,12 +356,3 @@ class T5:
 
     def whole(self):
         return pf.FTT5(self.encoder(), self.decoding())
-
-
-def tokens(sources, pad_id=0):
-    """As a tokenizer gives them."""
-    width = max(map(len, sources))
-    return SimpleNamespace(
-        input_ids=np.array([[*row, *[pad_id] * (width - len(row))] for row in sources], np.int32),
-        attention_mask=(np.arange(width) < np.array([[len(row)] for row in sources])).astype(int),
-    )

@@ -1,12 +1,15 @@
 """Runs a layer or an export as a graph: by to_static, jit.load and Paddle Inference."""
 
+import contextlib
 import functools
+import json
 
 import numpy as np
 import paddle
 from paddle import inference
 from paddle.static import InputSpec
 
+from tests.support.processes import python
 from tests.support.stacks import assert_close
 
 SHAPES = [(1, 3), (7, 19), (2, 1)]
@@ -61,8 +64,7 @@ def assert_every_form_equals(layer, specs, make_inputs, folder, eager=None):
         assert_close(outputs(form), expected)
 
 
-# Prints, for each way to run the graph, its outputs for each batch.
-DEPLOYED = """
+_DEPLOYED = """
 import json, pathlib, sys
 sys.modules["paddle_fast"] = None
 import numpy as np, paddle
@@ -91,3 +93,18 @@ for optimise in (True, False):
         results[-1].append([output.copy_to_cpu().tolist() for output in outputs])
 print(json.dumps(results))
 """
+
+
+def run_without_the_package(folder, batches):
+    """Returns an export's outputs for each batch, under jit.load and under two predictors."""
+    done = python(_DEPLOYED, folder, text=json.dumps(batches), cwd="/")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@contextlib.contextmanager
+def static_mode():
+    paddle.enable_static()
+    try:
+        yield
+    finally:
+        paddle.disable_static()

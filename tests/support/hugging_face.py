@@ -40,6 +40,11 @@ def teacher_forced(model, source, target, normalised=True):
     return (logits.log_softmax(-1) if normalised else logits).numpy()
 
 
+def target_scores(model, source, target):
+    """Returns the log-probability of each token of the target."""
+    return teacher_forced(model, source, target)[range(len(target)), target]
+
+
 def filtered_distribution(model, source, **options):
     """Returns the distribution from which transformers samples the first token."""
     ids = torch.tensor([source])

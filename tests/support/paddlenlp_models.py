@@ -1,5 +1,7 @@
 """The trained toy model in each of PaddleNLP's classes, and plain Paddle as their reference."""
 
+import functools
+
 import numpy as np
 import paddle
 import pytest
@@ -11,14 +13,23 @@ from tests.support import tiny
 STATE = paddle.load(str(tiny.CHECKPOINT), return_numpy=True)
 
 
-def faster_transformer(**options):
-    model = pf.FasterTransformer(**{**tiny.ARGUMENTS, "max_out_len": 24, **options})
+def blank(kind, **options):
+    """Returns a model of the toy model's sizes, with the weights of its constructor."""
+    return kind(**{**tiny.ARGUMENTS, "max_out_len": 24, **options})
+
+
+def trained(kind, **options):
+    model = blank(kind, **options)
     model.load(tiny.CHECKPOINT)
     return model
 
 
+faster_decoder = functools.partial(trained, pf.FasterDecoder)
+faster_transformer = functools.partial(trained, pf.FasterTransformer)
+
+
 def generator(**options):
-    model = pf.TransformerGenerator(**{**tiny.ARGUMENTS, "max_out_len": 24, **options})
+    model = blank(pf.TransformerGenerator, **options)
     model.load(state_dict=STATE)
     return model
 
@@ -47,14 +58,8 @@ class OwnEncoder(nn.Layer):
 
 
 def hypotheses(ids):
-    """From [T, B, K]."""
+    """Returns [row][hypothesis] lists from ids of the shape [T, B, K]."""
     return [[tiny.until_eos(made) for made in row] for row in np.transpose(ids, (1, 2, 0))]
-
-
-def faster_decoder(**options):
-    model = pf.FasterDecoder(**{**tiny.ARGUMENTS, "max_out_len": 24, **options})
-    model.load(str(tiny.CHECKPOINT))
-    return model
 
 
 def decode(model, sources=tiny.SOURCES):
@@ -63,7 +68,7 @@ def decode(model, sources=tiny.SOURCES):
 
 
 def plain_greedy(model, source, limit):
-    """The model's own parameters, through Paddle's layers, without a cache."""
+    """Decodes greedily with the model's parameters, in Paddle's layers and without a cache."""
     model.eval()
 
     def embed(side, ids):
@@ -76,8 +81,8 @@ def plain_greedy(model, source, limit):
         causal = paddle.to_tensor(np.tri(len(made) + 1, dtype=bool))
         hidden = model.transformer.decoder(embed("trg", [0, *made]), memory, causal)[0, -1:]
         logits = model.linear(hidden) if "linear.weight" in model.state_dict() else hidden @ table.T
-        gains = nn.functional.log_softmax(logits).numpy()[0]
-        made, total = [*made, int(gains.argmax())], total + gains.max()
+        scores = nn.functional.log_softmax(logits).numpy()[0]
+        made, total = [*made, int(scores.argmax())], total + scores.max()
     return made, total
 
 

@@ -16,7 +16,8 @@ import pytest
 
 import paddle_fast as pf
 from benchmarks.common import megabytes, reset_peak
-from tests.support.ft_reference import T5, tokens
+from tests.support.ft_inputs import tokens
+from tests.support.ft_reference import T5
 
 RANK = int(os.environ.get("PADDLE_TRAINER_ID", 0))
 EXPERTS = T5(

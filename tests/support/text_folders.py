@@ -16,6 +16,7 @@ CHAT = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}"
     "{% endfor %}assistant:"
 )
+LLAMA = {"tokenizer_class": "LlamaTokenizer", "chat_template": CHAT}
 _SIZES = {
     "t5": {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2},
     "bart": {"d_model": 8, "encoder_layers": 1, "decoder_layers": 1}
@@ -62,6 +63,14 @@ def t5_pieces(folder):
 def llama_pieces(folder, **settings):
     bpe = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
     (folder / "tokenizer.model").write_bytes(trained_pieces(vocab_size=380, **bpe, **settings))
+
+
+def save_chat_model(folder, **settings):
+    """Writes a Llama with its tokenizer and a chat template, and returns transformers' model."""
+    model = save_model(folder, "llama")
+    llama_pieces(folder)
+    write(folder, tokenizer_config=LLAMA | settings)
+    return model
 
 
 def gemma_pieces(folder):
@@ -119,21 +128,8 @@ _PARTS = [
     *" ".join(SENTENCES).split()[:30],
     *[" "] * 20,
     *["  ", "\n", "\n\n", "\t", "\r\n", "\xa0", "\u3000", "\u2581", "\u200b", "\ufffd", "\x00"],
-    *[
-        "é",
-        "e\u0301",
-        "Österreich",
-        "缓存",
-        "🌶",
-        "ﬁ",
-        "①",
-        "12345",
-        " .",
-        " ,",
-        " n't",
-        " ' ",
-        "'s",
-    ],
+    *["é", "e\u0301", "Österreich", "缓存", "🌶", "ﬁ", "①"],
+    *["12345", " .", " ,", " n't", " ' ", "'s"],
     *["<s>", "</s>", "<unk>", "<pad>", "<mask>", "<bos>", "<eos>", "<extra_id_0>", "<extra_id_99>"],
     *["<|im_end|>", "<|endoftext|>", "<b>", "<new>", "covid", ">>de<<", "<", "</", "s>"],
 ]

@@ -14,7 +14,10 @@ CASES = json.loads((FOLDER / "cases.json").read_text())
 ARGUMENTS = CASES["model_args"]
 SOURCES = np.array(CASES["src_word"], np.int64)
 ROWS = [row[:n] for row, n in zip(CASES["src_word"], CASES["src_lengths"], strict=True)]
-HYPOTHESES = CASES["beam"]["v1_beam4"]["hypotheses"]
+# PaddleNLP's outputs: greedy, all four hypotheses at beam 4, and a list of only the best of them.
+GREEDY = CASES["greedy"]["ids"]
+HYPOTHESES, SCORES = (CASES["beam"]["v1_beam4"][key] for key in ("hypotheses", "scores"))
+BEST = [row[:1] for row in HYPOTHESES]
 EOS = 1
 WORDS = ["<s>", "<e>", "<unk>", *(f"w{i}" for i in range(3, 59)), "größe@@"]
 

@@ -13,11 +13,11 @@ import transformers
 import paddle_fast as pf
 from paddle_fast.text._tokenizer import Detokenizer
 from tests.support import text_folders as t
-from tests.support.hugging_face import teacher_forced
+from tests.support.hugging_face import target_scores
+from tests.support.text_folders import LLAMA
 
 pytestmark = pytest.mark.filterwarnings("ignore:Recommended")
 
-LLAMA = {"tokenizer_class": "LlamaTokenizer", "chat_template": t.CHAT}
 PLAIN = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": t.CHAT}
 ENDS = {"bos_token": "<s>", "eos_token": {"content": "</s>", "lstrip": True}}
 NEW = {"content": "<new>", "rstrip": True, "special": True}
@@ -180,7 +180,7 @@ def test_continuation_is_read_and_written_in_context(tmp_path, name):
     ]:
         first, both = tokenizer(prompt).input_ids, tokenizer(prompt + rest).input_ids
         target = both[len(first) :]
-        expected = teacher_forced(theirs, first, target)[range(len(target)), target]
+        expected = target_scores(theirs, first, target)
         np.testing.assert_allclose(
             ours.score([prompt, first], [rest] * 2), [expected] * 2, atol=1e-4
         )

@@ -7,7 +7,7 @@ import torch
 import paddle_fast as pf
 from tests.support import decoders
 from tests.support.encoder_decoders import save_t5
-from tests.support.hugging_face import teacher_forced
+from tests.support.hugging_face import target_scores
 
 SOURCE, TARGET = [5, 9, 3, 20, 1], list(range(2, 30))
 PRECISIONS = ["float32", "float16", "bfloat16", "int8"]
@@ -25,7 +25,7 @@ def on_the_grid(model):
 def assert_same_scores(theirs, folder):
     """What is left is the arithmetic: float32's, and int8's rounding of its inputs."""
     theirs.save_pretrained(folder)
-    expected = teacher_forced(theirs, SOURCE, TARGET)[range(len(TARGET)), TARGET]
+    expected = target_scores(theirs, SOURCE, TARGET)
     for precision in PRECISIONS:
         (found,) = pf.load(folder, precision).score([SOURCE], [TARGET])
         bound = 3e-2 if precision == "int8" else 1e-4

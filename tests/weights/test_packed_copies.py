@@ -16,7 +16,9 @@ from paddle_fast.layers import _fused_layer
 from paddle_fast.weights import _layer_weights, _structure, _writes
 from tests.support import tiny
 from tests.support.devices import ON_PLUGIN
-from tests.support.ft_reference import T5, tokens
+from tests.support.ft_inputs import tokens
+from tests.support.ft_reference import T5
+from tests.support.graphs import static_mode
 from tests.support.paddlenlp_models import assert_equals_plain_paddle, decode, faster_decoder
 
 NAME = "transformer.decoder.layers.1.cross_attn.out_proj.weight"
@@ -251,29 +253,25 @@ def test_write_by_an_executor(trained, tmp_path, saved):
     eager, place = copy.deepcopy(trained), paddle.framework._current_expected_place()
     WRITES["set_value"](eager, weight := eager.state_dict()[NAME])
     feed, static = {"source": tiny.SOURCES}, paddle.static
-    paddle.enable_static()
-    try:
-        with static.scope_guard(static.Scope()):
-            main, startup, executor = static.Program(), static.Program(), static.Executor(place)
-            with static.program_guard(main, startup):
-                source = static.data("source", [None, None], "int64")
-                model = pf.FasterDecoder(**tiny.ARGUMENTS, max_out_len=3)
-                scores, own = model(source)[1], model.state_dict()[NAME]
-                stored = own + 0
-            executor.run(startup)
-            model.export_params(tiny.CHECKPOINT, place)
-            (values,) = executor.run(main, feed, [stored])
-            with static.program_guard(writer := static.Program(), static.Program()):
-                same = static.create_parameter(own.shape, "float32", name=own.name)
-                written = paddle.assign(static.data("new", own.shape), same)
-            executor.run(writer, {"new": weight.numpy()}, [written])
-            if saved:
-                path = str(tmp_path / "model")
-                static.save_inference_model(path, [source], [scores], executor, program=main)
-                main, _, (scores,) = static.load_inference_model(path, executor)
-            (found,) = executor.run(main, feed, [scores])
-    finally:
-        paddle.disable_static()
+    with static_mode(), static.scope_guard(static.Scope()):
+        main, startup, executor = static.Program(), static.Program(), static.Executor(place)
+        with static.program_guard(main, startup):
+            source = static.data("source", [None, None], "int64")
+            model = pf.FasterDecoder(**tiny.ARGUMENTS, max_out_len=3)
+            scores, own = model(source)[1], model.state_dict()[NAME]
+            stored = own + 0
+        executor.run(startup)
+        model.export_params(tiny.CHECKPOINT, place)
+        (values,) = executor.run(main, feed, [stored])
+        with static.program_guard(writer := static.Program(), static.Program()):
+            same = static.create_parameter(own.shape, "float32", name=own.name)
+            written = paddle.assign(static.data("new", own.shape), same)
+        executor.run(writer, {"new": weight.numpy()}, [written])
+        if saved:
+            path = str(tmp_path / "model")
+            static.save_inference_model(path, [source], [scores], executor, program=main)
+            main, _, (scores,) = static.load_inference_model(path, executor)
+        (found,) = executor.run(main, feed, [scores])
     np.testing.assert_array_equal(values, trained.state_dict()[NAME].numpy())
     np.testing.assert_allclose(found, decode(eager)[1], atol=1e-4)
     assert_equals_plain_paddle(eager)

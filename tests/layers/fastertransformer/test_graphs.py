@@ -5,8 +5,8 @@ import paddle
 import pytest
 from paddle import nn
 
-from tests.support.ft_inputs import EVERYTHING, EXPERTS, SOURCES, word_list
-from tests.support.ft_reference import T5, tokens
+from tests.support.ft_inputs import EVERYTHING, EXPERTS, SOURCES, tokens, word_list
+from tests.support.ft_reference import T5
 from tests.support.graphs import IDS, assert_every_form_equals, input_spec, saved_forms
 from tests.support.stacks import assert_close, normal
 

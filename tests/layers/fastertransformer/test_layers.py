@@ -13,8 +13,9 @@ import paddle_fast as pf
 from paddle_fast.base._dtypes import DTYPES
 from paddle_fast.base._tensors import to_array
 from tests.support.devices import ON_PLUGIN
-from tests.support.ft_inputs import EVERYTHING, EXPERTS, SOURCES, word_list
-from tests.support.ft_reference import END, START, T5, bucket, tokens
+from tests.support.ft_inputs import EVERYTHING, EXPERTS, SOURCES, tokens, word_list
+from tests.support.ft_reference import END, START, T5, bucket
+from tests.support.ids import trimmed
 from tests.support.reference import chi_square_is_plausible, kept_distribution, log_softmax
 
 LONG = [*range(2, 37)] * 4
@@ -25,10 +26,7 @@ def run(model, sources=SOURCES, beams=1, limit=12, top_k=0, top_p=0, **options):
     outputs = model(tokens(sources), None, beams, limit, top_k, top_p, **EVERYTHING, **options)
     names = ["ids", "lengths", "steps", "sums", "attentions"]
     result = SimpleNamespace(**dict(zip(names, outputs, strict=True)))
-    result.made = [
-        [ids[:length].tolist() for ids, length in zip(*row, strict=True)]
-        for row in zip(result.ids, result.lengths, strict=True)
-    ]
+    result.made = trimmed(result.ids, result.lengths)
     return result
 
 

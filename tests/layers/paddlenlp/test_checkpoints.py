@@ -12,20 +12,15 @@ from paddle.static import InputSpec
 import paddle_fast as pf
 from paddle_fast.formats._pdparams import read_pdparams
 from tests.support import tiny
-from tests.support.graphs import predictor_of
-from tests.support.paddlenlp_models import STATE, hypotheses
+from tests.support.graphs import predictor_of, static_mode
+from tests.support.paddlenlp_models import STATE, blank, hypotheses
 
-BEAM = tiny.CASES["beam"]["v1_beam4"]
 CLASSES = [
     pf.FasterDecoder,
     pf.FasterTransformer,
     pf.InferTransformerModel,
     pf.TransformerGenerator,
 ]
-
-
-def blank(kind, **options):
-    return kind(**{**tiny.ARGUMENTS, "beam_size": 4, "max_out_len": 24, **options})
 
 
 def as_the_scripts_leave_it():
@@ -44,22 +39,22 @@ def decode(model):
 @pytest.mark.parametrize("kind", CLASSES)
 @pytest.mark.parametrize("method", ["load", "load_dict", "set_dict", "set_state_dict"])
 def test_every_class_by_every_method(kind, method):
-    model, state = blank(kind), as_the_scripts_leave_it()
+    model, state = blank(kind, beam_size=4), as_the_scripts_leave_it()
     if method == "load":
         model.load(state_dict=state)
     else:
         assert getattr(model, method)(state) == ([], [])
-    assert decode(model) == BEAM["hypotheses"]
+    assert decode(model) == tiny.HYPOTHESES
 
 
 @pytest.mark.parametrize("kind", CLASSES)
 def test_own_state_dict_has_only_the_trained_keys_and_loads(kind):
-    model, other = blank(kind), blank(kind)
+    model, other = blank(kind, beam_size=4), blank(kind, beam_size=4)
     model.load(tiny.CHECKPOINT)
     prefix = "transformer." if kind is pf.TransformerGenerator else ""
     assert list(model.state_dict()) == [prefix + name for name in STATE]
     other.set_state_dict(model.state_dict())
-    assert decode(other) == BEAM["hypotheses"]
+    assert decode(other) == tiny.HYPOTHESES
 
 
 @pytest.mark.parametrize("as_numpy", [True, False])
@@ -105,7 +100,7 @@ def test_weights_of_another_part_are_returned_with_a_warning():
     with pytest.warns(UserWarning, match="belong to no part"):
         left = model.set_state_dict({**STATE, "decoding_linear.bias": np.zeros(60)})
     assert left == ([], ["decoding_linear.bias"])
-    assert decode(model) == BEAM["hypotheses"]
+    assert decode(model) == tiny.HYPOTHESES
 
 
 def test_integer_buffer_of_a_subclass_is_loaded():
@@ -116,8 +111,7 @@ def test_integer_buffer_of_a_subclass_is_loaded():
 
 
 def test_load_dict_in_a_static_program():
-    paddle.enable_static()
-    try:
+    with static_mode():
         main, startup = paddle.static.Program(), paddle.static.Program()
         with paddle.static.program_guard(main, startup):
             model = blank(pf.TransformerGenerator)
@@ -126,9 +120,7 @@ def test_load_dict_in_a_static_program():
         executor.run(startup)
         model.load_dict(STATE)
         (found,) = executor.run(main, {"src_word": tiny.SOURCES}, [ids])
-    finally:
-        paddle.disable_static()
-    assert hypotheses(found) == BEAM["hypotheses"]
+    assert hypotheses(found) == tiny.HYPOTHESES
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])

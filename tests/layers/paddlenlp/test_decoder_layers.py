@@ -7,7 +7,6 @@ from paddle import nn
 
 import paddle_fast as pf
 from tests.support.decoder_steps import (
-    PARTS,
     SIZE,
     STEPS,
     B,
@@ -18,10 +17,11 @@ from tests.support.decoder_steps import (
     make_decoder,
     make_inputs,
     plain_outputs,
-    randomise,
     run_steps,
+    weights_of,
     zeros,
 )
+from tests.support.stacks import randomise
 
 
 @pytest.mark.parametrize("batch_major", [False, True])
@@ -68,8 +68,7 @@ def test_weights_are_never_stale(half_weights):
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_infer_transformer_decoder_function(batch_major, joined, dtype):
     decoder, (x, memory, lengths) = make_decoder(1, memory_width=20), make_inputs(20)
-    state = decoder.layers[0].state_dict()
-    weights = [state[f"{part}.{kind}"] for part in PARTS for kind in ("weight", "bias")]
+    weights = weights_of(decoder.layers[0])
     if joined:
         weights[2:4] = paddle.concat(weights[2:8:2], 1), paddle.concat(weights[3:8:2])
     weights = [pf.transfer_param(weight, dtype=dtype) for weight in weights]
@@ -87,8 +86,7 @@ def test_infer_transformer_decoder_function(batch_major, joined, dtype):
 
 def test_slices_of_stacked_caches_are_written_and_strided_ones_refused():
     decoder, (x, memory, lengths) = make_decoder(1), make_inputs()
-    state = decoder.layers[0].state_dict()
-    weights = [state[f"{part}.{kind}"] for part in PARTS for kind in ("weight", "bias")]
+    weights = weights_of(decoder.layers[0])
     stacked, outputs = make_caches([3], True, "float32"), []
     for step in range(STEPS):
         inputs, caches = (x[:, step : step + 1], memory, lengths), [c[1] for c in stacked]

@@ -56,7 +56,7 @@ def test_weights_from_a_parents_set_state_dict_and_from_an_optimiser():
     decode(model)
     stored = paddle.load(str(tiny.CHECKPOINT))
     nn.Sequential(model).set_state_dict({f"0.{name}": value for name, value in stored.items()})
-    assert [made for (made,) in decode(model)[0]] == tiny.CASES["greedy"]["ids"]
+    assert [made for (made,) in decode(model)[0]] == tiny.GREEDY
 
     weight = model.transformer.decoder.layers[0].linear2.weight
     (weight**2).sum().backward()
@@ -73,11 +73,11 @@ def test_other_max_length_keeps_its_own_position_table():
 def test_relative_limit_stops_at_the_position_table():
     assert [
         made for (made,) in decode(faster_decoder(max_out_len=64, rel_len=True))[0]
-    ] == tiny.CASES["greedy"]["ids"]
+    ] == tiny.GREEDY
 
 
 def test_sliced_and_transposed_input():
-    model, expected = faster_decoder(), tiny.CASES["greedy"]["ids"]
+    model, expected = faster_decoder(), tiny.GREEDY
     views = [paddle.to_tensor(tiny.SOURCES.T.copy()).T, paddle.to_tensor(tiny.SOURCES)[1::3, :]]
     for view, rows in zip(views, [expected, expected[1::3]], strict=True):
         assert [tiny.until_eos(row[0]) for row in model(view)[0].numpy()] == rows

@@ -9,12 +9,13 @@ from tests.support import reference, tiny
 from tests.support.paddlenlp_models import (
     STATE,
     OwnEncoder,
+    blank,
     faster_transformer,
     generator,
     hypotheses,
 )
+from tests.support.tiny_reference import REFERENCE, reference_v2
 
-REFERENCE = reference.Transformer(STATE, heads=4)
 STRATEGIES = {"v1": "beam_search", "v2": "beam_search_v2"}
 
 
@@ -23,18 +24,7 @@ def expected_hypotheses(name):
     case = tiny.CASES["beam"][name]
     if name.startswith("v1"):
         return case["hypotheses"]
-    o = case["kwargs"]
-    limit = o["max_out_len"] + tiny.SOURCES.shape[1] * o.get("rel_len", False)
-    prefixes = [[t for t in row if t] for row in case.get("trg_word", [[]] * len(tiny.ROWS))]
-    alone = [
-        [
-            made
-            for made, _ in reference.search_v2(
-                REFERENCE, row, o["beam_size"], limit, o.get("alpha", 0.6), prefix
-            )
-        ]
-        for row, prefix in zip(tiny.ROWS, prefixes, strict=True)
-    ]
+    alone = [[made for made, _ in row] for row in reference_v2(name)]
     assert [row[0] for row in alone] == [row[0] for row in case["hypotheses"]]
     # A beam that was still live when its sentence stopped is filled out with EOS too.
     longest = max(len(made) for row in alone for made in row)
@@ -75,7 +65,7 @@ def test_every_case_through_every_class(name):
 @pytest.mark.parametrize("make", [faster_transformer, OwnEncoder])
 def test_top_1_sampling_is_greedy(make):
     ids = make(decoding_strategy="topk_sampling")(paddle.to_tensor(tiny.SOURCES)).numpy()
-    assert [tiny.until_eos(made) for made in ids.T] == tiny.CASES["greedy"]["ids"]
+    assert [tiny.until_eos(made) for made in ids.T] == tiny.GREEDY
 
 
 @pytest.mark.parametrize("make", [faster_transformer, OwnEncoder])
@@ -176,20 +166,17 @@ def test_float16_options_round_their_own_matrices(options, halved):
         name = f"transformer.{side}.layers.0.linear1.weight"
         assert decodes(name) != name.startswith(halved)
     ids = faster_transformer(beam_size=1, **options)(paddle.to_tensor(tiny.SOURCES[:2])).numpy()
-    assert [row[0] for row in hypotheses(ids)] == tiny.CASES["greedy"]["ids"][:2]
+    assert [row[0] for row in hypotheses(ids)] == tiny.GREEDY[:2]
 
 
 def test_load_changes_neither_the_dict_nor_the_bos_row():
-    model, state = (
-        pf.FasterTransformer(**tiny.ARGUMENTS, max_out_len=24),
-        paddle.load(str(tiny.CHECKPOINT)),
-    )
+    model, state = blank(pf.FasterTransformer), paddle.load(str(tiny.CHECKPOINT))
     model.load(state_dict=state)
     assert list(state) == list(STATE) == list(model.state_dict())
     for name, value in model.state_dict().items():
         np.testing.assert_array_equal(value.numpy(), STATE[name])
     ids = pf.enable_fast_encoder(model)(paddle.to_tensor(tiny.SOURCES)).numpy()
-    assert hypotheses(ids) == tiny.CASES["beam"]["v1_beam4"]["hypotheses"]
+    assert hypotheses(ids) == tiny.HYPOTHESES
     with pytest.raises(ValueError, match="or a state_dict"):
         model.load()
 

@@ -32,9 +32,7 @@ def check_two_steps(decoder, weights, positions):
 @pytest.fixture
 def layer():
     decoder = small.make_decoder(1)
-    state = decoder.layers[0].state_dict()
-    names = [f"{part}.{kind}" for part in small.PARTS for kind in ("weight", "bias")]
-    return decoder, [state[name].numpy().astype(np.float16) for name in names]
+    return decoder, [w.numpy().astype(np.float16) for w in small.weights_of(decoder.layers[0])]
 
 
 def test_cache(layer):

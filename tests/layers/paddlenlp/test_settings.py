@@ -32,7 +32,7 @@ def test_decoding_is_the_search_after_the_encoder():
     model = faster_transformer()
     memory, lengths = encode(model)
     ids = model.decoding(enc_output=memory, memory_seq_lens=lengths).numpy()
-    assert hypotheses(ids) == BEAMS["v1_beam4"]["hypotheses"]
+    assert hypotheses(ids) == tiny.HYPOTHESES
     table = model.trg_word_embedding.word_embedding.weight
     for linear in (model.linear, model.decoding_linear):
         stacks.assert_close(linear(memory), memory @ table.T)
@@ -60,14 +60,14 @@ def test_assigned_settings_act():
     model(SOURCES)
     model.beam_size = other.beam_size = 4
     for layer in (model, other, copy.deepcopy(model)):
-        assert hypotheses(layer(SOURCES).numpy()) == BEAMS["v1_beam4"]["hypotheses"]
+        assert hypotheses(layer(SOURCES).numpy()) == tiny.HYPOTHESES
     other.beam_search_version, other.output_time_major = "v2", False
     expected = [row[0] for row in BEAMS["v2_beam4"]["hypotheses"]]
     assert best(other(SOURCES).transpose([1, 0, 2])) == expected
     model.decoding._max_out_len = 2
     assert (model.max_out_len, model(SOURCES).shape[0]) == (2, 2)
     model.decoding_strategy, model.max_out_len, model.topk, model.topp = "sampling", 24, 0, 1e-4
-    assert best(model(SOURCES).unsqueeze(2)) == tiny.CASES["greedy"]["ids"]
+    assert best(model(SOURCES).unsqueeze(2)) == tiny.GREEDY
 
 
 @pytest.mark.parametrize(
@@ -178,4 +178,4 @@ def test_summary_leaves_a_whole_model_working():
     model = faster_transformer()
     with pytest.warns(UserWarning, match="do not see them"):
         paddle.summary(model, input=SOURCES)
-    assert hypotheses(model(SOURCES).numpy()) == BEAMS["v1_beam4"]["hypotheses"]
+    assert hypotheses(model(SOURCES).numpy()) == tiny.HYPOTHESES

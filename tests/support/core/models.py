@@ -6,6 +6,7 @@ import numpy as np
 
 from benchmarks.driver import packed
 from paddle_fast.families import _transformer as t
+from tests.support.ids import trimmed
 
 IDS = {"start_id": 0, "fill_id": 1, "end_ids": 1}
 
@@ -31,10 +32,9 @@ def translator(core, state, heads, precision="float32"):
 
 
 def hypotheses(outputs):
-    """[row][hypothesis] lists of ids, and the scores."""
+    """Returns [row][hypothesis] lists of ids, and the scores, from a generation's buffers."""
     ids, lengths, scores = (buffer.read() for buffer in outputs[:3])
-    rows = zip(ids, lengths, strict=True)
-    return [[h[:n].tolist() for h, n in zip(*row, strict=True)] for row in rows], scores
+    return trimmed(ids, lengths), scores
 
 
 def search(core, model, sources, inputs=None, **fields):

@@ -1,11 +1,9 @@
 """Builds the CPU core with a sanitizer, and runs tests/core on it."""
 
-import os
-import subprocess
 import sys
 
 from custom_ops import build
-from tests.support import ROOT
+from tests.support import ROOT, processes
 
 # Each kind has its compiler flag, and a runtime that must be the first library of a process.
 KINDS = {
@@ -37,10 +35,4 @@ def run_tests(kind, *arguments):
         "OPENBLAS_NUM_THREADS": "1",  # Its threads are not instrumented.
     }
     line = [sys.executable, "-m", "pytest", "-q", "-x", "-s", f"--sanitizer={kind}", *arguments]
-    return subprocess.run(
-        line,
-        cwd=ROOT,
-        env=os.environ | settings,
-        capture_output=True,
-        text=True,
-    )
+    return processes.run(*line, cwd=ROOT, check=False, **settings)
