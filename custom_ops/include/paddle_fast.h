@@ -22,7 +22,8 @@ typedef enum {
   PF_OUT_OF_MEMORY,
   PF_NOT_FINITE,
   PF_FAILED,
-  PF_INTERRUPTED
+  PF_INTERRUPTED,
+  PF_OVER_LIMIT /* The input is valid, but beyond one of the limits in docs/limits.md. */
 } pf_status;
 
 /* Dense, row-major, and on the device of the call. */

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
 from typing import Any
 
 from ..formats._checkpoint import ALL_LACKING
@@ -31,11 +32,13 @@ def _stopping(text: str) -> bool | str:
     return choices[text.lower()]
 
 
-def _value(kind: Any, metavar: str, meaning: str, **more: Any) -> dict[str, Any]:
+def _value(
+    kind: Callable[[str], object], metavar: str, meaning: str, **more: object
+) -> dict[str, Any]:
     return {"type": kind, "metavar": metavar, "help": meaning, **more}
 
 
-def _repeated(kind: Any, metavar: str, meaning: str) -> dict[str, Any]:
+def _repeated(kind: Callable[[str], object], metavar: str, meaning: str) -> dict[str, Any]:
     return _value(kind, metavar, f"{meaning}; may be repeated", action="append")
 
 
@@ -81,7 +84,7 @@ def add_options(parser: argparse.ArgumentParser, one_call: bool = True) -> None:
     group.add_argument("--without", choices=ALL_LACKING, **_repeated(str, "SETTING", meaning))
 
 
-def options(arguments: argparse.Namespace) -> dict[str, Any]:
+def options(arguments: argparse.Namespace) -> dict[str, object]:
     """The options whose flags were given, as generate's keywords."""
     values = {name: getattr(arguments, name, None) for name in _FLAGS | _OF_ONE_CALL}
     given = {name: value for name, value in values.items() if value is not None}

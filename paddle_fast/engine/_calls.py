@@ -39,9 +39,9 @@ def _dense(tensor: Tensor) -> Tensor:
 def _run(
     op: str, inputs: Mapping[str, Any], attributes: Mapping[str, Any], outputs: Mapping[str, Any]
 ) -> list[Tensor]:
-    """`outputs` maps each name to a dtype or, if it is written in place, to its input's name.
+    """Runs an op, or adds it to the graph being built, and returns its outputs as one flat list.
 
-    Returns the outputs as one flat list.
+    `outputs` maps each name to a dtype or, for an output written in place, to its input's name.
     """
     load_ops()  # A layer that was unpickled has run no constructor in this process.
     if paddle.in_dynamic_mode():
@@ -211,7 +211,7 @@ def fusion_decoder(
     caches: Sequence[Tensor],
     attributes: Mapping[str, Any],
 ) -> list[Tensor]:
-    """One layer, one step: the input, memory and lengths, 26 weights, and three caches."""
+    """One step of one layer. `inputs` are the hidden states, the memory and its lengths."""
     cache_names = ["SelfCacheKey", "SelfCacheValue", "MemCache"]
     return _run(
         "fusion_decoder",
@@ -236,6 +236,6 @@ def fingerprint(weights: Sequence[Tensor], whole: bool) -> tuple[Tensor, np.ndar
 
 
 def fusion_link(sources: Sequence[Tensor], size: int) -> Tensor:
-    """`size` zeros whose gradient a hook must replace with the sources' own, end to end."""
+    """Returns `size` zeros, whose gradient a hook must replace with the sources' gradients."""
     (zeros,) = _run("fusion_link", {"Sources@VECTOR": list(sources)}, {"size": size}, {})
     return zeros

@@ -15,6 +15,11 @@ LIBRARY = NATIVE / "libpaddle_fast_core.so"
 # Ordinary text has about 4 characters to a token. A short text is simply tokenised and counted.
 _CHARACTERS_PER_TOKEN, _FEW_CHARACTERS = 32, 1 << 16
 
+
+class OverLimitError(ValueError):
+    """The core's error for an input that is valid, but beyond a limit that can be raised."""
+
+
 # By pf_status.
 ERRORS: dict[int, type[Exception]] = {
     1: ValueError,
@@ -22,6 +27,7 @@ ERRORS: dict[int, type[Exception]] = {
     3: FloatingPointError,
     4: RuntimeError,
     5: InterruptedError,
+    6: OverLimitError,
 }
 
 
@@ -115,11 +121,6 @@ def why_no_cuda() -> str:
 def limit(kind: str) -> int:
     """The value of PADDLE_FAST_MAX_ and the kind, or its default."""
     return int(describe()[f"PADDLE_FAST_MAX_{kind}"])
-
-
-def is_over_limit(error: Exception) -> bool:
-    """Says whether an error comes from a `limit`. The core gives those no status of their own."""
-    return "; the limit is " in str(error)
 
 
 def check_memory(what: str, size: int) -> None:

@@ -9,7 +9,7 @@ _T = TypeVar("_T")
 
 
 def _text(value: object) -> str:
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return ",".join(map(_text, value))
     return str(int(value) if isinstance(value, bool) else value)
 

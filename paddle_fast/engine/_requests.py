@@ -5,6 +5,7 @@ docs/formats.md defines the fields. This module needs no Paddle.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias, TypeVar, cast
@@ -34,10 +35,11 @@ _READS: dict[Method, tuple[str, ...]] = {
 }
 
 
-def idle_options(method: Method) -> list[str]:
+@functools.cache
+def idle_options(method: Method) -> tuple[str, ...]:
     """The options that another method reads and this method does not."""
     every = dict.fromkeys(name for names in _READS.values() for name in names)
-    return [name for name in every if name not in _READS[method]]
+    return tuple(name for name in every if name not in _READS[method])
 
 
 def _word_fields(key: str, lists: PerRow[Sequence[Sequence[int]]]) -> Fields:
@@ -86,6 +88,7 @@ class SearchOptions:
 
     def select(self, rows: Sequence[int]) -> SearchOptions:
         """The options of a batch that is made of these rows."""
+        # Every tuple among the fields is a PerRow, except end_ids.
         varying = {
             name: tuple(values[row] for row in rows)
             for name, values in vars(self).items()
@@ -141,11 +144,11 @@ class Sources(NamedTuple):
 
 
 class Seeds(NamedTuple):
-    """Sampling's seeds: one for each row, or one whose random streams the rows share out."""
+    """One seed for each row, or a single seed of which each row takes another random stream."""
 
     values: Input
     per_row: bool
-    streams: Sequence[int] | None = None  # each row's stream of the one seed; by default its number
+    streams: Sequence[int] | None = None  # each row's stream; by default, the row's number
 
 
 class TokenTable(NamedTuple):

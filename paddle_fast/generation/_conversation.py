@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Generator, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..base import _checks
 from ..engine._requests import Slice
@@ -37,7 +37,7 @@ class Conversation:
         self._turn: _Turn | None = None  # Only the latest turn may write the caches.
         self._lock = threading.Lock()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Conversation, (self._model, self.messages)
 
     def generate(self, text: str, **options: object) -> _results.Generation:

@@ -67,7 +67,7 @@ def _rows(name: str, value: object) -> list[Any]:
 
 
 def _mask_of(ids: np.ndarray, spans: Iterable[slice], profile: Profile) -> np.ndarray:
-    """1 within each row's span. PaddleNLP's models never attend to the pad id, wherever it is."""
+    """Marks each row's span. PaddleNLP's models never attend to the pad id, wherever it is."""
     keep = np.zeros(ids.shape, np.int32)
     for row, span in zip(keep, spans, strict=True):
         row[span] = 1
@@ -82,7 +82,7 @@ def pad_texts(rows: Sequence[Sequence[int]], profile: Profile, width: int) -> Pa
     return Padded(ids, _mask_of(ids, (slice(len(row)) for row in rows), profile))
 
 
-def _masked_rows(rows: list[Any], mask: object) -> Padded:
+def _masked_rows(rows: Sequence[object], mask: object) -> Padded:
     if any(isinstance(row, str) or is_chat(row) for row in rows):
         raise ValueError("attention_mask goes with ids, not with strings or messages")
     marks = _rows("attention_mask", mask)
@@ -141,8 +141,9 @@ def read_embeddings(embeds: object, mask: object, profile: Profile) -> Padded:
 
 
 def _outputs(
-    name: str, rows: Sequence[Any], batch: int, read: Callable[[int, str, Any], list[int]]
+    name: str, rows: Sequence[object], batch: int, read: Callable[[int, str, object], list[int]]
 ) -> np.ndarray:
+    """Pads prefixes or targets with -1. `read` takes a row's number, its name and its value."""
     _checks.one_for_each(name, rows, batch)
     ids = [read(i, f"{name}[{i}]", row) for i, row in enumerate(rows)]
     check_length = _core.length_check("OUTPUT")

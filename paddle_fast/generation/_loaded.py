@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from paddle import Tensor
 
-from ..base._devices import place_of
+from ..base._devices import Place, place_of
 from ..base._tensors import Portable, to_tensor
 from ..engine._facts import ModelFacts, read_facts
 from ..engine._requests import TokenTable
@@ -28,14 +27,14 @@ class Loaded:
     threads: int | None
 
     @property
-    def place(self) -> Any:
+    def place(self) -> Place:
         return place_of(self.weights[0])
 
     @property
     def facts(self) -> ModelFacts:
         return read_facts(self.description)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         if self.profile.split:
             raise TypeError("a model that is split across ranks cannot be pickled")
         weights = Portable(self.weights)

@@ -7,13 +7,12 @@ import os
 from collections.abc import Generator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from paddle import Tensor
 
 from ..base import _checks
-from ..base._devices import download, is_cpu, name_of
+from ..base._devices import Place, download, is_cpu, name_of
 from ..base._names import right_name, unknown
 from ..base._tensors import to_tensor
 from ..engine import _core, _library, _ranks
@@ -158,7 +157,7 @@ def load(
     vocab_file: str | os.PathLike[str] | None = None,
     src_vocab: str | os.PathLike[str] | None = None,
     trg_vocab: str | os.PathLike[str] | None = None,
-    **settings: Any,
+    **settings: object,
 ) -> Model:
     """Loads a Hugging Face name or folder, a PaddleNLP folder or YAML, or an exported folder.
 
@@ -208,7 +207,7 @@ def load(
     return Model(Loaded(description, tensors, profile, checkpoint.tokenizer, precision, threads))
 
 
-def _require_usable(place: Any) -> None:
+def _require_usable(place: Place) -> None:
     """Runs one small op, so that a GPU that cannot be used is known before a model is fetched."""
     if is_cpu(place):
         return
@@ -219,14 +218,14 @@ def _require_usable(place: Any) -> None:
         raise type(error)(f"device is {name_of(place)!r}, but {cause}") from None
 
 
-def _load_exported(folder: Path, precision: str, place: Any, threads: int | None) -> Loaded:
+def _load_exported(folder: Path, precision: str, place: Place, threads: int | None) -> Loaded:
     exported = Exported(folder)
     if precision not in ("auto", exported.precision):
         raise ValueError(
             f"precision is {precision!r}, but {folder} was exported as {exported.precision!r}; "
             "leave it out, or export the model again"
         )
-    _library.load_ops()  # Never the folder's own library: a model is data, and that is code.
+    _library.load_ops()  # The folder's own library is code, so loading a model never opens it.
     tensors = [to_tensor(array, place) for array in exported.weights()]
     return Loaded(
         exported.description,

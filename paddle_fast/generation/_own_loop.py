@@ -11,13 +11,13 @@ from ..base._dtypes import DTYPES
 from ..base._tensors import require_eager_mode
 from ..engine._calls import fusion_forward
 from ..engine._requests import ForwardRequest
-from . import _passes
+from . import _own_loop_inputs
 from ._caches import Caches
 from ._loaded import Loaded
 
 
 def _dtype_name(dtype: object) -> str:
-    """From a name, or a dtype of Paddle's or NumPy's."""
+    """The name of a dtype that is given by its name, or as Paddle's or NumPy's object."""
     for name, own in DTYPES.items():
         forms = (name, own, own.type, getattr(paddle, name))
         if any(type(dtype) is type(form) and dtype == form for form in forms):
@@ -52,8 +52,10 @@ class OwnLoop:
     def forward(self, tokens: object, mask: object, input_pos: object) -> Tensor:
         require_eager_mode("a model can be called", "for a graph, use export")
         if self._caches is None:
-            return self._run(_passes.without_caches(self._profile, tokens, mask, input_pos))
-        request, written = _passes.with_caches(
+            return self._run(
+                _own_loop_inputs.without_caches(self._profile, tokens, mask, input_pos)
+            )
+        request, written = _own_loop_inputs.with_caches(
             self._profile, self._written, tokens, mask, input_pos
         )
         slots = np.asarray(request.places)

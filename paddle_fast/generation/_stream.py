@@ -22,7 +22,7 @@ class Token:
     id: int
 
     text: str | None
-    """What the row's text gains: whole characters, or none yet. None without a tokenizer."""
+    """The whole characters that this token completes, if any. None without a tokenizer."""
 
     log_probability: float
 

@@ -21,6 +21,7 @@ def require_tokenizer(tokenizer: Tokenizer | None, consequence: str) -> Tokenize
 
 
 def is_literal(split_special_tokens: object, usual: bool) -> bool:
+    """Whether a special token's name is read as ordinary text. `usual` is the default."""
     if split_special_tokens is None:
         return usual
     return _checks.flag("split_special_tokens", split_special_tokens)

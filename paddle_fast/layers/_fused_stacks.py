@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from ..engine._core import is_over_limit
+from ..engine._core import OverLimitError
 from ..engine._description import Record
 from ..weights._layer_weights import LayerWeights
 from ._describe import describe_encoder_layer, describe_stack, has_active_dropout, is_from_paddlenlp
@@ -78,9 +78,9 @@ class FusedStack(FusedLayer):
             return plain()
         try:
             return fused()
+        except OverLimitError:  # So long an input would overwhelm Paddle's layers too.
+            raise
         except (TypeError, ValueError) as error:
-            if is_over_limit(error):  # So long an input would overwhelm Paddle's layers too.
-                raise
             refusal = error
         try:
             result = plain()

@@ -6,7 +6,7 @@ import pytest
 from paddle_fast.engine._facts import read_facts
 from paddle_fast.engine._records import number_inputs, record
 from paddle_fast.families._registry import read_checkpoint
-from paddle_fast.generation import _passes
+from paddle_fast.generation import _own_loop_inputs
 from tests.support.core import models
 
 pytest.importorskip("transformers")
@@ -32,9 +32,9 @@ class Loop:
     def __call__(self, tokens, mask=None, input_pos=None):
         given = tokens, mask, input_pos
         if self.caches:
-            request, self.written = _passes.with_caches(self.profile, self.written, *given)
+            request, self.written = _own_loop_inputs.with_caches(self.profile, self.written, *given)
         else:
-            request = _passes.without_caches(self.profile, *given)
+            request = _own_loop_inputs.without_caches(self.profile, *given)
         names, arrays = number_inputs(request._replace(causal=None)._asdict())
         lines = [record("forward", {**names, "causal": request.causal})] + [
             f"cache keys={n} keys.layout=bhtd values={n} values.layout=bhtd values.plane=1"

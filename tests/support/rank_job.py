@@ -60,6 +60,11 @@ def results(root, tensor=1, stages=1):
     }
     gemma, experts = models["gemma"], models["experts"]
     found["stream"] = [(t.row, t.id) for t in gemma.stream(IDS[:2], max_new_tokens=5)], 0
+    with pytest.MonkeyPatch.context() as patch:
+        if RANK == 0 and tensor * stages > 1:  # The other ranks must take the same turns.
+            patch.setenv("PADDLE_FAST_MAX_MEGABYTES", "16")
+        in_turns = models["t5"].generate(TEXTS * 4)
+    found["in turns"] = in_turns.sequences, in_turns.scores
     found["score"] = None, np.concatenate(experts.score(IDS, IDS[::-1]))
     attended = experts.generate(IDS[:2], max_new_tokens=3, output_attentions=True)
     found["attentions"] = attended.sequences, attended.cross_attentions[1][0]

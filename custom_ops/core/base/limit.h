@@ -25,7 +25,7 @@ class Limit {
   friend std::string describe_limits();
 
  private:
-  Limit(const char* variable, int fallback, pf_status status = PF_INVALID);
+  Limit(const char* variable, int fallback, pf_status status = PF_OVER_LIMIT);
 
   const char* variable_;
   int value_;

@@ -58,7 +58,7 @@ class Reader {
     set(field, key, request_.reals(key), 0.0f);
   }
 
-  // A number above 0 that changes nothing at 1.
+  // Reads a factor, which must be above 0 and is 1 by default.
   void set_factor(float SentenceOptions::* field, const char* key, bool at_most_one = false) {
     const std::vector<float> given = request_.reals(key);
     for (float value : given) {
@@ -87,7 +87,7 @@ class Reader {
     o_.rule = request_.choice<BeamRule>("rule", {"v1", "v2", "hugging_face"});
     o_.beams = request_.integer("beams", 1, kMaxSize, 1);
     Limit::beams().check(o_.beams, "there are ", o_.beams, " beams");
-    // Enough that K candidates remain when every beam's end tokens are among the best.
+    // With this many candidates, K go on even if every beam's end tokens are among the best.
     const int candidates_per_beam = o_.rule == BeamRule::kV1 ? 1 : 1 + std::max(ends, 1);
     checked_size("beams x offers", {o_.beams, o_.beams, candidates_per_beam});
     checked_size("batch x beams", {batch_, o_.beams});
@@ -127,7 +127,8 @@ class Reader {
     for (int b = 0; b < batch_; ++b) {
       int32_t& limit = r_.sentences[b].max_new_tokens;
       const int prompt = r_.sources.prompt(b).size;
-      // PaddleNLP's default sizes put any relative limit past the table, which few outputs reach.
+      // A relative limit is cut to the position table and not refused, because with PaddleNLP's
+      // default sizes it always lies past the table.
       if (relative) limit = std::min(limit + std::max(r_.sources.width, 1), table);
       require(!whole_limit || limit <= context - prompt, "prompt row ", b, " has ", prompt,
               " tokens, and max_new_tokens is ", limit, "; the model has positions for ", context);
@@ -150,7 +151,7 @@ class Reader {
     set_count(&SentenceOptions::no_repeat_ngram_size, "no_repeat_ngram_size");
   }
 
-  // One list for all sentences or, by its `.sizes`, one for each.
+  // Reads one list of words for all sentences or, if `key.sizes` cuts it up, one for each.
   void read_word_lists(Words SentenceOptions::* field, const std::string& key, int values) {
     const std::vector<int32_t> all = request_.integers(key, 0, kMaxSize);
     std::vector<int32_t> sizes = request_.integers(key + ".sizes", 0, kMaxSize);

@@ -11,7 +11,7 @@ struct GenerationRequest {
   Sources sources;
   SearchOptions options;
   std::vector<SentenceOptions> sentences;
-  std::vector<int32_t> words;  // What every Words of the options points into, and the prefixes.
+  std::vector<int32_t> words;  // Every Words in the options is a stretch of this list.
   std::vector<uint64_t> seeds;
   TokenTexts token_texts;
   int returned;         // Hypotheses per sentence in the result.

@@ -6,7 +6,7 @@
 
 namespace pf {
 
-// The state. What a slice only reads is not part of it, and is set by upload_options.
+// Places the search's state in the arena. The options are no part of it: upload_options sets them.
 Search lay_out_search(const GenerationRequest& request, Arena& arena);
 
 void upload_options(Backend& backend, const GenerationRequest& request, Search& search);
@@ -17,7 +17,7 @@ void write_limits(Backend& backend, const GenerationRequest& request);
 // A host copy of what a search carries from step to step. It moves in one transfer.
 class HostSearch {
  public:
-  // Of a search that has not begun.
+  // The copy starts as a search that has not begun.
   HostSearch(Backend& backend, const GenerationRequest& request, const Search& search);
 
   void download();
@@ -28,7 +28,7 @@ class HostSearch {
   // Makes sentence b ready for its first step.
   void start(int b);
 
-  // All outputs of pf_generate but the state: each sentence's best hypotheses so far.
+  // Writes each sentence's best hypotheses so far: all outputs of pf_generate but the state.
   void write_outputs() const;
 
  private:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import paddle
@@ -33,8 +33,8 @@ from ..paddlenlp._search import draw_seeds
 _T = TypeVar("_T")
 
 
-def _plain(name: str, value: object) -> Any:
-    """Python's numbers, from an array's or a tensor's."""
+def _plain(name: str, value: object) -> object:
+    """Converts an array or an eager tensor to Python's numbers and lists."""
     if is_tensor(value) and not isinstance(value, paddle.base.core.eager.Tensor):
         raise TypeError(
             f"{name} is a tensor of the static graph; there it must be a constant, such as a list"

@@ -25,7 +25,7 @@ def draw_seeds(sources: Sources) -> Seeds:
     return Seeds(paddle.randint(0, 2**31 - 1, rows), per_row=True)
 
 
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+_CHECKS: dict[str, Callable[[str, object], object]] = {
     "decoding_strategy": lambda name, value: _checks.choice(name, value, STRATEGIES),
     "beam_size": lambda name, value: _checks.integer(name, value, 1),
     "topk": _checks.integer,
@@ -38,8 +38,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 }
 
 
-def strategy_of(beam_search_version: str) -> str:
-    strategies: dict[str, str] = {rule: strategy for strategy, rule in BEAM_RULES.items()}
+def strategy_of(beam_search_version: object) -> str:
+    strategies: dict[object, str] = {rule: strategy for strategy, rule in BEAM_RULES.items()}
     return strategies[_checks.choice("beam_search_version", beam_search_version, strategies)]
 
 
@@ -59,7 +59,7 @@ class Search:
     topk: int = 1
     topp: float = 0.0
     output_time_major: bool = True
-    plain: bool = False  # InferTransformerModel's, whose v1 ignores rel_len
+    plain: bool = False  # True for InferTransformerModel, whose v1 ignores rel_len
     traced: bool = False  # A static graph holds the settings, so they can no longer change.
 
     def __post_init__(self) -> None:
@@ -76,8 +76,8 @@ class Search:
     def _idle(self) -> list[str]:
         return idle_settings(self._method, fused=not self.plain)
 
-    def assign(self, name: str, value: Any) -> None:
-        """The next call checks `topk` and `topp` as a pair, since both may have to change."""
+    def assign(self, name: str, value: object) -> None:
+        """Changes a setting. The next call checks `topk` against `topp`, since both may change."""
         if name == "beam_search_version":
             name, value = "decoding_strategy", strategy_of(value)
         value = _CHECKS[name](name, value)

@@ -81,7 +81,10 @@ def without_caches(
 def with_caches(
     profile: Profile, written: np.ndarray, tokens: object, mask: object, input_pos: object
 ) -> tuple[ForwardRequest, np.ndarray]:
-    """`written`, boolean [batch, capacity], marks the slots in use. Its next value is returned."""
+    """Returns the request, and what `written` will be after it.
+
+    `written` is boolean [batch, capacity], and marks the slots that are in use.
+    """
     ids = _read_tokens(tokens, profile)
     batch, capacity = written.shape
     if len(ids) != batch:
