@@ -147,7 +147,7 @@ def cases(seed, loss=0.0):
         case(
             *("generate", both, {"source": floats(BATCH, 5, WIDTH)}),
             **{**search, "rule": "v2", "beams": 2, "relative_length": True},
-            **{"first_id": 4, "last_id": 1},
+            **{"first_id": 4, "last_id": 1, "finish_reasons": True},
         ),
         case(
             *("generate", _decoder(7), {**memory, **texts, "seeds": ids(BATCH)}),
@@ -156,6 +156,11 @@ def cases(seed, loss=0.0):
             **{"stop_texts": [3, 97, 98, 97, 1, 99], "stop_texts__sizes": [4, 2, 0]},
         ),
         case("generate", _language_model(), source, **prompted, beams=2, max_positions=9),
+        case(
+            *("generate", _language_model(), {**source, "seeds": ids(1)}),
+            **{**prompted, "sample": True, "seed_streams": [7, 0, 3], "finish_reasons": True},
+            **{"max_positions": 30, "whole_limit": True},
+        ),
         case(
             *("generate", _language_model(), {"source": ids(BATCH, 5)}, [_cache("bhtd", 12)]),
             **{**prompted, "pad_id": 0, "cached": [0, 2, 4]},
