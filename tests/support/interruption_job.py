@@ -16,7 +16,7 @@ import paddle_fast as pf
 from tests.support import graphs, stacks
 
 ROOT = Path(sys.argv[1])
-T5, LLAMA = pf.load(ROOT / "t5"), pf.load(ROOT / "llama")
+T5, LLAMA = (pf.load(ROOT / name, threads=2) for name in ("t5", "llama"))
 LONG = np.arange(30000)[None] % 30 + 2
 # This search would take many minutes, so a case that waits for it runs into the time limit.
 ENDLESS = {"num_beams": 8, "max_new_tokens": 30000, "eos_token_id": []}
@@ -98,7 +98,7 @@ def exports():
 
 def handlers():
     """A handler that returns lets the call finish, even if it uses the model; any other ends it."""
-    source, found = LONG[:, :12000], []
+    source, found = LONG[:, :7000], []
     expected = T5.generate(source, max_new_tokens=3), T5.generate(ROWS, max_new_tokens=3)
     signal.signal(signal.SIGINT, lambda *_: found.append(T5.generate(ROWS, max_new_tokens=3)))
     during_an_op(ctrl_c)
