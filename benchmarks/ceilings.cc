@@ -51,8 +51,7 @@ double rate(int threads, Operation operation) {
   return double{kChains} * kRounds * threads / seconds(threads, body);
 }
 
-// Each thread reads its part in kStreams runs side by side, prefetching kAhead bytes ahead if not
-// 0.
+// Each thread reads its part in kStreams runs side by side, and prefetches kAhead bytes ahead.
 template <int kStreams, int kAhead>
 double read_seconds(int threads, int64_t bytes) {
   const int passes = std::max<int64_t>(1, (1 << 30) / bytes);

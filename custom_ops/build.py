@@ -135,7 +135,7 @@ def cuda_units(toolkit: Toolkit) -> list[Unit]:
     targets = [f"-gencode=arch=compute_{name},code=sm_{name}" for name in toolkit.architectures]
     targets.append("-gencode=arch=compute_{0},code=compute_{0}".format(toolkit.architectures[-1]))
     host = ",".join(["-fPIC", "-fvisibility=hidden", *WARNINGS])
-    # CUDA 11 has no C++20, so kernels and the headers that they include stay C++17.
+    # nvcc takes C++20 only with g++ 10 or later, so kernels and their headers stay C++17.
     device = [toolkit.nvcc, "-ccbin", toolkit.host_compiler, "-std=c++17", "-O3", f"-I{SOURCES}"]
     device += [*targets, "-Xcompiler", host, "-Xptxas", "-v", "-Wno-deprecated-gpu-targets"]
     headers = [f"-isystem{folder}" for folder in toolkit.headers]

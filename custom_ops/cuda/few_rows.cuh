@@ -19,8 +19,8 @@ template <class T>
 constexpr int kDeep = sizeof(T) == 1 ? 8 : 12;
 
 // Sums kCount values over the lanes that hold the same columns. Each exchange halves what a lane
-// keeps, so it takes about kCount shuffles instead of four times that. A lane writes each sum i
-// that it ends up with to to[i]. Where several lanes end up with the same sum, only one writes it.
+// keeps, so it takes about kCount shuffles instead of four times that. Sum i is written to
+// `to[i]` by a single lane, even where several lanes end up with that sum.
 template <int kCount, int kMask = kWarp / 2>
 PF_DEVICE void fold_lanes(const float* values, float* to) {
   if constexpr (kMask < kAcross) {

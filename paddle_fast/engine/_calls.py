@@ -102,7 +102,7 @@ class Decoded(NamedTuple):
     log_probabilities: Tensor  # float32 [B, K, T]
 
 
-# By pf_finish_reason. A hypothesis has none while its row is still running.
+# The index is a pf_finish_reason. A hypothesis has none while its row is still running.
 FINISH_REASONS = (None, "end", "stop", "length")
 
 _DECODED = {
@@ -226,13 +226,13 @@ def fusion_decoder(
 
 
 def fingerprint(weights: Sequence[Tensor], whole: bool) -> tuple[Tensor, np.ndarray]:
-    """A row for each weight, and how many things hold its memory. Eager mode only.
+    """A row for each weight, and the number of references to its memory. Eager mode only.
 
     The row differs when one of 64 evenly spaced elements does or, if `whole`, when any does.
     """
     request = {"request": record("fingerprint", {"whole": whole})}
-    rows, holders = _run("fusion_fingerprint", {"Weights@VECTOR": list(weights)}, request, {})
-    return rows, holders.numpy()
+    rows, references = _run("fusion_fingerprint", {"Weights@VECTOR": list(weights)}, request, {})
+    return rows, references.numpy()
 
 
 def fusion_link(sources: Sequence[Tensor], size: int) -> Tensor:

@@ -20,7 +20,7 @@ class OverLimitError(ValueError):
     """The core's error for an input that is valid, but beyond a limit that can be raised."""
 
 
-# By pf_status.
+# The keys are the values of pf_status in paddle_fast.h.
 ERRORS: dict[int, type[Exception]] = {
     1: ValueError,
     2: MemoryError,

@@ -23,8 +23,7 @@ class Caches:
     def __init__(self, model: Loaded, batch: int, capacity: int, dtype: str = "float32") -> None:
         self._facts, self._device = model.facts, name_of(model.place)
         self.batch, self.dtype = batch, dtype
-        self.used = 0
-        """Only the slots before this one survive growing and pickling. The owner sets it."""
+        self.used = 0  # The owner sets this: only so many slots survive growing and pickling.
         self._allocate(capacity)
         self.planes = [
             (Plane(index, "bhtd", 0), Plane(index, "bhtd", 1)) for index in range(len(self.tensors))

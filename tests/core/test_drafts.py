@@ -34,7 +34,7 @@ def without_experts(core):
     ],
     ids=str,
 )
-def test_guesses_change_nothing(cpu_core, options):
+def test_drafts_change_nothing(cpu_core, options):
     def first_row(rows):
         inputs = {"source": np.array([PROMPT] * rows)}
         inputs["seeds"] = np.full(rows, 7) if "sample" in options else None
@@ -45,7 +45,7 @@ def test_guesses_change_nothing(cpu_core, options):
 
 
 @pytest.mark.parametrize(("setting", "most"), [("", 4), ("1", 1), ("7", 7)])
-def test_right_guesses_save_steps(cpu_core, monkeypatch, setting, most):
+def test_right_drafts_save_steps(cpu_core, monkeypatch, setting, most):
     monkeypatch.setenv("PADDLE_FAST_TOKENS_PER_STEP", setting)
     model, inputs, lengths = without_experts(cpu_core), {"source": np.array([PROMPT])}, [0]
     while lengths[-1] < 40:
@@ -58,7 +58,7 @@ def test_right_guesses_save_steps(cpu_core, monkeypatch, setting, most):
 
 
 @pytest.mark.parametrize("limit", range(20, 24))
-def test_guesses_stay_inside_the_callers_cache(cpu_core, limit):
+def test_drafts_stay_inside_the_callers_cache(cpu_core, limit):
     cache, records = varied.new_caches(cpu_core, 1, len(PROMPT) + limit - 1, 1)
     fields = FIELDS | {"source": 0, "max_new_tokens": limit, **only(2)}
     request = record("generate", fields) + records

@@ -53,7 +53,7 @@ def test_temperature_acts_without_sampling(core, beams):
     assert score == pytest.approx(every[np.arange(len(made)), made].sum(), abs=1e-3)
 
 
-def test_fastertransformers_diversity_counts_in_selection_and_in_pooled_scores(core):
+def test_fastertransformers_diversity_counts_in_selection_and_in_finished_scores(core):
     model, memory = models.translator(core, STATE, 4), REFERENCE.encode(tiny.ROWS[0])
     fields = {"rule": "hugging_face", "beams": 2, "max_new_tokens": 2, "end_ids": None}
     fields |= {"diversity_rate": 4, "length_penalty": 1}

@@ -89,7 +89,7 @@ class Reader {
     Limit::beams().check(o_.beams, "there are ", o_.beams, " beams");
     // With this many candidates, K go on even if every beam's end tokens are among the best.
     const int candidates_per_beam = o_.rule == BeamRule::kV1 ? 1 : 1 + std::max(ends, 1);
-    checked_size("beams x offers", {o_.beams, o_.beams, candidates_per_beam});
+    checked_size("beams x candidates", {o_.beams, o_.beams, candidates_per_beam});
     checked_size("batch x beams", {batch_, o_.beams});
     o_.candidates = o_.beams * candidates_per_beam;
     r_.returned = request_.integer("returned", 1, o_.beams, o_.beams);
