@@ -74,22 +74,16 @@ def test_resumed_sampling_equals_an_unbroken_run(run, tmp_path):
 
 def test_edited_line_is_done_again(run, tmp_path):
     edited = run(stop_after=20)[-1] - 1
-    (tmp_path / "in").write_text(
-        "\n".join([*JOB_LINES[:edited], "w7", *JOB_LINES[edited + 1 :]]), "utf-8"
-    )
+    lines = [*JOB_LINES[:edited], "w7", *JOB_LINES[edited + 1 :]]
+    (tmp_path / "in").write_text("\n".join(lines), "utf-8")
     assert len(run()) == len(JOB_LINES) - 19
     assert output(tmp_path) == [*JOB_TRANSLATIONS[:edited], "w6", *JOB_TRANSLATIONS[edited + 1 :]]
 
 
-def test_other_options_or_weights_start_again(run, tiny_folder):
-    for flags in (["--beam-size", "2"], ["--precision", "int8"]):
-        run(stop_after=20)
-        assert len(run(*flags)) == len(JOB_LINES)
+@pytest.mark.parametrize("flags", [["--beam-size", "2"], ["--precision", "int8"]])
+def test_other_options_start_again(run, flags):
     run(stop_after=20)
-    state = paddle.load(str(tiny.CHECKPOINT), return_numpy=True)
-    state["transformer.decoder.layers.1.linear2.weight"] *= 1.01
-    paddle.save(state, str(tiny_folder / "transformer.pdparams"))
-    assert len(run()) == len(JOB_LINES)
+    assert len(run(*flags)) == len(JOB_LINES)
 
 
 @pytest.mark.parametrize(

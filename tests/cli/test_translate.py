@@ -18,18 +18,16 @@ def translate(tiny_folder, tmp_path):
 
 
 def test_standard_streams_keep_order_and_blank_lines(tiny_folder):
-    done = command(
-        "translate", tiny_folder, text="\n".join(["", *LINES[:9], "  ", *LINES[9:], "\n"])
-    )
+    lines = ["", *LINES[:9], "  ", *LINES[9:], "\n"]
+    done = command("translate", tiny_folder, text="\n".join(lines))
     assert done.stderr == ""
     assert done.stdout == "\n".join(["", *TRANSLATIONS[:9], "", *TRANSLATIONS[9:], "\n"])
 
 
 def test_t5_task_prefixes():
     text = "The house is wonderful.\n"
-    assert (
-        command("translate", "google-t5/t5-small", text=text).stdout == "Das Haus ist wunderbar.\n"
-    )
+    german = command("translate", "google-t5/t5-small", text=text)
+    assert german.stdout == "Das Haus ist wunderbar.\n"
     french = command("translate", "google-t5/t5-small", "--to", "fr", text=text)
     assert french.stdout == "La maison est merveilleuse.\n"
 
@@ -120,10 +118,8 @@ def test_lines_that_reach_the_limit_are_reported(translate, capsys):
 def test_files_as_people_save_them(translate):
     assert translate("\r\n".join(LINES).encode("utf-8-sig")) == TRANSLATIONS
     assert translate("\n".join(LINES).encode("utf-16"), "--encoding", "utf-16") == TRANSLATIONS
-    assert (
-        translate(LINES[0].replace(" ", "\u2028", 1).replace(" ", "\f").encode())
-        == TRANSLATIONS[:1]
-    )
+    odd_spaces = LINES[0].replace(" ", "\u2028", 1).replace(" ", "\f")
+    assert translate(odd_spaces) == TRANSLATIONS[:1]
     assert translate(b"") == []
 
 

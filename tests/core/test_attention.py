@@ -33,12 +33,8 @@ def test_append(core, layout, dtype):
     new = rng.normal(size=(2, 3, 24)).astype(np.float32)
     sequence, position = np.array([[2, 0, 0], [4, 0, 1]], np.int32)
     tensors, fields = cache_arguments(*old, layout)
-    tensors |= {
-        "new_keys": new[0],
-        "new_values": new[1],
-        "sequence": sequence,
-        "position": position,
-    }
+    tensors |= {"new_keys": new[0], "new_values": new[1]}
+    tensors |= {"sequence": sequence, "position": position}
     after = core.kernel("append", tensors, {"rows": 3, **fields})
 
     for row in range(3):
@@ -51,11 +47,8 @@ def attend(core, sequence, visible, heads=3, size=16, layout="bhtd", dtype="floa
     """Checks the kernel against the reference and returns its output."""
     rng = np.random.default_rng(size)
     sequence, visible = np.array(sequence, np.int32), np.array(visible, np.int32)
-    rows, sequences, capacity = (
-        len(sequence),
-        sequence.max() + 1,
-        options.get("keys", visible.max()),
-    )
+    rows, sequences = len(sequence), sequence.max() + 1
+    capacity = options.get("keys", visible.max())
     cache_heads = options.get("cache_heads", heads)
     cache = rng.normal(size=(2, sequences, cache_heads, capacity, size)).astype(DTYPES[dtype])
     cache[:, :, :, visible.max() :] = np.nan

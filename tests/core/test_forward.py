@@ -7,12 +7,14 @@ from tests.core import varied
 from tests.support.core.passes import EXACT, Decoder, in_place
 
 
-def test_encoder_pass_with_a_padding_mask(core):
-    x = np.random.default_rng(0).normal(size=(2, 7, 24)).astype(np.float32)
+@pytest.mark.parametrize("field", ["self_mask", "lengths"])
+def test_encoder_pass_hides_a_rows_padding(core, field):
+    x, lengths = np.random.default_rng(0).normal(size=(2, 7, 24)).astype(np.float32), [7, 4]
     mask = np.where(np.arange(7) < [[7], [4]], 0, -1e9).astype(np.float32).reshape(2, 1, 1, 7)
-    (y,) = core.call("pf_forward", *in_place("encoder"), "forward hidden=0 self_mask=1", [x, mask])
-    np.testing.assert_allclose(y.read()[0], EXACT.stack(x[0]), atol=2e-5)
-    np.testing.assert_allclose(y.read()[1, :4], EXACT.stack(x[1, :4]), atol=2e-5)
+    inputs = [x, mask if field == "self_mask" else np.array(lengths)]
+    (y,) = core.call("pf_forward", *in_place("encoder"), f"forward hidden=0 {field}=1", inputs)
+    for found, row, length in zip(y.read(), x, lengths, strict=True):
+        np.testing.assert_allclose(found[:length], EXACT.stack(row[:length]), atol=2e-5)
 
 
 @pytest.mark.parametrize(
@@ -83,13 +85,6 @@ def test_rows_write_places_of_their_own_and_turn_by_other_positions(core):
         np.testing.assert_allclose(found, expected[rows], atol=1e-4)
 
 
-def test_lengths_hide_a_rows_padding(core):
-    x = np.random.default_rng(0).normal(size=(2, 9, 24)).astype(np.float32)
-    inputs = [x, np.array([9, 4])]
-    (y,) = core.call("pf_forward", *in_place("encoder"), "forward hidden=0 lengths=1", inputs)
-    np.testing.assert_allclose(y.read()[1, :4], EXACT.stack(x[1, :4]), atol=2e-5)
-
-
 @pytest.mark.parametrize(
     ("tokens", "places", "message"),
     [
@@ -110,3 +105,18 @@ def test_fingerprint_takes_evenly_spaced_elements(core):
     (taken,) = core.call("pf_fingerprint", "", weights, "fingerprint", [])
     expected = [weights[0][::2].view(np.int32), weights[1].ravel().view(np.uint16)]
     np.testing.assert_array_equal(taken.read(), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_any_change_alters_the_checksums(core, dtype):
+    values = np.random.default_rng(0).normal(size=64 * 70 + 3).astype(dtype)
+    changed = np.tile(values, (144, 1))
+    for row, at in enumerate([*range(70), *range(-70, 0)]):
+        changed[row, at] = np.nextafter(values[at], dtype(np.inf))
+    changed[140, [3, 35]] *= -1
+    changed[141, [3, 4]] = values[[4, 3]]
+    weights = [*changed, values[:5], values[:0]]
+    (taken,) = core.call("pf_fingerprint", "", weights, "fingerprint whole=1", [])
+    sums = list(map(bytes, taken.read()))
+    assert sums[142] == sums[143]
+    assert len(set(sums)) == len(sums) - 1

@@ -15,11 +15,8 @@ def run_case(core, name):
     case = tiny.CASES["beam"][name]
     options = case["kwargs"]
     rule = options["beam_search_version"]
-    fields = {
-        "rule": rule,
-        "beams": options["beam_size"],
-        "length_penalty": options.get("alpha", 0.6),
-    }
+    fields = {"rule": rule, "beams": options["beam_size"]}
+    fields["length_penalty"] = options.get("alpha", 0.6)
     # PaddleNLP's v1 makes one token more than its limit.
     fields["max_new_tokens"] = options["max_out_len"] + (rule == "v1")
     fields["relative_length"] = options.get("rel_len", False)
@@ -32,13 +29,6 @@ def run_case(core, name):
 
 def names(rule):
     return [name for name in tiny.CASES["beam"] if name.startswith(rule)]
-
-
-def test_greedy_equals_paddlenlp(core):
-    model = models.translator(core, STATE, 4)
-    found, scores = models.search(core, model, tiny.SOURCES, max_new_tokens=24)
-    assert [best for (best,) in found] == tiny.GREEDY
-    np.testing.assert_allclose(scores[:, 0], tiny.CASES["greedy"]["sum_log_prob"], atol=1e-3)
 
 
 @pytest.mark.parametrize("name", names("v1"))
@@ -65,15 +55,13 @@ def test_reference_v2_is_paddlenlps_when_it_runs_as_long_as_the_batch(name):
     assert [[made for made, _ in row] for row in in_batch] == case["hypotheses"]
 
 
-@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
-def test_16_bit_scores_follow_from_the_tokens(core, precision):
+@pytest.mark.parametrize(("precision", "tolerance"), [("float16", 0.02), ("bfloat16", 0.2)])
+def test_16_bit_scores_follow_from_the_tokens(core, precision, tolerance):
     model = models.translator(core, STATE, 4, precision)
     found, scores = models.search(core, model, tiny.SOURCES[:3], beams=4, max_new_tokens=24)
     for source, row, row_scores in zip(tiny.ROWS, found, scores, strict=False):
         expected = [REFERENCE.score(REFERENCE.encode(source), made) for made in row]
-        np.testing.assert_allclose(
-            row_scores, expected, atol=0.02 if precision == "float16" else 0.2
-        )
+        np.testing.assert_allclose(row_scores, expected, atol=tolerance)
 
 
 @pytest.mark.parametrize(
@@ -144,9 +132,8 @@ def test_sampling_repeats_by_seed_and_scores_its_tokens(core):
 
     def draw(seeds, rows):
         fields = {"sample": True, "seed_per_row": len(seeds) > 1, "max_new_tokens": 6}
-        return models.search(
-            core, model, tiny.SOURCES[[2] * rows], {"seeds": np.array(seeds)}, **fields
-        )
+        inputs = {"seeds": np.array(seeds)}
+        return models.search(core, model, tiny.SOURCES[[2] * rows], inputs, **fields)
 
     found, scores = draw([5], 6)
     assert found == draw([5], 6)[0] != draw([6], 6)[0]
@@ -228,12 +215,9 @@ def test_banning_every_token_is_an_error(core, rule, beams):
 
 
 def test_empty_batch(core):
-    model = models.translator(core, STATE, 4)
-    found, scores = models.search(
-        core, model, np.zeros((0, 5), np.int64), beams=2, max_new_tokens=4
-    )
-    assert found == []
-    assert scores.shape == (0, 2)
+    model, no_rows = models.translator(core, STATE, 4), np.zeros((0, 5), np.int64)
+    found, scores = models.search(core, model, no_rows, beams=2, max_new_tokens=4)
+    assert (found, scores.shape) == ([], (0, 2))
 
 
 @pytest.mark.parametrize("name", ["encoder.layers.0.linear1.weight", "decoder.norm.bias"])

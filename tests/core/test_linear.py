@@ -131,9 +131,8 @@ def test_embed(core, dtype, packed, with_positions):
         {"rows": 5, "width": 300, "vocabulary": 137, "scale": 1.5, "zero_id": 5},
     )["y"]
     expected = 1.5 * wide.T[tokens] * (tokens != 5)[:, None]
-    np.testing.assert_allclose(
-        y[:, :300], expected + with_positions * positions[position], atol=1e-6
-    )
+    expected += with_positions * positions[position]
+    np.testing.assert_allclose(y[:, :300], expected, atol=1e-6)
     assert np.isnan(y[:, 300:]).all()
 
 

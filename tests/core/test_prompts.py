@@ -29,17 +29,14 @@ def test_beams_share_the_prompt_and_each_token_has_its_log_probability(core, rul
     for b, k in np.ndindex(3, 3):
         expected = log_probabilities(PROMPTS[b], found[b][k])
         each = outputs[5].read()[b, k]
-        np.testing.assert_allclose(
-            each, np.pad(expected, (0, len(each) - len(expected))), atol=1e-4
-        )
+        np.testing.assert_allclose(each, padded([expected], width=len(each))[0], atol=1e-4)
         assert scores[b, k] == pytest.approx(expected.sum(), abs=1e-3)
 
 
 def test_penalties_see_the_prompt(core):
     prompt = [*range(1, 20), 2, 2]
-    ((made,),), _ = models.hypotheses(
-        generate(core, [prompt], no_repeat_ngram_size=1, max_new_tokens=4)
-    )
+    outputs = generate(core, [prompt], no_repeat_ngram_size=1, max_new_tokens=4)
+    ((made,),), _ = models.hypotheses(outputs)
     assert sorted(made) == [0, 20, 21, 22]
 
 
@@ -83,9 +80,7 @@ def test_score_of_targets_longer_than_a_pass(core):
     target = np.random.default_rng(0).integers(0, 23, (3, 1, 750))
     inputs = {"source": padded(PROMPTS), "target": target}
     found, _ = core.score(varied.model(core), inputs, {"pad_id": 0})
-    expected = [
-        log_probabilities(prompt, made) for prompt, (made,) in zip(PROMPTS, target, strict=True)
-    ]
+    expected = list(map(log_probabilities, PROMPTS, target[:, 0]))
     np.testing.assert_allclose(found[:, 0], expected, atol=1e-3)
 
 

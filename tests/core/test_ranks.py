@@ -54,12 +54,10 @@ def test_every_kind_of_sublayer(one_core, tensor, stages):
         np.testing.assert_allclose(found, np.concatenate(alone), atol=5e-5)
     assert made == [[greedy(prompt, 5)] for prompt in PROMPTS]
     for b, prompt in enumerate(PROMPTS):
-        np.testing.assert_allclose(
-            scores[b], [log_probabilities(prompt, h).sum() for h in beams[b]], atol=1e-4
-        )
-        np.testing.assert_allclose(
-            scored[b, 0], log_probabilities(prompt, TOKENS[b].tolist()), atol=1e-4
-        )
+        sums = [log_probabilities(prompt, ids).sum() for ids in beams[b]]
+        np.testing.assert_allclose(scores[b], sums, atol=1e-4)
+        expected = log_probabilities(prompt, TOKENS[b].tolist())
+        np.testing.assert_allclose(scored[b, 0], expected, atol=1e-4)
     # The first stage sent each row on before it began the next.
     assert [size for name, size in log if name == "send"] == [9 * varied.WIDTH] * 3 * (stages - 1)
 

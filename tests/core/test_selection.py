@@ -14,9 +14,8 @@ def top_k(core, logits, count, **more):
         "values": np.full((rows, count), np.nan, np.float32),
         "log_sum_exp": np.zeros(rows, np.float32),
     }
-    return core.kernel(
-        "top_k", tensors | more, {"rows": rows, "vocabulary": vocabulary, "count": count}
-    )
+    fields = {"rows": rows, "vocabulary": vocabulary, "count": count}
+    return core.kernel("top_k", tensors | more, fields)
 
 
 @pytest.mark.parametrize("count", [1, 8, 65])

@@ -24,14 +24,10 @@ def test_device_agrees_with_the_cpu(emulator):
 
 
 def test_kernel_that_confuses_the_beams_is_caught(emulator, tmp_path, monkeypatch):
-    right, text = (
-        "a.visible.ancestor(sequence, position)",
-        (build.SOURCES / "cuda/attend_row.cu").read_text(),
-    )
+    right, wrong = "a.visible.ancestor(sequence, position)", tmp_path / "attend_row.cu"
+    text = (build.SOURCES / "cuda/attend_row.cu").read_text()
     assert text.count(right) == 1
-    (wrong := tmp_path / "attend_row.cu").write_text(
-        text.replace(right, "a.visible.ancestor(sequence, 0)")
-    )
+    wrong.write_text(text.replace(right, "a.visible.ancestor(sequence, 0)"))
     with_fault = partial(libraries.emulated_library, replacement=wrong)
     monkeypatch.setattr(libraries, "emulated_library", with_fault)
     monkeypatch.setattr(plugin, "LIBRARY", tmp_path / "plugin" / build.LIBRARY)

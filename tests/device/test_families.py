@@ -27,11 +27,7 @@ def saved(family, folder):
         return decoders.save(family, folder)
     if family in BART_CLASSES:
         return save_bart(folder, family)
-    settings = {
-        "t5": {},
-        "mt5": {"own_head": True, "family": "MT5"},
-        "switch": EXPERTS | SWITCH,
-    }
+    settings = {"t5": {}, "mt5": {"own_head": True, "family": "MT5"}, "switch": EXPERTS | SWITCH}
     return save_t5(folder, **settings[family])
 
 

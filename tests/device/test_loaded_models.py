@@ -16,6 +16,8 @@ from tests.support.devices import device_of, on
 from tests.support.graphs import run_without_the_package
 from tests.support.processes import python
 
+TEXT = "\n".join(map(tiny.text, ROWS))
+
 
 def test_the_default_is_16_bits_on_paddles_device(tiny_folder):
     model = pf.load(tiny_folder)
@@ -50,18 +52,14 @@ def test_chat_keeps_its_cache_from_turn_to_turn(tmp_path, capsys):
 
 
 def test_the_command(tiny_folder, second):
-    done = command(
-        "translate", tiny_folder, "--device", second, text="\n".join(map(tiny.text, ROWS))
-    )
+    done = command("translate", tiny_folder, "--device", second, text=TEXT)
     assert done.stdout.splitlines() == list(map(tiny.text, BEAM)), done.stderr
 
 
 def test_a_waiting_line_takes_the_place_of_one_that_has_ended(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", 2)
-    text = "\n".join(map(tiny.text, ROWS))
-    assert translated(tiny_folder, text, tmp_path, "--beam-size", "1") == list(
-        map(tiny.text, GREEDY)
-    )
+    found = translated(tiny_folder, TEXT, tmp_path, "--beam-size", "1")
+    assert found == list(map(tiny.text, GREEDY))
 
 
 @pytest.mark.parametrize("exporter", ["cpu", None])

@@ -113,9 +113,8 @@ def test_a_cut_link_ends_both_hosts_and_one_resumes_alone(disks, capsys):
     assert [*map(results, disks)] == [["out.progress0"], ["out.progress1"]]
 
     translate_alone(disks[1])
-    assert (
-        f"{len(take_made(disks[1]))} of the {len(JOB_LINES)} lines were" in capsys.readouterr().err
-    )
+    kept = len(take_made(disks[1]))
+    assert f"{kept} of the {len(JOB_LINES)} lines were" in capsys.readouterr().err
     assert (disks[1] / "results/out").read_text("utf-8").splitlines() == JOB_TRANSLATIONS
     assert results(disks[1]) == ["out"]
 
@@ -167,9 +166,7 @@ def test_a_killed_host_ends_the_job_and_both_resume_it(disks, victim):
         assert_fails(hosts[1 - victim], f"rank {1 - victim} cannot reach the others")
     assert [*map(results, disks)] == [["out.progress0"], ["out.progress1"]]
     made = [*map(take_made, disks)]
-    assert 0 < len(made[1 - victim]) < len(JOB_LINES) // 2, (
-        "the survivor must stop within its share"
-    )
+    assert 0 < len(made[1 - victim]) < len(JOB_LINES) // 2  # The survivor stops within its share.
 
     kept = made[0] | made[1]
     first, _ = assert_finishes(disks, kept)

@@ -14,11 +14,8 @@ from tests.support.encoder_decoders import save_t5
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("interruption")
     save_t5(root / "t5")
-    t.save_model(root / "llama", "llama")
+    t.save_chat_model(root / "llama")
     decoders.edit_config(root / "llama", max_position_embeddings=32768)
-    t.llama_pieces(root / "llama")
-    settings = {"tokenizer_class": "LlamaTokenizer", "chat_template": t.CHAT}
-    t.write(root / "llama", tokenizer_config=settings)
     return root
 
 

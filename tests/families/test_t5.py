@@ -15,13 +15,6 @@ from tests.support.encoder_decoders import T5_SOURCES, save_t5
 from tests.support.hugging_face import assert_same_generation, target_scores
 
 
-@pytest.fixture(scope="module")
-def pair(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("t5")
-    theirs = save_t5(folder, own_head=True, tie_word_embeddings=False, vocab_size=31)
-    return pf.load(folder), theirs
-
-
 @pytest.mark.parametrize(
     "settings",
     [
@@ -53,26 +46,6 @@ def test_model_switches_past_the_last_bucket(tmp_path, settings):
     assert np.median(errors) < 3e-5  # This tells the exact GELU from its tanh form.
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"min_new_tokens": 6, "repetition_penalty": 1.5},
-        {"no_repeat_ngram_size": 2, "bad_words_ids": [[4], [7, 8], [1]]},
-        *({"num_beams": 4, "length_penalty": p} for p in (-1.0, 0.0, 0.6, 2.0)),
-        *({"num_beams": 3, "early_stopping": e, "eos_token_id": [1, 8, 12]} for e in (True, False)),
-        {"num_beams": 3, "early_stopping": "never", "eos_token_id": [1, 8, 12]},
-        {"num_beams": 5, "min_new_tokens": 4, "repetition_penalty": 1.4, "no_repeat_ngram_size": 3},
-    ],
-    ids=str,
-)
-def test_options(pair, options):
-    returned = options.get("num_beams", 1)
-    assert_same_generation(
-        *pair, T5_SOURCES, max_new_tokens=25, num_return_sequences=returned, **options
-    )
-
-
 def test_defaults_come_from_generation_config(tmp_path):
     theirs = save_t5(tmp_path)
     assert len(pf.load(tmp_path).generate([[5]], min_new_tokens=256).sequences[0][0]) == 256
@@ -101,9 +74,8 @@ def test_trained_model(name):
     result = ours.generate(texts)
     assert result == ours.generate(sources)
     best = [row[0] for row in result.sequences]
-    assert [row[0] for row in result.texts] == tokenizer.batch_decode(
-        best, skip_special_tokens=True
-    )
+    expected = tokenizer.batch_decode(best, skip_special_tokens=True)
+    assert [row[0] for row in result.texts] == expected
     # The activations overflow float16, but only the weights are stored in it.
     assert pf.load(name, "float16").generate(texts[0]).texts == result.texts[:1]
 
@@ -134,11 +106,7 @@ def test_bad_checkpoints(tmp_path):
     save()
     for file, change, message in [
         ("generation_config.json", {"forced_eos_token_id": 37}, "forced_eos_token_id in .* is 37"),
-        (
-            "config.json",
-            {"feed_forward_proj": "gated-tanh"},
-            "feed_forward_proj in .* 'gated-tanh'",
-        ),
+        ("config.json", {"feed_forward_proj": "gated-tanh"}, "feed_forward_proj .* 'gated-tanh'"),
         ("config.json", {"model_type": "bert"}, "model_type in .* is 'bert'"),
     ]:
         edit_config(tmp_path, file=file, **change)

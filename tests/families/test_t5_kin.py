@@ -45,9 +45,8 @@ def switch(tmp_path_factory):
     """Two layers of experts in each stack, which fill up only after many tokens."""
     folder = tmp_path_factory.mktemp("switch")
     sparse = {"num_sparse_encoder_layers": 2, "num_sparse_decoder_layers": 2}
-    return folder, save_t5(
-        folder, **{**SWITCH, "expert_capacity": 20}, num_decoder_layers=2, **sparse
-    )
+    settings = SWITCH | sparse | {"expert_capacity": 20, "num_decoder_layers": 2}
+    return folder, save_t5(folder, **settings)
 
 
 def test_switch_fills_its_experts_anew_for_each_source_and_target(switch):

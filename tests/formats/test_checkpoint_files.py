@@ -1,6 +1,7 @@
 """Each stored weight and setting acts as in transformers, or is refused by name."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -19,14 +20,9 @@ SOURCE, TARGET = [5, 9, 17, 3], [7, 4, 11]
 
 
 def assert_same_scores(folder, theirs=None):
-    if theirs is None:
-        two = json.loads((folder / "config.json").read_text()).get("is_encoder_decoder")
-        theirs = (
-            transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
-            if two
-            else decoders.read(folder)
-        )
-    expected = target_scores(theirs, SOURCE, TARGET)
+    has_encoder = json.loads((folder / "config.json").read_text()).get("is_encoder_decoder")
+    read = transformers.AutoModelForSeq2SeqLM.from_pretrained if has_encoder else decoders.read
+    expected = target_scores(theirs or read(folder), SOURCE, TARGET)
     np.testing.assert_allclose(pf.load(folder).score(SOURCE, TARGET), [expected], atol=1e-4)
 
 
@@ -182,9 +178,8 @@ def test_default_that_we_lack_names_its_file_and_the_cure(tmp_path, settings, cu
     theirs = t.save_model(tmp_path, "llama")
     t.write(tmp_path, generation_config={**settings, "min_p": 0 if "top_h" in cure else 0.1})
     ours, ((name, value),) = pf.load(tmp_path), cure.items()
-    with pytest.raises(
-        ValueError, match=rf"generation_config\.json .* {name}={value!r}".replace("[", r"\[")
-    ):
+    advice = re.escape(f"{name}={value!r}")
+    with pytest.raises(ValueError, match=rf"generation_config\.json .* {advice}"):
         ours.generate(SOURCE)
     beams = settings.get("num_beams", 1)
     expected, _ = expected_outputs(theirs, SOURCE, max_new_tokens=3, num_beams=beams)

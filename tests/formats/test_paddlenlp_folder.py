@@ -1,10 +1,7 @@
 """pf.load and generate on a PaddleNLP folder."""
 
-import os
 import pickle
 import shutil
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import paddle
@@ -35,9 +32,8 @@ def test_yaml_of_the_fused_samples_names_the_strategy(tiny_folder):
         return pf.load(tiny.write_folder(tiny_folder, **settings)).generate(tiny.ROWS)
 
     expected = np.array(tiny.CASES["beam"]["v2_beam4"]["scores"])[:, :1]
-    np.testing.assert_allclose(
-        generate(decoding_strategy="beam_search_v2").scores, expected, atol=1e-3
-    )
+    found = generate(decoding_strategy="beam_search_v2").scores
+    np.testing.assert_allclose(found, expected, atol=1e-3)
     assert generate(decoding_strategy="topp_sampling", topk=0, topp=1e-4).sequences == GREEDY
     assert generate(decoding_strategy="topk_sampling", topk=30).sequences != GREEDY
     with pytest.raises(ValueError, match="exactly one must be 0"):
@@ -98,18 +94,16 @@ def test_forced_prefix(model):
     assert result.sequences == case["hypotheses"]
 
 
-@pytest.mark.parametrize("cuts", [(1.5, 0, 1.0), (2.0, 5, 1.0), (2.0, 0, 0.9)])
+@pytest.mark.parametrize(
+    "cuts", [(1.5, 0, 1.0), (2.0, 5, 1.0), *((2.0, 0, p) for p in (0.01, 0.9, 0.999, 1.0))], ids=str
+)
 def test_sampled_frequencies(model, cuts):
     options = dict(zip(["temperature", "top_k", "top_p"], cuts, strict=True))
-    result = model.generate(
-        tiny.ROWS[3], do_sample=True, seed=0, num_return_sequences=4000, max_new_tokens=1, **options
-    )
-    counts = np.bincount([ids[0] for ids in result.sequences[0]], minlength=60)
+    options |= {"do_sample": True, "seed": 0, "num_return_sequences": 20_000, "max_new_tokens": 1}
+    counts = np.bincount(np.ravel(model.generate(tiny.ROWS[3], **options).sequences), minlength=60)
     logits = tiny.CASES["first_step_logits"]["values"][3]
     assert reference.chi_square_is_plausible(counts, reference.kept_distribution(logits, *cuts))
-    assert not reference.chi_square_is_plausible(
-        counts, reference.kept_distribution(logits, 1, 0, 1)
-    )
+    assert not reference.chi_square_is_plausible(counts, np.exp(reference.log_softmax(logits)))
 
 
 def test_sampling_without_a_seed_follows_paddle(model):
@@ -120,27 +114,6 @@ def test_sampling_without_a_seed_follows_paddle(model):
     first, second = draw(), draw()
     paddle.seed(3)
     assert draw() == first != second
-
-
-def test_threads_share_a_model(model):
-    start = threading.Barrier(8)
-
-    def work(_):
-        start.wait()
-        return [model.generate(tiny.ROWS) for _ in range(3)]
-
-    with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(work, range(8))) == [[model.generate(tiny.ROWS)] * 3] * 8
-
-
-def test_forked_child_decodes(model):
-    expected = model.generate(tiny.ROWS)
-    if (child := os.fork()) == 0:
-        try:
-            os._exit(int(model.generate(tiny.ROWS) != expected))
-        finally:
-            os._exit(2)
-    assert os.waitpid(child, 0)[1] == 0
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import paddle_fast as pf
-from tests.support import reference, tiny
 from tests.support.encoder_decoders import save_bart, save_t5
 from tests.support.hugging_face import assert_same_generation
 
@@ -17,11 +16,6 @@ def t5(tmp_path_factory):
     folder = tmp_path_factory.mktemp("t5")
     theirs = save_t5(folder, own_head=True, tie_word_embeddings=False)
     return pf.load(folder), theirs
-
-
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    return pf.load(tiny.write_folder(tmp_path_factory.mktemp("tiny")))
 
 
 def rows_of(result):
@@ -118,14 +112,3 @@ def test_64_identical_rows_differ_and_a_seed_repeats(t5, tmp_path, exported):
 
     assert draw(seed=7) == draw(seed=7)
     assert len({*draw(seed=7), *draw(seed=8), *draw(), *draw()}) == 4 * 64
-
-
-@pytest.mark.parametrize("top_p", [0.01, 0.9, 0.999, 1.0])
-def test_20_000_draws(trained, top_p):
-    cuts = {"temperature": 2.0, "top_k": 0, "top_p": top_p}
-    result = trained.generate(
-        tiny.ROWS[1], do_sample=True, seed=0, num_return_sequences=20_000, max_new_tokens=1, **cuts
-    )
-    counts = np.bincount([ids[0] for ids in result.sequences[0]], minlength=60)
-    expected = reference.kept_distribution(tiny.CASES["first_step_logits"]["values"][1], **cuts)
-    assert reference.chi_square_is_plausible(counts, expected)

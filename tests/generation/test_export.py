@@ -95,9 +95,8 @@ def test_library_in_the_folder_is_never_run(tiny_folder, tmp_path, monkeypatch, 
     (out / _library.STAMP).write_text("\n".join([*stamp[:2], *digests][: len(stamp)]))
     monkeypatch.setenv("CXX", "no-such-g++")  # The cache is filled, so none is needed.
     code = "import sys, paddle, paddle_fast as pf; from paddle_fast.cli._main import main\n"
-    assert (
-        python(f"{code}folder = sys.argv[1]\n{opening}", out, text="w7", cwd="/").stdout == "w6\n"
-    )
+    done = python(f"{code}folder = sys.argv[1]\n{opening}", out, text="w7", cwd="/")
+    assert done.stdout == "w6\n"
     assert not marker.exists()
 
 

@@ -30,9 +30,8 @@ def test_each_reason_also_at_the_limit(folder):
     twice = model.generate(["a"] * 5, do_sample=True, num_return_sequences=2, **options)
     assert twice.finish_reasons == [[r, r] for r in expected]
     tokens = list(model.stream(["a"] * 5, **options))
-    assert {token.row: token.finish_reason for token in tokens if token.last} == dict(
-        enumerate(expected)
-    )
+    last = {token.row: token.finish_reason for token in tokens if token.last}
+    assert last == dict(enumerate(expected))
     assert {token.finish_reason for token in tokens if not token.last} == {None}
 
 

@@ -33,13 +33,8 @@ CASES = {
 def model(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     if request.param == "prompts":
-        text_folders.save_model(folder, "llama")
-        text_folders.llama_pieces(folder)
-        text_folders.write(
-            folder,
-            tokenizer_config={"tokenizer_class": "LlamaTokenizer"},
-            generation_config={"max_length": 16, "eos_token_id": 2},
-        )
+        text_folders.save_chat_model(folder)
+        text_folders.write(folder, generation_config={"max_length": 16, "eos_token_id": 2})
     else:
         tiny.write_folder(folder, decoding_strategy="beam_search", use_rel_len=True, max_out_len=2)
     return pf.load(folder, device="cpu")
@@ -79,10 +74,8 @@ def test_rows_keep_their_limits_seeds_and_options(model, take_turns, case, token
 
 
 def test_embeddings_and_attentions(tiny_folder, take_turns):
-    model, embeds = (
-        pf.load(tiny_folder, device="cpu"),
-        np.random.default_rng(0).normal(size=(9, 5, 64)),
-    )
+    model = pf.load(tiny_folder, device="cpu")
+    embeds = np.random.default_rng(0).normal(size=(9, 5, 64))
     mask = np.arange(5) <= np.arange(9)[:, None] % 5
     options = {"inputs_embeds": embeds, "output_attentions": True, "num_return_sequences": 2}
     expected = model.generate(None, mask, **options)

@@ -140,10 +140,8 @@ def test_long_default_length_under_a_small_limit(chat_folder, monkeypatch, capfd
     monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "20")
     assert model.generate(["a"] * 40, prefix_ids=[3 + ord("x"), 2]).texts == [["x"]] * 40
     (chat_folder / "in").write_text("a\n" * 40)
-    prefix = f"{3 + ord('x')},2"
-    main(
-        ["translate", str(chat_folder), "--input", str(chat_folder / "in"), "--prefix-ids", prefix]
-    )
+    flags = ["--input", str(chat_folder / "in"), "--prefix-ids", f"{3 + ord('x')},2"]
+    main(["translate", str(chat_folder), *flags])
     assert capfd.readouterr().out == "x\n" * 40
 
 

@@ -65,14 +65,11 @@ def check(theirs, made, score, mode, o):
         if mode == "sample":
             assert reference.kept_distribution(scores, 1, o.get("top_k"), o.get("top_p", 1))[token]
         words = [*([end] for end in o["eos_token_id"]), *o.get("stop_words_ids", [])]
-        ended = step + 1 == o["max_new_tokens"] or any(
-            ends_with(made[: step + 1], w) for w in words
-        )
-        assert ended == (step + 1 == len(made))
+        stopped = any(ends_with(made[: step + 1], word) for word in words)
+        assert (stopped or step + 1 == o["max_new_tokens"]) == (step + 1 == len(made))
     if mode == "beam":
-        total = total / len(made) ** o.get("length_penalty", 1) + o.get("diversity_rate", 0) * (
-            rank % 3
-        )
+        total /= len(made) ** o.get("length_penalty", 1)
+        total += o.get("diversity_rate", 0) * (rank % 3)
     assert score == pytest.approx(total, abs=1e-3)
 
 

@@ -11,7 +11,7 @@ import transformers
 
 import paddle_fast as pf
 from tests.support import SENTENCES, decoders, reference
-from tests.support.encoder_decoders import save_t5
+from tests.support.encoder_decoders import T5_SOURCES, save_t5
 from tests.support.hugging_face import (
     assert_same_generation,
     filtered_distribution,
@@ -80,6 +80,24 @@ def assert_same_distribution(ours, theirs, source, draws, **options):
     assert np.ptp(np.ravel(result.log_probabilities[0]) - np.log(expected[drawn])) < 1e-3
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"min_new_tokens": 6, "repetition_penalty": 1.5},
+        {"no_repeat_ngram_size": 2, "bad_words_ids": [[4], [7, 8], [1]]},
+        *({"num_beams": 4, "length_penalty": p} for p in (-1.0, 0.0, 0.6, 2.0)),
+        *({"num_beams": 3, "early_stopping": e, "eos_token_id": [1, 8, 12]} for e in (True, False)),
+        {"num_beams": 3, "early_stopping": "never", "eos_token_id": [1, 8, 12]},
+        {"num_beams": 5, "min_new_tokens": 4, "repetition_penalty": 1.4, "no_repeat_ngram_size": 3},
+    ],
+    ids=str,
+)
+def test_endings_and_length_penalties(t5, options):
+    shared = {"max_new_tokens": 25, "num_return_sequences": options.get("num_beams", 1)}
+    assert_same_generation(*t5, T5_SOURCES, **shared, **options)
+
+
 def test_options_and_pairs_of_them(pair):
     assert_same_under_options(*pair, SOURCES[::2], pairs=12)
 
@@ -89,13 +107,9 @@ def test_options_and_pairs_of_them(pair):
     [
         ("google-t5/t5-small", 1, 3, 200),
         *(
-            pytest.param(name, 2, 12, 1000, marks=pytest.mark.stress)
-            for name in (
-                "google-t5/t5-small",
-                "google-t5/t5-base",
-                "google/flan-t5-small",
-                "google/flan-t5-base",
-            )
+            pytest.param(f"{family}-{size}", 2, 12, 1000, marks=pytest.mark.stress)
+            for family in ("google-t5/t5", "google/flan-t5")
+            for size in ("small", "base")
         ),
     ],
 )
@@ -243,9 +257,8 @@ def test_cross_attentions_belong_to_the_returned_hypothesis(t5, mode):
     for row, source in enumerate([[5, 9, 3], ids[1].tolist()]):
         for made, found in zip(result.sequences[row], result.cross_attentions[row], strict=True):
             with torch.no_grad():
-                out = theirs(
-                    torch.tensor([source]), labels=torch.tensor([made]), output_attentions=True
-                )
+                given, labels = torch.tensor([source]), torch.tensor([made])
+                out = theirs(given, labels=labels, output_attentions=True)
             np.testing.assert_allclose(found, torch.cat(out.cross_attentions), atol=1e-4)
     assert ours.generate(ids, max_new_tokens=2).cross_attentions is None
 
@@ -270,9 +283,8 @@ def test_score_of_text():
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     sources = ["translate English to German: Thank you.", "translate English to French: Hello"]
     targets = ["Vielen Dank für alles.", ""]
-    for source, target, found in zip(
-        sources, targets, pf.load(name).score(sources, targets), strict=True
-    ):
+    scored = pf.load(name).score(sources, targets)
+    for source, target, found in zip(sources, targets, scored, strict=True):
         ids = tokenizer(target).input_ids
         expected = target_scores(theirs, tokenizer(source).input_ids, ids)
         np.testing.assert_allclose(found, expected, atol=2e-4)

@@ -42,9 +42,8 @@ def test_only_the_padded_end_is_padding(tmp_path, pad):
     assert_as_alone(ours, theirs, ROWS, [[*ROWS[0], pad], *ROWS[1:]])
     for container in CONTAINERS:
         for left in (False, True):
-            assert_as_alone(
-                ours, theirs, ROWS, container(padded(ROWS, pad, left, width=7).tolist())
-            )
+            inputs = container(padded(ROWS, pad, left, width=7).tolist())
+            assert_as_alone(ours, theirs, ROWS, inputs)
         with pytest.raises(ValueError, match=r"inputs\[1\] starts .*\[0\] ends .* attention_mask"):
             ours.generate(container([[5, 1, pad], [pad, 7, 1]]))
 

@@ -88,9 +88,8 @@ def test_smollm2_equals_transformers(smol, count, tokens):
     result = assert_same_generation(smol, theirs, prompts, max_new_tokens=tokens)
     assert smol.generate(chats + OPENINGS[:count], max_new_tokens=tokens) == result
     made = [row[0] for row in result.sequences]
-    assert [row[0] for row in result.texts] == tokenizer.batch_decode(
-        made, skip_special_tokens=True
-    )
+    expected = tokenizer.batch_decode(made, skip_special_tokens=True)
+    assert [row[0] for row in result.texts] == expected
     options = {"stop_strings": "ance i", "max_new_tokens": tokens}
     stopped = assert_same_generation(smol, theirs, prompts[:1], tokenizer, **options)
     assert stopped.texts == [["The capital of France is"]]
@@ -278,14 +277,11 @@ def test_a_conversation_equals_generate_whatever_befalls_it(model, requests):
     left = chat.stream("Four", max_new_tokens=30, min_new_tokens=30)
     shown = "".join(next(left).text for _ in range(5))
     assert chat.messages[-2:] == [user("Four"), {"role": "assistant", "content": shown}]
-    before = list(chat.messages)
+    before, every_token = list(chat.messages), [[t] for t in range(260)]
     for options, message in [
         ({"max_new_tokens": 399}, "positions for 400"),
         ({"num_beams": 2}, "a conversation follows one"),
-        (
-            {"max_new_tokens": 5, "bad_words_ids": [[t] for t in range(260)], "min_new_tokens": 1},
-            "ban",
-        ),
+        ({"max_new_tokens": 5, "bad_words_ids": every_token, "min_new_tokens": 1}, "ban"),
     ]:
         with pytest.raises((ValueError, FloatingPointError), match=message):
             chat.generate("Five", **options)

@@ -1,5 +1,6 @@
 """What holds for any model, shape and options, on examples that are drawn alike in every run."""
 
+import functools
 import tempfile
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import paddle_fast as pf
 from tests.support import decoders
 from tests.support.ft_reference import T5
 from tests.support.graphs import predictor_of
+from tests.support.hugging_face import teacher_forced
 from tests.support.ids import padded, trimmed
 from tests.support.reference import log_softmax
 
@@ -95,9 +97,7 @@ def build(folder, drawn):
         t5.write_folder(folder, deepspeed=bool(t5.experts))
         return pf.load(folder), lambda source, made: t5.decode(t5.encode(source), made)[0]
     theirs = decoders.save(folder=folder, vocab_size=VOCABULARY, **chosen)
-    return pf.load(folder), lambda source, made: decoders.logits(theirs, [source + made[:-1]])[
-        0, -len(made) :
-    ]
+    return pf.load(folder), functools.partial(teacher_forced, theirs, normalised=False)
 
 
 MODELS = t5_models() | language_models()

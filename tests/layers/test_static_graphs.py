@@ -65,10 +65,8 @@ def test_forced_prefix_and_input_names(tmp_path):
     specs = [IDS, ([None, None], "int32")]
     assert_every_form_equals(faster_transformer(), specs, inputs, tmp_path)
     names = [spec.name for spec in paddle.jit.load(str(tmp_path / "model"))._input_spec()]
-    assert [name.removeprefix("_jst.0.").partition(".")[0] for name in names] == [
-        "src_word",
-        "trg_word",
-    ]
+    plain = [name.removeprefix("_jst.0.").partition(".")[0] for name in names]
+    assert plain == ["src_word", "trg_word"]
 
 
 def test_forced_prefix_in_the_plain_layout(tmp_path):

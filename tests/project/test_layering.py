@@ -1,4 +1,4 @@
-"""A folder may use only itself and the folders that come before it."""
+"""A folder uses only itself and those before it, and nothing imports from a test."""
 
 import ast
 import re
@@ -49,3 +49,19 @@ def test_dependencies_point_one_way(root, order, pattern, uses):
         if folder not in order[: order.index(path.parts[0]) + 1]
     ]
     assert wrong == []
+
+
+# The patterns search the text, so they also find imports in scripts that tests keep in strings.
+@pytest.mark.parametrize(
+    ("folder", "forbidden"),
+    [
+        ("tests", r"\b(?:from|import) (?:tests|\.)[\w.]*?(?: import (?:\([^)]*?|.*?))?\btest_\w+"),
+        ("benchmarks", r"\b(?:from|import) tests\b.*"),
+    ],
+    ids=["a test is imported", "a benchmark imports from tests"],
+)
+def test_no_forbidden_import(folder, forbidden):
+    sources = {path: path.read_text("utf-8") for path in (ROOT / folder).rglob("*.py")}
+    found = [(path, line) for path, text in sources.items() for line in re.findall(forbidden, text)]
+    assert sources
+    assert found == []

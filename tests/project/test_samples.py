@@ -41,9 +41,8 @@ def test_translate_file_takes_a_post_norm_run_and_a_data_folder(tmp_path):
     paddle.seed(0)
     model = pf.InferTransformerModel(**tiny.ARGUMENTS, **settings)
     stacks.randomise(model.transformer, 0)
-    paddle.save(
-        model.state_dict(), str(tmp_path / "trained_models/step_final/transformer.pdparams")
-    )
+    final = tmp_path / "trained_models/step_final"
+    paddle.save(model.state_dict(), str(final / "transformer.pdparams"))
     rows = tiny.ROWS[:3]
     (tmp_path / "test.zh-en.zh").write_text("\n".join(map(tiny.text, rows)), "utf-8")
     flags = "--data_dir", tmp_path, "-s", "zh", "-t", "en", "--without_ft", "--benchmark"
@@ -69,6 +68,5 @@ def test_export_and_predict(tiny_folder, tmp_path):
     run("export_and_predict.py", "export", tiny_folder, tmp_path / "out")
     rows = [" ".join(map(str, row)) for row in tiny.ROWS]
     printed = run("export_and_predict.py", "predict", tmp_path / "out", *rows)
-    assert printed.splitlines()[-len(rows) :] == [
-        " ".join(map(str, row[0])) for row in tiny.HYPOTHESES
-    ]
+    expected = [" ".join(map(str, row[0])) for row in tiny.HYPOTHESES]
+    assert printed.splitlines()[-len(rows) :] == expected

@@ -54,9 +54,8 @@ def zeros(shape, dtype):
 
 def make_caches(lead, batch_major, dtype, time=0):
     x = pf.get_op_cache_config(True, SIZE, dtype == "float16")[1]
-    shapes = (
-        [(B, H, SIZE // x, STEPS, x), (B, H, STEPS, SIZE)] if batch_major else [(time, B, D)] * 2
-    )
+    by_head = [(B, H, SIZE // x, STEPS, x), (B, H, STEPS, SIZE)]
+    shapes = by_head if batch_major else [(time, B, D)] * 2
     return [zeros([*lead, *shape], dtype) for shape in [*shapes, (2, B, S, D)]]
 
 

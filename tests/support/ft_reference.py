@@ -75,13 +75,9 @@ class T5:
             encoder["words"] = decoder["words"]
             if self.absolute:
                 encoder["table"] = decoder["table"]
+        sizes, distances = (self.buckets, self.max_distance), range(-300, 301)
         self._buckets = {
-            side: np.array(
-                [
-                    bucket(r, self.buckets, self.max_distance, side == "encoder")
-                    for r in range(-300, 301)
-                ]
-            )
+            side: np.array([bucket(r, *sizes, side == "encoder") for r in distances])
             for side in ([] if self.absolute else self.widths)
         }
 
@@ -113,10 +109,8 @@ class T5:
             for at in ["attention_adapter", "ffn_adapter"] if self.adapter else []:
                 layer[f"{at}_wi"] = self._normal(width, self.adapter)
                 layer[f"{at}_wo"] = self._normal(self.adapter, width)
-                layer[f"{at}_g"], layer[f"{at}_b"] = (
-                    self._normal(width, centre=1),
-                    self._normal(width),
-                )
+                layer[f"{at}_g"] = self._normal(width, centre=1)
+                layer[f"{at}_b"] = self._normal(width)
             for key, value in layer.items():
                 w.setdefault(key, []).append(value)
         w["final"], w["words"] = self._normal(width, centre=1), self._normal(self.vocabulary, width)
@@ -136,17 +130,14 @@ class T5:
         return norm(x, "layer" if self.with_bias else "rms", 1e-6, w[key], w.get(f"{key}_b", 0))
 
     def _attend(self, x, source, w, prefix, bias):
-        q, k, v = (
-            (rows @ w[prefix + key] + w.get(f"{prefix}{key}_b", 0)).reshape(
-                len(rows), self.heads, -1
-            )
-            for rows, key in [(x, "q"), (source, "k"), (source, "v")]
-        )
-        scores = (
-            q.swapaxes(0, 1) @ k.transpose(1, 2, 0) / math.sqrt(self.head_size) / self.q_scaling
-        )
+        def heads(rows, key):
+            projected = rows @ w[prefix + key] + w.get(f"{prefix}{key}_b", 0)
+            return projected.reshape(len(rows), self.heads, -1).swapaxes(0, 1)
+
+        q, k, v = heads(x, "q"), heads(source, "k"), heads(source, "v")
+        scores = q @ k.swapaxes(1, 2) / math.sqrt(self.head_size) / self.q_scaling
         p = np.exp(log_softmax(scores + bias))
-        mixed = (p @ v.swapaxes(0, 1)).swapaxes(0, 1).reshape(len(x), -1)
+        mixed = (p @ v).swapaxes(0, 1).reshape(len(x), -1)
         return mixed @ w[f"{prefix}o"] + w.get(f"{prefix}o_b", 0), p
 
     def _adapt(self, y, w, at):
@@ -279,9 +270,8 @@ class T5:
                     name, axis = self._file(side, key, i, deepspeed)
                     if axis is None:
                         array.tofile(folder / f"{name}.bin")
-                    for rank, part in enumerate(
-                        [] if axis is None else np.split(array, ranks, axis)
-                    ):
+                        continue
+                    for rank, part in enumerate(np.split(array, ranks, axis)):
                         part.tofile(folder / f"{name}.{rank}.bin")
             ini[side] = {
                 **vars(self.config(side)),
@@ -334,15 +324,8 @@ class T5:
             self.weight_list("encoder") if weights is None else weights,
             *(None, self.heads, self.head_size, self.inner, self.widths["encoder"]),
             *(remove_padding, self.encoder_layers, self.buckets, self.experts, self.moe_layers),
-            *(
-                self.max_distance,
-                False,
-                self.q_scaling,
-                *self.ranks,
-                self.with_bias,
-                int(self.absolute),
-            ),
-            *(self.moe_k, self.activation, self.adapter, self.adapter_position),
+            *(self.max_distance, False, self.q_scaling, *self.ranks, self.with_bias),
+            *(int(self.absolute), self.moe_k, self.activation, self.adapter, self.adapter_position),
         )
 
     def decoding(self, weights=None):

@@ -6,19 +6,17 @@ import torch
 torch.set_num_threads(1)  # On busy cores, its spinning threads make small models crawl.
 
 
+def _generate(model, source, **options):
+    ids = torch.tensor([source])
+    outputs = {"return_dict_in_generate": True, "output_scores": True}
+    return model.generate(ids, attention_mask=torch.ones_like(ids), **outputs, **options)
+
+
 def expected_outputs(model, source, **options):
     """Each hypothesis's new ids and, for beam search, its score."""
-    ids = torch.tensor([source])
-    result = model.generate(
-        ids,
-        attention_mask=torch.ones_like(ids),
-        return_dict_in_generate=True,
-        output_scores=True,
-        **options,
-    )
-    sequences = result.sequences[
-        :, 1 if model.config.is_encoder_decoder else len(source) :
-    ].tolist()
+    result = _generate(model, source, **options)
+    first = 1 if model.config.is_encoder_decoder else len(source)
+    sequences = result.sequences[:, first:].tolist()
     if "sequences_scores" in result:
         lengths = (result.beam_indices >= 0).sum(1)
         sequences = [made[:length] for made, length in zip(sequences, lengths, strict=True)]
@@ -47,16 +45,7 @@ def target_scores(model, source, target):
 
 def filtered_distribution(model, source, **options):
     """Returns the distribution from which transformers samples the first token."""
-    ids = torch.tensor([source])
-    result = model.generate(
-        ids,
-        attention_mask=torch.ones_like(ids),
-        do_sample=True,
-        max_new_tokens=1,
-        return_dict_in_generate=True,
-        output_scores=True,
-        **options,
-    )
+    result = _generate(model, source, do_sample=True, max_new_tokens=1, **options)
     return result.scores[0][0].double().softmax(-1).numpy()
 
 

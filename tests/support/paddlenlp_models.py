@@ -26,12 +26,7 @@ def trained(kind, **options):
 
 faster_decoder = functools.partial(trained, pf.FasterDecoder)
 faster_transformer = functools.partial(trained, pf.FasterTransformer)
-
-
-def generator(**options):
-    model = blank(pf.TransformerGenerator, **options)
-    model.load(state_dict=STATE)
-    return model
+generator = functools.partial(trained, pf.TransformerGenerator)
 
 
 class OwnEncoder(nn.Layer):

@@ -20,11 +20,8 @@ LLAMA = {"tokenizer_class": "LlamaTokenizer", "chat_template": CHAT}
 _SIZES = {
     "t5": {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2},
     "bart": {"d_model": 8, "encoder_layers": 1, "decoder_layers": 1}
-    | {
-        f"{side}_{key}": 2
-        for side in ("encoder", "decoder")
-        for key in ("ffn_dim", "attention_heads")
-    },
+    | {"encoder_ffn_dim": 2, "encoder_attention_heads": 2}
+    | {"decoder_ffn_dim": 2, "decoder_attention_heads": 2},
     "llama": {**decoders.SIZES, "num_hidden_layers": 1},
 }
 _SIZES |= {"gemma": _SIZES["llama"], "marian": _SIZES["bart"] | {"pad_token_id": 2}}

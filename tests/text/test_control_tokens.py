@@ -44,9 +44,8 @@ def chat(tmp_path_factory):
 def test_text_in_a_message_stays_text(chat, message, text):
     ours, tokenizer = chat
     controls = tokenizer.convert_tokens_to_ids([f"<|{message['role']}|>", "<turn>", "</s>"])
-    as_text = [
-        token.id for token in tokenizer.backend_tokenizer.model.tokenize(text.replace(" ", "▁"))
-    ]
+    pieces = tokenizer.backend_tokenizer.model.tokenize(text.replace(" ", "▁"))
+    as_text = [piece.id for piece in pieces]
     last = tokenizer.convert_tokens_to_ids("<|assistant|>")
     assert ours.encode([message]) == [controls[0], *as_text, *controls[1:], last]
     theirs = tokenizer.apply_chat_template([message]).input_ids
@@ -117,9 +116,8 @@ def test_translate_keeps_every_sentence_and_reports_losses(tmp_path, capsys):
     assert "Haus" in found[0] and "Hund" in found[0]
     assert found[1] == "\ufffdsterreich ist ein kleines Land."
     report = capsys.readouterr().err
-    assert (
-        "cannot read some characters of line(s) 1, 3, 4, 5, 6, 7, 8, 9, 10, 11 and 3 more" in report
-    )
+    named = "line(s) 1, 3, 4, 5, 6, 7, 8, 9, 10, 11 and 3 more"
+    assert f"cannot read some characters of {named}" in report
     assert "wrote an unknown token in line(s) 1, 2" in report
     assert report.count("paddle-fast:") <= 4
 

@@ -172,18 +172,13 @@ def test_bad_byte_spoils_only_itself(tmp_path):
 @pytest.mark.parametrize("name", ["Llama 2", "special_tokens_map.json", "Gemma", "GPT-2's class"])
 def test_continuation_is_read_and_written_in_context(tmp_path, name):
     ours, theirs, tokenizer = build(tmp_path, name)
-    for prompt, rest in [
-        ("the house", " is"),
-        ("the house:", "is"),
-        ("缓", "存 the"),
-        ("a\n", "the"),
-    ]:
+    cases = [("the house", " is"), ("the house:", "is"), ("缓", "存 the"), ("a\n", "the")]
+    for prompt, rest in cases:
         first, both = tokenizer(prompt).input_ids, tokenizer(prompt + rest).input_ids
         target = both[len(first) :]
         expected = target_scores(theirs, first, target)
-        np.testing.assert_allclose(
-            ours.score([prompt, first], [rest] * 2), [expected] * 2, atol=1e-4
-        )
+        scored = ours.score([prompt, first], [rest] * 2)
+        np.testing.assert_allclose(scored, [expected] * 2, atol=1e-4)
         options = {"prefix_ids": target, "max_new_tokens": len(target)}
         assert ours.generate(prompt, **options).texts == [[rest]]
         assert "".join(token.text for token in ours.stream(prompt, **options)) == rest

@@ -34,11 +34,11 @@ def edited(weight):
     return values
 
 
-def optimiser_step(make, grouped=False):
+def optimiser_step(kind, grouped=False, **settings):
     def step(model, weight):
         gradient = paddle.to_tensor(np.sign(weight.numpy() - edited(weight)))
         (weight * gradient).sum().backward()
-        make(parameters=[{"params": [weight]}] if grouped else [weight]).step()
+        kind(50.0, parameters=[{"params": [weight]}] if grouped else [weight], **settings).step()
 
     return step
 
@@ -56,11 +56,9 @@ WRITES = {
     "storage": lambda model, w: w.get_tensor().set(edited(w), place_of(w)),
     "an element": paddle.no_grad()(lambda model, w: w.__setitem__((0, 1), 50.0)),
     "through detach": lambda model, w: w.detach().add_(paddle.to_tensor(edited(w)) - w.detach()),
-    "SGD": optimiser_step(lambda **given: paddle.optimizer.SGD(50.0, **given)),
-    "Adam in groups": optimiser_step(lambda **given: paddle.optimizer.Adam(50.0, **given), True),
-    "AdamW": optimiser_step(
-        lambda **given: paddle.optimizer.AdamW(50.0, weight_decay=0.0, **given)
-    ),
+    "SGD": optimiser_step(paddle.optimizer.SGD),
+    "Adam in groups": optimiser_step(paddle.optimizer.Adam, grouped=True),
+    "AdamW": optimiser_step(paddle.optimizer.AdamW, weight_decay=0.0),
 }
 if paddle.__version__ >= "3":
     WRITES["out="] = paddle.no_grad()(

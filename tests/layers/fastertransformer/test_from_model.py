@@ -12,16 +12,12 @@ from tests.support.hugging_face import expected_outputs
 
 
 def weights_of(model, **options):
-    options.setdefault("use_gated_activation", model.config.is_gated_act)
-    encoder = pf.FTT5EncoderWeight(
-        model.encoder.config, 1, 1, weight_data_type=np.float32, **options
-    )
-    decoder = pf.FTT5DecodingWeight(
-        model.decoder.config, 1, 1, weight_data_type=np.float32, **options
-    )
-    encoder.load_from_model(model)
-    decoder.load_from_model(model)
-    return encoder, decoder
+    options = {"use_gated_activation": model.config.is_gated_act, **options}
+    sides = [(pf.FTT5EncoderWeight, model.encoder), (pf.FTT5DecodingWeight, model.decoder)]
+    lists = [kind(s.config, 1, 1, weight_data_type=np.float32, **options) for kind, s in sides]
+    for weights in lists:
+        weights.load_from_model(model)
+    return lists
 
 
 def layers_of(config, encoder, decoder):
@@ -45,9 +41,8 @@ def assert_same_search(ours, theirs, given, beams, limit, **options):
     if beams > 1:
         search |= {"early_stopping": True, "length_penalty": options.get("len_penalty", 0.0)}
     search |= {name: options[name] for name in {"repetition_penalty"} & set(options)}
-    for row, (source, mask) in enumerate(
-        zip(given["input_ids"], given["attention_mask"], strict=True)
-    ):
+    for row, mask in enumerate(given["attention_mask"]):
+        source = given["input_ids"][row]
         expected, _ = expected_outputs(theirs, source[mask == 1].tolist(), **search)
         assert [ids[row, k, : lengths[row, k]].tolist() for k in range(beams)] == expected
 
@@ -65,10 +60,8 @@ def test_load_from_model(tmp_path, settings):
     encoder, decoder = weights_of(theirs)
     assert decoder.w[1].shape == [theirs.config.num_decoder_layers, 50, 3, 18]
     assert (encoder.w[10].shape, encoder.w[30].shape) == ([3, 32], [1, 1])
-    ours, ids = (
-        layers_of(theirs.config, encoder, decoder),
-        torch.tensor([[5, 9, 3, 1], [4, 1, 0, 0]]),
-    )
+    ours = layers_of(theirs.config, encoder, decoder)
+    ids = torch.tensor([[5, 9, 3, 1], [4, 1, 0, 0]])
     given = {"input_ids": ids, "attention_mask": (ids != 0).long()}
     assert_same_search(ours, theirs, given, 1, 20, repetition_penalty=1.5)
     assert_same_search(ours, theirs, given, 4, 20, len_penalty=0.6, repetition_penalty=1.5)
@@ -86,9 +79,8 @@ def test_trained_model_in_float16():
     name = "google/flan-t5-small"
     theirs = transformers.T5ForConditionalGeneration.from_pretrained(name)
     texts = [f"translate English to German: {sentence}" for sentence in SENTENCES[:2]]
-    given = transformers.AutoTokenizer.from_pretrained(name)(
-        texts, padding=True, return_tensors="pt"
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    given = tokenizer(texts, padding=True, return_tensors="pt")
     weights = weights_of(theirs)
     for one in weights:
         one.to_half()

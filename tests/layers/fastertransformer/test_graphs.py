@@ -82,11 +82,9 @@ def test_graph_follows_weights_loaded_after_tracing(tmp_path):
     model.set_state_dict(other.state_dict())
     assert_close(model(given, None, 2, 9, 0, 0), expected, 0)
 
-    saved = saved_forms(
-        Search(T5().whole(), 1, 9, 0, 1.0, random_seed=None), [IDS, LENGTHS], tmp_path
-    )
+    sampling = Search(T5().whole(), 1, 9, 0, 1.0, random_seed=None)
     inputs = ids_and_lengths(np.random.default_rng(0), 8, 3)
-    for form in saved:
+    for form in saved_forms(sampling, [IDS, LENGTHS], tmp_path):
         assert not np.array_equal(form(*inputs)[0], form(*inputs)[0])
 
 

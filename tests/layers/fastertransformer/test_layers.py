@@ -79,9 +79,8 @@ def test_every_switch_at_each_of_200_steps(settings, on_cuda):
     for row, source in enumerate(sources):
         memory, (made,) = reference.encode(source), result.made[row]
         rounding = 1e-5 if reference.dtype == np.float32 else 2**-7
-        np.testing.assert_allclose(
-            encoded[row, : len(source)].astype(float), memory, rounding, 5e-5 + slack
-        )
+        real = encoded[row, : len(source)].astype(float)
+        np.testing.assert_allclose(real, memory, rounding, 5e-5 + slack)
         assert not encoded[row, len(source) :].any()
         logits, attentions = reference.decode(memory, made)
         logits[:, END] = -np.inf
@@ -132,14 +131,11 @@ def test_outputs_belong_to_the_returned_hypotheses(pair, beams):
         if beams == 1:  # Beam search does not normalise again after a ban.
             logits[: [0, 4, 9][row], END] = -np.inf
         expected = log_softmax(logits)[range(length), made]
-        np.testing.assert_allclose(
-            result.steps[row, k], np.pad(expected, (0, 30 - length)), atol=1e-4
-        )
+        steps = np.pad(expected, (0, 30 - length))
+        np.testing.assert_allclose(result.steps[row, k], steps, atol=1e-4)
         assert result.sums[row, k] == pytest.approx(expected.sum(), abs=1e-3)
-        padding = [(0, 0), (0, 0), (0, 30 - length), (0, 31 - len(source))]
-        np.testing.assert_allclose(
-            result.attentions[:, row, k], np.pad(attentions, padding), atol=5e-5
-        )
+        attentions = np.pad(attentions, [(0, 0), (0, 0), (0, 30 - length), (0, 31 - len(source))])
+        np.testing.assert_allclose(result.attentions[:, row, k], attentions, atol=5e-5)
         assert (result.ids[row, k, length:] == END).all()
     assert (np.diff(result.sums / result.lengths) <= 1e-6).all()
 
@@ -164,9 +160,8 @@ def test_wide_beam_is_exhaustive(penalty, temperature):
             if END not in made[:-1] and (made[-1] == END or length == 4):
                 steps = log_softmax(reference.decode(memory, made)[0] / temperature)
                 ranked.append((steps[range(length), made].sum() / length**penalty, list(made)))
-    result = run(
-        reference.whole(), [[2, 3, 4]], 400, 4, len_penalty=penalty, temperature=temperature
-    )
+    options = {"len_penalty": penalty, "temperature": temperature}
+    result = run(reference.whole(), [[2, 3, 4]], 400, 4, **options)
     assert result.made[0][:30] == [made for _, made in sorted(ranked, reverse=True)[:30]]
     assert sorted(result.made[0][:341]) == sorted(made for _, made in ranked)
     assert not result.lengths[0, 341:].any()

@@ -6,21 +6,8 @@ import pytest
 from paddle import nn
 
 import paddle_fast as pf
-from tests.support.decoder_steps import (
-    SIZE,
-    STEPS,
-    B,
-    D,
-    H,
-    S,
-    make_caches,
-    make_decoder,
-    make_inputs,
-    plain_outputs,
-    run_steps,
-    weights_of,
-    zeros,
-)
+from tests.support import decoder_steps as steps
+from tests.support.decoder_steps import SIZE, STEPS, B, D, H, S, make_decoder, make_inputs
 from tests.support.stacks import randomise
 
 
@@ -32,21 +19,18 @@ def test_infer_transformer_decoder_layer(batch_major, half_weights, dtype):
     decoder, (x, memory, lengths) = make_decoder(), make_inputs()
     before = {name: value.numpy() for name, value in decoder.state_dict().items()}
     fast = pf.InferTransformerDecoder(decoder, H, SIZE, None, half_weights, batch_major)
-    found, (keys, values, memory_cache) = run_steps(fast, x, memory, lengths, batch_major, dtype)
+    found, (keys, values, seen) = steps.run_steps(fast, x, memory, lengths, batch_major, dtype)
 
     tolerance = 2e-2 if half_weights else 2e-5
-    np.testing.assert_allclose(found, plain_outputs(decoder, x, memory), atol=tolerance)
+    np.testing.assert_allclose(found, steps.plain_outputs(decoder, x, memory), atol=tolerance)
     first = decoder.layers[0]
-    expected_keys = first.self_attn.k_proj(first.norm1(x)).numpy()
-    expected_values = first.self_attn.v_proj(first.norm1(x)).numpy()
+    projections = first.self_attn.k_proj, first.self_attn.v_proj
     axes = [(0, 3, 1, 2, 4), (0, 2, 1, 3)] if batch_major else [(1, 0, 2)] * 2
-    for cache, order, expected in zip(
-        [keys, values], axes, [expected_keys, expected_values], strict=True
-    ):
+    for cache, order, project in zip([keys, values], axes, projections, strict=True):
         stored = cache.numpy()[0].transpose(order).reshape(B, STEPS, D)
-        np.testing.assert_allclose(stored, expected, atol=tolerance)
+        np.testing.assert_allclose(stored, project(first.norm1(x)).numpy(), atol=tolerance)
     expected = decoder.layers[1].cross_attn.v_proj(memory).numpy()
-    np.testing.assert_allclose(memory_cache.numpy()[1, 1], expected, atol=tolerance)
+    np.testing.assert_allclose(seen.numpy()[1, 1], expected, atol=tolerance)
     assert not fast.state_dict()
     for name, value in decoder.state_dict().items():
         assert value.numpy().tobytes() == before[name].tobytes()
@@ -56,11 +40,11 @@ def test_infer_transformer_decoder_layer(batch_major, half_weights, dtype):
 def test_weights_are_never_stale(half_weights):
     decoder, (x, memory, lengths) = make_decoder(), make_inputs()
     fast = pf.InferTransformerDecoder(decoder, H, SIZE, use_fp16_decoder=half_weights)
-    run_steps(fast, x, memory, lengths)
+    steps.run_steps(fast, x, memory, lengths)
     randomise(decoder, 9)
     decoder.layers[1].linear1 = nn.Linear(D, 70)
-    found, _ = run_steps(fast, x, memory, lengths)
-    np.testing.assert_allclose(found, plain_outputs(decoder, x, memory), atol=2e-2)
+    found, _ = steps.run_steps(fast, x, memory, lengths)
+    np.testing.assert_allclose(found, steps.plain_outputs(decoder, x, memory), atol=2e-2)
 
 
 @pytest.mark.parametrize("batch_major", [False, True])
@@ -68,11 +52,11 @@ def test_weights_are_never_stale(half_weights):
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_infer_transformer_decoder_function(batch_major, joined, dtype):
     decoder, (x, memory, lengths) = make_decoder(1, memory_width=20), make_inputs(20)
-    weights = weights_of(decoder.layers[0])
+    weights = steps.weights_of(decoder.layers[0])
     if joined:
         weights[2:4] = paddle.concat(weights[2:8:2], 1), paddle.concat(weights[3:8:2])
     weights = [pf.transfer_param(weight, dtype=dtype) for weight in weights]
-    caches, outputs = make_caches([], batch_major, dtype, STEPS), []
+    caches, outputs = steps.make_caches([], batch_major, dtype, STEPS), []
     for step in range(STEPS):
         inputs = x[:, step : step + 1].astype(dtype), memory.astype(dtype), lengths.reshape([B, 1])
         output, *new = pf.infer_transformer_decoder(
@@ -80,22 +64,22 @@ def test_infer_transformer_decoder_function(batch_major, joined, dtype):
         )
         assert [cache.data_ptr() for cache in new] == [cache.data_ptr() for cache in caches]
         outputs.append(output.numpy())
-    expected, tolerance = plain_outputs(decoder, x, memory), 2e-2 if dtype == "float16" else 2e-5
+    expected = steps.plain_outputs(decoder, x, memory)
+    tolerance = 2e-2 if dtype == "float16" else 2e-5
     np.testing.assert_allclose(np.concatenate(outputs, 1), expected, atol=tolerance)
 
 
 def test_slices_of_stacked_caches_are_written_and_strided_ones_refused():
     decoder, (x, memory, lengths) = make_decoder(1), make_inputs()
-    weights = weights_of(decoder.layers[0])
-    stacked, outputs = make_caches([3], True, "float32"), []
+    weights = steps.weights_of(decoder.layers[0])
+    stacked, outputs = steps.make_caches([3], True, "float32"), []
     for step in range(STEPS):
         inputs, caches = (x[:, step : step + 1], memory, lengths), [c[1] for c in stacked]
-        outputs.append(
-            pf.infer_transformer_decoder(*inputs, *weights, *caches, step, H, SIZE, D)[0]
-        )
-    expected = plain_outputs(decoder, x, memory)
+        output, *_ = pf.infer_transformer_decoder(*inputs, *weights, *caches, step, H, SIZE, D)
+        outputs.append(output)
+    expected = steps.plain_outputs(decoder, x, memory)
     np.testing.assert_allclose(paddle.concat(outputs, 1).numpy(), expected, atol=2e-5)
-    caches[2] = zeros([2, 3, B, S, D], "float32")[:, 1]
+    caches[2] = steps.zeros([2, 3, B, S, D], "float32")[:, 1]
     with pytest.raises(ValueError, match="old_mem_cache is a strided view"):
         pf.infer_transformer_decoder(*inputs, *weights, *caches, 0, H, SIZE, D)
 
@@ -139,13 +123,13 @@ def test_bad_step_is_named_and_the_next_call_works(change, error, message):
     decoder, (x, memory, lengths) = make_decoder(), make_inputs()
     fast = pf.InferTransformerDecoder(decoder, H, SIZE)
     names = ["self_cache_key", "self_cache_value", "mem_cache"]
-    good = dict(zip(names, make_caches([2], True, "float32"), strict=True))
+    good = dict(zip(names, steps.make_caches([2], True, "float32"), strict=True))
     good |= {"from_tensor": x[:, :1], "memory_tensor": memory, "mem_seq_len": lengths}
     good |= {"step": 0, "memory_hidden_dim": D, "is_fuse_qkv": False}
     bad = {k: paddle.to_tensor(v) if np.ndim(v) else v for k, v in change.items()}
     with pytest.raises(error, match=message):
         fast(**{**good, **bad})
-    expected = plain_outputs(decoder, x, memory)[:, :1]
+    expected = steps.plain_outputs(decoder, x, memory)[:, :1]
     np.testing.assert_allclose(fast(**good)[0].numpy(), expected, atol=2e-5)
 
 

@@ -25,9 +25,8 @@ def test_beam_search_equals_paddlenlp(name):
     compared = slice(None if v1 else 1)
     found, scores = decode(faster_decoder(**options))
     assert [row[compared] for row in found] == [row[compared] for row in case["hypotheses"]]
-    np.testing.assert_allclose(
-        scores[:, compared], np.array(case["scores"])[:, compared], atol=1e-3
-    )
+    expected = np.array(case["scores"])[:, compared]
+    np.testing.assert_allclose(scores[:, compared], expected, atol=1e-3)
 
 
 def test_float16_weights_leave_the_parameters_alone():
@@ -64,16 +63,10 @@ def test_weights_from_a_parents_set_state_dict_and_from_an_optimiser():
     assert_equals_plain_paddle(model)
 
 
-def test_other_max_length_keeps_its_own_position_table():
-    assert [made for (made,) in decode(faster_decoder(max_length=30))[0]] == tiny.CASES["greedy"][
-        "ids"
-    ]
-
-
-def test_relative_limit_stops_at_the_position_table():
-    assert [
-        made for (made,) in decode(faster_decoder(max_out_len=64, rel_len=True))[0]
-    ] == tiny.GREEDY
+@pytest.mark.parametrize("options", [{"max_length": 30}, {"max_out_len": 64, "rel_len": True}])
+def test_shorter_position_table_and_relative_limit_past_the_table(options):
+    found, _ = decode(faster_decoder(**options))
+    assert [made for (made,) in found] == tiny.GREEDY
 
 
 def test_sliced_and_transposed_input():

@@ -42,11 +42,7 @@ def test_decoder_is_one_step_of_the_stack_that_the_model_has_now():
     model, rng = faster_decoder(), np.random.default_rng(0)
     plain = model.transformer.decoder = stacks.decoder(64, 4, norm=False, normalize_before=True)
     x, memory = stacks.normal(rng, 2, 1, 64), stacks.normal(rng, 2, 5, 64)
-    caches = (
-        paddle.zeros([2, 0, 2, 64]),
-        paddle.zeros([2, 0, 2, 64]),
-        paddle.zeros([2, 2, 2, 5, 64]),
-    )
+    caches = map(paddle.zeros, [[2, 0, 2, 64], [2, 0, 2, 64], [2, 2, 2, 5, 64]])
     output, *_ = model.decoder(x, memory, paddle.to_tensor([5, 5]), *caches, 0, 64, False)
     stacks.assert_close(output, plain(x, memory))
     assert (model.emb_dim, model.size_per_head, model.x, model.dropout) == (64, 16, 1, 0.1)

@@ -47,13 +47,8 @@ def norm_arguments(rng, kind, width):
 
 def check_linear(core, shape, dtype, packed, x_scale=1.0, margin=3, **options):
     rows, inputs, outputs = shape
-    o = {
-        "norm": None,
-        "bias": False,
-        "activation": "none",
-        "combine": "store",
-        "scale": 1,
-    } | options
+    o = {"norm": None, "bias": False, "activation": "none", "combine": "store", "scale": 1}
+    o |= options
     rng = np.random.default_rng(shape)
     x = (rng.normal(0.3, 1, (rows, inputs)) * x_scale).astype(np.float32)
     weight, wide = stored(rng.normal(size=(inputs, outputs)) / np.sqrt(inputs), dtype, packed)
