@@ -52,7 +52,15 @@ def timed(work: Callable[..., object], *arguments: object, **keywords: object) -
 
 
 def median_seconds(work: Callable[[], object], turns: int, warm_up: int = 1) -> float:
-    return statistics.median([timed(work) for _ in range(warm_up + turns)][warm_up:])
+    return medians_in_turn([work], turns, warm_up)[0]
+
+
+def medians_in_turn(
+    jobs: Sequence[Callable[[], object]], turns: int, warm_up: int = 0
+) -> list[float]:
+    """Returns each job's median seconds. The jobs take turns, so that noise slows all alike."""
+    seconds = [[timed(job) for job in jobs] for _ in range(warm_up + turns)][warm_up:]
+    return [statistics.median(column) for column in zip(*seconds, strict=True)]
 
 
 def parser_with_threads(description: str | None) -> argparse.ArgumentParser:

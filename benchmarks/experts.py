@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import statistics
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import paddle
 
 import paddle_fast as pf
 
-from .common import parser_with_threads, print_table, processor, timed, use_drafts
+from .common import medians_in_turn, parser_with_threads, print_table, processor, use_drafts
 
 # These are the sizes of t5-small's decoder.
 WIDTH, INNER, HEADS, LAYERS, VOCABULARY = 512, 2048, 8, 6, 32128
@@ -50,13 +50,11 @@ def main() -> None:
     paddle.set_device("cpu")
     memory = paddle.to_tensor(np.random.default_rng(1).standard_normal((1, 24, WIDTH), np.float32))
     models = {"dense": decoder(0), **{f"{EXPERTS} experts, moe_k={k}": decoder(k) for k in (1, 2)}}
-    seconds: dict[str, list[float]] = {name: [] for name in models}
-    for _ in range(1 + TURNS):  # The first turn packs the weights.
-        for name, model in models.items():
-            # The penalty keeps the tokens, and with them the experts, changing.
-            search = 1, STEPS, 0, 0, 0, 1, 0, None, 100.0, STEPS, 0, memory, [24], False, False
-            seconds[name].append(timed(model, *search) / STEPS)
-    steps = {name: statistics.median(turns[1:]) for name, turns in seconds.items()}
+    # The penalty keeps the tokens, and with them the experts, changing.
+    search = 1, STEPS, 0, 0, 0, 1, 0, None, 100.0, STEPS, 0, memory, [24], False, False
+    jobs = [partial(model, *search) for model in models.values()]
+    seconds = medians_in_turn(jobs, TURNS, warm_up=1)  # The first turn packs the weights.
+    steps = {name: whole / STEPS for name, whole in zip(models, seconds, strict=True)}
     print(f"t5-small's decoder, random float32 weights; {processor()}, {arguments.threads} threads")
     rows = [[name, f"{1e3 * s:.2f} ms", f"{s / steps['dense']:.2f}x"] for name, s in steps.items()]
     caption = f"Lower is faster. The target for moe_k=1 is at most {TARGET}x."

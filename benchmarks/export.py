@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-import statistics
 import tempfile
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from paddle import inference
 
 import paddle_fast as pf
 
-from .common import TRANSLATOR, parser_with_threads, print_table, processor
+from .common import TRANSLATOR, medians_in_turn, parser_with_threads, print_table, processor
 
 OPTIONS: dict[str, Any] = {"num_beams": 4, "min_new_tokens": 24, "max_new_tokens": 24}
 SHAPES, TURNS = [(1, 3), (7, 19), (2, 1)], 21
@@ -59,15 +58,10 @@ def main() -> None:
     machine = f"{processor()}, {arguments.threads} threads"
     rng, rows = np.random.default_rng(0), []
     for shape in SHAPES:
-        ids, outputs = rng.integers(3, 50, shape), {}
-        seconds: dict[str, list[float]] = {name: [] for name in engines}
-        for _ in range(TURNS):
-            for name, engine in engines.items():
-                started = time.perf_counter()
-                outputs[name] = engine(ids)
-                seconds[name].append(time.perf_counter() - started)
-        eager, *others = map(statistics.median, seconds.values())
-        same = all(output == outputs["eager"] for output in outputs.values())
+        ids = rng.integers(3, 50, shape)
+        jobs = [partial(engine, ids) for engine in engines.values()]
+        eager, *others = medians_in_turn(jobs, TURNS)
+        same = all(job() == jobs[0]() for job in jobs[1:])
         ratios = [f"{other / eager:.2f}x" for other in others]
         rows.append([f"{shape[0]}x{shape[1]}", f"{1e3 * eager:.0f} ms", *ratios, same])
     print(f"{arguments.model}; {machine}; Paddle {paddle.__version__}")

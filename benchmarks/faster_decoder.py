@@ -25,9 +25,8 @@ def plain_greedy(model: Any, source: Any) -> list[int]:
     memory = model.transformer.encoder(model.src_word_embedding(source) + positions)
     cache, token, made = decoder.gen_cache(memory), paddle.zeros([1, 1], "int64"), []
     for step in range(STEPS):
-        x = model.trg_word_embedding(token) + model.trg_pos_embedding(
-            paddle.full([1], step, "int64")
-        )
+        position = paddle.full([1], step, "int64")
+        x = model.trg_word_embedding(token) + model.trg_pos_embedding(position)
         hidden, cache = decoder(x, memory, cache=cache)
         token = paddle.matmul(hidden, table, transpose_y=True).argmax(-1)
         made.append(token.item())
@@ -74,19 +73,12 @@ def main() -> None:
     speeds = {name: sum(map(len, outputs[name])) / seconds[name] for name in engines}
     plain = next(iter(engines))
     print(f"Transformer-base; {processor()}, {threads} threads; Paddle {paddle.__version__}")
-    print_table(
-        ["Engine", "Tokens/s", "Speed over plain Paddle", "Same ids as it"],
-        [
-            [
-                name,
-                f"{speed:.0f}",
-                f"{speed / speeds[plain]:.2f}",
-                f"{sum(map(list.__eq__, outputs[name], outputs[plain]))} of {SENTENCES}",
-            ]
-            for name, speed in speeds.items()
-        ],
-        "A ratio is the engine's speed divided by plain Paddle's; higher is faster.",
-    )
+    rows = []
+    for name, speed in speeds.items():
+        same = f"{sum(map(list.__eq__, outputs[name], outputs[plain]))} of {SENTENCES}"
+        rows.append([name, f"{speed:.0f}", f"{speed / speeds[plain]:.2f}", same])
+    caption = "A ratio is the engine's speed divided by plain Paddle's; higher is faster."
+    print_table(["Engine", "Tokens/s", "Speed over plain Paddle", "Same ids as it"], rows, caption)
     check, call = statistics.median(checks), seconds["FasterDecoder"] / SENTENCES
     print(f"Checking the weights for changes: {1e3 * check:.1f} ms, {check / call:.1%} of a call")
 

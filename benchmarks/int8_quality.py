@@ -45,10 +45,9 @@ def main() -> None:
     rows = [[name, t.same_as(results["paddle_fast float32"])] for name, t in results.items()]
     if arguments.reference:
         german = sample_lines(arguments.reference, arguments.sentences)
+        references = [[german[i] for i in order]]
         for row, result in zip(rows, results.values(), strict=True):
-            row.append(
-                f"{sacrebleu.corpus_chrf(result.texts, [[german[i] for i in order]]).score:.2f}"
-            )
+            row.append(f"{sacrebleu.corpus_chrf(result.texts, references).score:.2f}")
     print(f"{comparison}; greedy")
     print_table(["Engine", "Same text as float32", "chrF"][: len(rows[0])], rows)
     figures = (f"{p} {perplexity(p, lines):.3f}" for p in precisions)

@@ -65,16 +65,9 @@ def main() -> None:
     speed = STEPS / timed(model.generate, [[2, 651]], min_new_tokens=STEPS, max_new_tokens=STEPS)
     print(f"Gemma 2B's size, bfloat16, random weights, on {processor()}")
     ratio = f"{peak / weights:.2f}x (target: at most {TARGET}x)"
-    print_table(
-        [
-            "Weights, MB",
-            "Peak of the process, MB",
-            "Peak over weights",
-            "Load, s",
-            "Tokens/s at batch 1",
-        ],
-        [[f"{weights:.0f}", f"{peak:.0f}", ratio, f"{loading:.1f}", f"{speed:.1f}"]],
-    )
+    memory = ["Weights, MB", "Peak of the process, MB", "Peak over weights"]
+    row = [f"{weights:.0f}", f"{peak:.0f}", ratio, f"{loading:.1f}", f"{speed:.1f}"]
+    print_table([*memory, "Load, s", "Tokens/s at batch 1"], [row])
 
 
 if __name__ == "__main__":

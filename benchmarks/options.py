@@ -60,11 +60,8 @@ def option_cases(lines: list[str], threads: int) -> Iterator[Case]:
         for batch in (1, 8):
             generate = partial(model.generate, [T5_PREFIX + line for line in lines[:batch]])
             plain = partial(generate, num_beams=method.get("num_beams"), **PLAIN)
-            yield (
-                f"All options: t5-small, {name}, batch {batch}",
-                plain,
-                partial(generate, **every, **method),
-            )
+            case = f"All options: t5-small, {name}, batch {batch}"
+            yield case, plain, partial(generate, **every, **method)
 
 
 def vocabulary_cases(lines: list[str], threads: int) -> Iterator[Case]:

@@ -25,9 +25,8 @@ WORKLOADS = [(1, 1), (32, 4)]  # rows and beams
 def speed(model: pf.Model, rows: int, beams: int) -> float:
     ids = np.random.default_rng(0).integers(2, 32000, (rows, 32))
     options: dict[str, Any] = {"num_beams": beams, "min_new_tokens": STEPS, "max_new_tokens": STEPS}
-    return (
-        rows * STEPS / median_seconds(lambda: model.generate(ids, **options), 5 if rows == 1 else 1)
-    )
+    seconds = median_seconds(lambda: model.generate(ids, **options), 5 if rows == 1 else 1)
+    return rows * STEPS / seconds
 
 
 def collective_microseconds(tensor: int) -> float:

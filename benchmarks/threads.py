@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import argparse
 import os
-import statistics
-import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import paddle_fast as pf
 
-from .common import T5_PREFIX, TRANSLATOR, print_table, processor
+from .common import T5_PREFIX, TRANSLATOR, medians_in_turn, print_table, processor
 
 CALLS, TURNS, TARGET = 8, 3, 2
 TEXT = f"{T5_PREFIX}The house at the end of the street has been empty for years."
+
+
+def call_from_threads(model: pf.Model, callers: int) -> None:
+    with ThreadPoolExecutor(callers) as pool:
+        list(pool.map(model.generate, [TEXT] * CALLS))
 
 
 def main() -> None:
@@ -21,14 +25,9 @@ def main() -> None:
     parser.add_argument("--model", default=TRANSLATOR)
     name, cores = parser.parse_args().model, len(os.sched_getaffinity(0))
     models = {threads: pf.load(name, device="cpu", threads=threads) for threads in (cores, 64)}
-    seconds: dict[tuple[int, int], list[float]] = {(cores, 1): [], (64, 1): [], (64, CALLS): []}
-    for _ in range(TURNS):
-        for (threads, callers), turns in seconds.items():
-            started = time.perf_counter()
-            with ThreadPoolExecutor(callers) as pool:
-                list(pool.map(models[threads].generate, [TEXT] * CALLS))
-            turns.append(time.perf_counter() - started)
-    medians = {setting: statistics.median(turns) for setting, turns in seconds.items()}
+    settings = [(cores, 1), (64, 1), (64, CALLS)]
+    jobs = [partial(call_from_threads, models[threads], callers) for threads, callers in settings]
+    medians = dict(zip(settings, medians_in_turn(jobs, TURNS), strict=True))
     print(f"{name}, {CALLS} greedy calls of one sentence; {processor()}, {cores} cores")
     print_table(
         ["threads=", "Callers", "Time", "Time over the first row's"],

@@ -58,7 +58,7 @@ SEARCH_NAMES = frozenset([*_OF_A_SEARCH.split(), "min_length", "output_time_majo
 
 
 def closest(name: str, spellings: Collection[str]) -> str | None:
-    """The spelling that `name` is, or that `name` is probably a mistyping of."""
+    """Returns `name` if it is among the spellings, or else the one that was probably meant."""
     near = difflib.get_close_matches(name.lower().replace("-", "_"), spellings, 1, 0.85)
     return near[0] if near else None
 
@@ -78,12 +78,12 @@ def right_name(name: str, known: Collection[str]) -> str | None:
 def unknown(owner: str, name: str, known: Collection[str]) -> str:
     """The message for a name that `owner` does not have."""
     if right := right_name(name, known):
-        return f"{owner} has no setting {name!r}; its name is {right}"
-    if right_name(name, ["topk", "topp", "decoding_strategy"]) and "beam_size" in known:
-        return (
-            f"{owner} has no setting {name!r}; it searches by beam, and FasterTransformer samples"
-        )
-    return f"{owner} has no setting {name!r}; it has {', '.join(known)}"
+        advice = f"its name is {right}"
+    elif right_name(name, ["topk", "topp", "decoding_strategy"]) and "beam_size" in known:
+        advice = "it searches by beam, and FasterTransformer samples"
+    else:
+        advice = f"it has {', '.join(known)}"
+    return f"{owner} has no setting {name!r}; {advice}"
 
 
 def names_keywords(constructor: _F) -> _F:

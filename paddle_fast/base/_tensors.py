@@ -98,9 +98,8 @@ def may_equal(shape: Sequence[object], other: Sequence[object]) -> bool:
 def zeros(shape: list[Any], like: Tensor, beside: Tensor | None = None) -> Tensor:
     """Makes zeros with the dtype of `like`, on the device of `beside` or else of `like`."""
     if paddle.in_dynamic_mode():
-        return paddle._C_ops.full(
-            shape, 0.0, like.dtype, place_of(like if beside is None else beside)
-        )
+        place = place_of(like if beside is None else beside)
+        return paddle._C_ops.full(shape, 0.0, like.dtype, place)
     return paddle.zeros(shape, like.dtype)
 
 

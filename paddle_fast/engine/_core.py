@@ -94,8 +94,8 @@ def _opened() -> ctypes.CDLL:
 
 
 def describe() -> dict[str, str]:
-    """isa: the instruction set in use; isas: all that would run; threads; cuda: 0 or 1;
-    and each limit, under the name of its environment variable.
+    """Returns the core's settings: `isa` (in use), `isas` (all that would run), `threads`, `cuda`
+    (0 or 1), and each limit under the name of its environment variable.
     """
     call = Call()
     call.run(_opened(), "pf_describe")
@@ -103,13 +103,13 @@ def describe() -> dict[str, str]:
 
 
 def no_cuda_reason() -> str:
-    """For a core whose description has cuda=0: what the build recorded."""
+    """Returns the reason that the build recorded for leaving CUDA out."""
     record = NATIVE / "no_cuda.txt"
     return record.read_text() if record.exists() else ""  # Freezing tools leave it out.
 
 
 def why_no_cuda() -> str:
-    """That reason, and how to go on."""
+    """Returns the error for a GPU under a core without CUDA: the reason, and the cure."""
     reason = f": {recorded}" if (recorded := no_cuda_reason()) else ""
     return (
         f"paddle_fast was built without CUDA{reason}. To use a GPU, put that right and run "
@@ -124,7 +124,7 @@ def limit(kind: str) -> int:
 
 
 def check_memory(what: str, size: int) -> None:
-    """The core's limit on a call's memory, for `size` bytes that are not yet allocated."""
+    """Raises if `size` bytes, which are not yet allocated, exceed the core's memory limit."""
     if (megabytes := -(-size // 10**6)) > (most := limit("MEGABYTES")):
         raise MemoryError(
             f"{what} need at least {megabytes} MB; the limit is {most}, which "
@@ -133,7 +133,7 @@ def check_memory(what: str, size: int) -> None:
 
 
 def length_check(kind: str) -> Callable[[str, int], None]:
-    """The core's limit on a SOURCE or an OUTPUT, for each named row before it joins a tensor."""
+    """Returns a function that checks a named row's length against the SOURCE or OUTPUT limit."""
     most = limit(kind)
 
     def check(name: str, length: int) -> None:

@@ -42,9 +42,8 @@ def checkpoint(
     task_prefixes: Mapping[str, str] | None = None,
 ) -> Checkpoint:
     """Adds the tokenizer and generation settings that lie beside `config` to a family's records."""
-    if "layer_types" not in config.values and not any(
-        fields.get("window") for _, fields in records
-    ):
+    has_windows = any(fields.get("window") for _, fields in records)
+    if "layer_types" not in config.values and not has_windows:
         _refuse_windows(config, max_positions)
     profile = read_profile(config, records, max_positions, task_prefixes)
     return Checkpoint(records, tensors, spare, profile, read_folder_tokenizer(config))

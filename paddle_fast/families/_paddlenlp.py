@@ -166,6 +166,5 @@ def load(location: Path, settings: Mapping[str, object]) -> Checkpoint:
         relative_length=reads_rel_len and config.flag("use_rel_len", False),
     )
     records = t.translation_model(*stacks, (source, target), positions, shared, ids.pad)
-    return Checkpoint(
-        records, tensors, [t.SOURCE_EMBEDDING, *t.SCRIPT_POSITIONS], profile, tokenizer
-    )
+    spare = [t.SOURCE_EMBEDDING, *t.SCRIPT_POSITIONS]
+    return Checkpoint(records, tensors, spare, profile, tokenizer)

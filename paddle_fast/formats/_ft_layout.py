@@ -20,14 +20,14 @@ _ADAPTERS = [
 ]
 
 
-def _slots(biased: list[str], tables: list[str], extra: list[str]) -> list[str]:
+def _roles(biased: list[str], tables: list[str], extra: list[str]) -> list[str]:
     return [*biased, *tables, *(f"{role}.bias" for role in biased), *extra, "router", *_ADAPTERS]
 
 
 # These are the roles of the entries in the `.w` list of FasterTransformer's weight classes.
-SLOTS = {
-    "encoder": _slots(["self_norm", *"qkvo", *_FFN], ["positions", "embedding"], []),
-    "decoder": _slots(
+ROLES = {
+    "encoder": _roles(["self_norm", *"qkvo", *_FFN], ["positions", "embedding"], []),
+    "decoder": _roles(
         ["self_norm", "qkv", "o", *_CROSS, *_FFN], ["embedding", "head", "positions"], ["head.bias"]
     ),
 }

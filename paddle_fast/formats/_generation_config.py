@@ -22,9 +22,8 @@ def read_settings(config: Config) -> Config:
 def _defaults(settings: Config, decoder_only: bool, vocabulary: int) -> dict[str, Any]:
     defaults = {key: settings.get(key) for key in OPTIONS if settings.values.get(key) is not None}
     ends, name = defaults.get("eos_token_id", []), settings.name("eos_token_id")
-    ends = [
-        _checks.integer(name, i, _LEAST_ID) for i in (ends if isinstance(ends, list) else [ends])
-    ]
+    listed = ends if isinstance(ends, list) else [ends]
+    ends = [_checks.integer(name, i, _LEAST_ID) for i in listed]
     # An id outside the vocabulary is never made, so it ends nothing.
     defaults["eos_token_id"] = [i for i in ends if 0 <= i < vocabulary]
     if not decoder_only:  # These two count the start token.
@@ -50,9 +49,8 @@ def read_profile(
     task_prefixes: Mapping[str, str] | None,
 ) -> Profile:
     settings = read_settings(config)
-    source, *_, vocabulary = (
-        fields["vocabulary"] for _, fields in records if "vocabulary" in fields
-    )
+    sizes = [fields["vocabulary"] for _, fields in records if "vocabulary" in fields]
+    source, vocabulary = sizes[0], sizes[-1]
     decoder_only = sum(kind == "stack" for kind, _ in records) == 1
 
     def special(key: str) -> Any:

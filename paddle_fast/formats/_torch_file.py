@@ -85,11 +85,9 @@ def _read_stream(path: Path) -> tuple[dict[str, _View], Callable[[str], np.ndarr
 
 def _array(view: _View, storage: np.ndarray) -> np.ndarray:
     """Makes the view without a copy. NumPy checks that it lies within its storage."""
-    size = storage.itemsize
+    data, size = storage.view(np.uint8), storage.itemsize
     strides = [stride * size for stride in view.strides]
-    return np.ndarray(
-        view.shape, storage.dtype, storage.view(np.uint8), view.offset * size, strides
-    )
+    return np.ndarray(view.shape, storage.dtype, data, view.offset * size, strides)
 
 
 @contextlib.contextmanager

@@ -60,10 +60,8 @@ class RunConfig(Config):
         found = [path for path in tried if path.exists()]
         if len(found) == 1:
             return found[0]
-        said, cure = (
-            f"{self.name(key)} is {str(value)!r}",
-            f"give the path as {_as_keyword_or_flag(key)}",
-        )
+        said = f"{self.name(key)} is {str(value)!r}"
+        cure = f"give the path as {_as_keyword_or_flag(key)}"
         if found:
             raise ValueError(f"{said}, which may be {' or '.join(map(str, found))}; {cure}")
         raise FileNotFoundError(f"{said}, but there is no {' or '.join(map(str, tried))}; {cure}")

@@ -81,9 +81,8 @@ def _candidates(role: str, config: RunConfig, words: list[str]) -> list[str]:
     others = {word for other, usual in _USUAL.items() if other != role for word in usual}
     present = {word for word in [*listed[place : place + 1], *_USUAL[role]] if word in words}
     # The YAML's id may be stale, so it counts last, and only if its word looks like a special one.
-    index = _checks.integer(
-        config.name(id_key), config.get(id_key, _USUAL_IDS.get(role, len(words)))
-    )
+    stated = config.get(id_key, _USUAL_IDS.get(role, len(words)))
+    index = _checks.integer(config.name(id_key), stated)
     numbered = filter(_LOOKS_SPECIAL.fullmatch, words[index : index + 1])
     # A vocabulary opens with its special tokens; further down, such a token is ordinary text.
     return [word for word in [*sorted(present, key=words.index), *numbered] if word not in others]

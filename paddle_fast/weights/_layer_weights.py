@@ -105,6 +105,7 @@ class LayerWeights:
         return LazyArrays(self._parameters, lambda name: to_array(self._parameters[name]))
 
     def _fixed_dtype(self, weight: Weight) -> str:
+        """Returns the dtype that "auto" stands for in a graph. A subclass may choose another."""
         return "float32"
 
     def invalidate(self) -> None:

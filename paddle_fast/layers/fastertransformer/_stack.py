@@ -19,7 +19,7 @@ from ...engine import _ranks
 from ...engine._description import Record, Weight
 from ...families._ft_t5 import ACTIVATIONS, describe
 from ...families._t5 import check_buckets
-from ...formats._ft_layout import SLOTS, Part, PartArrays, Stack, list_parts, own_parts
+from ...formats._ft_layout import ROLES, Part, PartArrays, Stack, list_parts, own_parts
 from ...weights._layer_weights import LayerWeights
 from ...weights._sharding import SlicedArrays, whole_name
 from ...weights._writes import in_paddle_memory
@@ -74,9 +74,9 @@ def _read_stack(side: str, given: Mapping[str, Any]) -> Stack:
 
 def _read_entries(name: str, side: str, given: object) -> list[Tensor]:
     """Checks a `.w` list. Its tensors are used as they are, and its arrays are copied."""
-    if len(entries := _checks.sequence(name, given)) != len(SLOTS[side]):
+    if len(entries := _checks.sequence(name, given)) != len(ROLES[side]):
         raise ValueError(
-            f"{name} has {len(entries)} entries; it needs {len(SLOTS[side])}, as a weight class's "
+            f"{name} has {len(entries)} entries; it needs {len(ROLES[side])}, as a weight class's "
             ".w has once it is loaded"
         )
     for number, entry in enumerate(entries):
@@ -107,7 +107,7 @@ class _ListWeights(LayerWeights):
 
     def _find(self, root: paddle.nn.Layer, name: str) -> Tensor:
         role = self._by_name.places[whole_name(name)][0].role
-        self._by_role[role] = root._parameters[f"w_{SLOTS[self._side].index(role)}"]
+        self._by_role[role] = root._parameters[f"w_{ROLES[self._side].index(role)}"]
         return self._by_role[role]
 
     def _read(self, part: Part, expert: int) -> np.ndarray:
@@ -133,7 +133,7 @@ class StackLayer(FusedLayer):
         entries = _read_entries(name, side, arguments[name])
         if side == "encoder":  # Its constructor lacks three of the decoder's arguments.
             width = _checks.integer("d_model", arguments["d_model"], 1)
-            words = int(np.prod(entries[SLOTS[side].index("embedding")].shape)) // width or 1
+            words = int(np.prod(entries[ROLES[side].index("embedding")].shape)) // width or 1
             implied = {"mem_d_model": width, "vocab_size": words, "tie_word_embeddings": False}
             arguments = {**arguments, **implied}
         stack = _read_stack(side, arguments)
@@ -148,7 +148,7 @@ class StackLayer(FusedLayer):
         # Embedding tables are left out: FasterTransformer's own loader gives them the wrong shape.
         matrices = (p for p in parts if p.layer is not None and len(set(p.shape)) == 2)
         transposed = {(part.role, part.shape[::-1]) for part in matrices}
-        for number, (role, entry) in enumerate(zip(SLOTS[side], entries, strict=True)):
+        for number, (role, entry) in enumerate(zip(ROLES[side], entries, strict=True)):
             size, needed = int(np.prod(entry.shape)), weights.sizes[role]
             if size != needed and (needed or size > 1):
                 raise ValueError(

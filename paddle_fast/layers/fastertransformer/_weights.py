@@ -19,7 +19,7 @@ from ...base._dtypes import DTYPES
 from ...base._tensors import cast, is_tensor, to_array, to_tensor
 from ...engine import _ranks
 from ...formats._ft_files import Files, stored_dtype
-from ...formats._ft_layout import SLOTS, Part, Stack, list_parts, own_parts, own_values
+from ...formats._ft_layout import ROLES, Part, Stack, list_parts, own_parts, own_values
 from ...weights._packing import check_names
 from ...weights._writes import in_paddle_memory
 
@@ -112,7 +112,7 @@ class _WeightList(nn.Layer):
         """Makes `.w` from this rank's share of the parts. An error leaves the old list in place."""
         made: list[np.ndarray] = []
         kept = own_parts(self._stack, parts, self._split)
-        for role in SLOTS[self._side]:
+        for role in ROLES[self._side]:
             own = [part for part in kept if part.role == role]
             if not own:
                 made.append(np.zeros((1, 1), made[0].dtype))
@@ -128,7 +128,7 @@ class _WeightList(nn.Layer):
             made.append(np.concatenate(shares).reshape(shape))
         # Each array is freed once it has been copied.
         place = find_place(None)
-        self.w = [in_paddle_memory(to_tensor(made.pop(0), place)) for _ in SLOTS[self._side]]
+        self.w = [in_paddle_memory(to_tensor(made.pop(0), place)) for _ in ROLES[self._side]]
 
     def load_from_bin(self, ckpt_path: str | os.PathLike[str], model_type: str) -> None:
         """`model_type` "Megatron" means the standard file names, and any other DeepSpeed's."""

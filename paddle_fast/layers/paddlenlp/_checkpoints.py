@@ -89,9 +89,8 @@ class TakesCheckpoints(nn.Layer):
         given = {k: v for k, v in given.items() if k not in (NAME_MAP, *t.SCRIPT_POSITIONS)}
         parts = {name.partition(".")[0] for name in [*parameters, "linear"]}
         ours = {name: value for name, value in given.items() if name.partition(".")[0] in parts}
-        arrays = _checked_arrays(
-            given if whole or not ours else ours, parameters, whole or not eager
-        )
+        wanted = given if whole or not ours else ours
+        arrays = _checked_arrays(wanted, parameters, whole or not eager)
         unexpected = [name for name in given if name not in ours]
         if not eager:
             self._fill_scope(arrays, place or find_place(None))

@@ -67,23 +67,10 @@ class FasterTransformer(TranslationModel):
             enable_fast_encoder=enable_fast_encoder,
             use_fp16_encoder=use_fp16_encoder,
         )
+        model = *self._decoding_parts(), num_decoder_layers, n_head, d_model, bos_id, eos_id
+        search = decoding_strategy, beam_size, topk, topp, max_out_len, diversity_rate
         decoding = self._sub_layers["decoding"] = InferTransformerDecoding(
-            *self._decoding_parts(),
-            num_decoder_layers,
-            n_head,
-            d_model,
-            bos_id,
-            eos_id,
-            decoding_strategy,
-            beam_size,
-            topk,
-            topp,
-            max_out_len,
-            diversity_rate,
-            decoding_lib,
-            use_fp16_decoding,
-            rel_len,
-            alpha,
+            *model, *search, decoding_lib, use_fp16_decoding, rel_len, alpha
         )
         self._search = decoding._search
         float16 = ("transformer.encoder.",) if use_fp16_encoder else ()

@@ -68,19 +68,10 @@ class InferTransformerModel(TranslationModel):
             normalize_before=normalize_before,
         )
         self._set_read_only(use_fp16_decoding=use_fp16_decoding)
-        self._search = Search(
-            bos_id,
-            eos_id,
-            self.pad_id,
-            strategy_of(beam_search_version),
-            beam_size,
-            max_out_len,
-            rel_len,
-            alpha,
-            diversity_rate,
-            output_time_major=output_time_major,
-            plain=True,
-        )
+        strategy = strategy_of(beam_search_version)
+        beams = beam_size, max_out_len, rel_len, alpha, diversity_rate
+        settings = bos_id, eos_id, self.pad_id, strategy, *beams
+        self._search = Search(*settings, output_time_major=output_time_major, plain=True)
         self._bind_weights(LayerWeights("float16" if use_fp16_decoding else "auto"), None)
 
     @fused_call

@@ -93,15 +93,9 @@ class TranslationModel(HasSettings, TakesCheckpoints, FusedLayer):
         else:
             self.trg_word_embedding = WordEmbedding(trg_vocab_size, d_model, self.pad_id)
             self.trg_pos_embedding = PositionalEmbedding(max_length, d_model)
-        self.transformer = nn.Transformer(
-            d_model,
-            n_head,
-            num_encoder_layers,
-            num_decoder_layers,
-            d_inner_hid,
-            dropout,
-            **{"normalize_before": True, **transformer_options},
-        )
+        sizes = d_model, n_head, num_encoder_layers, num_decoder_layers, d_inner_hid
+        options = {"normalize_before": True, **transformer_options}
+        self.transformer = nn.Transformer(*sizes, dropout, **options)
         # paddle.nn.Transformer always ends its stacks with a norm; PaddleNLP's only if pre-norm.
         if not self.transformer.encoder.layers[0].normalize_before:
             self.transformer.encoder.norm = self.transformer.decoder.norm = None
