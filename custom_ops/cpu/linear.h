@@ -1,4 +1,4 @@
-// What the linear kernels for float and for 8-bit weights item. A panel is 64 columns of weights,
+// What the linear kernels for float and for 8-bit weights share. A panel is 64 columns of weights,
 // and a block is some rows of a panel. A tile is the part of the output whose sums stay in
 // registers while a block is read.
 #pragma once

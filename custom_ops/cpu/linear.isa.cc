@@ -220,7 +220,7 @@ void multiply_plain(const Matrix& w, const WorkItem<Inputs>& item) {
         sums += item.rows * kPanel;
         continue;
       }
-      // A plain matrix's rows item cache sets, so a block that is used twice is copied.
+      // A plain matrix's rows share cache sets, so a block that is used twice is copied.
       const Block<float> wide = widen_block(block, columns, scratch);
       for (int tile = 0; tile < tiling.tiles; ++tile) {
         const int rows = tiling.rows(tile);
