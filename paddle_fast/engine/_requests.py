@@ -97,34 +97,26 @@ class SearchOptions:
         return replace(self, **varying) if varying else self  # type: ignore[arg-type]
 
     def fields(self) -> Fields:
-        sample = self.method == "sampling"
-        return {
-            # The core runs greedy search and sampling as v1 with one beam.
-            "rule": "v1" if self.method in ("greedy", "sampling") else self.method,
-            "beams": self.num_beams,
-            "returned": self.returned,
-            "length_penalty": self.length_penalty,
-            "diversity_rate": self.diversity_rate,
-            "early_stopping": self.early_stopping,
-            "renormalize": self.renormalize,
-            "temperature": self.temperature,
-            **({"sample": True, "top_k": self.top_k, "top_p": self.top_p} if sample else {}),
-            "max_new_tokens": self.max_new_tokens,
-            "relative_length": self.relative_length,
-            "max_positions": self.max_positions,
-            "whole_limit": self.whole_limit or None,
-            "min_new_tokens": self.min_new_tokens,
-            "end_ids": self.end_ids or None,
-            "fill_id": self.fill_id,
-            "first_id": self.first_id,
-            "last_id": self.last_id,
-            "repetition_penalty": self.repetition_penalty,
-            "presence_penalty": self.presence_penalty,
-            "no_repeat_ngram_size": self.no_repeat_ngram_size,
-            **_word_fields("bad_words", self.bad_words),
-            **_word_fields("stop_words", self.stop_words),
-            **_word_fields("stop_texts", self.stop_texts),
+        """The defaults above are the core's too, so an option that has its default is left out."""
+        defaults = vars(SearchOptions)
+        fields = {
+            name: value
+            for name, value in vars(self).items()
+            if name not in defaults or value != defaults[name]
         }
+        method = fields.pop("method")
+        fields |= {
+            # The core runs greedy search and sampling as v1 with one beam.
+            "rule": "v1" if method in ("greedy", "sampling") else method,
+            "sample": method == "sampling" or None,
+            "beams": fields.pop("num_beams", None),
+            "returned": self.returned,  # Shape inference reads this field.
+            "end_ids": self.end_ids or None,
+        }
+        for key in ("bad_words", "stop_words", "stop_texts"):
+            if key in fields:
+                fields |= _word_fields(key, fields.pop(key))
+        return fields
 
 
 class Sources(NamedTuple):
