@@ -163,7 +163,7 @@ class Arguments:
 
     def _with_one_beam(self, greedy: SearchOptions, rows: int | None) -> SearchOptions:
         top_k, top_p = listed(self._get("top_k", 0)), listed(self._get("top_p", 0))
-        if len({len(top_k), len(top_p)} - {1}) > 1:
+        if len({len(top_k), len(top_p)} - {1}) > 1 or (rows != 0 and not (top_k and top_p)):
             raise ValueError(
                 f"top_k has {len(top_k)} entries and top_p {len(top_p)}; each needs one, or one "
                 "for each input"

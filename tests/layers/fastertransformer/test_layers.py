@@ -295,6 +295,7 @@ def test_bad_calls_are_named_and_harmless(pair):
         ({"top_k": 1.5}, "top_k is 1.5"),
         ({"top_p": 1.5}, "top_p.* is 1.5"),
         ({"top_k": [1, 2], "top_p": [0, 0, 0]}, "top_k has 2 entries and top_p 3"),
+        ({"top_k": []}, "top_k has 0 entries"),
         ({"temperature": 0}, "temperature.* is 0"),
         ({"beams": 2, "len_penalty": float("nan")}, "len_penalty is nan"),
         ({"repetition_penalty": 1.0, "presence_penalty": 0.0}, "both given"),
