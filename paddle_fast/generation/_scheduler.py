@@ -61,6 +61,15 @@ def _rows_that_fit(model: Loaded, options: Resolved, longest: int, width: int, s
     return agree({}, proposal=rows) if profile.split else rows
 
 
+def _can_take_fewer(model: Loaded, rows: int) -> bool:
+    """Whether to try again with fewer live rows after a MemoryError.
+
+    The estimate leaves out the workspace, and other users of a GPU. A split model cannot try again,
+    since its other ranks may have had enough memory.
+    """
+    return rows > 1 and not model.profile.split
+
+
 def _run_group(
     model: Loaded,
     options: Resolved,
@@ -115,8 +124,16 @@ def _run_in_turn(
             end = len(order)
         elif replaces:  # Sources of half this length start a new group, with more rows live.
             end = max(end, bisect.bisect_left(order, -longest / 2, key=lambda row: -lengths[row]))
-        yield from _run_group(model, options, order[start:end], count, longest, make_request)
-        start = end
+        group, done = order[start:end], set[int]()
+        try:
+            for finished in _run_group(model, options, group, count, longest, make_request):
+                done.update(finished)
+                yield finished
+            start = end
+        except MemoryError:
+            if not _can_take_fewer(model, live := min(count, len(group))):
+                raise
+            order[start:end], most_rows = [row for row in group if row not in done], live // 2
 
 
 def decode_batch(batch: Batch) -> Iterator[Finished]:
@@ -131,13 +148,17 @@ def decode_batch(batch: Batch) -> Iterator[Finished]:
     if not in_one_piece or options.copies > 1:
         batch.check()  # The requests below number their rows otherwise than the caller does.
     if in_one_piece:
-        outputs = Run(model, options, batch.request()).advance(Slice())
-        yield {row: outputs.hypotheses(row) for row in range(len(batch))}
-    else:
-        lengths = dict(enumerate(batch.sources.mask.sum(1).tolist()))
-        yield from _run_in_turn(
-            model, options, lengths, lambda rows, _: batch.request(rows), most_beams, width
-        )
+        try:
+            outputs = Run(model, options, batch.request()).advance(Slice())
+            yield {row: outputs.hypotheses(row) for row in range(len(batch))}
+            return
+        except MemoryError:
+            if not _can_take_fewer(model, len(batch)):
+                raise
+    lengths = dict(enumerate(batch.sources.mask.sum(1).tolist()))
+    yield from _run_in_turn(
+        model, options, lengths, lambda rows, _: batch.request(rows), most_beams, width
+    )
 
 
 def decode_lines(

@@ -73,6 +73,18 @@ def test_rows_keep_their_limits_seeds_and_options(model, take_turns, case, token
     assert 1 < max(sizes) <= 6
 
 
+@pytest.mark.parametrize("count", [13, 300])
+def test_fewer_rows_run_when_the_estimate_is_too_low(tiny_folder, monkeypatch, count):
+    """Long sources with short outputs need mostly the encoder's workspace."""
+    model = pf.load(tiny_folder, device="cpu")
+    rows = [(ROWS[row % COUNT] * 50)[:50] for row in range(count)]
+    expected = model.generate(rows, num_beams=1, max_new_tokens=2)
+    monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "1")
+    assert model.generate(rows, num_beams=1, max_new_tokens=2) == expected
+    with pytest.raises(MemoryError, match="the limit is 1,"):
+        model.generate(rows, num_beams=200)
+
+
 def test_embeddings_and_attentions(tiny_folder, take_turns):
     model = pf.load(tiny_folder, device="cpu")
     embeds = np.random.default_rng(0).normal(size=(9, 5, 64))
