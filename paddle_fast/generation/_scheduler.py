@@ -170,13 +170,13 @@ def decode_lines(
     number, so the other lines make no difference to it.
     """
     options, seed = _options.resolve(model.profile, keywords), keywords.get("seed")
-    if options.search.method == "sampling" and seed is None:
+    if (sample := options.search.method == "sampling") and seed is None:
         seed = _batch.draw_seed(model.profile)
 
     def make_request(numbers: list[int], longest: int) -> GenerateRequest:
         # PaddleNLP's relative limit counts from the width, which must not change between slices.
         sources = _inputs.pad_texts([lines[n] for n in numbers], model.profile, longest)
-        seeds = [(seed + n) % 2**64 for n in numbers] if isinstance(seed, int) else seed
+        seeds = [(seed + n) % 2**64 for n in numbers] if sample and isinstance(seed, int) else seed
         own = {**keywords, "seed": seeds}
         return _batch.make_batch(model, model.profile, sources, own).request()
 
