@@ -12,7 +12,6 @@
 #include <mutex>
 #include <system_error>
 #include <thread>
-#include <utility>
 
 #include "core/base/cgroup.h"
 #include "core/base/interrupt.h"
@@ -30,13 +29,10 @@ constexpr std::chrono::microseconds kSpinTime{2000};
 // take tens of milliseconds, and the smallest little longer than asking does.
 constexpr unsigned kItemsPerCheck = 4;
 
-struct ThreadState {
-  bool in_task = false;  // A task must not throw, so a loop inside a task is never interrupted.
-  unsigned items = 0;
-
-  bool interrupted_after_item() { return ++items % kItemsPerCheck == 0 && is_interrupted(); }
-};
-thread_local ThreadState own_state;
+bool interrupted_after_item() {
+  thread_local unsigned items = 0;
+  return ++items % kItemsPerCheck == 0 && is_interrupted();
+}
 
 // Waits while `busy()`, and returns false if the deadline comes first.
 template <class Busy>
@@ -59,8 +55,7 @@ class Pool {
   // Reserves the workers for one `run`, unless another caller has them.
   bool try_take() { return !taken_.exchange(true, std::memory_order_acquire); }
 
-  // Returns false if the caller was interrupted, in which case some items have not run.
-  bool run(int threads, int items, Task task, const void* closure, ThreadState& caller) {
+  void run(int threads, int items, Task task, const void* closure) {
     add_workers(threads - 1);
     task_ = task;
     closure_ = closure;
@@ -74,13 +69,13 @@ class Pool {
       const std::lock_guard<std::mutex> lock(mutex_);
       wake_.notify_all();
     }
-    const bool completed = work(0, &caller);
+    const bool completed = work(0);
     for (int t = 0; t < threads && !completed; ++t) shares_[t].next = shares_[t].end;
     gate_.fetch_and(~kOpen);
     spin_while([&] { return (gate_.load(std::memory_order_acquire) & kInside) != 0; },
                std::chrono::steady_clock::time_point::max());
     taken_.store(false, std::memory_order_release);
-    return completed;
+    if (!completed) fail_interrupted();
   }
 
  private:
@@ -88,20 +83,22 @@ class Pool {
   static constexpr uint64_t kOpen = uint64_t{1} << 31, kInside = kOpen - 1;
   static uint64_t job_of(uint64_t gate) { return gate >> 32; }
 
-  // Runs the thread's own share and then the rest of the others'. A worker has no `caller`.
-  bool work(int thread, ThreadState* caller) {
+  // Runs the thread's own share and then the rest of the others'. Thread 0 is the caller, and
+  // returns false if it is interrupted. The check may run a signal handler that forks: the child
+  // then finds a new pool, which is not taken, and must give up too, since its workers' items are
+  // lost.
+  bool work(int thread) {
     for (int i = 0; i < threads_; ++i) {
       Share& share = shares_[(thread + i) % threads_];
       for (int item; (item = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) {
         task_(closure_, item, thread);
-        if (caller && caller->interrupted_after_item()) return false;
+        if (thread == 0 && (interrupted_after_item() || !taken_)) return false;
       }
     }
     return true;
   }
 
   void serve(int thread) {
-    own_state.in_task = true;
     for (uint64_t seen = 0;;) {
       const auto idle = [&] { return job_of(gate_.load()) == seen; };
       if (!spin_while(idle, std::chrono::steady_clock::now() + kSpinTime)) {
@@ -114,7 +111,7 @@ class Pool {
       while ((gate & kOpen) && !gate_.compare_exchange_weak(gate, gate + 1)) continue;
       seen = job_of(gate);
       if (!(gate & kOpen)) continue;
-      if (thread < threads_) work(thread, nullptr);
+      if (thread < threads_) work(thread);
       gate_.fetch_sub(1, std::memory_order_release);
     }
   }
@@ -172,20 +169,13 @@ int available_cores() {
 }
 
 void run_items(int threads, int items, Task task, const void* closure) {
+  if (items == 1) return task(closure, 0, 0);
   threads = std::min({threads, items, kMaxThreads});
-  ThreadState& own = own_state;
-  const bool nested = std::exchange(own.in_task, true);
-  bool completed = true;
-  if (threads > 1 && !nested && pool().try_take()) {
-    completed = pool().run(threads, items, task, closure, own);
-  } else {
-    for (int item = 0; item < items && completed; ++item) {
-      task(closure, item, 0);
-      completed = nested || !own.interrupted_after_item();
-    }
+  if (threads > 1 && pool().try_take()) return pool().run(threads, items, task, closure);
+  for (int item = 0; item < items; ++item) {
+    task(closure, item, 0);
+    if (interrupted_after_item()) fail_interrupted();
   }
-  own.in_task = nested;
-  if (!completed) fail_interrupted();
 }
 
 }  // namespace pf::cpu

@@ -87,6 +87,13 @@ bool is_written(const std::string& request, int64_t input) {
   });
 }
 
+// Paddle 2's headers have no getter for a tensor's memory.
+struct Memory : phi::DenseTensor {
+  static const std::shared_ptr<phi::Allocation>& of(const paddle::Tensor& tensor) {
+    return dense(tensor).*&Memory::holder_;
+  }
+};
+
 // One call into the core, on the device of the weights. The core takes all its memory from Paddle.
 class Call {
  public:
@@ -99,9 +106,7 @@ class Call {
   }
 
   // Appends an input. If it is elsewhere, the core gets a copy.
-  void add(const paddle::Tensor& tensor) {
-    inputs_.push_back(view(held_.emplace_back(device.fetch(tensor))));
-  }
+  void add(const paddle::Tensor& tensor) { inputs_.push_back(view(device.fetch(tensor))); }
 
   // The core may write those of `inputs` that the request says.
   Tensors run(pf_status (*entry)(pf_call*), const Tensors& inputs = {}) {
@@ -134,7 +139,8 @@ class Call {
          "; they must be on one device");
   }
 
-  static pf_tensor view(const paddle::Tensor& tensor) {
+  // Holds the memory, which a signal handler or another thread may take from the tensor meanwhile.
+  pf_tensor view(const paddle::Tensor& tensor) {
     const Shape shape = tensor.shape();
     const Dtype* dtype = std::find(std::begin(kDtypes), std::end(kDtypes), tensor.dtype());
     if (dtype == std::end(kDtypes)) {
@@ -148,6 +154,7 @@ class Call {
     if (tensor.numel() == 0) return result;
     if (!tensor.initialized()) fail(PF_INVALID, "a tensor holds no values");
     result.data = const_cast<void*>(tensor.data());
+    if (tensor.is_dense_tensor()) held_.push_back(Memory::of(tensor));
     return result;
   }
 
@@ -157,7 +164,7 @@ class Call {
       paddle::Tensor tensor = self.device.new_tensor(Shape(like->shape, like->shape + like->rank),
                                                      kDtypes[like->dtype]);
       if (output == PF_SCRATCH) {
-        self.held_.push_back(tensor);
+        self.held_.push_back(Memory::of(tensor));
       } else {
         self.outputs_.resize(std::max<size_t>(self.outputs_.size(), output + 1));
         self.outputs_[output] = tensor;
@@ -171,7 +178,8 @@ class Call {
   pf_call call_{};
   const std::string model_, request_;
   std::vector<pf_tensor> weights_, inputs_;
-  Tensors outputs_, held_;
+  Tensors outputs_;
+  std::vector<std::shared_ptr<phi::Allocation>> held_;
 };
 
 // ---- fusion_decoding: a whole generation
@@ -367,13 +375,6 @@ Dtypes decoder_dtypes(Dtype input, Dtype, Dtype, const Dtypes&, Dtype, Dtype, Dt
 }
 
 // ---- fusion_fingerprint: notices that weights change. It is eager only, so no graph holds it.
-
-// Paddle 2's headers have no getter for a tensor's memory.
-struct Memory : phi::DenseTensor {
-  static const std::shared_ptr<phi::Allocation>& of(const paddle::Tensor& tensor) {
-    return dense(tensor).*&Memory::holder_;
-  }
-};
 
 // The second output counts what holds each weight's memory: tensors, and the array that it was made
 // from, which shows in a kind of allocation that is not Paddle's own.

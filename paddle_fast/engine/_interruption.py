@@ -20,6 +20,8 @@ from typing import Any
 
 import paddle
 
+from ..base._tracing import untranslated
+
 # The functions through which Paddle 2 or Paddle 3 runs a graph.
 _GRAPH_RUNNERS = (
     (paddle.base.core.PaddleInferPredictor, "run"),
@@ -53,6 +55,7 @@ def _on_main_thread() -> bool:
 
 def _interruptible(runner: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(runner)
+    @untranslated
     def run_graph(*arguments: Any, **keywords: Any) -> Any:
         raises = signal.getsignal(signal.SIGINT) is signal.default_int_handler
         return _library.pf_ops_call(runner, arguments, keywords, _on_main_thread(), True, raises)

@@ -55,8 +55,9 @@ class OwnLoop:
             return self._run(
                 _own_loop_inputs.without_caches(self._profile, tokens, mask, input_pos)
             )
-        request, written = _own_loop_inputs.with_caches(
-            self._profile, self._written, tokens, mask, input_pos
+        written = self._written  # A signal handler may reset the caches during the pass.
+        request, after = _own_loop_inputs.with_caches(
+            self._profile, written, tokens, mask, input_pos
         )
         slots = np.asarray(request.places)
         self._caches.used = max(self._caches.used, int(slots.max()) + 1)
@@ -65,9 +66,9 @@ class OwnLoop:
         except (ValueError, MemoryError):  # The core refuses a call before it writes anything.
             raise
         except BaseException:  # An interrupted pass has written its slots in only some layers.
-            np.put_along_axis(self._written, slots, False, axis=1)
+            np.put_along_axis(written, slots, False, axis=1)
             raise
-        self._written = written
+        written[:] = after
         return logits
 
     def _run(self, request: ForwardRequest, caches: Caches | None = None) -> Tensor:

@@ -73,6 +73,11 @@ def own_loop():
     assert_interrupted(LLAMA, LONG, input_pos=np.arange(2, 30002))
     np.testing.assert_array_equal(LLAMA([[8]], input_pos=[3]), expected)
 
+    during_an_op(LLAMA.reset_caches)
+    LLAMA(LONG[:, :8000], input_pos=np.arange(8000))
+    LLAMA([[5, 6]], input_pos=[0, 1])
+    np.testing.assert_array_equal(LLAMA([[8]], input_pos=[3]), expected)
+
 
 def swap():
     plain = paddle.nn.TransformerEncoder(paddle.nn.TransformerEncoderLayer(24, 3, 37), 2)
@@ -80,6 +85,14 @@ def swap():
     fused, short = pf.accelerate(plain), paddle.randn([2, 5, 24])
     assert_interrupted(fused, paddle.randn([1, 30000, 24]))
     stacks.assert_close(fused(short), plain(short))
+
+    # These matrices are so large that freeing one unmaps it.
+    plain = paddle.nn.TransformerEncoder(paddle.nn.TransformerEncoderLayer(256, 4, 40000), 1)
+    plain.eval()
+    fused, source = pf.accelerate(plain), paddle.randn([1, 600, 256])
+    expected = fused(source)
+    during_an_op(lambda: fused.to(dtype="float16"))
+    np.testing.assert_array_equal(fused(source), expected)
 
 
 def exports():
@@ -108,6 +121,24 @@ def handlers():
     during_an_op(lambda: sys.exit("from a handler"))
     with pytest.raises(SystemExit, match="from a handler"):
         T5.generate(ROWS, **ENDLESS)
+
+    during_an_op(lambda: assert_interrupted(T5.generate, LONG) or ctrl_c())
+    with pytest.raises(KeyboardInterrupt):
+        T5.generate(LONG)
+
+
+def fork():
+    """A child that a handler forks may lose the call, but never gets a wrong result."""
+    source, children = LONG[:, :7000], []
+    expected = T5.generate(source, max_new_tokens=3)
+    during_an_op(lambda: children.append(os.fork()))
+    try:
+        assert T5.generate(source, max_new_tokens=3) == expected
+    except InterruptedError:
+        assert children == [0] and T5.generate(source, max_new_tokens=3) == expected
+    if children == [0]:
+        os._exit(0)
+    assert os.waitpid(children[0], 0)[1] == 0
 
 
 def other_threads():

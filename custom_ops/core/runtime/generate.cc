@@ -32,7 +32,7 @@ bool recycles(const Job& job, const GenerationRequest& r) {
 
 State lay_out_state(const Job& job, const GenerationRequest& r, const Stack& decoder,
                     Arena& arena) {
-  State state{lay_out_search(r, arena), r.caches.list};
+  State state{.search = lay_out_search(r, arena), .caches = r.caches.list};
   if (!state.caches.empty()) return state;
   const int memory_rows = r.sources.memory_start(r.sources.sentences());
   for (const Attention* a : decoder.attentions()) {
@@ -114,7 +114,6 @@ void add_drafts(PassTable& table, const Search& s, Sources::Tokens source, int m
     table.add({.id = row == 0 ? s.rows.token[0] : ids[row - 1],
                .slot = first + row,
                .position = first + row,
-               .sequence = 0,
                .visible = first + row + 1,
                .memory_sequence = sentence.memory_start,
                .memory_visible = sentence.memory_length});

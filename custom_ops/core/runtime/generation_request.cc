@@ -184,9 +184,9 @@ class Reader {
     require(bytes.dtype == PF_UINT8 && starts.dtype == PF_INT32, "token_bytes is ", bytes,
             " and token_starts ", starts, "; they must be uint8 and int32");
     require_shape("token_starts", starts, {o_.vocabulary + 1});
-    r_.token_texts = {static_cast<const uint8_t*>(bytes.data),
-                      static_cast<const int32_t*>(starts.data),
-                      checked_size("token_bytes", {element_count(bytes)})};
+    r_.token_texts = {.bytes = static_cast<const uint8_t*>(bytes.data),
+                      .starts = static_cast<const int32_t*>(starts.data),
+                      .size = checked_size("token_bytes", {element_count(bytes)})};
   }
 
   // A row's prefix ends before its trailing pads.

@@ -12,13 +12,7 @@ void fill_from_memory(Backend& backend, const Stack& decoder, const Sources& sou
   PassTable table;
   for (int b = 0; b < sources.sentences(); ++b) {
     for (int t = 0; t < sources.width; ++t) {
-      table.add({.id = 0,
-                 .slot = t,
-                 .position = t,
-                 .sequence = 0,
-                 .visible = 0,
-                 .memory_sequence = sources.memory_start(b),
-                 .memory_visible = 0});
+      table.add({.slot = t, .position = t, .memory_sequence = sources.memory_start(b)});
     }
   }
   Pass pass;
@@ -66,7 +60,6 @@ void fill_from_sources(Backend& backend, const std::vector<Stack>& stacks, const
                    .sequence = first_token,
                    .visible = length,
                    .memory_sequence = sources.memory_start(*next),
-                   .memory_visible = 0,
                    .queue_position = t});
       }
     }
@@ -94,13 +87,7 @@ void fill_from_prompts(Backend& backend, const Stack& decoder, const Sources& so
   for (int b = 0; b < sources.sentences(); ++b) {
     const auto [ids, length] = sources.of(b);
     for (int t = cached[b]; t < length - 1; ++t) {
-      table.add({.id = ids[t],
-                 .slot = t,
-                 .position = t,
-                 .sequence = b * beams,
-                 .visible = t + 1,
-                 .memory_sequence = 0,
-                 .memory_visible = 0});
+      table.add({.id = ids[t], .slot = t, .position = t, .sequence = b * beams, .visible = t + 1});
       if (--left > 0 && table.size() < most) continue;
       runner.embed(table.upload(backend, pass), pass);
       runner.run(pass);
