@@ -130,7 +130,7 @@ def test_a_generation_can_stop_at_any_check(core, interrupt):
     interrupt += [0] * 1000
     expected = search()[0]
     checks = 1000 - len(interrupt)
-    for passed in (0, checks // 2, checks - 2):
+    for passed in range(checks - 1):
         interrupt[:] = [0] * passed + [1]
         with pytest.raises(InterruptedError):
             search()
