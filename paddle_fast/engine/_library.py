@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import os
 import shlex
@@ -179,6 +180,19 @@ def copy_library(folder: Path) -> Path:
     return folder / OP_LIBRARY
 
 
+def _refuse_earlier_core() -> None:
+    """Every op library binds to the first core in the process, and an old one lacks our fields."""
+    try:
+        first = ctypes.CDLL(_core.LIBRARY.name, os.RTLD_NOLOAD)
+    except OSError:  # None has been loaded.
+        return
+    if not hasattr(first, "pf_set_interrupt_check"):
+        raise RuntimeError(
+            "this process has loaded the op library of an earlier release, which cannot serve this "
+            "one; call paddle_fast.load_ops() before loading it"
+        )
+
+
 def load_ops(library: str | os.PathLike[str] | None = None) -> None:
     """Makes the ops known to Paddle. A process keeps the first op library that it loads.
 
@@ -197,6 +211,7 @@ def load_ops(library: str | os.PathLike[str] | None = None) -> None:
     if _registered is None:
         with _registering:
             if _registered is None:
+                _refuse_earlier_core()
                 path = path or build()
                 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 

@@ -207,3 +207,11 @@ def test_bad_environment_setting_is_named(monkeypatch, name, value, message):
     monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=message):
         _core.describe()
+
+
+def test_core_of_an_earlier_release_is_named_as_the_cause(tmp_path):
+    earlier = tmp_path / _core.LIBRARY.name
+    options = ["-shared", f"-Wl,-soname,{earlier.name}", "-x", "c++", os.devnull]
+    build.run([*build.compiler(), *options, "-o", str(earlier)])
+    code = "import ctypes, sys, paddle_fast as pf; ctypes.CDLL(sys.argv[1]); pf.load_ops()"
+    assert "op library of an earlier release" in output(code, earlier)
