@@ -218,7 +218,7 @@ class Reader {
     require_shape("the seeds", tensor, {per_row ? batch_ : 1});
     const std::vector<int64_t> seeds = job_.backend.download_integers("the seeds", tensor);
     const std::vector<int32_t> streams = request_.integers("seed_streams", 0, kMaxSize);
-    require(streams.empty() || (!per_row && std::ssize(streams) == batch_), "seed_streams has ",
+    require(streams.empty() || (!per_row && streams.size() == size_t(batch_)), "seed_streams has ",
             streams.size(), " values; it needs one seed, and a value for each of the ", batch_,
             " rows");
     for (int b = 0; b < batch_; ++b) {
