@@ -153,7 +153,7 @@ class _InterruptionVote:
         self._due = self._due or max(1, self._FIRST_FLOATS // floats)
         if self._sums < self._due:
             return
-        growth = min(2, self._SECONDS / (time.monotonic() - self._since))
+        growth = min(4, self._SECONDS / (time.monotonic() - self._since))
         votes = _gather_equal(np.array([len(self._raised), max(1, self._due * growth)], np.int64))
         if (interrupted := np.flatnonzero(votes[:, 0])).size:
             raise RuntimeError(f"rank {interrupted[0]} was interrupted, so all ranks left the call")
