@@ -14,6 +14,7 @@ import os
 import signal
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -99,6 +100,16 @@ def postponed() -> Iterator[list[BaseException]]:
                 signal.signal(number, handler)
         if raised:
             raise raised[0] from None
+
+
+def from_handler(error: BaseException) -> bool:
+    """Whether a signal handler raised the error during an op, and so the op did not.
+
+    A handler may raise any type, but an op has no Python frames and a handler has.
+    """
+    callers = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][:-1]
+    ours = {frame.f_code.co_name for frame in callers if frame.f_globals is globals()}
+    return not ours.isdisjoint({"run_op", "run_handler"})
 
 
 @atexit.register

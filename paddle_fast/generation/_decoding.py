@@ -11,6 +11,7 @@ from paddle import Tensor
 
 from ..base._devices import download
 from ..engine._calls import FINISH_REASONS, Decoded, fusion_decoding
+from ..engine._interruption import from_handler
 from ..engine._requests import GenerateRequest, Slice
 from ._caches import Caches
 from ._loaded import Loaded
@@ -58,7 +59,7 @@ def naming_the_length(options: Resolved) -> Iterator[None]:
     try:
         yield
     except MemoryError as error:
-        if options.length_from is None:
+        if options.length_from is None or from_handler(error):
             raise
         raise MemoryError(
             f"{error}; the length comes from the model's {options.length_from}, and max_new_tokens "

@@ -10,6 +10,7 @@ from ..base import _checks
 from ..base._dtypes import DTYPES
 from ..base._tensors import require_eager_mode
 from ..engine._calls import fusion_forward
+from ..engine._interruption import from_handler
 from ..engine._requests import ForwardRequest
 from . import _own_loop_inputs
 from ._caches import Caches
@@ -63,12 +64,12 @@ class OwnLoop:
         self._caches.used = max(self._caches.used, int(slots.max()) + 1)
         try:
             logits = self._run(request, self._caches)
-        except (ValueError, MemoryError):  # The core refuses a call before it writes anything.
+            written[:] = after
+        except BaseException as error:
+            # A refused pass has written nothing, and an interrupted one only some of the layers.
+            if from_handler(error) or not isinstance(error, ValueError | MemoryError):
+                np.put_along_axis(written, slots, False, axis=1)
             raise
-        except BaseException:  # An interrupted pass has written its slots in only some layers.
-            np.put_along_axis(written, slots, False, axis=1)
-            raise
-        written[:] = after
         return logits
 
     def _run(self, request: ForwardRequest, caches: Caches | None = None) -> Tensor:

@@ -12,6 +12,7 @@ import paddle
 from ..base._devices import is_cpu
 from ..engine import _core
 from ..engine._collectives import agree
+from ..engine._interruption import from_handler
 from ..engine._requests import GenerateRequest, Slice
 from . import _batch, _inputs, _options
 from ._batch import Batch
@@ -61,13 +62,13 @@ def _rows_that_fit(model: Loaded, options: Resolved, longest: int, width: int, s
     return agree({}, proposal=rows) if profile.split else rows
 
 
-def _can_take_fewer(model: Loaded, rows: int) -> bool:
-    """Whether to try again with fewer live rows after a MemoryError.
+def _can_take_fewer(model: Loaded, error: MemoryError, rows: int) -> bool:
+    """Whether to try again with fewer live rows after the error.
 
     The estimate leaves out the workspace, and other users of a GPU. A split model cannot try again,
     since its other ranks may have had enough memory.
     """
-    return rows > 1 and not model.profile.split
+    return rows > 1 and not model.profile.split and not from_handler(error)
 
 
 def _run_group(
@@ -130,8 +131,8 @@ def _run_in_turn(
                 done.update(finished)
                 yield finished
             start = end
-        except MemoryError:
-            if not _can_take_fewer(model, live := min(count, len(group))):
+        except MemoryError as error:
+            if not _can_take_fewer(model, error, live := min(count, len(group))):
                 raise
             order[start:end], most_rows = [row for row in group if row not in done], live // 2
 
@@ -152,8 +153,8 @@ def decode_batch(batch: Batch) -> Iterator[Finished]:
             outputs = Run(model, options, batch.request()).advance(Slice())
             yield {row: outputs.hypotheses(row) for row in range(len(batch))}
             return
-        except MemoryError:
-            if not _can_take_fewer(model, len(batch)):
+        except MemoryError as error:
+            if not _can_take_fewer(model, error, len(batch)):
                 raise
     lengths = dict(enumerate(batch.sources.mask.sum(1).tolist()))
     yield from _run_in_turn(

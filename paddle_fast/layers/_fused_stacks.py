@@ -12,6 +12,7 @@ from paddle import Tensor, nn
 
 from ..engine._core import OverLimitError
 from ..engine._description import Record
+from ..engine._interruption import from_handler
 from ..weights._layer_weights import LayerWeights
 from ._describe import describe_encoder_layer, describe_stack, has_active_dropout, is_from_paddlenlp
 from ._fused_layer import FusedLayer
@@ -78,9 +79,10 @@ class FusedStack(FusedLayer):
             return plain()
         try:
             return fused()
-        except OverLimitError:  # So long an input would overwhelm Paddle's layers too.
-            raise
         except (TypeError, ValueError) as error:
+            # An input that is over a limit would overwhelm Paddle's layers too.
+            if isinstance(error, OverLimitError) or from_handler(error):
+                raise
             refusal = error
         try:
             result = plain()
@@ -97,6 +99,8 @@ class FusedStack(FusedLayer):
         try:
             self._sync_weights()
         except (TypeError, ValueError) as error:
+            if from_handler(error):
+                raise
             return str(error)
         return "paddle.summary or paddle.flops watches its parts" if self._is_summarised() else None
 

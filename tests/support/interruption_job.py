@@ -6,7 +6,9 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import paddle
@@ -47,11 +49,23 @@ def assert_interrupted(call, *arguments, **options):
         call(*arguments, **options)
 
 
+def assert_handlers_error_ends(kind, call, *arguments, **options):
+    """An error of a type that the core raises too must not be taken for the core's."""
+    error = kind("from a handler")
+    during_an_op(Mock(side_effect=error))
+    with pytest.raises(kind) as caught:
+        call(*arguments, **options)
+    assert caught.value is error
+
+
 def models():
     before = T5.generate(ROWS, max_new_tokens=9)
     assert_interrupted(T5.generate, ROWS, **ENDLESS)
     assert_interrupted(T5.generate, LONG)
     assert_interrupted(T5.score, [[5, 1]], LONG.tolist())
+    assert_handlers_error_ends(MemoryError, T5.generate, ROWS, **ENDLESS)
+    assert_handlers_error_ends(MemoryError, T5.generate, ROWS * 5, **ENDLESS)  # They run in turn.
+    assert_handlers_error_ends(MemoryError, T5.generate, LONG)
     assert_interrupted(list, LLAMA.stream(LONG, max_new_tokens=2))
     assert T5.generate(ROWS, max_new_tokens=9) == before
 
@@ -69,9 +83,10 @@ def own_loop():
     LLAMA.setup_caches(1)
     LLAMA([[5, 6]], input_pos=[0, 1])
     expected = LLAMA([[8]], input_pos=[3]).numpy()
-    LLAMA([[7]], input_pos=[2])
-    assert_interrupted(LLAMA, LONG, input_pos=np.arange(2, 30002))
-    np.testing.assert_array_equal(LLAMA([[8]], input_pos=[3]), expected)
+    for assert_ended in (assert_interrupted, partial(assert_handlers_error_ends, ValueError)):
+        LLAMA([[7]], input_pos=[2])
+        assert_ended(LLAMA, LONG, input_pos=np.arange(2, 30002))
+        np.testing.assert_array_equal(LLAMA([[8]], input_pos=[3]), expected)
 
     during_an_op(LLAMA.reset_caches)
     LLAMA(LONG[:, :8000], input_pos=np.arange(8000))
@@ -84,6 +99,7 @@ def swap():
     plain.eval()
     fused, short = pf.accelerate(plain), paddle.randn([2, 5, 24])
     assert_interrupted(fused, paddle.randn([1, 30000, 24]))
+    assert_handlers_error_ends(ValueError, fused, paddle.randn([1, 10000, 24]))
     stacks.assert_close(fused(short), plain(short))
 
     # These matrices are so large that freeing one unmaps it.
