@@ -34,7 +34,7 @@ def main() -> None:
     base = results["PaddleNLP"]
     print(f"{folder.name}, batch 1, beam {BEAMS}; {processor()}, {threads} threads")
     print_table(
-        ["Engine", "Tokens/s", "Speed over PaddleNLP", "Same text as it"],
+        ["Engine", "Tokens/s", "Speed over PaddleNLP", "Same output as it"],
         [
             [name, f"{result.speed:.0f}", f"{result.speed / base.speed:.1f}", result.same_as(base)]
             for name, result in results.items()

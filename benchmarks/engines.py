@@ -24,16 +24,17 @@ PEERS = {"float32": "float32", "auto": "float32", "int8": "int8", "int8_dynamic"
 @dataclass
 class Result:
     texts: list[str] = field(default_factory=list)
-    tokens: int = 0
+    ids: list[list[int]] = field(default_factory=list)
     seconds: float = 0
     peak: float = 0
 
     @property
     def speed(self) -> float:
-        return self.tokens / self.seconds
+        return sum(map(len, self.ids)) / self.seconds
 
     def same_as(self, other: Result) -> str:
-        return f"{sum(map(str.__eq__, self.texts, other.texts))} of {len(self.texts)}"
+        """Compares ids, since the engines write unknown tokens and spaces differently."""
+        return f"{sum(map(list.__eq__, self.ids, other.ids))} of {len(self.ids)}"
 
 
 class Engine:
@@ -68,7 +69,7 @@ class Engine:
         print(json.dumps([batches, beams, limit, drafts]), file=self._process.stdin, flush=True)
         outputs, seconds, result.peak = json.loads(self._process.stdout.readline())
         result.texts += [text for text, _ in outputs]
-        result.tokens += sum(count for _, count in outputs)
+        result.ids += [ids for _, ids in outputs]
         result.seconds += seconds
         self._process.send_signal(signal.SIGSTOP)  # Its idle threads may spin.
 
@@ -146,7 +147,7 @@ class Comparison:
 
 
 RATIOS = ["Speed over CTranslate2", "Share of the ceiling"]
-COLUMNS = ["Tokens/s", *RATIOS, "Same text as float32", "Peak MB"]
+COLUMNS = ["Tokens/s", *RATIOS, "Same output as float32", "Peak MB"]
 CAPTION = "In both ratios, higher is faster. The share is that of a second run, without drafts."
 
 

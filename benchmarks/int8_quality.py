@@ -49,7 +49,7 @@ def main() -> None:
         for row, result in zip(rows, results.values(), strict=True):
             row.append(f"{sacrebleu.corpus_chrf(result.texts, references).score:.2f}")
     print(f"{comparison}; greedy")
-    print_table(["Engine", "Same text as float32", "chrF"][: len(rows[0])], rows)
+    print_table(["Engine", "Same output as float32", "chrF"][: len(rows[0])], rows)
     figures = (f"{p} {perplexity(p, lines):.3f}" for p in precisions)
     print(f"{LANGUAGE_MODEL}'s perplexity on the same text: {', '.join(figures)}.")
 

@@ -14,9 +14,10 @@ from typing import Any
 
 from .common import megabytes, reset_peak, use_drafts
 
-# An engine takes lines, a beam size and a length limit. It returns each line's text and its number
-# of new tokens, which includes the end token.
-Generate = Callable[[list[str], int, int], list[tuple[str, int]]]
+# An engine takes lines, a beam size and a length limit. It returns each line's text and its new
+# ids, which include the end token.
+Output = tuple[str, list[int]]
+Generate = Callable[[list[str], int, int], list[Output]]
 
 
 def start_ours(folder: str, precision: str, threads: int, early_stopping: bool = False) -> Generate:
@@ -24,11 +25,11 @@ def start_ours(folder: str, precision: str, threads: int, early_stopping: bool =
 
     model = load(folder, precision, "cpu", threads)
 
-    def generate(lines: list[str], beams: int, limit: int) -> list[tuple[str, int]]:
+    def generate(lines: list[str], beams: int, limit: int) -> list[Output]:
         options: dict[str, Any] = {"early_stopping": True} if early_stopping and beams > 1 else {}
         result = model.generate(lines, num_beams=beams, max_new_tokens=limit, **options)
         assert result.texts is not None
-        return [(t[0], len(s[0])) for t, s in zip(result.texts, result.sequences, strict=True)]
+        return [(t[0], s[0]) for t, s in zip(result.texts, result.sequences, strict=True)]
 
     return generate
 
@@ -43,7 +44,7 @@ def start_ctranslate2(folder: str, precision: str, threads: int, workers: int = 
     )
     tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
 
-    def generate(lines: list[str], beams: int, limit: int) -> list[tuple[str, int]]:
+    def generate(lines: list[str], beams: int, limit: int) -> list[Output]:
         tokens = [tokenizer.encode(line).tokens for line in lines]
         options: dict[str, Any] = {"beam_size": beams, "return_end_token": True}
         if workers > 1:  # Two parts for each worker, since the parts differ in length.
@@ -54,7 +55,7 @@ def start_ctranslate2(folder: str, precision: str, threads: int, workers: int = 
         else:
             options |= {"max_length": limit, "include_prompt_in_result": False}
             ids = [result.sequences_ids[0] for result in model.generate_batch(tokens, **options)]
-        return [(tokenizer.decode(made), len(made)) for made in ids]
+        return [(tokenizer.decode(made), made) for made in ids]
 
     return generate
 
@@ -80,11 +81,12 @@ def start_paddlenlp(folder: str, threads: int, beams: int, limit: int) -> Genera
     model.eval()
 
     @paddle.no_grad()
-    def translate(line: str) -> tuple[str, int]:
+    def translate(line: str) -> Output:
         end = config["eos_idx"]
         source = [*(numbers.get(word, config["unk_idx"]) for word in line.split()), end]
-        ids = [*model(paddle.to_tensor([source])).numpy()[0, :, 0], end]
-        return " ".join(words[i] for i in ids[: ids.index(end)]), ids.index(end) + 1
+        ids = model(paddle.to_tensor([source])).numpy()[0, :, 0].tolist()
+        length = [*ids, end].index(end)
+        return " ".join(words[i] for i in ids[:length]), ids[: length + 1]
 
     return lambda lines, *_: list(map(translate, lines))
 
