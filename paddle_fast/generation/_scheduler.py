@@ -174,12 +174,23 @@ def decode_lines(
     if (sample := options.search.method == "sampling") and seed is None:
         seed = _batch.draw_seed(model.profile)
 
-    def make_request(numbers: list[int], longest: int) -> GenerateRequest:
+    def make_batch(numbers: list[int], longest: int) -> Batch:
         # PaddleNLP's relative limit counts from the width, which must not change between slices.
         sources = _inputs.pad_texts([lines[n] for n in numbers], model.profile, longest)
         seeds = [(seed + n) % 2**64 for n in numbers] if sample and isinstance(seed, int) else seed
         own = {**keywords, "seed": seeds}
-        return _batch.make_batch(model, model.profile, sources, own).request()
+        return _batch.make_batch(model, model.profile, sources, own)
+
+    def make_request(numbers: list[int], longest: int) -> GenerateRequest:
+        return make_batch(numbers, longest).request()
 
     lengths = {number: len(ids) for number, ids in lines.items()}
+    # A prompt may leave no room for the output. The core would name its row, and not its line.
+    if lines and model.profile.decoder_only:
+        number = max(lengths, key=lambda n: lengths[n])
+        batch = make_batch([number], lengths[number])
+        try:
+            batch.check()
+        except ValueError as error:
+            raise ValueError(f"cannot run line {number}, the longest: {error}") from None
     return _run_in_turn(model, options, lengths, make_request, _TRANSLATE_BEAMS)

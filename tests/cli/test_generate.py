@@ -48,6 +48,14 @@ def test_translate_takes_each_line_as_a_prompt(tmp_path, monkeypatch):
     assert translated(folder, "\n".join(lines), tmp_path, "--max-new-tokens", "5") == expected
 
 
+def test_translate_names_the_line_that_leaves_no_room(tmp_path, capsys):
+    folder = byte_llama.save(tmp_path / "model")
+    with pytest.raises(SystemExit):
+        translated(folder, "a\n\n" + "x" * 390, tmp_path, "--max-new-tokens", "50")
+    error = capsys.readouterr().err
+    assert "line 3" in error and "391 tokens" in error
+
+
 def test_ctrl_c_stops_the_command():
     line = [sys.executable, "-m", "paddle_fast", "generate", SMOL, "Once upon a time"]
     flags = ["--min-new-tokens", "8000", "--max-new-tokens", "8000"]
