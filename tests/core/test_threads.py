@@ -5,6 +5,7 @@ import functools
 import multiprocessing
 import os
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -71,10 +72,12 @@ def generate(core, model, threads):
 
 def compare_thread_counts(compute):
     """The pool starts a worker only when a kernel has work for it, so counting proves both."""
-    found = set()
+    # ThreadSanitizer has threads of its own, and starts one along with the process's first.
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+    found, others = set(), len(os.listdir("/proc/self/task")) - 1
     for threads in THREADS:
         found |= {b"".join(array.tobytes() for array in compute(threads)) for _ in range(2)}
-        assert len(os.listdir("/proc/self/task")) == threads, (threads, compute.args[1])
+        assert len(os.listdir("/proc/self/task")) - others == threads, (threads, compute.args[1])
     assert len(found) == 1, compute.args[1]
 
 
