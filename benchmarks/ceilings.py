@@ -88,6 +88,6 @@ def shares_of_ceiling(
     print(before, after, sep="\n")
     shares = {}
     for precision, result in zip(PEERS, results.values(), strict=True):
-        work = precision, sources, sum(map(len, result.ids)), batch, beams
+        work = precision, sources, result.tokens, batch, beams
         shares[precision] = min(before.seconds(*work), after.seconds(*work)) / result.seconds
     return shares

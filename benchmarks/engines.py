@@ -29,8 +29,12 @@ class Result:
     peak: float = 0
 
     @property
+    def tokens(self) -> int:
+        return sum(map(len, self.ids))
+
+    @property
     def speed(self) -> float:
-        return sum(map(len, self.ids)) / self.seconds
+        return self.tokens / self.seconds
 
     def same_as(self, other: Result) -> str:
         """Compares ids, since the engines write unknown tokens and spaces differently."""
