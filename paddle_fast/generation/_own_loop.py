@@ -66,8 +66,9 @@ class OwnLoop:
             logits = self._run(request, self._caches)
             written[:] = after
         except BaseException as error:
-            # A refused pass has written nothing, and an interrupted one only some of the layers.
-            if from_handler(error) or not isinstance(error, ValueError | MemoryError):
+            # Bad input is refused before anything is written. Any other error, also a lack of
+            # memory, may come when only some of the layers have been.
+            if from_handler(error) or not isinstance(error, ValueError):
                 np.put_along_axis(written, slots, False, axis=1)
             raise
         return logits

@@ -161,3 +161,16 @@ def test_bad_set_ups(ours, tiny_folder):
     assert ours([[1]]).shape == [1, 1, 67]
     with pytest.raises(TypeError, match="only a decoder-only model"):
         pf.load(tiny_folder)([[1]])
+
+
+def test_a_call_that_runs_out_of_memory_leaves_its_slots_empty(tmp_path, monkeypatch):
+    """A kernel's scratch is taken during the pass, when some layers have already been written."""
+    theirs = decoders.save("llama", tmp_path, max_position_embeddings=4096)
+    ours, ids = pf.load(tmp_path, "float32"), tokens(1, 4)
+    ours.setup_caches(1)
+    ours(ids[:, :3], input_pos=[0, 1, 2])
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setenv("PADDLE_FAST_MAX_MEGABYTES", "1")
+        ours(tokens(1, 4000), input_pos=np.arange(2, 4002))
+    expected = logits(theirs, ids[:, [0, 1, 3]], positions=[0, 1, 3])
+    assert_close(ours(ids[:, 3:], input_pos=[3]), expected[:, -1:])
