@@ -25,6 +25,7 @@ _MODULES = {
     "accelerate": ".layers._swap",
     "disable_fast_encoder": ".layers._swap",
     "enable_fast_encoder": ".layers._swap",
+    "restore": ".layers._swap",
     "FTT5": ".layers.fastertransformer._t5",
     "FTT5Decoding": ".layers.fastertransformer._t5",
     "FTT5Encoder": ".layers.fastertransformer._t5",
@@ -69,6 +70,7 @@ if TYPE_CHECKING:
     from .layers._swap import accelerate as accelerate
     from .layers._swap import disable_fast_encoder as disable_fast_encoder
     from .layers._swap import enable_fast_encoder as enable_fast_encoder
+    from .layers._swap import restore as restore
     from .layers.fastertransformer._t5 import FTT5 as FTT5
     from .layers.fastertransformer._t5 import FTT5Decoding as FTT5Decoding
     from .layers.fastertransformer._t5 import FTT5Encoder as FTT5Encoder

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -74,20 +74,18 @@ def layer(at: str, s: LayerSettings) -> list[d.Record]:
     return [*records, d.feed_forward(s.activation, up, down, None, **norm(len(records) + 1))]
 
 
-def stack(
-    prefix: str,
-    layers: Sequence[LayerSettings],
-    final_norm: d.Norm | None,
-    names: Sequence[str] | None = None,
-) -> list[d.Record]:
-    """Describes a TransformerEncoder or TransformerDecoder whose state keys start with `prefix`.
+def named_stack(layers: Mapping[str, LayerSettings], final_norm: d.Norm | None) -> list[d.Record]:
+    """Describes a stack whose layers are given by the start of their state keys."""
+    first = next(iter(layers.values()))
+    sublayers = (record for at, settings in layers.items() for record in layer(at, settings))
+    return [d.stack(first.width, final_norm, first.memory_width), *sublayers]
 
-    Without `names` the layers are numbered.
-    """
-    records = [d.stack(layers[0].width, final_norm, layers[0].memory_width)]
-    for name, settings in zip(names or range(len(layers)), layers, strict=True):
-        records += layer(f"{prefix}layers.{name}.", settings)
-    return records
+
+def stack(
+    prefix: str, layers: Sequence[LayerSettings], final_norm: d.Norm | None
+) -> list[d.Record]:
+    """Describes a TransformerEncoder or TransformerDecoder whose state keys start with `prefix`."""
+    return named_stack({f"{prefix}layers.{i}.": each for i, each in enumerate(layers)}, final_norm)
 
 
 def position_table(length: int, width: int, dtype: str = "float32") -> np.ndarray:

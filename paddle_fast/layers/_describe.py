@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -86,8 +87,13 @@ def _public_name(kind: type) -> str:
     return f"paddle.nn.{kind.__name__}" if hasattr(nn, kind.__name__) else kind.__name__
 
 
-def require_plain(name: str, layer: nn.Layer, kind: type, hooks_run: bool = False) -> None:
-    """Raises unless `layer` computes what `kind` does. A subclass may override the constructor."""
+def require_plain(
+    name: str, layer: nn.Layer, kind: type, hooks_run: bool = False, probed: bool = False
+) -> None:
+    """Raises unless `layer` computes what `kind` does. A subclass may override the constructor.
+
+    It may also override `forward`, if the caller has that `probed` on some inputs.
+    """
     if not isinstance(layer, kind):
         raise TypeError(f"{name} is a {type(layer).__name__}; it must be a {_public_name(kind)}")
     found = plain_class(layer)
@@ -101,7 +107,8 @@ def require_plain(name: str, layer: nn.Layer, kind: type, hooks_run: bool = Fals
         own = layer._original_funcs.get(method, vars(layer).get(method))
         own = getattr(own, "__func__", own)
         on_instance = own not in (None, getattr(type(layer), method))
-        if on_instance or getattr(found, method) is not original:
+        in_class = getattr(found, method) is not original and not (probed and method == "forward")
+        if on_instance or in_class:
             raise TypeError(
                 f"{name} is a {found.__name__} with its own {method}; paddle_fast reproduces only "
                 f"the arithmetic of {_public_name(kind)}"
@@ -202,40 +209,64 @@ def _layer_settings(name: str, layer: nn.Layer, decoder: bool) -> LayerSettings:
     )
 
 
+def describe_norm(name: str, key: str, norm: nn.LayerNorm, width: int) -> _description.Norm:
+    """`name` is the norm's name in messages, and `key` the start of its state keys."""
+    require_plain(name, norm, nn.LayerNorm)
+    epsilon = _norm_epsilon(name, norm)
+    if (found := norm._normalized_shape[0]) != width:
+        raise ValueError(f"{name} is {found} wide; it must be as wide as the stack, {width}")
+    gain, bias = norm.weight is not None, norm.bias is not None
+    return _transformer.layer_norm(key, width, epsilon, gain, bias)
+
+
+def describe_layers(
+    name: str,
+    prefix: str,
+    layers: Mapping[str, nn.Layer],
+    kind: type,
+    norm: tuple[str, nn.LayerNorm] | None = None,
+) -> list[Record]:
+    """Describes a stack of layers of one `kind`, and its final norm, each by its path in the stack.
+
+    `name` is the stack's name in messages, and `prefix` the start of its state keys.
+    """
+    settings = {}
+    for path, layer in layers.items():
+        require_plain(f"{name}.{path}", layer, kind)
+        decoder = kind is nn.TransformerDecoderLayer
+        settings[f"{prefix}{path}."] = _layer_settings(f"{name}.{path}", layer, decoder)
+    width = next(iter(settings.values())).width
+    final = norm and describe_norm(f"{name}.{norm[0]}", prefix + norm[0], norm[1], width)
+    return _transformer.named_stack(settings, final)
+
+
 def describe_stack(
     stack: nn.Layer,
     kind: type,
     prefix: str = "",
     final_norm: bool = True,
     hooks_run: bool = False,
+    name: str | None = None,
 ) -> list[Record]:
     """Describes a TransformerEncoder or TransformerDecoder whose state keys start with `prefix`.
 
     `hooks_run` says that the stack itself is still called, so its own hooks are allowed.
     """
-    decoder = kind is nn.TransformerDecoder
-    name = "decoder" if decoder else "encoder"
+    name = name or ("decoder" if kind is nn.TransformerDecoder else "encoder")
     require_plain(name, stack, kind, hooks_run=hooks_run)
     held = stack._sub_layers.get("layers")
     if not isinstance(held, nn.LayerList | nn.Sequential) or not len(held):
         raise TypeError(f"{name}.layers must be a paddle.nn.LayerList with at least one layer")
     container = nn.LayerList if isinstance(held, nn.LayerList) else nn.Sequential
     require_plain(f"{name}.layers", held, container, hooks_run=True)
-    layers = []
-    for key, layer in held._sub_layers.items():
-        require_plain(f"{name}.layers.{key}", layer, _STACKS[kind])
-        layers.append(_layer_settings(f"{name}.layers.{key}", layer, decoder))
-    norm = None
-    if final_norm and stack.norm is not None:
-        require_plain(f"{name}.norm", stack.norm, nn.LayerNorm)
-        gain, bias = stack.norm.weight is not None, stack.norm.bias is not None
-        width, epsilon = layers[0].width, _norm_epsilon(f"{name}.norm", stack.norm)
-        norm = _transformer.layer_norm(f"{prefix}norm", width, epsilon, gain, bias)
-    return _transformer.stack(prefix, layers, norm, list(held._sub_layers))
+    layers = {f"layers.{key}": layer for key, layer in held._sub_layers.items()}
+    norm = ("norm", stack.norm) if final_norm and stack.norm is not None else None
+    return describe_layers(name, prefix, layers, _STACKS[kind], norm)
 
 
-def describe_encoder_layer(layer: nn.TransformerEncoderLayer) -> list[Record]:
-    name = "the encoder layer"
-    require_plain(name, layer, nn.TransformerEncoderLayer, hooks_run=True)
-    settings = _layer_settings(name, layer, decoder=False)
-    return [_description.stack(settings.width, None), *_transformer.layer("", settings)]
+def describe_layer(layer: nn.Layer, kind: type) -> list[Record]:
+    """Describes a TransformerEncoderLayer or TransformerDecoderLayer that is called on its own."""
+    decoder = kind is nn.TransformerDecoderLayer
+    name = "the decoder layer" if decoder else "the encoder layer"
+    require_plain(name, layer, kind, hooks_run=True)
+    return _transformer.named_stack({"": _layer_settings(name, layer, decoder)}, None)

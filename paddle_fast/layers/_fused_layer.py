@@ -31,10 +31,16 @@ _traced: set[weakref.ref[FusedLayer]] = set()
 def _update_copies(graph: Any, *_: object, **__: object) -> None:
     """Updates the copies before a graph of `to_static` runs, since the graph calls no `forward`."""
     held = set(map(id, graph._params))
-    for reference in list(_traced):
-        layer = reference()
-        if layer is not None and "_weights" in vars(layer) and layer._weights.has_copy_among(held):
+    # The graph keeps its weights, so they follow the parameters even after `restore`.
+    if "_fused_weights" not in vars(graph):
+        layers = ((reference, reference()) for reference in list(_traced))
+        found = ((reference, getattr(layer, "_weights", None)) for reference, layer in layers)
+        graph._fused_weights = [(r, own) for r, own in found if own and own.has_copy_among(held)]
+    for reference, weights in graph._fused_weights:
+        if getattr(layer := reference(), "_weights", None) is weights:
             layer._model()
+        else:
+            weights.tensors()
 
 
 @functools.cache

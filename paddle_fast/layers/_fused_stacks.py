@@ -1,4 +1,4 @@
-"""The classes that the swap gives Paddle's TransformerDecoder, TransformerEncoder and its layer."""
+"""The classes that the swap gives Paddle's Transformer stacks, and their layers."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..engine._core import OverLimitError
 from ..engine._description import Record
 from ..engine._interruption import from_handler
 from ..weights._layer_weights import LayerWeights
-from ._describe import describe_encoder_layer, describe_stack, has_active_dropout, is_from_paddlenlp
+from ._describe import describe_layer, describe_stack, has_active_dropout, is_from_paddlenlp
 from ._fused_layer import FusedLayer
 from ._gradients import differentiable_pass, graph_has_gradients, needs_gradient, plain_copy
 from ._sot_fallback import PlainForward, stack_forward
@@ -129,6 +129,19 @@ class FusedStack(FusedLayer):
         output, caches = run_pass(model, layers, inputs, extend_caches(inputs, model[1][0]))
         return output, as_caches(caches)
 
+    def _decode(
+        self, layers: Sequence[nn.Layer], tensors: Sequence[Any], cache: Sequence[Any] | None
+    ) -> tuple[Tensor, list[Any] | None]:
+        """Runs decoder layers on `tgt`, `memory` and their masks, with a cache for each layer."""
+        tgt, memory, tgt_mask, memory_mask = tensors
+        if memory is None and is_from_paddlenlp(nn.TransformerDecoder.forward):
+            raise ValueError("memory is None, which leaves out the attention to it")
+        inputs = StackInputs.of_decoder(layers, tgt, memory, tgt_mask, memory_mask, cache)
+        output, grown = self._run(inputs, len(layers))
+        if cache is None:
+            return output, None
+        return output, [(new, old[1]) for new, old in zip(grown, cache, strict=True)]
+
 
 class FusedDecoder(FusedStack, nn.TransformerDecoder):
     _plain_class = nn.TransformerDecoder
@@ -147,19 +160,41 @@ class FusedDecoder(FusedStack, nn.TransformerDecoder):
         *values: Any,
         **keywords: Any,
     ) -> Any:
-        arguments = tgt, memory, tgt_mask, memory_mask, cache
+        tensors = tgt, memory, tgt_mask, memory_mask
 
         def fused() -> object:
             as_dict = _wants_dict(nn.TransformerDecoder, values, keywords)
-            if memory is None and is_from_paddlenlp(nn.TransformerDecoder.forward):
-                raise ValueError("memory is None, which leaves out the attention to it")
-            layers = list(self.layers)
-            output, grown = self._run(StackInputs.of_decoder(layers, *arguments), len(layers))
-            if cache is None:
-                return _result(output, None, as_dict)
-            return _result(output, [(a, b[1]) for a, b in zip(grown, cache, strict=True)], as_dict)
+            return _result(*self._decode(list(self.layers), tensors, cache), as_dict)
 
-        plain = functools.partial(super().forward, *arguments, *values, **keywords)
+        plain = functools.partial(super().forward, *tensors, cache, *values, **keywords)
+        return self._fused_or_plain(fused, plain)
+
+
+class FusedDecoderLayer(FusedStack, nn.TransformerDecoderLayer):
+    _plain_class = nn.TransformerDecoderLayer
+
+    def _records(self) -> list[Record]:
+        return describe_layer(self, nn.TransformerDecoderLayer)
+
+    @stack_forward
+    def forward(
+        self,
+        tgt: Tensor,
+        memory: Tensor,
+        tgt_mask: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+        cache: object = None,
+        *values: Any,
+        **keywords: Any,
+    ) -> Any:
+        tensors = tgt, memory, tgt_mask, memory_mask
+
+        def fused() -> object:
+            _wants_dict(nn.TransformerDecoderLayer, values, keywords, _EXTRAS[:1])
+            output, grown = self._decode([self], tensors, None if cache is None else [cache])
+            return (output, grown[0]) if grown else output
+
+        plain = functools.partial(super().forward, *tensors, cache, *values, **keywords)
         return self._fused_or_plain(fused, plain)
 
 
@@ -208,7 +243,7 @@ class FusedEncoderLayer(FusedStack, nn.TransformerEncoderLayer):
     _plain_class = nn.TransformerEncoderLayer
 
     def _records(self) -> list[Record]:
-        return describe_encoder_layer(self)
+        return describe_layer(self, nn.TransformerEncoderLayer)
 
     @stack_forward
     def forward(

@@ -76,17 +76,17 @@ def _plain_pass(stack: nn.Layer, inputs: StackInputs) -> Sequence[Tensor]:
     """Runs Paddle's layers, and returns the output followed by the caches' tensors."""
     cache: Any = as_caches(inputs.past) or None
     forward: Callable[..., Any] = stack.forward
-    if isinstance(stack, nn.TransformerDecoder):
-        if cache:
-            cache = list(zip(cache, as_caches(inputs.static, StaticCache), strict=True))
-        # With caches the memory is not read, but PaddleNLP's forward wants one.
-        memory = inputs.hidden if cache else inputs.memory
-        result = forward(inputs.hidden, memory, inputs.self_mask, inputs.memory_mask, cache)
-        if cache:
-            result = result[0], [own[0] for own in result[1]]
+    single = isinstance(stack, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer)
+    if isinstance(stack, nn.TransformerEncoder | nn.TransformerEncoderLayer):
+        result = forward(inputs.hidden, inputs.self_mask, cache[0] if cache and single else cache)
+    elif cache:
+        cache = list(zip(cache, as_caches(inputs.static, StaticCache), strict=True))
+        # With caches the memory is not read, but Paddle's forward wants one.
+        tensors = inputs.hidden, inputs.hidden, inputs.self_mask, inputs.memory_mask
+        output, grown = forward(*tensors, cache[0] if single else cache)
+        result = output, [own[0] for own in ([grown] if single else grown)]
     else:
-        single = cache and isinstance(stack, nn.TransformerEncoderLayer)
-        result = forward(inputs.hidden, inputs.self_mask, cache[0] if single else cache)
+        result = forward(inputs.hidden, inputs.memory, inputs.self_mask, inputs.memory_mask)
     return paddle.utils.flatten(result)
 
 

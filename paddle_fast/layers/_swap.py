@@ -5,20 +5,25 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import TypeVar, cast
 
 from paddle import nn
 
+from ..base import _checks
+from ..engine._interruption import from_handler
 from ..engine._library import load_ops_preferring
 from ..weights._layer_weights import LayerWeights
+from ..weights._packing import PRECISIONS
 from ._describe import HookError, plain_class
-from ._fused_stacks import FusedDecoder, FusedEncoder, FusedEncoderLayer, FusedStack
+from ._fused_stacks import FusedDecoder, FusedDecoderLayer, FusedEncoder, FusedEncoderLayer, FusedStack
 
-_L = TypeVar("_L", bound=nn.Layer)
+_L = TypeVar("_L", bound=nn.Layer | Sequence[nn.Layer])
 
 _FUSED = {
     nn.TransformerDecoder: FusedDecoder,
+    nn.TransformerDecoderLayer: FusedDecoderLayer,
     nn.TransformerEncoder: FusedEncoder,
     nn.TransformerEncoderLayer: FusedEncoderLayer,
 }
@@ -45,14 +50,23 @@ def _reduce(layer: FusedStack, protocol: int) -> tuple[object, ...]:
     return _new_instance, (layer._plain_class,), layer.__getstate__()
 
 
-def _outermost(layer: nn.Layer, kinds: tuple[type, ...]) -> Iterator[nn.Layer]:
-    if not isinstance(layer, nn.Layer):
-        raise TypeError(f"the model is a {type(layer).__name__}; it must be a paddle.nn.Layer")
-    if isinstance(layer, kinds):
-        yield layer
-    else:
-        for child in layer.children():
-            yield from _outermost(child, kinds)
+def _roots(given: object) -> Sequence[nn.Layer]:
+    """A list or tuple of layers counts as a model that holds them."""
+    listed = isinstance(given, list | tuple)
+    roots = given if isinstance(given, list | tuple) else [given]
+    for i, root in enumerate(roots):
+        if not isinstance(root, nn.Layer):
+            name = f"entry {i} of the list" if listed else "the model"
+            raise TypeError(f"{name} is a {type(root).__name__}; it must be a paddle.nn.Layer")
+    return roots
+
+
+def _outermost(given: object, kinds: tuple[type, ...]) -> Iterator[nn.Layer]:
+    for layer in _roots(given):
+        if isinstance(layer, kinds):
+            yield layer
+        else:
+            yield from _outermost(list(layer.children()), kinds)
 
 
 def _set_class(layer: nn.Layer, kind: type) -> None:
@@ -78,29 +92,58 @@ def _fused_copy(layer: nn.Layer, precision: str | None, library: str | None) -> 
     return fused
 
 
-def _switch(layers: list[nn.Layer], precision: str | None, library: str | None) -> None:
-    """Swaps all of the layers in place or, if one is refused, none."""
-    swapped = [_fused_copy(layer, precision, library) for layer in layers]
-    for layer, fused in zip(layers, swapped, strict=True):
+def _switch(copies: dict[nn.Layer, FusedStack]) -> None:
+    """Swaps each layer in place. All the copies exist by now, so none can be refused halfway."""
+    for layer, fused in copies.items():
         _set_class(layer, type(fused))
         layer._weights = fused._weights
 
 
-def accelerate(layer: _L) -> _L:
-    """Runs a TransformerDecoder or TransformerEncoder as one op whenever it is in eval mode.
+def _switch_back(layer: nn.Layer) -> None:
+    if isinstance(layer, FusedStack):
+        _set_class(layer, plain_class(layer))
+        for name in ("_weights", "_warned"):
+            vars(layer).pop(name, None)
 
-    Given a stack, it returns a new layer with the same parameters, `forward`, `gen_cache` and state
-    keys. Given a model, it switches every stack within it, and returns that model.
+
+def accelerate(layer: _L, precision: str | None = None) -> _L:
+    """Runs a Transformer stack, or a layer of one, as one op whenever it is in eval mode.
+
+    Given a stack or a layer, it returns a new one with the same parameters, `forward`, `gen_cache`
+    and state keys. Given a model or a list, it switches those within it, and returns its argument.
+
+    precision: None reads the parameters in place. With one of `load`'s precisions, the op reads
+        packed copies, which follow the parameters.
     """
+    _checks.choice("precision", precision, [None, *PRECISIONS])
+    if isinstance(layer, tuple(_FUSED)):
+        return cast(_L, _fused_copy(cast(nn.Layer, layer), precision, None))
     stacks = list(_outermost(layer, _STACKS))
-    if not stacks:
+    copies = {stack: _fused_copy(stack, precision, None) for stack in stacks}
+    # A model often keeps the layer that its stack was cloned from, which is that stack's first.
+    in_stacks = {part for stack in stacks for part in stack.sublayers(include_self=True)}
+    for single in _outermost(layer, tuple(_FUSED)):
+        try:
+            if single not in in_stacks:
+                copies[single] = _fused_copy(single, precision, None)
+        except (TypeError, ValueError) as error:
+            if not stacks or from_handler(error):
+                raise
+            warnings.warn(f"a layer outside the stacks is not swapped, since {error}", stacklevel=2)
+    if not copies:
         raise ValueError(
             f"the {type(layer).__name__} holds no paddle.nn.TransformerDecoder or "
-            "TransformerEncoder, so there is nothing to accelerate"
+            "TransformerEncoder, and no layer of one, so there is nothing to accelerate"
         )
-    if stacks[0] is layer:
-        return cast(_L, _fused_copy(layer, None, None))
-    _switch(stacks, None, None)
+    _switch(copies)
+    return layer
+
+
+def restore(layer: _L) -> _L:
+    """Undoes `accelerate`, in place, for a stack, a layer, a model or a list, and returns it."""
+    for root in _roots(layer):
+        for part in root.sublayers(include_self=True):
+            _switch_back(part)
     return layer
 
 
@@ -109,14 +152,13 @@ def enable_fast_encoder(self: _L, use_fp16: bool = False, encoder_lib: str | Non
 
     `use_fp16` gives the op float16 copies of the matrices; the parameters stay as they are.
     """
-    _switch(list(_outermost(self, _ENCODERS)), "float16" if use_fp16 else None, encoder_lib)
+    precision, encoders = "float16" if use_fp16 else None, _outermost(self, _ENCODERS)
+    _switch({layer: _fused_copy(layer, precision, encoder_lib) for layer in encoders})
     return self
 
 
 def disable_fast_encoder(self: _L) -> _L:
     """Undoes `enable_fast_encoder`, and returns the layer."""
     for layer in _outermost(self, _ENCODERS):
-        if isinstance(layer, FusedStack):
-            _set_class(layer, plain_class(layer))
-            del layer._weights
+        _switch_back(layer)
     return self

@@ -65,7 +65,8 @@ class LayerWeights:
         """Calls `describe` again if a part of `root` has changed. Its names are paths in `root`."""
         if self._structure is not None and self._structure.matches(root):
             return
-        description, weights = serialise(describe(), join_qkv=not self.in_place)
+        dynamic = self._precision == "int8_dynamic"
+        description, weights = serialise(describe(), not self.in_place, byte_inputs=dynamic)
         self._parameters = {name: self._find(root, name) for w in weights for name in w.names}
         if (description, weights) != (self.description, self._weights):
             self.description, self._weights = description, weights
@@ -157,7 +158,7 @@ class LayerWeights:
                 return "float16"
             # "auto" picks a dtype by the values, but a graph cannot change its dtypes later.
             fixed = self.in_graph and self._precision == "auto"
-            return self._fixed_dtype(weight) if fixed else str(self._precision)
+            return self._fixed_dtype(weight) if fixed else str(self._precision).removesuffix("_dynamic")
 
         return pack(self._weights, arrays, precision)
 
@@ -166,7 +167,9 @@ class LayerWeights:
         with _packing:
             snapshot = self._tracker.snapshot(live, may_wait=may_wait)
             if snapshot != self._packed_at:
-                place = place_of(live[0])
+                place, self._packed_at = place_of(live[0]), None
+                if not self.in_graph:
+                    self._packed = []  # The old copies are freed before the new ones are made.
                 made = [to_tensor(array, place) for array in self._pack(self._arrays())]
                 if self.in_graph and self._packed:
                     for held, new in zip(self._packed, made, strict=True):
