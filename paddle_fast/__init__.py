@@ -17,11 +17,12 @@ from .engine._saved_graphs import watch_loaders as _watch_loaders
 _MODULES = {
     "load_ops": ".engine._library",
     "Conversation": ".generation._conversation",
-    "export": ".generation._export",
+    "load": ".generation._load",
     "Model": ".generation._model",
-    "load": ".generation._model",
     "Generation": ".generation._results",
     "Token": ".generation._stream",
+    "export": ".layers._export",
+    "FasterGenerator": ".layers._faster_generator",
     "accelerate": ".layers._swap",
     "disable_fast_encoder": ".layers._swap",
     "enable_fast_encoder": ".layers._swap",
@@ -62,11 +63,12 @@ def _require_paddle() -> None:
 if TYPE_CHECKING:
     from .engine._library import load_ops as load_ops
     from .generation._conversation import Conversation as Conversation
-    from .generation._export import export as export
+    from .generation._load import load as load
     from .generation._model import Model as Model
-    from .generation._model import load as load
     from .generation._results import Generation as Generation
     from .generation._stream import Token as Token
+    from .layers._export import export as export
+    from .layers._faster_generator import FasterGenerator as FasterGenerator
     from .layers._swap import accelerate as accelerate
     from .layers._swap import disable_fast_encoder as disable_fast_encoder
     from .layers._swap import enable_fast_encoder as enable_fast_encoder

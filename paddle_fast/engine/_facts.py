@@ -16,6 +16,7 @@ class ModelFacts:
     tensor_ranks: int
     cache_heads: tuple[tuple[int, int], ...]  # each self-attention's cached heads and head size
     cross_heads: int  # the heads of all cross-attentions together
+    memory_width: int | None  # It is None unless the caller brings an encoder's output.
 
     def cache_shapes(self, batch: int, capacity: int) -> list[tuple[int, ...]]:
         """For each self-attention: keys and values, batch, head, position, head size."""
@@ -33,6 +34,9 @@ def read_facts(description: str) -> ModelFacts:
         records = read_records(description)
         start = max(i for i, (kind, _) in enumerate(records) if kind == "stack")
         (_, stack), *parts = records[start:]
+        cross_heads = sum(int(f["heads"]) for kind, f in parts if kind == "cross_attention")
+        alone = all(kind != "stack" for kind, _ in records[:start])
+        memory_width = int(stack.get("memory_width", stack["width"]))
         return ModelFacts(
             split="rank" in stack,
             tensor_ranks=int(stack.get("tensor_ranks", 1)),
@@ -41,7 +45,8 @@ def read_facts(description: str) -> ModelFacts:
                 for kind, fields in parts
                 if kind == "self_attention"
             ),
-            cross_heads=sum(int(f["heads"]) for kind, f in parts if kind == "cross_attention"),
+            cross_heads=cross_heads,
+            memory_width=memory_width if cross_heads and alone else None,
         )
     except (KeyError, ValueError) as error:  # An exported folder's description can be edited.
         raise ValueError(f"the model's description is damaged: {error!r}") from None

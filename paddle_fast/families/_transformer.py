@@ -124,19 +124,15 @@ def translation_model(
     source, target = vocabularies
     table = d.matrix(TARGET_EMBEDDING, width, target, transposed=True)
     source_table = table if weight_sharing else d.matrix(SOURCE_EMBEDDING, width, source, True)
+    head = d.Linear(table) if weight_sharing else d.linear("linear", width, target, False, False)
+
+    def embedding(words: d.Matrix, name: str) -> d.Record:
+        return d.embedding(words, width**0.5, d.Array((name,), ((positions, width),)), pad_id)
+
     return [
         *encoder,
-        embedding(source_table, SOURCE_POSITIONS, positions, pad_id),
+        embedding(source_table, SOURCE_POSITIONS),
         *decoder,
-        embedding(table, TARGET_POSITIONS, positions, pad_id),
-        d.head(d.Linear(table)) if weight_sharing else own_head(width, target, False),
+        embedding(table, TARGET_POSITIONS),
+        d.head(head),
     ]
-
-
-def embedding(words: d.Matrix, positions: str, length: int, pad_id: int | None) -> d.Record:
-    width = words.inputs
-    return d.embedding(words, width**0.5, d.Array((positions,), ((length, width),)), pad_id)
-
-
-def own_head(width: int, vocabulary: int, bias: bool) -> d.Record:
-    return d.head(d.linear("linear", width, vocabulary, bias, transposed=False))

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
+import math
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
+import paddle
+from paddle.base.proto.framework_pb2 import VarType
 
 from ..base._config import Config, read_text
 from ..base._dtypes import STORED_DTYPES
@@ -38,9 +40,9 @@ _TOKENIZER_FILES = {
 }
 
 
-def write_manifest(folder: Path, profile: Profile, **entries: object) -> None:
+def write_manifest(folder: Path, **entries: object) -> None:
     """Must be called last, since the manifest lists the files that `folder` holds."""
-    values = {"format_version": FORMAT_VERSION, "profile": dataclasses.asdict(profile), **entries}
+    values = {"format_version": FORMAT_VERSION, **entries}
     values["files"] = sorted(path.name for path in folder.iterdir())
     text = json.dumps(values, indent=1, default=lambda array: array.tolist())
     (folder / MANIFEST).write_text(text + "\n")
@@ -98,9 +100,37 @@ def _read_tokenizer(folder: Path, kind: str, **settings: Any) -> Tokenizer:
         raise ValueError(f"{folder / DEFINITION} is not a valid tokenizer: {error}") from None
 
 
+def _read_tensor_description(file: BinaryIO, damaged: str) -> bytes:
+    """Reads all that comes before a tensor's values, and returns its protobuf message."""
+    header = file.read(_HEADER.size)
+    if len(header) < _HEADER.size or any(_HEADER.unpack(header)[:3]):
+        raise ValueError(damaged)
+    description = file.read(size := _HEADER.unpack(header)[3])
+    if len(description) < size:
+        raise ValueError(damaged)
+    return description
+
+
+def require_whole_weights(folder: Path) -> None:
+    """Raises unless the file of any graph's weights ends where one of its tensors does."""
+    path, core = folder / WEIGHTS, paddle.base.core
+    damaged, size = f"{WEIGHTS} is cut short", path.stat().st_size
+    with path.open("rb") as file:
+        while True:
+            tensor = VarType.TensorDesc.FromString(_read_tensor_description(file, damaged))
+            element = core.size_of_dtype(core.VarDesc.VarType(tensor.data_type))
+            if file.seek(math.prod(tensor.dims) * element, 1) == size:
+                return
+
+
 class Exported:
     def __init__(self, folder: Path) -> None:
         manifest = _read_manifest(folder)
+        if layer := manifest.get("layer", None):
+            raise ValueError(
+                f"{folder} is the graph of a {layer}, which has Paddle's ops beside ours; open "
+                f"{folder / GRAPH} with paddle.jit.load or Paddle Inference"
+            )
         self.description: str = manifest.get("description")
         self.precision: str = manifest.get("precision")
         self._table_bytes: list[int] = manifest.get("token_table", [])
@@ -121,10 +151,7 @@ class Exported:
         with self._path.open("rb") as file:
 
             def fill(array: np.ndarray) -> np.ndarray:
-                header = file.read(_HEADER.size)
-                if len(header) < _HEADER.size or any(_HEADER.unpack(header)[:3]):
-                    raise ValueError(damaged)
-                file.seek(_HEADER.unpack(header)[3], 1)
+                _read_tensor_description(file, damaged)
                 if file.readinto(array.view(np.uint8).data) != array.nbytes:
                     raise ValueError(damaged)
                 return array

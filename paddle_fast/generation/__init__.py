@@ -8,4 +8,6 @@ _batch.py      holds both, and makes the `GenerateRequest` for any of the rows
 _scheduler.py  decides which rows run together
 _decoding.py   runs a request through engine/_calls.py, and reads its hypotheses
 _results.py    puts the hypotheses in order, as a `Generation`
+
+A static graph holds the whole search as one op instead: see _graph.py.
 """

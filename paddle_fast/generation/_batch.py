@@ -13,7 +13,7 @@ from ..base._tensors import require_eager_mode
 from ..engine import _core
 from ..engine._calls import check_request
 from ..engine._collectives import agree
-from ..engine._requests import GenerateRequest, Seeds, Sources
+from ..engine._requests import GenerateRequest, Seeds
 from ..formats._checkpoint import Profile
 from . import _inputs, _options
 from ._inputs import Padded
@@ -65,9 +65,8 @@ class Batch:
         self, rows: slice | np.ndarray, seeds: np.ndarray | None, streams: list[int] | None
     ) -> GenerateRequest:
         model, search = self.model, self.options.search
-        source, mask = self.sources
         return GenerateRequest(
-            Sources(source[rows], mask[rows], start_id=model.profile.start_id),
+            self.sources.rows(model, rows),
             search if isinstance(rows, slice) else search.select(rows.tolist()),
             None if seeds is None else Seeds(seeds.view(np.int64), self.seed_per_row, streams),
             None if self.prefix is None else self.prefix[rows],
@@ -80,6 +79,8 @@ def read_sources(
     model: Loaded, inputs: object, mask: object, embeds: object, split_special_tokens: object
 ) -> Padded:
     require_eager_mode("a model runs", "for a graph, use export")
+    if width := model.facts.memory_width:
+        return _inputs.read_memory(inputs, mask, width)
     if embeds is None:
         return _inputs.read_ids(inputs, mask, model.profile, model.tokenizer, split_special_tokens)
     if inputs is not None:
@@ -101,8 +102,7 @@ def make_batch(model: Loaded, profile: Profile, sources: Padded, keywords: Keywo
         prefix = _inputs.read_prefixes(prefix_ids, rows, profile.vocabulary)
     if options.search.method == "sampling":
         seeds = _inputs.read_seeds("seed", draw_seed(profile) if seed is None else seed, rows)
-    elif seed is not None:
-        raise ValueError(f"seed={seed!r} would have no effect: it needs do_sample=True")
+    _options.refuse_idle_seed(options, seed)
     return Batch(model, sources, options, prefix, seeds, hasattr(seed, "__len__"))
 
 

@@ -11,8 +11,10 @@ import numpy as np
 from ..base import _checks
 from ..base._dtypes import DTYPES
 from ..engine import _core
+from ..engine._requests import Sources
 from ..formats._checkpoint import Profile
 from ..text._tokenizer import Tokenizer
+from ._loaded import Loaded
 from ._options import per_row
 from ._padding import real_spans, real_targets
 from ._texts import is_chat, read_target, read_text
@@ -21,8 +23,15 @@ _FORMS = "strings, lists of ids, or an integer tensor [batch, length]"
 
 
 class Padded(NamedTuple):
-    source: np.ndarray  # int64 ids [batch, length], or float32 embeddings [batch, length, width]
+    source: np.ndarray  # int64 ids [batch, length]; float32 embeddings or memory, with a width
     mask: np.ndarray  # int32 [batch, length]: 1 for a token and 0 for padding
+
+    def rows(
+        self, model: Loaded, rows: slice | Sequence[int] | np.ndarray = slice(None)
+    ) -> Sources:
+        """These rows as the core takes them. A memory is padded on the right, and has lengths."""
+        mask = self.mask[rows]
+        return model.sources(self.source[rows], mask.sum(1) if model.facts.memory_width else mask)
 
     def prompts(self, profile: Profile) -> list[list[int]]:
         """For each row, the ids that its output continues. After an encoder there are none."""
@@ -124,20 +133,44 @@ def read_ids(
     return Padded(ids, _mask_of(ids, spans.values(), profile))
 
 
+def _vectors(name: str, value: object) -> np.ndarray:
+    array = _checks.array(name, value)
+    if array.ndim != 3 or array.dtype not in (*DTYPES.values(), np.float64):
+        raise ValueError(
+            f"{name} is {array.dtype} {list(array.shape)}; it must be a float tensor "
+            "[batch, length, width]"
+        )
+    return array.astype(np.float32, order="C")
+
+
 def read_embeddings(embeds: object, mask: object, profile: Profile) -> Padded:
     if profile.decoder_only:
         raise ValueError(
             "inputs_embeds feeds an encoder, and this model has none; give ids or text"
         )
-    array = _checks.array("inputs_embeds", embeds)
-    if array.ndim != 3 or array.dtype not in (*DTYPES.values(), np.float64):
-        raise ValueError(
-            f"inputs_embeds is {array.dtype} {list(array.shape)}; it must be a float tensor "
-            "[batch, length, width]"
-        )
+    array = _vectors("inputs_embeds", embeds)
     shape = array.shape[:2]
-    keep = _mask(np.ones(shape) if mask is None else mask, shape)
-    return Padded(array.astype(np.float32, order="C"), keep)
+    return Padded(array, _mask(np.ones(shape) if mask is None else mask, shape))
+
+
+def read_memory(memory: object, lengths: object, width: int) -> Padded:
+    """Reads an encoder's output, and the length of each of its rows."""
+    array = _vectors("memory", memory)
+    batch, size, found = array.shape
+    if found != width or (batch and not size):
+        raise ValueError(
+            f"memory has the shape {list(array.shape)}; it must be [batch, length, {width}], with "
+            "a length of at least 1"
+        )
+    counts = np.full(batch, size) if lengths is None else _checks.array("memory_lengths", lengths)
+    if counts.shape != (batch,) or (batch and counts.dtype.kind not in "iu"):
+        raise ValueError(
+            f"memory_lengths is {counts.dtype} {list(counts.shape)}; it must be integers "
+            f"[{batch}], the length of each row of memory without its padding on the right"
+        )
+    for row in np.flatnonzero((counts < 1) | (counts > size))[:1]:
+        _checks.integer(f"memory_lengths[{row}]", counts[row], 1, size)
+    return Padded(array, (np.arange(size) < counts[:, None]).astype(np.int32))
 
 
 def _outputs(

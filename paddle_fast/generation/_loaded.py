@@ -1,4 +1,4 @@
-"""What `load` makes of a checkpoint, and every kind of call reads."""
+"""What every kind of call reads: `load` makes it of a checkpoint, FasterGenerator of its parts."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from paddle import Tensor
 from ..base._devices import Place, place_of
 from ..base._tensors import Portable, to_tensor
 from ..engine._facts import ModelFacts, read_facts
-from ..engine._requests import TokenTable
+from ..engine._requests import Input, Sources, TokenTable
 from ..formats._checkpoint import Profile
 from ..text._tokenizer import Tokenizer
 from ._texts import require_tokenizer
@@ -33,6 +33,12 @@ class Loaded:
     @property
     def facts(self) -> ModelFacts:
         return read_facts(self.description)
+
+    def sources(self, source: Input, kept: Input | None = None) -> Sources:
+        """Takes ids or embeddings with their mask [B, S], or a memory with its lengths [B]."""
+        if self.facts.memory_width:
+            return Sources(memory=source, memory_lengths=kept, start_id=self.profile.start_id)
+        return Sources(source, kept, start_id=self.profile.start_id)
 
     def __reduce__(self) -> tuple[object, ...]:
         if self.profile.split:

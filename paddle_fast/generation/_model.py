@@ -1,29 +1,17 @@
-"""`load`, and the model that it returns."""
+"""The model that `load` returns."""
 
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Generator
-from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
-import numpy as np
 from paddle import Tensor
 
 from ..base import _checks
-from ..base._devices import Place, download, is_cpu, name_of
-from ..base._names import right_name, unknown
-from ..base._tensors import to_tensor
-from ..engine import _core, _library, _ranks
-from ..engine._calls import fingerprint, fusion_score
-from ..engine._description import serialise
-from ..engine._requests import ScoreRequest, Sources
-from ..families._registry import read_checkpoint, refuse_settings
-from ..formats._exported import MANIFEST, Exported
-from ..formats._locate import find_model
-from ..weights._packing import PRECISIONS, check_names, pack
-from ..weights._sharding import SlicedArrays, share
+from ..base._devices import download
+from ..engine._calls import fusion_score
+from ..engine._requests import ScoreRequest
 from . import _inputs, _options, _stream, _texts
 from ._batch import read_batch, read_sources
 from ._conversation import Conversation
@@ -97,8 +85,7 @@ class Model:
         padded = read_sources(model, sources, attention_mask, inputs_embeds, split)
         prompts = padded.prompts(model.profile)
         ids = _inputs.read_targets(targets, prompts, model.profile, model.tokenizer, split)
-        given = Sources(padded.source, padded.mask, start_id=model.profile.start_id)
-        request = ScoreRequest(given, ids[:, None], threads=model.threads)
+        request = ScoreRequest(padded.rows(model), ids[:, None], threads=model.threads)
         values = download(fusion_score(model.description, model.weights, request)[0])
         return [row[0, :n].tolist() for row, n in zip(values, (ids != -1).sum(1), strict=True)]
 
@@ -146,92 +133,34 @@ class Model:
         return OwnLoop(self._loaded)
 
 
-def load(
-    name: str | os.PathLike[str],
-    precision: str = "auto",
-    device: str | None = None,
-    threads: int | None = None,
-    tensor_parallel: int = 1,
-    pipeline_parallel: int = 1,
-    *,
-    vocab_file: str | os.PathLike[str] | None = None,
-    src_vocab: str | os.PathLike[str] | None = None,
-    trg_vocab: str | os.PathLike[str] | None = None,
-    **settings: object,
-) -> Model:
-    """Loads a Hugging Face name or folder, a PaddleNLP folder or YAML, or an exported folder.
+class MemoryModel(Model):
+    """A decoder whose encoder is the caller's: a FasterGenerator, or what `load` makes of one."""
 
-    precision: how matrices are stored. "auto" takes, for each, the narrowest of float32, float16
-        and bfloat16 that loses no bit; on a GPU, always 16 bits.
-    device: "cpu", "gpu" or "gpu:N"; by default Paddle's current one.
-    threads: CPU threads, at most one per core; by default the cores, up to 16.
-    tensor_parallel, pipeline_parallel: split each layer, or the layers, across the processes of a
-        paddle.distributed job; see docs/parallel.md.
-    vocab_file, or src_vocab and trg_vocab: a PaddleNLP model's vocabularies.
-    settings: outrank the keys of its YAML, such as init_from_params; see docs/models.md.
-    """
-    _checks.choice("precision", precision, PRECISIONS)
-    threads = None if threads is None else _checks.integer("threads", threads, 1)
-    split = _ranks.find_split(tensor_parallel=tensor_parallel, pipeline_parallel=pipeline_parallel)
-    place = _ranks.own_place(device)
-    own = ["precision", "device", "threads", "tensor_parallel", "pipeline_parallel"]
-    for key in settings:
-        if right_name(key, own):
-            raise TypeError(unknown("load", key, own))
-    settings.update(vocab_file=vocab_file, src_vocab=src_vocab, trg_vocab=trg_vocab)
-    settings = {key: value for key, value in settings.items() if value is not None}
-    _require_usable(place)
-    folder = find_model(name)
-    if (folder / MANIFEST).exists():
-        refuse_settings(folder, settings)
-        if split.world > 1:
-            raise ValueError(
-                f"{folder} is an export, whose packed weights cannot be split across ranks; load "
-                "the checkpoint that it was made from"
+    def generate(  # type: ignore[override]
+        self, memory: object, memory_lengths: object = None, **options: Any
+    ) -> Generation:
+        return super().generate(memory, memory_lengths, **_without_inputs(options))
+
+    def stream(  # type: ignore[override]
+        self, memory: object, memory_lengths: object = None, **options: Any
+    ) -> Generator[_stream.Token, None, None]:
+        return super().stream(memory, memory_lengths, **_without_inputs(options))
+
+    def score(  # type: ignore[override]
+        self, memory: object, targets: object, memory_lengths: object = None
+    ) -> list[list[float]]:
+        return super().score(memory, targets, memory_lengths)
+
+
+def _without_inputs(options: dict[str, Any]) -> dict[str, Any]:
+    for name in ("inputs", "attention_mask", "inputs_embeds", "memory_mask"):
+        if options.pop(name, None) is not None:
+            raise TypeError(
+                f"{name} is given, but this model takes memory, an encoder's output that is padded "
+                "on the right, and memory_lengths"
             )
-        return Model(_load_exported(folder, precision, place, threads))
-    checkpoint = read_checkpoint(folder, **settings)
-    dynamic = precision == "int8_dynamic"
-    description, weights = serialise(checkpoint.records, byte_inputs=dynamic)
-    needed = [name for weight in weights for name in weight.names]
-    check_names(checkpoint.tensors, needed, checkpoint.spare)
-    _library.load_ops()
-    if split.world > 1:
-        split = _ranks.connect(split, place, precision=precision, model=description)
-        description, weights = serialise(share(checkpoint.records, split), byte_inputs=dynamic)
-    halved = precision == "auto" and not is_cpu(place)
-    stored = "16-bit" if halved else precision.removesuffix("_dynamic")
-    arrays = pack(weights, SlicedArrays(checkpoint.tensors), stored)
-    tensors = [to_tensor(array, place) for array in arrays]
-    profile = replace(checkpoint.profile, split=split.world > 1)
-    return Model(Loaded(description, tensors, profile, checkpoint.tokenizer, precision, threads))
+    return options
 
 
-def _require_usable(place: Place) -> None:
-    """Runs one small op, so that a GPU that cannot be used is known before a model is fetched."""
-    if is_cpu(place):
-        return
-    try:
-        download(fingerprint([to_tensor(np.zeros(1, np.float32), place)], whole=False)[0])
-    except (ValueError, RuntimeError) as error:
-        cause = _core.why_no_cuda() if _core.describe()["cuda"] == "0" else error
-        raise type(error)(f"device is {name_of(place)!r}, but {cause}") from None
-
-
-def _load_exported(folder: Path, precision: str, place: Place, threads: int | None) -> Loaded:
-    exported = Exported(folder)
-    if precision not in ("auto", exported.precision):
-        raise ValueError(
-            f"precision is {precision!r}, but {folder} was exported as {exported.precision!r}; "
-            "leave it out, or export the model again"
-        )
-    _library.load_ops()  # The folder's own library is code, so loading a model never opens it.
-    tensors = [to_tensor(array, place) for array in exported.weights()]
-    return Loaded(
-        exported.description,
-        tensors,
-        exported.profile,
-        exported.tokenizer,
-        exported.precision,
-        threads,
-    )
+def model_of(loaded: Loaded) -> Model:
+    return MemoryModel(loaded) if loaded.facts.memory_width else Model(loaded)

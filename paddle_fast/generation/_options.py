@@ -119,10 +119,10 @@ def _stop_texts(values: _Values) -> PerRow[tuple[bytes, ...]]:
     return (check("stop_strings", values["stop_strings"]),)
 
 
-def _end_ids(value: object, vocabulary: int) -> tuple[int, ...]:
+def read_end_ids(name: str, value: object, vocabulary: int) -> tuple[int, ...]:
     if isinstance(value, list):
-        return tuple(_checks.token_ids("eos_token_id", value, vocabulary))
-    return (_checks.integer("eos_token_id", value, 0, vocabulary - 1),)
+        return tuple(_checks.token_ids(name, value, vocabulary))
+    return (_checks.integer(name, value, 0, vocabulary - 1),)
 
 
 def _early_stopping(value: object) -> bool | Literal["never"]:
@@ -219,7 +219,7 @@ def resolve(profile: Profile, keywords: Keywords, rows: int | None = None) -> Re
         )
     own_limit = "max_new_tokens" in values.given
     max_new_tokens, max_positions = _length_limit(profile, values)
-    end_ids = _end_ids(values["eos_token_id"], profile.vocabulary)
+    end_ids = read_end_ids("eos_token_id", values["eos_token_id"], profile.vocabulary)
     search = SearchOptions(
         method=method,
         num_beams=beams,
@@ -252,6 +252,22 @@ def resolve(profile: Profile, keywords: Keywords, rows: int | None = None) -> Re
     has_length = profile.max_length or "max_new_tokens" in profile.defaults
     length_from = profile.defaults_file if has_length and not own_limit else None
     return Resolved(search, copies, tuple(values.by_row), length_from)
+
+
+def refuse_idle_seed(options: Resolved, seed: object) -> None:
+    if seed is not None and options.search.method != "sampling":
+        raise ValueError(f"seed={seed!r} would have no effect: it needs do_sample=True")
+
+
+def require_fixed(profile: Profile, keywords: Keywords, use: str) -> Resolved:
+    """Resolves options that must serve every batch. `use` completes "so it cannot"."""
+    for name in (*INPUTS, "inputs_embeds", "output_attentions"):
+        if name in keywords:
+            raise TypeError(f"{name} belongs to one call of generate, so it cannot {use}")
+    options = resolve(profile, keywords)
+    if options.by_row:
+        raise ValueError(f"{options.by_row[0]} differs by row, so it cannot {use} for any batch")
+    return options
 
 
 def with_one_hypothesis(profile: Profile, keywords: Keywords, user: str) -> Profile:

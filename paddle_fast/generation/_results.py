@@ -11,7 +11,7 @@ import numpy as np
 from ..base._devices import download
 from ..engine import _core
 from ..engine._calls import fusion_score
-from ..engine._requests import ScoreRequest, Sources
+from ..engine._requests import ScoreRequest
 from . import _inputs
 from ._batch import Batch
 from ._decoding import Hypothesis
@@ -62,8 +62,7 @@ def _cross_attentions(batch: Batch, finished: Finished) -> dict[int, list[np.nda
     """Scores the finished ids, since the search keeps no attentions of the beams that it tries."""
     model, rows = batch.model, list(finished)
     targets = _inputs.padded([each.ids for row in rows for each in finished[row]], -1)
-    source, mask = (array[rows] for array in batch.sources)
-    sources = Sources(source, mask, start_id=model.profile.start_id)
+    sources, mask = batch.sources.rows(model, rows), batch.sources.mask[rows]
     targets = targets.reshape(len(rows), len(finished[rows[0]]), targets.shape[1])
     request = ScoreRequest(sources, targets, attentions=True, threads=model.threads)
     found = download(fusion_score(model.description, model.weights, request)[1])

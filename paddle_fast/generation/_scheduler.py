@@ -114,7 +114,8 @@ def _run_in_turn(
     """
     most_rows = max(1, most_beams // (options.search.num_beams * options.copies))
     # The core can replace a row that has an encoder, if the largest length limit stays the same.
-    replaces = not model.profile.decoder_only and len(set(options.search.max_new_tokens)) == 1
+    has_encoder = not (model.profile.decoder_only or model.facts.memory_width)
+    replaces = has_encoder and len(set(options.search.max_new_tokens)) == 1
     order, start = sorted(lengths, key=lambda row: -lengths[row]), 0
     while start < len(order):
         longest = lengths[order[start]]
@@ -156,7 +157,11 @@ def decode_batch(batch: Batch) -> Iterator[Finished]:
         except MemoryError as error:
             if not _can_take_fewer(model, error, len(batch)):
                 raise
-    lengths = dict(enumerate(batch.sources.mask.sum(1).tolist()))
+    # The core keeps a memory's padding in its caches, and leaves out that of other sources.
+    counts = (
+        [width] * len(batch) if model.facts.memory_width else batch.sources.mask.sum(1).tolist()
+    )
+    lengths = dict(enumerate(counts))
     yield from _run_in_turn(
         model, options, lengths, lambda rows, _: batch.request(rows), most_beams, width
     )

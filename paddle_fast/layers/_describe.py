@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from operator import attrgetter
 from typing import Any
 
 import paddle
-from paddle import nn
+from paddle import Tensor, nn
 
 from ..engine import _description
 from ..engine._description import Record
@@ -81,6 +81,28 @@ def has_active_dropout(root: nn.Layer) -> bool:
 def plain_class(layer: nn.Layer) -> type:
     """Returns the class that a layer had before it was accelerated."""
     return getattr(layer, "_plain_class", type(layer))
+
+
+def plain_copy(
+    layer: nn.Layer, replace: Callable[[Tensor], Tensor] = lambda same: same
+) -> nn.Layer:
+    """Returns a copy of `layer` with Paddle's class, in eval mode and without hooks.
+
+    Each parameter is passed through `replace`. Later changes to `layer`'s parts miss the copy.
+    """
+    copy: nn.Layer = object.__new__(plain_class(layer))
+    own = copy.__dict__
+    own.update(vars(layer), training=False, _forward_pre_hooks={}, _forward_post_hooks={})
+    for name in ("forward", "_weights", "_use_cache"):
+        own.pop(name, None)
+    for table, made in [
+        ("_parameters", replace),
+        ("_sub_layers", lambda x: plain_copy(x, replace)),
+    ]:
+        own[table] = type(own[table])(
+            (key, None if value is None else made(value)) for key, value in own[table].items()
+        )
+    return copy
 
 
 def _public_name(kind: type) -> str:

@@ -16,30 +16,8 @@ from paddle import Tensor, nn
 from paddle.jit.dy2static.program_translator import StaticFunction
 
 from ..engine._calls import fusion_link
-from ._describe import plain_class
+from ._describe import plain_copy
 from ._stack_pass import StackInputs, StaticCache, as_caches, extend_caches, run_pass
-
-
-def plain_copy(
-    layer: nn.Layer, replace: Callable[[Tensor], Tensor] = lambda same: same
-) -> nn.Layer:
-    """Returns a copy of `layer` with Paddle's class, in eval mode and without hooks.
-
-    Each parameter is passed through `replace`. Later changes to `layer`'s parts miss the copy.
-    """
-    copy: nn.Layer = object.__new__(plain_class(layer))
-    own = copy.__dict__
-    own.update(vars(layer), training=False, _forward_pre_hooks={}, _forward_post_hooks={})
-    for name in ("forward", "_weights", "_use_cache"):
-        own.pop(name, None)
-    for table, made in [
-        ("_parameters", replace),
-        ("_sub_layers", lambda x: plain_copy(x, replace)),
-    ]:
-        own[table] = type(own[table])(
-            (key, None if value is None else made(value)) for key, value in own[table].items()
-        )
-    return copy
 
 
 def _sources(inputs: StackInputs, parameters: Sequence[Tensor]) -> Iterator[Tensor]:

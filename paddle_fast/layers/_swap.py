@@ -7,7 +7,7 @@ import copy
 import functools
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from paddle import nn
 
@@ -17,7 +17,13 @@ from ..engine._library import load_ops_preferring
 from ..weights._layer_weights import LayerWeights
 from ..weights._packing import PRECISIONS
 from ._describe import HookError, plain_class
-from ._fused_stacks import FusedDecoder, FusedDecoderLayer, FusedEncoder, FusedEncoderLayer, FusedStack
+from ._fused_stacks import (
+    FusedDecoder,
+    FusedDecoderLayer,
+    FusedEncoder,
+    FusedEncoderLayer,
+    FusedStack,
+)
 
 _L = TypeVar("_L", bound=nn.Layer | Sequence[nn.Layer])
 
@@ -53,7 +59,7 @@ def _reduce(layer: FusedStack, protocol: int) -> tuple[object, ...]:
 def _roots(given: object) -> Sequence[nn.Layer]:
     """A list or tuple of layers counts as a model that holds them."""
     listed = isinstance(given, list | tuple)
-    roots = given if isinstance(given, list | tuple) else [given]
+    roots: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
     for i, root in enumerate(roots):
         if not isinstance(root, nn.Layer):
             name = f"entry {i} of the list" if listed else "the model"

@@ -158,7 +158,11 @@ class LayerWeights:
                 return "float16"
             # "auto" picks a dtype by the values, but a graph cannot change its dtypes later.
             fixed = self.in_graph and self._precision == "auto"
-            return self._fixed_dtype(weight) if fixed else str(self._precision).removesuffix("_dynamic")
+            return (
+                self._fixed_dtype(weight)
+                if fixed
+                else str(self._precision).removesuffix("_dynamic")
+            )
 
         return pack(self._weights, arrays, precision)
 

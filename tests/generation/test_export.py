@@ -126,7 +126,7 @@ def test_refused_export_writes_nothing(tiny_folder, tmp_path):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             pf.export(model, tmp_path / "out", **options)
-    with pytest.raises(TypeError, match=r"Save a layer with paddle\.jit\.save"):
+    with pytest.raises(TypeError, match="is a Linear; export takes"):
         pf.export(paddle.nn.Linear(2, 2), tmp_path / "out")
     assert not (tmp_path / "out").exists()
 

@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from paddle import Tensor, nn
 
 from ...base import _checks
+from ...base._devices import Place
 from ...base._names import names_keywords
 from ...base._tensors import require_tensor
-from ...engine._description import Record
+from ...engine._library import load_ops_preferring
 from ...engine._requests import Sources
-from ...weights._layer_weights import LayerWeights
-from .._describe import describe_stack
-from .._fused_layer import FusedLayer, fused_call
-from ._embeddings import TiedProjection, describe_embedding, describe_head, word_table
+from .._faster_generator import FasterGenerator
+from .._fused_layer import fused_call
+from .._parts import PartNames
+from ._embeddings import TiedProjection, projecting_layer
 from ._search import Search
 from ._settings import FUSED_SETTINGS, HasSettings
 
 
-class InferTransformerDecoding(HasSettings, FusedLayer):
-    """A search in one op. It shares the four given layers' parameters, and adds no state keys."""
+class _Generator(FasterGenerator):
+    _PART_NAMES = PartNames(positions="positional_embedding", head="linear")
+
+
+class InferTransformerDecoding(HasSettings):
+    """A FasterGenerator with PaddleNLP's embedding scale, search rules and layout of results."""
 
     _SETTINGS = FUSED_SETTINGS
     _ATTRIBUTE_PREFIX = "_"
@@ -47,11 +54,15 @@ class InferTransformerDecoding(HasSettings, FusedLayer):
         alpha: float = 0.6,
     ) -> None:
         super().__init__()
+        load_ops_preferring(decoding_lib)
+        self._precision = "float16" if use_fp16_decoding else "auto"
+        self._scale = _checks.integer("d_model", d_model, 1) ** 0.5
         self._set_parts(decoder, word_embedding, positional_embedding, linear)
-        (_, stack), (_, attention), *_, (_, head) = self._records()
+        (_, stack), *parts, (_, head) = self._generator._records()
+        heads = [fields["heads"] for kind, fields in parts if kind == "self_attention"]
         for name, given, actual in [
-            ("num_decoder_layers", num_decoder_layers, len(decoder.layers)),
-            ("n_head", n_head, attention["heads"]),
+            ("num_decoder_layers", num_decoder_layers, len(heads)),
+            ("n_head", n_head, heads[0]),
             ("d_model", d_model, stack["width"]),
         ]:
             if given != actual:
@@ -67,40 +78,29 @@ class InferTransformerDecoding(HasSettings, FusedLayer):
         )
         beams = beam_size, max_out_len, rel_len, alpha, diversity_rate
         self._search = Search(bos_id, eos_id, bos_id, decoding_strategy, *beams, topk, topp)
-        self._bind_weights(LayerWeights("float16" if use_fp16_decoding else "auto"), decoding_lib)
 
-    def _set_parts(self, *given: nn.Layer | TiedProjection) -> None:
+    def _set_parts(self, *given: Any) -> None:
         """Takes the decoder, the two embeddings and the projection, in the constructor's order."""
-        if given != vars(self).get("_given"):
-            parts = nn.Layer()
-            parts.decoder, parts.word_embedding, parts.positional_embedding, parts.linear = given
-            if isinstance(parts.linear, TiedProjection):
-                parts.projection = parts.linear.embedding
-            # The tuples keep Paddle from registering these as sublayers.
-            self._given, self._parts = given, (parts,)
+        decoder, words, positions, linear = given
+        given = decoder, words, positions, projecting_layer(linear)
+        if list(map(id, given)) != list(map(id, vars(self).get("_given", ()))):
+            settings = {"embedding_scale": self._scale, "precision": self._precision}
+            self._generator = _Generator(decoder, words, given[3], positions, 0, None, **settings)
+            self._given = given  # The tuple keeps Paddle from registering these as sublayers.
 
-    def _root(self) -> nn.Layer:
-        return self._parts[0]
+    def _place(self) -> Place:
+        return self._generator._place()
 
-    def _records(self) -> list[Record]:
-        parts = self._root()
-        decoder = describe_stack(parts.decoder, nn.TransformerDecoder, "decoder.")
-        width, words = decoder[0][1]["width"], parts.word_embedding
-        table = tied = word_table("word_embedding", words, width)
-        if getattr(parts, "projection", words) is not words:
-            tied = word_table("projection", parts.projection, width)
-        return [
-            *decoder,
-            describe_embedding(table, words, "positional_embedding", parts.positional_embedding),
-            describe_head(parts.linear, tied),
-        ]
+    def refresh(self) -> None:
+        """Makes the op's copies of the weights again, after an unreported write."""
+        self._generator.refresh()
 
     @fused_call
     def forward(
         self, enc_output: Tensor, memory_seq_lens: Tensor, trg_word: Tensor | None = None
     ) -> Tensor:
         """Maps the encoder's output [B, S, D] and its lengths [B] to FasterTransformer's ids."""
-        if not self._weights.has_values:
+        if not self._generator._weights.has_values:
             raise RuntimeError(
                 "InferTransformerDecoding packs its layers' values, which they lack under "
                 "paddle.enable_static; use paddle.jit.to_static, or FasterTransformer.export_params"
@@ -109,4 +109,5 @@ class InferTransformerDecoding(HasSettings, FusedLayer):
             memory=require_tensor("enc_output", enc_output),
             memory_lengths=require_tensor("memory_seq_lens", memory_seq_lens),
         )
-        return self._search.fused_layout(self._search.run(*self._model(), sources, trg_word).ids)
+        decoded = self._search.run(*self._generator._model(), sources, trg_word)
+        return self._search.fused_layout(decoded.ids)

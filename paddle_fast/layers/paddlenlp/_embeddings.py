@@ -1,4 +1,4 @@
-"""PaddleNLP's embeddings and vocabulary projection, and the records that describe them."""
+"""PaddleNLP's embeddings and vocabulary projection."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ import paddle
 from paddle import Tensor, nn
 
 from ...base import _checks
-from ...engine import _description
-from ...engine._description import Matrix, Record
 from ...families import _transformer
 from .._describe import is_from_paddlenlp, require_plain
 
@@ -63,6 +61,10 @@ class TiedProjection:
         return paddle.matmul(x, self.embedding.weight, transpose_y=True)
 
 
+def projecting_layer(linear: nn.Linear | TiedProjection) -> nn.Linear | nn.Embedding:
+    return linear.embedding if isinstance(linear, TiedProjection) else linear
+
+
 def require_wrapper(name: str, part: nn.Layer, ours: type, width: int) -> None:
     """Raises unless `part` is an unchanged `ours`, or PaddleNLP's class of the same name."""
     named: list[type[nn.Layer]] = [
@@ -71,41 +73,3 @@ def require_wrapper(name: str, part: nn.Layer, ours: type, width: int) -> None:
     require_plain(name, part, next((k for k in named if is_from_paddlenlp(k.forward)), ours))
     if part.emb_dim != width:
         raise ValueError(f"{name}.emb_dim is {part.emb_dim}; it must be d_model, {width}")
-
-
-def _rows(name: str, embedding: nn.Embedding, width: int) -> int:
-    """Checks an embedding, and returns the number of its entries."""
-    require_plain(name, embedding, nn.Embedding)
-    if getattr(embedding, "_max_norm", None):
-        raise ValueError(f"{name} has a max_norm, which the fused op would not apply")
-    rows, found = embedding.weight.shape
-    if found != width:
-        raise ValueError(f"{name} is {found} wide; it must be as wide as the stack, {width}")
-    return rows
-
-
-def _padding_id(embedding: nn.Embedding) -> int | None:
-    index = embedding._padding_idx
-    return None if index is None else index % embedding.weight.shape[0]
-
-
-def word_table(name: str, words: nn.Embedding, width: int) -> Matrix:
-    return _description.matrix(f"{name}.weight", width, _rows(name, words, width), transposed=True)
-
-
-def describe_embedding(
-    table: Matrix, words: nn.Embedding, positions_name: str, positions: nn.Embedding
-) -> Record:
-    """`table` is the `word_table` of `words`, or of an embedding with the same parameter."""
-    length = _rows(positions_name, positions, table.inputs)
-    if _padding_id(positions) is not None:
-        raise ValueError(f"{positions_name} has a padding_idx, which the fused op would not apply")
-    return _transformer.embedding(table, f"{positions_name}.weight", length, _padding_id(words))
-
-
-def describe_head(linear: nn.Linear | TiedProjection, table: Matrix) -> Record:
-    """`table` is the word embedding's matrix, which only a tied projection reads."""
-    if isinstance(linear, TiedProjection):
-        return _description.head(_description.Linear(table))
-    require_plain("linear", linear, nn.Linear)
-    return _transformer.own_head(table.inputs, linear.weight.shape[1], linear.bias is not None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 import paddle
 from paddle import Tensor
@@ -12,18 +12,9 @@ from paddle import Tensor
 from ...base import _checks
 from ...base._tensors import require_tensor
 from ...engine._calls import Decoded, fusion_decoding
-from ...engine._requests import GenerateRequest, Method, SearchOptions, Seeds, Sources
+from ...engine._requests import GenerateRequest, Method, SearchOptions, Sources
 from ...families._paddlenlp import BEAM_RULES, STRATEGIES, idle_settings, sampling_cuts
-
-
-def draw_seeds(sources: Sources) -> Seeds:
-    """Seeds that an op draws, so that they follow paddle.seed in a graph too.
-
-    Each row gets its own, since a predictor would fold a draw without inputs into a constant.
-    """
-    rows = paddle.shape(cast(Tensor, sources.first))[:1]
-    return Seeds(paddle.randint(0, 2**31 - 1, rows), per_row=True)
-
+from ...generation._graph import draw_seeds
 
 _CHECKS: dict[str, Callable[[str, object], object]] = {
     "decoding_strategy": lambda name, value: _checks.choice(name, value, STRATEGIES),

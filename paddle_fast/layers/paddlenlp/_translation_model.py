@@ -12,19 +12,18 @@ from ...base import _checks
 from ...base._devices import Place
 from ...base._tensors import require_tensor
 from ...engine._calls import Decoded
-from ...engine._description import Matrix, Record
+from ...engine._description import Record
 from ...engine._requests import Sources
 from .._describe import describe_stack, refuse_hooks, require_plain
 from .._fused_layer import FusedLayer
+from .._tables import Part, Tables
 from ._checkpoints import Path, StateDict, TakesCheckpoints
 from ._embeddings import (
     PositionalEmbedding,
     TiedProjection,
     WordEmbedding,
-    describe_embedding,
-    describe_head,
+    projecting_layer,
     require_wrapper,
-    word_table,
 )
 from ._search import Search
 from ._settings import HasSettings
@@ -111,26 +110,24 @@ class TranslationModel(HasSettings, TakesCheckpoints, FusedLayer):
     def _records(self) -> list[Record]:
         # The op bypasses these sublayers of a subclass too, so a hook on them would be lost.
         for name, part in self._sub_layers.items():
-            if name in ("decoder", "decoding") and isinstance(part, FusedLayer):
+            if name in ("decoder", "decoding") and isinstance(part, FusedLayer | HasSettings):
                 require_plain(name, part, type(part))
         refuse_hooks("transformer", stacks := self.transformer)
         encoder = describe_stack(stacks.encoder, nn.TransformerEncoder, "transformer.encoder.")
         decoder = describe_stack(stacks.decoder, nn.TransformerDecoder, "transformer.decoder.")
         width = decoder[0][1]["width"]
-        tables: dict[int, Matrix] = {}  # Keyed by parameter, so that a shared one is packed once.
-        embeddings = {}
+        tables, embeddings = Tables(width), {}
         for side in ("trg", "src"):
             names = f"{side}_word_embedding", f"{side}_pos_embedding"
             words, positions = (getattr(self, name) for name in names)
             require_wrapper(names[0], words, WordEmbedding, width)
             require_wrapper(names[1], positions, PositionalEmbedding, width)
-            words, positions = words.word_embedding, positions.pos_encoder
-            table = word_table(f"{names[0]}.word_embedding", words, width)
-            table = tables.setdefault(id(words._parameters["weight"]), table)
-            embeddings[side] = describe_embedding(
-                table, words, f"{names[1]}.pos_encoder", positions
+            embeddings[side] = tables.embedding(
+                Part(f"{names[0]}.word_embedding", words.word_embedding),
+                width**0.5,
+                Part(f"{names[1]}.pos_encoder", positions.pos_encoder),
             )
-        head = describe_head(self.linear, next(iter(tables.values())))
+        head = tables.head(Part("linear", projecting_layer(self.linear)))
         return [*encoder, embeddings["src"], *decoder, embeddings["trg"], head]
 
     def _decode(self, search: Search, src_word: Tensor, trg_word: Tensor | None = None) -> Decoded:

@@ -1,0 +1,115 @@
+"""`load`: from a name, a checkpoint or an export to a model on a device."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ..base import _checks
+from ..base._devices import Place, download, is_cpu, name_of
+from ..base._names import right_name, unknown
+from ..base._tensors import to_tensor
+from ..engine import _core, _library, _ranks
+from ..engine._calls import fingerprint
+from ..engine._description import serialise
+from ..families._registry import read_checkpoint, refuse_settings
+from ..formats._exported import MANIFEST, Exported
+from ..formats._locate import find_model
+from ..weights._packing import PRECISIONS, check_names, pack
+from ..weights._sharding import SlicedArrays, share
+from ._loaded import Loaded
+from ._model import Model, model_of
+
+
+def load(
+    name: str | os.PathLike[str],
+    precision: str = "auto",
+    device: str | None = None,
+    threads: int | None = None,
+    tensor_parallel: int = 1,
+    pipeline_parallel: int = 1,
+    *,
+    vocab_file: str | os.PathLike[str] | None = None,
+    src_vocab: str | os.PathLike[str] | None = None,
+    trg_vocab: str | os.PathLike[str] | None = None,
+    **settings: object,
+) -> Model:
+    """Loads a Hugging Face name or folder, a PaddleNLP folder or YAML, or an exported folder.
+
+    precision: how matrices are stored. "auto" takes, for each, the narrowest of float32, float16
+        and bfloat16 that loses no bit; on a GPU, always 16 bits.
+    device: "cpu", "gpu" or "gpu:N"; by default Paddle's current one.
+    threads: CPU threads, at most one per core; by default the cores, up to 16.
+    tensor_parallel, pipeline_parallel: split each layer, or the layers, across the processes of a
+        paddle.distributed job; see docs/parallel.md.
+    vocab_file, or src_vocab and trg_vocab: a PaddleNLP model's vocabularies.
+    settings: outrank the keys of its YAML, such as init_from_params; see docs/models.md.
+    """
+    _checks.choice("precision", precision, PRECISIONS)
+    threads = None if threads is None else _checks.integer("threads", threads, 1)
+    split = _ranks.find_split(tensor_parallel=tensor_parallel, pipeline_parallel=pipeline_parallel)
+    place = _ranks.own_place(device)
+    own = ["precision", "device", "threads", "tensor_parallel", "pipeline_parallel"]
+    for key in settings:
+        if right_name(key, own):
+            raise TypeError(unknown("load", key, own))
+    settings.update(vocab_file=vocab_file, src_vocab=src_vocab, trg_vocab=trg_vocab)
+    settings = {key: value for key, value in settings.items() if value is not None}
+    _require_usable(place)
+    folder = find_model(name)
+    if (folder / MANIFEST).exists():
+        refuse_settings(folder, settings)
+        if split.world > 1:
+            raise ValueError(
+                f"{folder} is an export, whose packed weights cannot be split across ranks; load "
+                "the checkpoint that it was made from"
+            )
+        return model_of(_load_exported(folder, precision, place, threads))
+    checkpoint = read_checkpoint(folder, **settings)
+    dynamic = precision == "int8_dynamic"
+    description, weights = serialise(checkpoint.records, byte_inputs=dynamic)
+    needed = [name for weight in weights for name in weight.names]
+    check_names(checkpoint.tensors, needed, checkpoint.spare)
+    _library.load_ops()
+    if split.world > 1:
+        split = _ranks.connect(split, place, precision=precision, model=description)
+        description, weights = serialise(share(checkpoint.records, split), byte_inputs=dynamic)
+    halved = precision == "auto" and not is_cpu(place)
+    stored = "16-bit" if halved else precision.removesuffix("_dynamic")
+    arrays = pack(weights, SlicedArrays(checkpoint.tensors), stored)
+    tensors = [to_tensor(array, place) for array in arrays]
+    profile = replace(checkpoint.profile, split=split.world > 1)
+    return Model(Loaded(description, tensors, profile, checkpoint.tokenizer, precision, threads))
+
+
+def _require_usable(place: Place) -> None:
+    """Runs one small op, so that a GPU that cannot be used is known before a model is fetched."""
+    if is_cpu(place):
+        return
+    try:
+        download(fingerprint([to_tensor(np.zeros(1, np.float32), place)], whole=False)[0])
+    except (ValueError, RuntimeError) as error:
+        cause = _core.why_no_cuda() if _core.describe()["cuda"] == "0" else error
+        raise type(error)(f"device is {name_of(place)!r}, but {cause}") from None
+
+
+def _load_exported(folder: Path, precision: str, place: Place, threads: int | None) -> Loaded:
+    exported = Exported(folder)
+    if precision not in ("auto", exported.precision):
+        raise ValueError(
+            f"precision is {precision!r}, but {folder} was exported as {exported.precision!r}; "
+            "leave it out, or export the model again"
+        )
+    _library.load_ops()  # The folder's own library is code, so loading a model never opens it.
+    tensors = [to_tensor(array, place) for array in exported.weights()]
+    return Loaded(
+        exported.description,
+        tensors,
+        exported.profile,
+        exported.tokenizer,
+        exported.precision,
+        threads,
+    )

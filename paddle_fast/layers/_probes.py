@@ -1,0 +1,86 @@
+"""Tries an embedding's own `forward` on some ids, to see that it only scales or shifts a lookup."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import cast
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+
+from ..base._devices import as_current, place_of
+from ..base._tensors import is_tensor, to_array, to_tensor
+from ..engine._interruption import from_handler
+from ._describe import plain_copy
+from ._tables import Part
+
+_FEW = 16  # So many ids are tried at every call, which takes about 0.2 ms.
+_CHUNK = 1024  # All ids are tried so many at a time, which needs a few megabytes.
+
+# A scale is rounded to the output's type, and so is the product.
+_TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2}
+
+
+def _equal(found: object, expected: np.ndarray) -> bool:
+    if not is_tensor(found) or tuple(found.shape) != expected.shape:
+        return False
+    values = to_array(found)
+    tolerance = _TOLERANCES.get(values.dtype.name, 1e-6)
+    floor = 1e-7 if values.dtype.name == "float16" else 1e-30  # Below it, float16 loses digits.
+    return np.allclose(values.astype(np.float32), expected, tolerance, floor, equal_nan=True)
+
+
+def _id_batches(count: int, every_id: bool) -> Iterator[np.ndarray]:
+    """The first ids are low, so an unknown offset shows before it can read past a GPU's table.
+
+    The ids run downward in two rows, so a `forward` that looks at their places does not pass.
+    """
+    runs = [np.arange(min(_FEW, (count + 1) // 2))]
+    if every_id:
+        runs += [np.arange(first, min(first + _CHUNK, count)) for first in range(0, count, _CHUNK)]
+    return (np.resize(ids[::-1], (2, (len(ids) + 1) // 2)) for ids in runs)
+
+
+def require_lookup(
+    part: Part, rule: str, every_id: bool, scale: float = 1.0, offset: int = 0
+) -> None:
+    """Raises unless the part's `forward` is a plain lookup, or scale * weight[ids + offset].
+
+    With a plain lookup, the caller's own loop applies the scale or the offset. `rule` says, for the
+    message, what the arguments allow.
+    """
+    name, layer = part
+    if not isinstance(layer, nn.Embedding) or type(layer).forward is nn.Embedding.forward:
+        return
+    subject = f"{name} is a {type(layer).__name__} whose own forward"
+    advice = "if the model reads only its table, pass its weight in its place"
+    copy, place = cast(nn.Embedding, plain_copy(layer)), place_of(part.weight)
+    for held in copy.sublayers(include_self=True):
+        for key, value in held._parameters.items():
+            if value is not None and value is not part.weight:
+                raise TypeError(f"{subject} may read a parameter {key!r} besides weight; {advice}")
+        # While a graph is traced, Paddle's `__getattr__` would give placeholders for these tensors.
+        vars(held).update({**held._parameters, **held._buffers})
+
+    def rows(ids: np.ndarray) -> np.ndarray:
+        return to_array(nn.Embedding.forward(copy, to_tensor(ids, place))).astype(np.float32)
+
+    def own(ids: np.ndarray) -> Tensor:
+        try:
+            return copy.forward(to_tensor(ids.copy(), place))
+        except Exception as error:
+            if from_handler(error):
+                raise
+            raise TypeError(f"{subject} fails on a tensor of ids ({error}); {advice}") from error
+
+    # A graph may be being built around this call.
+    with paddle.base.dygraph.guard(), as_current(place), paddle.no_grad():
+        forms = {(scale, offset), (1.0, 0)}
+        for ids in _id_batches(part.rows - offset, every_id):
+            found = own(ids)
+            forms = {(s, o) for s, o in forms if _equal(found, s * rows(ids + o))}
+            if not forms:
+                raise TypeError(f"{subject} does something else than {rule}; {advice}")
+            if not rows(ids).any():  # A table of zeros shows nothing until it has been trained.
+                return
