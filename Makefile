@@ -125,6 +125,7 @@ bench: .venv/.extra-bench core .venv-peer/.installed $(if $(PADDLENLP),.venv-pad
 	$(BIN)/python -m benchmarks.fixed_costs
 	$(BIN)/python -m benchmarks.faster_decoder
 	$(BIN)/python -m benchmarks.swap
+	$(BIN)/python -m benchmarks.own_model
 	$(BIN)/python -m benchmarks.experts
 	$(BIN)/python -m benchmarks.threads
 	$(BIN)/python -m benchmarks.export

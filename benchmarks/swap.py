@@ -14,7 +14,7 @@ import paddle_fast as pf
 
 from .common import parser_with_threads, print_table, processor
 
-WIDTH, SOURCE_LENGTH, TURNS = 512, 32, 3
+WIDTH, SOURCE_LENGTH, PRECISIONS = 512, 32, (None, "float16", "int8")
 
 
 @paddle.no_grad()
@@ -44,34 +44,35 @@ def main() -> None:
     layer = nn.TransformerDecoderLayer(WIDTH, 8, 2048, normalize_before=True)
     plain = nn.TransformerDecoder(layer, 6, nn.LayerNorm(WIDTH))
     plain.eval()
-    fast = pf.accelerate(plain)
 
     # Paddle starts with one thread; the original gets whichever count serves it better.
     # It copies gen_cache's transposed views at every step, so it is also timed without that.
     engines = [(plain, count, dense) for dense in (False, True) for count in (1, threads)]
-    engines.append((fast, 1, False))
+    engines += [(pf.accelerate(plain, precision), 1, False) for precision in PRECISIONS]
     rows = []
-    for batch, steps, gather in [(1, 32, False), (4, 16, True), (32, 6, False)]:
+    for batch, steps, gather, turns in [(1, 32, False, 7), (4, 16, True, 3), (32, 6, False, 3)]:
         memory = paddle.randn([batch, SOURCE_LENGTH, WIDTH])
         inputs = [paddle.randn([batch, 1, WIDTH]) for _ in range(steps)]
         seconds: list[list[float]] = [[] for _ in engines]
-        for _ in range(TURNS):
+        for _ in range(1 + turns):
             outputs = []
             for times, (decoder, paddle_threads, dense) in zip(seconds, engines, strict=True):
                 paddle.base.core.set_num_threads(paddle_threads)
                 step, output = run(decoder, inputs, memory, gather, dense)
                 times.append(step)
                 outputs.append(output)
-        *originals, ours = (1e3 * statistics.median(times) for times in seconds)
-        error = ((outputs[-1] - outputs[0]).abs().max() / outputs[0].abs().max()).item()
+        # The first turn packs the weights.
+        step_ms = [1e3 * statistics.median(times[1:]) for times in seconds]
+        original, dense_ms = min(step_ms[:2]), min(step_ms[2:4])
         label = f"{batch}, cache gathered" if gather else batch
-        best = min(originals[:2])
-        figures = [f"{ms:.1f}" for ms in (best, min(originals[2:]), ours)]
-        rows.append([label, *figures, f"{best / ours:.2f}x", f"{error:.0e}"])
+        for precision, ours, output in zip(PRECISIONS, step_ms[4:], outputs[4:], strict=True):
+            error = ((output - outputs[0]).abs().max() / outputs[0].abs().max()).item()
+            figures = [f"{ms:.1f}" for ms in (original, dense_ms, ours)]
+            rows.append([label, precision, *figures, f"{original / ours:.2f}x", f"{error:.0e}"])
     print(f"Transformer-base; {processor()}, {threads} threads; Paddle {paddle.__version__}")
     columns = ["Original, ms/step", "With a contiguous memory cache", "Swap", "Speed-up"]
     caption = "A speed-up is the original's time divided by the swap's; higher is faster."
-    print_table(["Batch", *columns, "Relative error"], rows, caption)
+    print_table(["Batch", "Precision", *columns, "Relative error"], rows, caption)
 
 
 if __name__ == "__main__":

@@ -160,9 +160,14 @@ class CpuBackend final : public Backend {
   }
 
   void fingerprint(const Fingerprint& a) override {
-    // The work is a typical figure: one of the 64 parts of a 512 x 512 matrix has 4,096 elements.
-    for_rows(a.count * kFingerprintSize, a.whole ? 4096 : 1, [&](int at) {
-      a.out[at] = a.partial_sum(at / kFingerprintSize, at % kFingerprintSize, 0, 1);
+    // An item is a tensor's whole sample, or one of its checksums. The work is a typical figure:
+    // one of the 64 parts of a 512 x 512 matrix has 4,096 elements, and a sample's cache misses
+    // take about as long.
+    const int step = a.whole ? 1 : kFingerprintSize;
+    for_rows(a.count * kFingerprintSize / step, 4096, [&](int item) {
+      for (int at = item * step; at < (item + 1) * step; ++at) {
+        a.out[at] = a.partial_sum(at / kFingerprintSize, at % kFingerprintSize, 0, 1);
+      }
     });
   }
 

@@ -228,7 +228,7 @@ def fusion_decoder(
 def fingerprint(weights: Sequence[Tensor], whole: bool) -> tuple[Tensor, np.ndarray]:
     """A row for each weight, and the number of references to its memory. Eager mode only.
 
-    The row differs when one of 64 evenly spaced elements does or, if `whole`, when any does.
+    The row differs when one of 64 sampled elements does or, if `whole`, when any does.
     """
     request = {"request": record("fingerprint", {"whole": whole})}
     rows, references = _run("fusion_fingerprint", {"Weights@VECTOR": list(weights)}, request, {})

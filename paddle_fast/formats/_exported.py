@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import paddle
-from paddle.base.proto.framework_pb2 import VarType
+from paddle.base.proto import framework_pb2
 
 from ..base._config import Config, read_text
 from ..base._dtypes import STORED_DTYPES
@@ -115,9 +115,10 @@ def require_whole_weights(folder: Path) -> None:
     """Raises unless the file of any graph's weights ends where one of its tensors does."""
     path, core = folder / WEIGHTS, paddle.base.core
     damaged, size = f"{WEIGHTS} is cut short", path.stat().st_size
+    message = framework_pb2.VarType.TensorDesc  # type: ignore[attr-defined]
     with path.open("rb") as file:
         while True:
-            tensor = VarType.TensorDesc.FromString(_read_tensor_description(file, damaged))
+            tensor = message.FromString(_read_tensor_description(file, damaged))
             element = core.size_of_dtype(core.VarDesc.VarType(tensor.data_type))
             if file.seek(math.prod(tensor.dims) * element, 1) == size:
                 return

@@ -109,6 +109,15 @@ def _public_name(kind: type) -> str:
     return f"paddle.nn.{kind.__name__}" if hasattr(nn, kind.__name__) else kind.__name__
 
 
+def method_of(layer: nn.Layer, name: str) -> Any:
+    """Returns the function behind a layer's method, be it the class's or put on the instance."""
+    # to_static puts a translation of `forward` on the instance, and keeps the source aside.
+    own = layer._original_funcs.get(name, vars(layer).get(name))
+    if own is None:
+        return getattr(type(layer), name)
+    return own.__func__ if getattr(own, "__self__", None) is layer else own
+
+
 def require_plain(
     name: str, layer: nn.Layer, kind: type, hooks_run: bool = False, probed: bool = False
 ) -> None:
@@ -125,12 +134,10 @@ def require_plain(
             raise TypeError(f"{name} is a {kind.__name__}, whose {method} has been replaced")
         if not inspect.isfunction(original) or method in ("__init__", "__setattr__", "extra_repr"):
             continue
-        # to_static puts a translation of `forward` on the instance, and keeps the source aside.
-        own = layer._original_funcs.get(method, vars(layer).get(method))
-        own = getattr(own, "__func__", own)
-        on_instance = own not in (None, getattr(type(layer), method))
-        in_class = getattr(found, method) is not original and not (probed and method == "forward")
-        if on_instance or in_class:
+        if probed and method == "forward":
+            continue
+        on_instance = method_of(layer, method) is not getattr(type(layer), method)
+        if on_instance or getattr(found, method) is not original:
             raise TypeError(
                 f"{name} is a {found.__name__} with its own {method}; paddle_fast reproduces only "
                 f"the arithmetic of {_public_name(kind)}"

@@ -12,7 +12,7 @@ from paddle import Tensor, nn
 from ..base._devices import as_current, place_of
 from ..base._tensors import is_tensor, to_array, to_tensor
 from ..engine._interruption import from_handler
-from ._describe import plain_copy
+from ._describe import method_of, plain_copy
 from ._tables import Part
 
 _FEW = 16  # So many ids are tried at every call, which takes about 0.2 ms.
@@ -51,7 +51,9 @@ def require_lookup(
     message, what the arguments allow.
     """
     name, layer = part
-    if not isinstance(layer, nn.Embedding) or type(layer).forward is nn.Embedding.forward:
+    if not isinstance(layer, nn.Embedding):
+        return
+    if (forward := method_of(layer, "forward")) is nn.Embedding.forward:
         return
     subject = f"{name} is a {type(layer).__name__} whose own forward"
     advice = "if the model reads only its table, pass its weight in its place"
@@ -68,7 +70,7 @@ def require_lookup(
 
     def own(ids: np.ndarray) -> Tensor:
         try:
-            return copy.forward(to_tensor(ids.copy(), place))
+            return forward(copy, to_tensor(ids.copy(), place))
         except Exception as error:
             if from_handler(error):
                 raise

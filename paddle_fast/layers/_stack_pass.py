@@ -158,7 +158,9 @@ def extend_caches(
     else:
         blanks = [blank.reshape(shape) for blank, shape in zip(blanks, shapes, strict=True)]
     past = moved(inputs.past, weight)
-    return [paddle.concat([old, new], 2) for old, new in zip(past, blanks, strict=True)]
+    # The op itself takes half the time of the function around it.
+    concat = paddle._C_ops.concat if paddle.in_dynamic_mode() else paddle.concat
+    return [concat([old, new], 2) for old, new in zip(past, blanks, strict=True)]
 
 
 def _without_copy(cache: Tensor) -> tuple[Tensor, str]:

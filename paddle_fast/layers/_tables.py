@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -19,7 +19,7 @@ class Part(NamedTuple):
     """An embedding, a linear layer or a tensor, at a `path` within the layer that is described."""
 
     path: str
-    value: nn.Layer | Tensor
+    value: Any
 
     @property
     def key(self) -> str:

@@ -156,7 +156,7 @@ class WriteTracker:
         self._spans: tuple[list[int], list[int]] = [], []  # The sorted starts, and their ends.
         self._signals: _Signals | None = None
         self._checksums: dict[int, bytes] = {}  # Only those that are known to be still valid.
-        self._escaped: set[int] = set()  # The tensors to which a raw pointer has been taken.
+        self._escaped: set[int] = set()  # The tensors that may be written without any sign.
 
     def containing(self, addresses: Iterable[int]) -> list[int]:
         """Returns the start of each tracked tensor in which one of the addresses lies."""
@@ -186,6 +186,8 @@ class WriteTracker:
             ends = {at: at + tensor.size * tensor.element_size() for at, tensor in held if at}
             self._spans = sorted(ends), [ends[at] for at in sorted(ends)]
             self._escaped.intersection_update(ends)
+            # The op gets a copy of a strided view, whose count of references shows no sharing.
+            self._escaped.update(_tensor_address(t) for t in tensors if not t.is_contiguous())
             self._addresses = addresses
         return addresses
 
@@ -198,7 +200,7 @@ class WriteTracker:
         a GPU, so without `may_wait` the last ones are reused unless another signal has changed.
         Only one thread at a time may call this.
         """
-        versions = [tensor.inplace_version for tensor in tensors]
+        versions = list(map(paddle.Tensor._inplace_version, tensors))
         addresses, writes, last = self.track(tensors), self.writes, self._signals
         samples, references = fingerprint(tensors, whole=False)
         must_not_wait = not (may_wait or samples.place.is_cpu_place())

@@ -100,10 +100,11 @@ def test_bad_tokens_and_places_are_named(core, tokens, places, message):
         logits_of(core, f"tokens=0 places=1{records}", np.array(tokens), np.array(places), cache)
 
 
-def test_fingerprint_takes_evenly_spaced_elements(core):
-    weights = [np.arange(127, dtype=np.float32), np.arange(64, dtype=np.float16).reshape(8, 8)]
+def test_fingerprint_takes_evenly_spaced_runs(core):
+    weights = [np.arange(78, dtype=np.float32), np.arange(60, dtype=np.float16).reshape(6, 10)]
     (taken,) = core.call("pf_fingerprint", "", weights, "fingerprint", [])
-    expected = [weights[0][::2].view(np.int32), weights[1].ravel().view(np.uint16)]
+    runs = weights[0][np.arange(78) % 10 < 8]
+    expected = [runs.view(np.int32), np.pad(weights[1].ravel().view(np.uint16), (0, 4))]
     np.testing.assert_array_equal(taken.read(), expected)
 
 

@@ -1,7 +1,6 @@
 """FasterGenerator's answers, against loops in plain Paddle."""
 
 import copy
-import ctypes
 
 import numpy as np
 import paddle
@@ -11,7 +10,7 @@ from paddle import nn
 import paddle_fast as pf
 from tests.support import stacks
 from tests.support.devices import ON_PLUGIN
-from tests.support.own_models import END, POSITIONS, START, OwnModel, best, memory_of
+from tests.support.own_models import END, POSITIONS, START, WIDTH, OwnModel, best, memory_of
 
 LENGTHS, LIMIT = [5, 1, 3], 6
 MEMORY = memory_of(LENGTHS)
@@ -146,19 +145,27 @@ def test_train_decode_train_decode(tied):
         assert_equals_plain(search, model)
 
 
-def test_follows_buffers_views_and_replaced_parts():
+def test_follows_buffers_and_replaced_parts():
     model = OwnModel(positions="sinusoid")
-    model.head.bias = None
-    search = model.generator(head=model.head.weight.detach().T)
+    search = model.generator()
     assert_equals_plain(search, model)
     model.positions.set_value(model.positions.numpy()[:, ::-1].copy())
     assert_equals_plain(search, model)
     model.decoder.layers[1] = stacks.decoder(seed=5).layers[0]
     assert_equals_plain(search, model)
-    if paddle.get_device() == "cpu":
-        # This element is none of those that are sampled, and nothing reports the write.
-        ctypes.c_float.from_address(model.head.weight.data_ptr() + 4).value += 9
-        assert_equals_plain(search, model)
+
+
+def test_follows_one_element_of_a_view(on_cuda):
+    whole = stacks.normal(np.random.default_rng(0), WIDTH, 14)
+    if on_cuda or (view := whole[:, 1:].T).is_contiguous():
+        pytest.skip("a transpose is a copy here")
+    model, values = OwnModel(), whole.numpy()
+    search, model.head.bias = model.generator(head=view), None
+    search.generate(MEMORY, LENGTHS)
+    values[20, 1] = 50  # This element is not among those that are sampled.
+    whole.set_value(values)
+    model.head.weight.set_value(values[:, 1:].copy())
+    assert_equals_plain(search, model)
 
 
 def test_it_neither_changes_nor_owns_its_parts():

@@ -59,7 +59,7 @@ REFUSED = [
         lambda: hooked(nn.Embedding(13, WIDTH)),
         "word_embedding has a forward hook",
     ),
-    ("word_embedding", lambda: patched(Scaled(13, WIDTH)), "word_embedding .* its own forward"),
+    ("word_embedding", lambda: patched(Scaled(13, WIDTH)), "word_embedding .* own forward"),
     ("word_embedding", lambda: nn.Embedding(12, WIDTH), "head has 13 tokens.* the 12 of word_emb"),
     ("word_embedding", lambda: nn.Embedding(13, 8), "word_embedding is 8 wide.* 24"),
     ("word_embedding", lambda: None, "word_embedding is a NoneType"),

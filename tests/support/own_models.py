@@ -14,12 +14,12 @@ class Scaled(nn.Embedding):
     scale = 3.0
 
     def forward(self, ids):
-        return super().forward(ids) * self.scale
+        return nn.Embedding.forward(self, ids) * self.scale
 
 
 class Shifted(nn.Embedding):
     def forward(self, ids):
-        return super().forward(ids + 2)
+        return nn.Embedding.forward(self, ids + 2)
 
 
 class OwnModel(nn.Layer):

@@ -30,7 +30,7 @@ IN_PLACE = pytest.mark.skipif(ON_PLUGIN, reason="the plug-in lacks this op")
 def edited(weight):
     """One element differs, and it lies between those that are sampled."""
     values = np.array(weight.numpy())
-    values[0, 1] = 50
+    values[0, 9] = 50
     return values
 
 
@@ -52,9 +52,11 @@ WRITES = {
     "assign": lambda model, w: paddle.assign(paddle.to_tensor(edited(w)), w),
     "assign of an array": lambda model, w: paddle.assign(edited(w), w),
     "initializer": lambda model, w: nn.initializer.Assign(edited(w))(w),
-    "initializer of an element": lambda model, w: nn.initializer.Constant(50.0)(w.detach()[0, 1:2]),
+    "initializer of an element": lambda model, w: nn.initializer.Constant(50.0)(
+        w.detach()[0, 9:10]
+    ),
     "storage": lambda model, w: w.get_tensor().set(edited(w), place_of(w)),
-    "an element": paddle.no_grad()(lambda model, w: w.__setitem__((0, 1), 50.0)),
+    "an element": paddle.no_grad()(lambda model, w: w.__setitem__((0, 9), 50.0)),
     "through detach": lambda model, w: w.detach().add_(paddle.to_tensor(edited(w)) - w.detach()),
     "SGD": optimiser_step(paddle.optimizer.SGD),
     "Adam in groups": optimiser_step(paddle.optimizer.Adam, grouped=True),
@@ -74,7 +76,7 @@ if paddle.__version__ >= "3":
     )
 if paddle.__version__ >= "3" and not ON_PLUGIN:
     WRITES["set_"] = paddle.no_grad()(
-        lambda model, w: paddle.zeros([1]).set_(w).__setitem__((0, 1), 50.0)
+        lambda model, w: paddle.zeros([1]).set_(w).__setitem__((0, 9), 50.0)
     )
 
 
@@ -171,11 +173,11 @@ def test_write_through_what_shares_the_memory(alias_of):
     with paddle.no_grad():
         alias = alias_of(weight)
         _, before = decode(model)
-        kept, alias[0, 1] = weight.numpy()[0, 1].item(), 50.0
+        kept, alias[0, 9] = weight.numpy()[0, 9].item(), 50.0
         del alias
         assert np.abs(decode(model)[1] - before).max() > 0.1
         assert_equals_plain_paddle(model)
-        alias_of(weight)[0, 1] = kept  # No call sees this one alive.
+        alias_of(weight)[0, 9] = kept  # No call sees this one alive.
     np.testing.assert_array_equal(decode(model)[1], before)
 
 

@@ -144,10 +144,11 @@ struct Convert {
   int64_t count;
 };
 
-constexpr int kFingerprintSize = 64;
+// A sample is taken before every step of a swapped stack, and each run of it is a cache miss.
+constexpr int kFingerprintSize = 64, kFingerprintRun = 8;
 
-// out[t][i] = the bits of the i-th of 64 evenly spaced elements of float tensor t or, if `whole`,
-// a checksum of the i-th of its 64 equal parts.
+// out[t] = the bits of 8 evenly spaced runs of 8 elements of float tensor t, or of all its elements
+// if it has fewer. If `whole`, out[t][i] = a checksum of the i-th of its 64 equal parts.
 struct Fingerprint {
   const pf_tensor* tensors;
   int count;
@@ -159,7 +160,11 @@ struct Fingerprint {
     int64_t size = 1;
     for (int axis = 0; axis < tensors[t].rank; ++axis) size *= tensors[t].shape[axis];
     const auto of = [&](const auto* bits) -> uint32_t {
-      if (!whole) return size && lane == 0 ? bits[(size - 1) * i / (kFingerprintSize - 1)] : 0;
+      if (!whole) {
+        constexpr int kGaps = kFingerprintSize / kFingerprintRun - 1;
+        const int64_t spare = size > kFingerprintSize ? size - kFingerprintSize : 0;
+        return i < size && lane == 0 ? bits[i + spare * (i / kFingerprintRun) / kGaps] : 0;
+      }
       // Each element is XORed with a key that depends on its index and then squared, so neither
       // swaps nor flipped signs cancel. Every vector unit has this widening product.
       constexpr uint32_t kOdd = 0x9e3779b9;  // 2^32 over the golden ratio
