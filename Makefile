@@ -5,10 +5,10 @@ NATIVE := paddle_fast/engine/native
 CXX_SOURCES = $(shell find benchmarks custom_ops tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 LAYER_TESTS = tests/layers tests/weights/test_packed_copies.py tests/engine/test_empty_results.py \
 	tests/generation/test_export.py tests/generation/test_export_files.py \
-	--ignore tests/layers/fastertransformer/test_from_model.py
+	--ignore tests/layers/fastertransformer/test_from_model.py --ignore tests/layers/test_whisper_decoder.py
 
 .PHONY: core demo test test-arm test-stress test-cuda-emulated test-gpu sanitize-gpu check-cuda lint format \
-	test-device test-sanitizers test-hosts bench bench-gpu quality
+	test-device test-sanitizers test-hosts test-paddlex bench bench-gpu quality
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -33,7 +33,7 @@ demo: core
 
 test: .venv/.extra-test core
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --ignore tests/project/test_sanitizers.py \
-		--ignore tests/engine/test_hosts.py
+		--ignore tests/engine/test_hosts.py --ignore tests/project/test_paddlex.py
 
 # Apart, because it builds the core twice more.
 test-sanitizers: .venv/.extra-test core
@@ -51,10 +51,20 @@ test-cuda-emulated: .venv/.extra-test core
 
 # Paddle on the emulator's devices. ALL=1 adds the layer tests that are slow there.
 QUICK_LAYER_TESTS = tests/engine/test_empty_results.py $(addprefix tests/layers/, test_swap.py \
-	test_swap_gradients.py paddlenlp/test_decoder_layers.py fastertransformer/test_graphs.py)
+	test_swap_gradients.py test_faster_generator.py \
+	paddlenlp/test_decoder_layers.py fastertransformer/test_graphs.py)
 test-device: .venv/.extra-test core
 	$(BIN)/pytest -q --numprocesses 2 tests/device $(if $(ALL),$(LAYER_TESTS),$(QUICK_LAYER_TESTS)) \
 		--backend plugin $(ARGS)
+
+# PaddleX pins an older NumPy than the other tests use, so it gets a folder of its own.
+WITH_PADDLEX = PYTHONPATH=$(CURDIR)/build/paddlex PADDLE_PDX_CACHE_HOME=$(CURDIR)/build/paddlex-cache
+build/paddlex/.installed: .venv/.installed
+	$(BIN)/pip install --quiet --upgrade --target $(@D) paddlex==3.7.2
+	touch $@
+
+test-paddlex: .venv/.extra-test core build/paddlex/.installed
+	$(WITH_PADDLEX) $(BIN)/pytest -q tests/project/test_paddlex.py
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm: .venv/.extra-test core
@@ -115,7 +125,8 @@ TEXT ?= samples/sentences.en
 MODEL ?= google-t5/t5-small
 MODEL_TEXT ?= $(TEXT)
 COMPARISON = $(TEXT) --peer-python .venv-peer/bin/python
-bench: .venv/.extra-bench core .venv-peer/.installed $(if $(PADDLENLP),.venv-paddle2/.installed)
+bench: .venv/.extra-bench core .venv-peer/.installed build/paddlex/.installed \
+		$(if $(PADDLENLP),.venv-paddle2/.installed)
 	$(BIN)/python -m benchmarks.translation $(COMPARISON) $(ARGS)
 	$(BIN)/python -m benchmarks.language_model $(COMPARISON)
 	$(if $(PADDLENLP),$(BIN)/python -m benchmarks.against_paddlenlp $(PADDLENLP) \
@@ -126,6 +137,7 @@ bench: .venv/.extra-bench core .venv-peer/.installed $(if $(PADDLENLP),.venv-pad
 	$(BIN)/python -m benchmarks.faster_decoder
 	$(BIN)/python -m benchmarks.swap
 	$(BIN)/python -m benchmarks.own_model
+	$(WITH_PADDLEX) $(BIN)/python samples/formula_decoder.py
 	$(BIN)/python -m benchmarks.experts
 	$(BIN)/python -m benchmarks.threads
 	$(BIN)/python -m benchmarks.export

@@ -59,7 +59,9 @@ def main() -> None:
     memories = [paddle.randn([1, SOURCE_LENGTH, WIDTH]) for _ in range(TURNS)]
 
     # Paddle starts with one thread; the user's loop gets whichever count serves it better.
-    loops = {f"plain, {n}": functools.partial(model.loop, model.decoder, n) for n in (1, threads)}
+    loops: dict[str, Engine] = {
+        f"plain, {n}": functools.partial(model.loop, model.decoder, n) for n in (1, threads)
+    }
     for engine in (*loops.values(), model.fused("float32")):
         engine(memories[0])  # What a process needs only once is not counted as an engine's memory.
     engines: dict[str, Engine] = {**loops}

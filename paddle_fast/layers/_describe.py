@@ -34,6 +34,12 @@ _STACKS = {
 # A call goes through these methods of Paddle's classes, so none of them may be patched.
 _ARITHMETIC = ("__call__", "forward", "_prepare_qkv", "compute_kv")
 
+_PADDLENLP_COPIES = (
+    "paddlenlp.transformers.",
+    "paddleformers.transformers.model_outputs",
+    "paddlex.inference.models.common.transformers.transformers.model_outputs",
+)
+
 _MAX_HEAD_SIZE = 512  # The kernels take no wider head.
 
 
@@ -65,8 +71,11 @@ def _defining_module(function: object) -> str:
 
 
 def is_from_paddlenlp(method: object) -> bool:
-    """Importing PaddleNLP replaces methods of Paddle's stacks with ones of the same arithmetic."""
-    return _defining_module(method).startswith("paddlenlp.transformers.")
+    """Importing PaddleNLP replaces methods of Paddle's stacks with ones of the same arithmetic.
+
+    PaddleFormers and PaddleX each carry a copy of that code.
+    """
+    return _defining_module(method).startswith(_PADDLENLP_COPIES)
 
 
 def has_active_dropout(root: nn.Layer) -> bool:

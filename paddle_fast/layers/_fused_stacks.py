@@ -52,10 +52,9 @@ def _wants_dict(
 def _result(output: Tensor, caches: Sequence[object] | None, as_dict: bool) -> object:
     if not as_dict:
         return output if caches is None else (output, caches)
-    from paddlenlp.transformers.model_outputs import BaseModelOutputWithPastAndCrossAttentions
-
-    kept = None if caches is None else list(caches)
-    return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=output, past_key_values=kept)
+    # The class is that of whichever library has replaced Paddle's `forward`.
+    kind = nn.TransformerDecoder.forward.__globals__["BaseModelOutputWithPastAndCrossAttentions"]
+    return kind(last_hidden_state=output, past_key_values=None if caches is None else list(caches))
 
 
 class FusedStack(FusedLayer):

@@ -75,6 +75,11 @@ def _outermost(given: object, kinds: tuple[type, ...]) -> Iterator[nn.Layer]:
             yield from _outermost(list(layer.children()), kinds)
 
 
+def _path(part: nn.Layer, given: object) -> str:
+    root = given if isinstance(given, nn.Layer) else nn.LayerList(_roots(given))
+    return next(f"the part {name}" for name, each in root.named_sublayers() if each is part)
+
+
 def _set_class(layer: nn.Layer, kind: type) -> None:
     object.__setattr__(layer, "__class__", kind)
     # A graph that to_static made of the old forward would go on being run.
@@ -133,9 +138,12 @@ def accelerate(layer: _L, precision: str | None = None) -> _L:
             if single not in in_stacks:
                 copies[single] = _fused_copy(single, precision, None)
         except (TypeError, ValueError) as error:
-            if not stacks or from_handler(error):
+            if from_handler(error):
                 raise
-            warnings.warn(f"a layer outside the stacks is not swapped, since {error}", stacklevel=2)
+            message = f"{_path(single, layer)} cannot be swapped, since {error}"
+            if not stacks:
+                raise type(error)(message) from None
+            warnings.warn(message, stacklevel=2)
     if not copies:
         raise ValueError(
             f"the {type(layer).__name__} holds no paddle.nn.TransformerDecoder or "

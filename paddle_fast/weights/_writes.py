@@ -30,6 +30,7 @@ from ..engine._calls import fingerprint
 _Storage = getattr(paddle.base.core, "DenseTensor", None) or paddle.base.core.LoDTensor
 # These are the unwrapped methods: an address that we take ourselves is never written through.
 _tensor_address, _storage_address = paddle.Tensor.data_ptr, _Storage._ptr
+_version = paddle.Tensor._inplace_version  # type: ignore[attr-defined]
 
 # This is not a WeakSet, which would fail if another thread added to it during an iteration.
 _trackers: set[weakref.ref[WriteTracker]] = set()
@@ -200,7 +201,7 @@ class WriteTracker:
         a GPU, so without `may_wait` the last ones are reused unless another signal has changed.
         Only one thread at a time may call this.
         """
-        versions = list(map(paddle.Tensor._inplace_version, tensors))
+        versions = list(map(_version, tensors))
         addresses, writes, last = self.track(tensors), self.writes, self._signals
         samples, references = fingerprint(tensors, whole=False)
         must_not_wait = not (may_wait or samples.place.is_cpu_place())

@@ -53,7 +53,9 @@ def test_translate_file_takes_a_post_norm_run_and_a_data_folder(tmp_path):
 
 def test_swap_decoder():
     printed = run("swap_decoder.py", "--width", 64, "--steps", 8)
-    assert re.fullmatch(r"same tokens: True\n.* after: [\d.]+x\n", printed)
+    assert re.fullmatch(
+        r"plain: .*\nswapped: .*x; same tokens: True\nfused: .*x; same tokens: True\n", printed
+    )
 
 
 def test_own_loop():
