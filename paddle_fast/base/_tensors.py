@@ -84,6 +84,11 @@ def is_tensor(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, _TENSORS) or paddle.is_tensor(value)
 
 
+def has_values(tensor: Tensor) -> bool:
+    """A tensor of a static graph has none, and nor has a parameter yet under LazyGuard."""
+    return isinstance(tensor, paddle.base.core.eager.Tensor) and tensor._is_initialized()
+
+
 def shape_of(tensor: Tensor) -> list[Any]:
     """Returns the sizes. In a static graph, a size that is not known yet is a tensor."""
     return [paddle.shape(tensor)[axis] if n < 0 else n for axis, n in enumerate(tensor.shape)]

@@ -1,15 +1,37 @@
-"""Lets a function that calls an op be traced into a static graph."""
+"""Lets a function that calls an op be traced into a static graph, and other work stay out."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar, cast
 
 import paddle
 
 _F = TypeVar("_F", bound=Callable[..., object])
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Within it, reading a layer's parameter does not add it to the graph that is being traced."""
+    state = paddle.base.framework.global_var  # Each thread has its own.
+    tracing, state._in_to_static_mode_ = state._in_to_static_mode_, False
+    try:
+        yield
+    finally:
+        state._in_to_static_mode_ = tracing
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Runs Paddle's ops at once, even while a graph is being built."""
+    if paddle.in_dynamic_mode():
+        yield  # Paddle's guard swaps the process's name counter, which threads would corrupt.
+        return
+    with untraced(), paddle.base.dygraph.guard():
+        yield
 
 
 def untranslated(function: _F) -> _F:

@@ -129,7 +129,7 @@ class Exported:
         manifest = _read_manifest(folder)
         if layer := manifest.get("layer", None):
             raise ValueError(
-                f"{folder} is the graph of a {layer}, which has Paddle's ops beside ours; open "
+                f"{folder} is the traced graph of a {layer}, which only Paddle runs; open "
                 f"{folder / GRAPH} with paddle.jit.load or Paddle Inference"
             )
         self.description: str = manifest.get("description")

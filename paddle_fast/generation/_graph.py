@@ -11,7 +11,8 @@ import paddle
 from paddle import Tensor
 
 from ..base import _checks
-from ..base._tensors import constant, is_tensor, shape_of
+from ..base._tensors import constant, is_tensor, shape_of, without_gradient, zeros
+from ..base._tracing import eagerly
 from ..engine._calls import check_request, fusion_decoding
 from ..engine._requests import GenerateRequest, Input, Seeds, Sources, TokenTable
 from . import _options
@@ -55,7 +56,7 @@ def check(model: Loaded, options: Resolved) -> None:
     width = model.facts.memory_width
     no_rows = np.zeros((0, 1, width), np.float32) if width else np.zeros((0, 1), np.int64)
     seed = np.zeros(1, np.int64) if options.search.method == "sampling" else None
-    with paddle.base.dygraph.guard():
+    with eagerly():
         request = _request(options, model.sources(no_rows), seed, token_table(model, options))
         check_request(model.description, model.weights, request)
 
@@ -77,8 +78,9 @@ def search(
     request = _request(options, model.sources(cast(Tensor, source), kept), seed, table, prefix)
     ids, lengths, scores, *_ = fusion_decoding(model.description, model.weights, request)
     if copies > 1:
-        ids = ids.reshape([-1, copies, paddle.shape(ids)[2]])
-        lengths, scores = lengths.reshape([-1, copies]), scores.reshape([-1, copies])
+        shape = [shape_of(inputs[0])[0], copies]
+        ids = ids.reshape([*shape, shape_of(ids)[2]])
+        lengths, scores = lengths.reshape(shape), scores.reshape(shape)
     return ids, lengths, scores
 
 
@@ -96,8 +98,14 @@ def search_with_keywords(
         number = _checks.integer("seed", seed, high=2**64 - 1)
         seed = constant(np.array([number], np.uint64).view(np.int64), source)
     if prefix is not None and not is_tensor(prefix):
-        ids = _checks.token_ids("prefix_ids", prefix, model.profile.vocabulary)
+        forced = _checks.token_ids("prefix_ids", prefix, model.profile.vocabulary)
         # A trailing pad keeps an empty list from becoming a tensor without elements.
-        prefix = paddle.tile(constant(np.array([[*ids, -1]]), source), [shape_of(source)[0], 1])
+        row = constant(np.array([[*forced, -1]]), source)
+        prefix = row + zeros([shape_of(source)[0], 1], row)
     tensors = cast("tuple[Tensor | None, Tensor | None]", (seed, prefix))
-    return search(model, options, (source, kept), *tensors, token_table(model, options))
+    # The op takes neither of these types, which `generate` converts too.
+    source = source.astype("float32") if source.dtype == paddle.float64 else source
+    kept = kept.astype("int32") if kept is not None and kept.dtype == paddle.bool else kept
+    found = search(model, options, (source, kept), *tensors, token_table(model, options))
+    ids, lengths, scores = map(without_gradient, found)
+    return ids, lengths, scores

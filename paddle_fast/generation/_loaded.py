@@ -55,7 +55,7 @@ class Loaded:
 
     @functools.cached_property
     def token_table(self) -> TokenTable:
-        reader = require_tokenizer(self.tokenizer, "it cannot look for stop_strings")
+        reader = require_tokenizer(self.tokenizer, "stop_words_ids must replace stop_strings")
         pieces = reader.token_bytes(self.profile.vocabulary)
         starts = np.cumsum([0, *map(len, pieces)]).astype(np.int32)
         data = np.frombuffer(bytearray().join(pieces), np.uint8)

@@ -14,8 +14,9 @@ from ..text._tokenizer import Tokenizer
 def require_tokenizer(tokenizer: Tokenizer | None, consequence: str) -> Tokenizer:
     if tokenizer is None:
         raise ValueError(
-            f"this model's folder has no tokenizer, so {consequence}; add its tokenizer.json or, "
-            "for a PaddleNLP model, name the vocabulary as vocab_file, or with --vocab-file"
+            f"this model has no tokenizer, so {consequence}; use ids or, if it comes from a "
+            "checkpoint's folder, add its tokenizer.json or, for a PaddleNLP model, name the "
+            "vocabulary as vocab_file, or with --vocab-file"
         )
     return tokenizer
 

@@ -35,6 +35,7 @@ class FasterGenerator(FusedLayer):
 
     _PART_NAMES = PartNames()
 
+    @untranslated
     def __init__(
         self,
         decoder: nn.Layer | list[nn.Layer],
@@ -71,7 +72,9 @@ class FasterGenerator(FusedLayer):
             _graph.check(self._loaded(), defaults)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in _ARGUMENTS or name in OPTIONS:
+        # A user's subclass may have a use for these names.
+        public = type(self) is FasterGenerator and not name.startswith("_")
+        if public and right_name(name, [*_ARGUMENTS, *OPTIONS]):
             raise AttributeError(
                 f"{name} cannot be set on a FasterGenerator; make a new one with it"
             )
@@ -84,9 +87,16 @@ class FasterGenerator(FusedLayer):
         return self._root().records()
 
     def _sync_weights(self) -> None:
-        """An embedding's `forward` may read any attribute, so it is tried again at every call."""
         super()._sync_weights()
-        self._root().probe()
+        self._root().check()
+
+    def _model(self, may_wait: bool = True) -> tuple[str, list[Tensor]]:
+        if not self._root().has_values:
+            raise RuntimeError(
+                "the search packs its parts' values, which they lack under paddle.enable_static "
+                "and LazyGuard; use paddle.jit.to_static, or FasterTransformer.export_params"
+            )
+        return super()._model(may_wait)
 
     def _profile(self) -> Profile:
         parts = self._root()
@@ -140,11 +150,6 @@ class FasterGenerator(FusedLayer):
 
         It returns int32 ids [B, K, T], their int32 lengths [B, K] and float32 scores [B, K].
         """
-        if not self._weights.has_values:
-            raise RuntimeError(
-                "FasterGenerator packs its parts' values, which they lack under "
-                "paddle.enable_static; use paddle.jit.to_static"
-            )
         require_tensor("memory", memory)
         if memory_lengths is not None:
             require_tensor("memory_lengths", memory_lengths)

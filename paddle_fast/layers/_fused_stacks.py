@@ -118,6 +118,8 @@ class FusedStack(FusedLayer):
     def _run(self, inputs: StackInputs, layers: int) -> tuple[Tensor, list[Any]]:
         """Returns the output and the new caches. `_fallback_reason` must have been called."""
         weights, eager = self._weights, paddle.in_dynamic_mode()
+        # A later step that waited for a GPU would leave it idle while the host prepares the next.
+        may_wait = not (inputs.past and inputs.past[0].shape[2])
         if paddle.is_grad_enabled() if eager else graph_has_gradients():
             unread = ("cross_attn.k_proj", "cross_attn.v_proj") if inputs.static else ()
             parameters = weights.parameters(unread)
@@ -125,12 +127,12 @@ class FusedStack(FusedLayer):
                 if not eager:
                     raise ValueError("it is in a graph that is being trained")
                 stack = weights.cached("plain_copy", lambda: plain_copy(self))
-                model = self._synced_model()
+                model = self._synced_model(may_wait)
                 output, caches = differentiable_pass(
                     model, layers, inputs, stack, parameters, weights.unwritten_check()
                 )
                 return output, as_caches(caches)
-        model = self._synced_model()
+        model = self._synced_model(may_wait)
         output, caches = run_pass(model, layers, inputs, extend_caches(inputs, model[1][0]))
         return output, as_caches(caches)
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from paddle import nn
+import paddle
+from paddle import Tensor, nn
 
-from ..base._tensors import is_tensor
+from ..base._devices import has_gpus, name_of, place_of
+from ..base._tensors import has_values, is_tensor
 from ..engine._description import Record
 from ._describe import describe_layers, describe_norm, describe_stack, require_plain
 from ._probes import require_lookup
@@ -25,6 +27,7 @@ class PartNames(NamedTuple):
     words: str = "word_embedding"
     positions: str = "positions"
     head: str = "head"
+    scale: str = "embedding_scale"
 
 
 def _describe_list(held: nn.LayerList | nn.Sequential) -> list[Record]:
@@ -62,6 +65,7 @@ class Parts(nn.Layer):
         """`tables` are the words, the positions and the head."""
         super().__init__()
         self._names, self._scale, self._offset = names, scale, offset
+        self._tried_every_id = False
         if isinstance(decoder, (*_LAYERS, list, tuple)):
             layers = decoder if isinstance(decoder, list | tuple) else [decoder]
             decoder = nn.LayerList()
@@ -72,8 +76,13 @@ class Parts(nn.Layer):
         self.decoder = self._layer("decoder", decoder, _DECODERS)
         if norm is not None:
             self.embedding_norm = self._layer("embedding_norm", norm, "a paddle.nn.LayerNorm")
-        for name, table in zip(names, tables, strict=True):
+        for name, table in zip(names[:3], tables, strict=True):
             if is_tensor(table):
+                if not isinstance(table, paddle.base.core.eager.Tensor):
+                    raise TypeError(
+                        f"{name} is a tensor of a static graph; it must have values, so make the "
+                        "generator in eager mode, and not in a forward that is traced"
+                    )
                 self._parameters[name] = table  # A buffer is followed as a parameter is.
             elif table is not None or name != names.positions:
                 kinds = "Linear or Embedding" if name == names.head else "Embedding"
@@ -94,6 +103,15 @@ class Parts(nn.Layer):
     def _positions(self) -> Part | None:
         name = self._names.positions
         return self._part(name) if name in self._parameters or name in self._sub_layers else None
+
+    @property
+    def _first_weight(self) -> Tensor:
+        held = (part._parameters.values() for part in self.decoder.sublayers())
+        return next(weight for weights in held for weight in weights if weight is not None)
+
+    @property
+    def has_values(self) -> bool:
+        return has_values(self._part(self._names.words).weight)
 
     @property
     def vocabulary(self) -> int:
@@ -118,13 +136,21 @@ class Parts(nn.Layer):
                 f"{self._names.head} has {self.vocabulary} tokens; it must have no more than the "
                 f"{words.rows} of {words.path}, which reads each token that is made"
             )
-        self.probe(every_id=True)
+        self._tried_every_id = False
+        self.check()
         return [*stack, embedding, head]
 
-    def probe(self, every_id: bool = False) -> None:
-        """Raises if an embedding's own `forward` does what the scale and the offset do not say."""
-        rule = f"to look ids up and multiply by embedding_scale, {self._scale}"
-        require_lookup(self._part(self._names.words), rule, every_id, scale=self._scale)
+    def check(self) -> None:
+        """Checks what may change without a sign: an embedding's own `forward`, and the devices."""
+        every_id, words = not self._tried_every_id, self._part(self._names.words)
+        rule = f"to look ids up and multiply by {self._names.scale}, {self._scale}"
+        tried = require_lookup(words, rule, every_id, scale=self._scale)
         if self._positions is not None:
             rule = f"to add position_offset, {self._offset}, to ids and look them up"
-            require_lookup(self._positions, rule, every_id, offset=self._offset)
+            tried &= require_lookup(self._positions, rule, every_id, offset=self._offset)
+        self._tried_every_id |= tried
+        if has_gpus() and self.has_values:
+            for name, tensor in self._parameters.items():
+                here, there = (name_of(place_of(t)) for t in (tensor, self._first_weight))
+                if here != there:
+                    raise ValueError(f"{name} is on {here}; it must be on the decoder's, {there}")

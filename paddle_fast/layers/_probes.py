@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import cast
 
 import numpy as np
@@ -10,7 +9,8 @@ import paddle
 from paddle import Tensor, nn
 
 from ..base._devices import as_current, place_of
-from ..base._tensors import is_tensor, to_array, to_tensor
+from ..base._tensors import has_values, is_tensor, to_array, to_tensor
+from ..base._tracing import eagerly
 from ..engine._interruption import from_handler
 from ._describe import method_of, plain_copy
 from ._tables import Part
@@ -31,7 +31,7 @@ def _equal(found: object, expected: np.ndarray) -> bool:
     return np.allclose(values.astype(np.float32), expected, tolerance, floor, equal_nan=True)
 
 
-def _id_batches(count: int, every_id: bool) -> Iterator[np.ndarray]:
+def _id_batches(count: int, every_id: bool) -> list[np.ndarray]:
     """The first ids are low, so an unknown offset shows before it can read past a GPU's table.
 
     The ids run downward in two rows, so a `forward` that looks at their places does not pass.
@@ -39,31 +39,32 @@ def _id_batches(count: int, every_id: bool) -> Iterator[np.ndarray]:
     runs = [np.arange(min(_FEW, (count + 1) // 2))]
     if every_id:
         runs += [np.arange(first, min(first + _CHUNK, count)) for first in range(0, count, _CHUNK)]
-    return (np.resize(ids[::-1], (2, (len(ids) + 1) // 2)) for ids in runs)
+    return [np.resize(ids[::-1], (2, (len(ids) + 1) // 2)) for ids in runs]
 
 
 def require_lookup(
     part: Part, rule: str, every_id: bool, scale: float = 1.0, offset: int = 0
-) -> None:
+) -> bool:
     """Raises unless the part's `forward` is a plain lookup, or scale * weight[ids + offset].
 
     With a plain lookup, the caller's own loop applies the scale or the offset. `rule` says, for the
-    message, what the arguments allow.
+    message, what the arguments allow. Returns False if the table has no values to try yet.
     """
     name, layer = part
     if not isinstance(layer, nn.Embedding):
-        return
+        return True
     if (forward := method_of(layer, "forward")) is nn.Embedding.forward:
-        return
+        return True
     subject = f"{name} is a {type(layer).__name__} whose own forward"
     advice = "if the model reads only its table, pass its weight in its place"
-    copy, place = cast(nn.Embedding, plain_copy(layer)), place_of(part.weight)
+    copy = cast(nn.Embedding, plain_copy(layer))
     for held in copy.sublayers(include_self=True):
         for key, value in held._parameters.items():
             if value is not None and value is not part.weight:
                 raise TypeError(f"{subject} may read a parameter {key!r} besides weight; {advice}")
-        # While a graph is traced, Paddle's `__getattr__` would give placeholders for these tensors.
-        vars(held).update({**held._parameters, **held._buffers})
+    if not has_values(part.weight):
+        return False
+    place = place_of(part.weight)
 
     def rows(ids: np.ndarray) -> np.ndarray:
         return to_array(nn.Embedding.forward(copy, to_tensor(ids, place))).astype(np.float32)
@@ -76,13 +77,14 @@ def require_lookup(
                 raise
             raise TypeError(f"{subject} fails on a tensor of ids ({error}); {advice}") from error
 
-    # A graph may be being built around this call.
-    with paddle.base.dygraph.guard(), as_current(place), paddle.no_grad():
-        forms = {(scale, offset), (1.0, 0)}
-        for ids in _id_batches(part.rows - offset, every_id):
+    batches, forms = _id_batches(part.rows - offset, every_id), {(scale, offset), (1.0, 0)}
+    with eagerly(), as_current(place), paddle.no_grad():
+        # A table of zeros, as some start out, looks the same under any scale and offset.
+        if not any(rows(ids).any() for ids in batches):
+            return False
+        for ids in batches:
             found = own(ids)
             forms = {(s, o) for s, o in forms if _equal(found, s * rows(ids + o))}
             if not forms:
                 raise TypeError(f"{subject} does something else than {rule}; {advice}")
-            if not rows(ids).any():  # A table of zeros shows nothing until it has been trained.
-                return
+    return True

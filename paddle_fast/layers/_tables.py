@@ -64,6 +64,7 @@ class Tables:
     def __init__(self, width: int, probed: bool = False) -> None:
         self._width, self._probed = width, probed
         self._matrices: dict[int, Matrix] = {}
+        self._lookups: list[object] = []  # the word embeddings
 
     def _check(self, part: Part, what: str, batch_axis: bool = False) -> None:
         name, value = part
@@ -107,12 +108,16 @@ class Tables:
     ) -> Record:
         """A token's input is norm(scale * words[token] + positions[offset + step])."""
         table = self._matrix(words)
+        self._lookups.append(words.value)
         added = None if positions is None else self._positions(positions, offset)
         return _description.embedding(table, scale, added, words.zero_row, norm)
 
     def head(self, part: Part) -> Record:
         """An embedding or a tensor [V, D] is a tied head, of which only the weight is read."""
         name, value = part
+        # The `forward` of a word embedding is its lookup, but that of any other may project.
+        if isinstance(value, nn.Embedding) and not any(value is each for each in self._lookups):
+            require_plain(name, value, nn.Embedding)
         if is_tensor(value) or isinstance(value, nn.Embedding):
             return _description.head(Linear(self._matrix(part)))
         require_plain(name, value, nn.Linear)

@@ -17,6 +17,7 @@ from ..base._devices import Place, place_of
 from ..base._dtypes import DTYPES
 from ..base._lazy import LazyArrays
 from ..base._tensors import dtype_name, to_array, to_tensor
+from ..base._tracing import untraced
 from ..engine._description import Record, Weight, serialise
 from ._packing import pack
 from ._static_copies import ScopeCopies
@@ -66,7 +67,9 @@ class LayerWeights:
         if self._structure is not None and self._structure.matches(root):
             return
         dynamic = self._precision == "int8_dynamic"
-        description, weights = serialise(describe(), not self.in_place, byte_inputs=dynamic)
+        with untraced():
+            records = describe()
+        description, weights = serialise(records, not self.in_place, byte_inputs=dynamic)
         self._parameters = {name: self._find(root, name) for w in weights for name in w.names}
         if (description, weights) != (self.description, self._weights):
             self.description, self._weights = description, weights

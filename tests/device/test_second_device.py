@@ -15,6 +15,7 @@ from tests.device.sentences import BEAM, GREEDY, ROWS, SOURCES, best
 from tests.support import stacks
 from tests.support.devices import device_of, on
 from tests.support.graphs import predictor_for, run_predictor
+from tests.support.own_models import OwnModel, memory_of
 from tests.support.paddlenlp_models import faster_decoder, generator
 
 
@@ -70,6 +71,17 @@ def test_swap_with_its_gradients(second):
             x.clear_gradient()
         assert device_of(results[0][0]) == second
         stacks.assert_close(*results)
+
+
+def test_a_generator_that_is_moved(second):
+    model, memory = OwnModel(scale=3.0, positions="sinusoid"), memory_of([3, 2])
+    search, (expected, _) = model.generator(max_new_tokens=3), model.expected(memory, [3, 2], 3)
+    model.decoder.to(second)
+    with pytest.raises(ValueError, match=f"positions is on .*:0; .* the decoder's, {second}"):
+        search.generate(memory)
+    model.to(second)
+    assert [row[0] for row in search.generate(memory, [3, 2]).sequences] == expected
+    assert device_of(search(memory, on("cpu", [3, 2]))[0]) == second
 
 
 def test_export(tiny_folder, tmp_path, second):

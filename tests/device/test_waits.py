@@ -29,6 +29,19 @@ def test_steps_after_the_first(emulator, half_weights, lengths_on_the_cpu):
     np.testing.assert_allclose(found, steps.plain_outputs(decoder, x, memory), atol=2e-2)
 
 
+def test_packed_copies_add_no_wait_to_a_later_step_of_the_swap(emulator):
+    decoder, (x, memory, _) = steps.make_decoder(), steps.make_inputs()
+    waits = []
+    for fast in (pf.accelerate(decoder), pf.accelerate(decoder, "float16")):
+        with paddle.no_grad():
+            token = x[:, :1].contiguous()
+            _, cache = fast(token, memory, cache=fast.gen_cache(memory))
+            before = emulator.emulatedWaits()
+            fast(token, memory, cache=cache)
+        waits.append(emulator.emulatedWaits() - before)
+    assert waits[0] == waits[1]
+
+
 def test_a_write_between_steps_is_noticed():
     decoder, (x, memory, lengths) = steps.make_decoder(), steps.make_inputs()
     results = []

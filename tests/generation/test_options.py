@@ -318,7 +318,7 @@ def test_empty_batches_and_targets(pair):
         ({"stop_strings": ["a", ""]}, ValueError, "stop_strings holds an empty string"),
         ({"stop_strings": [3]}, TypeError, r"stop_strings is \[3\]"),
         ({"stop_strings": "\ud800"}, ValueError, "stop_strings is not valid Unicode"),
-        ({"stop_strings": "a"}, ValueError, "no tokenizer, so it cannot look for stop_strings"),
+        ({"stop_strings": "a"}, ValueError, "no tokenizer, so stop_words_ids must replace"),
         ({"inputs_embeds": np.ones((2, 1, 50))}, ValueError, "both given"),
         ({"output_attentions": "yes"}, TypeError, "output_attentions is 'yes'"),
         ({"stop_string": "a"}, TypeError, "did you mean stop_strings"),

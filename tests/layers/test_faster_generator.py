@@ -1,6 +1,7 @@
 """FasterGenerator's answers, against loops in plain Paddle."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import paddle
@@ -187,3 +188,19 @@ def test_it_neither_changes_nor_owns_its_parts():
     twin = stacks.randomise(copy.deepcopy(model), 7)
     assert_equals_plain(twin.search, twin)
     assert_equals_plain(model.search, model)
+
+
+def test_threads_share_one_and_leave_paddles_names_alone():
+    model = OwnModel(scale=3.0)
+    search, expected = model.generator(), model.expected(MEMORY[:1], LENGTHS[:1], 2)[0]
+    counter = paddle.base.unique_name.generator
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda _: search.generate(MEMORY[:1], max_new_tokens=2), range(24)))
+    assert list(map(best, found)) == [expected] * 24
+    assert paddle.base.unique_name.generator is counter
+
+
+def test_calling_a_fresh_copy():
+    model = OwnModel()
+    ids, lengths, _ = copy.deepcopy(model.generator())(MEMORY[:1], max_new_tokens=LIMIT)
+    assert [ids[0, 0, : lengths.item()].tolist()] == model.expected(MEMORY[:1], [5], LIMIT)[0]

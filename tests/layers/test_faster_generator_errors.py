@@ -5,6 +5,7 @@ import paddle
 import pytest
 from paddle import nn
 
+import paddle_fast as pf
 from tests.support import stacks
 from tests.support.own_models import WIDTH, OwnModel, Scaled, Shifted, best, memory_of
 
@@ -21,6 +22,12 @@ def embedding(forward, rows=13):
 def adapted():
     layer = embedding(lambda lookup, ids: lookup(ids))
     layer.up = layer.create_parameter([2, WIDTH], is_bias=True)
+    return layer
+
+
+def zeros_first():
+    layer = Scaled(40, WIDTH)
+    layer.weight.set_value(layer.weight.numpy() * (np.arange(40) > 30)[:, None])
     return layer
 
 
@@ -71,6 +78,8 @@ REFUSED = [
     ("positions", lambda: np.zeros((6, WIDTH)), "positions is a ndarray"),
     ("position_offset", lambda: 12, "position_offset is 12.* the 12 rows of positions"),
     ("head", lambda: Capped(WIDTH, 13), "head is a Capped with its own forward"),
+    ("head", lambda: embedding(lambda f, i: f(i)), "head is a Own with its own forward"),
+    ("word_embedding", zeros_first, "word_embedding is a Scaled"),
     ("head", lambda: nn.Linear(8, 13), "head takes 8 features"),
     ("head", lambda: paddle.zeros([WIDTH, 13]), "head is 13 wide"),
     ("embedding_norm", lambda: nn.BatchNorm1D(WIDTH), "embedding_norm is a BatchNorm1D"),
@@ -115,6 +124,13 @@ def test_an_offset_that_zeros_hide_until_training():
         search.generate(MEMORY)
 
 
+def test_paddlenlps_class_needs_attention_to_the_encoder():
+    model = OwnModel()
+    parts = stacks.encoder(), model.words, model.positions, model.head
+    with pytest.raises(TypeError, match="decoder has no attention to the encoder"):
+        pf.InferTransformerDecoding(*parts, 2, 3, WIDTH)
+
+
 def test_bad_calls_leave_it_working():
     model = OwnModel()
     search = model.generator()
@@ -131,7 +147,8 @@ def test_bad_calls_leave_it_working():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             search.generate(*inputs, **options)
-    with pytest.raises(AttributeError, match="end_id cannot be set"):
-        search.end_id = 3
+    for name in ("end_id", "beam_size"):
+        with pytest.raises(AttributeError, match=f"{name} cannot be set"):
+            setattr(search, name, 3)
     assert search.generate(np.zeros((0, 4, WIDTH), np.float32)).sequences == []
     assert best(search.generate(MEMORY, max_new_tokens=4)) == model.expected(MEMORY, [4, 4], 4)[0]

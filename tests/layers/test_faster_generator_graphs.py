@@ -44,6 +44,7 @@ def first(outputs):
 def test_saved_alone(tmp_path):
     model = OwnModel(scale=3.0, positions="shifted", norm=True)
     search, (ids, scores) = model.generator(**BEAM), model.expected(MEMORY, LENGTHS, LIMIT, 3)
+    model.train()  # The parts are then described again while the graph is traced.
     for form in [search, *graphs.saved_forms(search, MEMORY_SPECS, tmp_path)]:
         outputs = form(MEMORY, paddle.to_tensor(LENGTHS))
         assert first(outputs) == ids
@@ -67,7 +68,14 @@ def test_a_graph_follows_the_weights(full_graph):
     paddle.jit.to_static(model, full_graph=full_graph)
     for seed in (1, 2):
         stacks.randomise(model.own, seed)
-        assert first(model(paddle.to_tensor(SOURCES))) == model.expected(SOURCES)
+        assert first(model(paddle.to_tensor(SOURCES[:seed]))) == model.expected(SOURCES[:seed])
+
+
+def test_a_graph_in_training_mode():
+    model = OwnModel()
+    graph = paddle.jit.to_static(model.generator(**BEAM), full_graph=True)
+    found = graph(MEMORY, paddle.to_tensor(LENGTHS))
+    assert first(found) == model.expected(MEMORY, LENGTHS, LIMIT, 3)[0]
 
 
 def test_samples_and_prefixes_in_a_graph():
@@ -79,6 +87,8 @@ def test_samples_and_prefixes_in_a_graph():
     ids, lengths, _ = (tensor.numpy() for tensor in model(source))
     assert [[ids[b, k, : lengths[b, k]].tolist() for k in (0, 1)] for b in (0, 1)] == expected
     assert (ids[:, :, :2] == [9, 4]).all()
+    no_rows = paddle.to_tensor(np.zeros((0, 3, WIDTH)))
+    assert model.search(no_rows, **options)[1].shape == [0, 2]
 
 
 def test_what_a_graph_cannot_hold(tmp_path):
@@ -86,7 +96,12 @@ def test_what_a_graph_cannot_hold(tmp_path):
         def forward(self, source):
             return self.search.generate(*self.encode(source))
 
+    class Late(Translator):
+        def forward(self, source):
+            return self.own.generator()(*self.encode(source))
+
     for model, message in [
+        (Late(), "positions is a tensor of a static graph"),
         (Lists(), "call the FasterGenerator itself"),
         (Translator(max_new_tokens=[1, 2]), "differs by row"),
         (Translator(max_new_tokens=13), "positions for 12"),

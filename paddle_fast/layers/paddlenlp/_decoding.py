@@ -21,7 +21,7 @@ from ._settings import FUSED_SETTINGS, HasSettings
 
 
 class _Generator(FasterGenerator):
-    _PART_NAMES = PartNames(positions="positional_embedding", head="linear")
+    _PART_NAMES = PartNames(positions="positional_embedding", head="linear", scale="sqrt(d_model)")
 
 
 class InferTransformerDecoding(HasSettings):
@@ -59,6 +59,8 @@ class InferTransformerDecoding(HasSettings):
         self._scale = _checks.integer("d_model", d_model, 1) ** 0.5
         self._set_parts(decoder, word_embedding, positional_embedding, linear)
         (_, stack), *parts, (_, head) = self._generator._records()
+        if not stack["memory_width"]:
+            raise TypeError("decoder has no attention to the encoder; it must be a decoder stack")
         heads = [fields["heads"] for kind, fields in parts if kind == "self_attention"]
         for name, given, actual in [
             ("num_decoder_layers", num_decoder_layers, len(heads)),
@@ -100,11 +102,6 @@ class InferTransformerDecoding(HasSettings):
         self, enc_output: Tensor, memory_seq_lens: Tensor, trg_word: Tensor | None = None
     ) -> Tensor:
         """Maps the encoder's output [B, S, D] and its lengths [B] to FasterTransformer's ids."""
-        if not self._generator._weights.has_values:
-            raise RuntimeError(
-                "InferTransformerDecoding packs its layers' values, which they lack under "
-                "paddle.enable_static; use paddle.jit.to_static, or FasterTransformer.export_params"
-            )
         sources = Sources(
             memory=require_tensor("enc_output", enc_output),
             memory_lengths=require_tensor("memory_seq_lens", memory_seq_lens),
