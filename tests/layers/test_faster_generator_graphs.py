@@ -88,7 +88,7 @@ def test_samples_and_prefixes_in_a_graph():
     assert [[ids[b, k, : lengths[b, k]].tolist() for k in (0, 1)] for b in (0, 1)] == expected
     assert (ids[:, :, :2] == [9, 4]).all()
     no_rows = paddle.to_tensor(np.zeros((0, 3, WIDTH)))
-    assert model.search(no_rows, **options)[1].shape == [0, 2]
+    assert model.search(no_rows, do_sample=True, num_return_sequences=2)[1].shape == [0, 2]
 
 
 def test_what_a_graph_cannot_hold(tmp_path):
