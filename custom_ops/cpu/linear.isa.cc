@@ -20,9 +20,17 @@ constexpr int kTileRows = 6;
 // Weight rows per block: 16 KB as float32, half of the smallest L1 cache.
 constexpr int kDepth = 64;
 
+// Zen 3 reads a lone row's weights about an eighth faster in short turns of 4 KB over all streams,
+// and in float32 when it is left to prefetch them itself. With more rows it loses by both.
+bool takes_short_turns(int rows) { return rows == 1 && kLanes == 8 && amd_family() == kZen3Or4; }
+constexpr int kShortTurn = 8;
+
 // How many packed panels to read side by side when there is only one tile of rows, which is bound
 // by memory. Zen 3 is faster with several; Zen 5 with AVX2 or AVX-512 takes a tenth less with one.
-int packed_panels() { return kLanes >= 8 && amd_family() == kZen5 ? 1 : 2; }
+int packed_panels(int rows, int element_bytes) {
+  if (takes_short_turns(rows)) return 4096 / (kShortTurn * kPanel * element_bytes);
+  return kLanes >= 8 && amd_family() == kZen5 ? 1 : 2;
+}
 
 // A plain matrix is contiguous along its rows, so wide, shallow blocks give the longest runs.
 constexpr int kPlainPanels = 8, kPlainDepth = 8;
@@ -171,17 +179,18 @@ void multiply_packed(const Matrix& w, const WorkItem<Inputs>& item) {
 
 // Multiplies one tile of rows by several packed panels, taking kTurn weight rows of each in turn.
 // Meanwhile the next turn is prefetched, cycling through the panels.
-template <class T, int kRows = kTileRows>
+template <class T, int kRows = kTileRows, int kTurn = kDepth / 2, bool kPrefetches = true>
 void multiply_streams(const Matrix& w, const WorkItem<Inputs>& item) {
   if constexpr (kRows > 1) {
     if (item.rows < kRows) return multiply_streams<T, kRows - 1>(w, item);
   }
-  constexpr int kVectors = tile_vectors(kRows), kTurn = kDepth / 2;
+  constexpr int kVectors = tile_vectors(kRows);
   constexpr int kStrip = kVectors * kLanes * sizeof(T);
   const T* first = static_cast<const T*>(w.data) + item.first_panel * w.panel_stride();
   const int64_t gap = w.panel_stride() * sizeof(T), end = item.panels * gap;
   int64_t ahead = kTurn * kPanel * sizeof(T);
   const auto fetch = [&] {
+    if (!kPrefetches) return;
     for (int at = 0; at < kStrip; at += kLine) {
       prefetch(reinterpret_cast<const char*>(first) + ahead + at);
     }
@@ -237,6 +246,8 @@ template <class T>
 void compute(const Linear& a, const WorkItem<Inputs>& item) {
   if (!a.weight.packed) {
     multiply_plain<T>(a.weight, item);
+  } else if (item.panels > 1 && takes_short_turns(a.rows)) {
+    multiply_streams<T, 1, kShortTurn, sizeof(T) < sizeof(float)>(a.weight, item);
   } else if (item.panels > 1) {
     multiply_streams<T>(a.weight, item);
   } else {
@@ -250,8 +261,9 @@ void compute(const Linear& a, const WorkItem<Inputs>& item) {
 void linear(const Linear& a, const Workspace& workspace) {
   const Matrix& w = a.weight;
   if (w.is_int8()) return linear_int8(a, workspace);
-  const int panels = a.rows > kTileRows ? 1 : w.packed ? packed_panels() : kPlainPanels;
   with_type(w.dtype, [&](auto type) {
+    const int streams = w.packed ? packed_panels(a.rows, sizeof type) : kPlainPanels;
+    const int panels = a.rows > kTileRows ? 1 : streams;
     for_each_work_item<Inputs>(
         a, workspace, {.panels_per_item = panels, .scratch_floats = kDepth * kPanel},
         [&](const WorkItem<Inputs>& item) { compute<decltype(type)>(a, item); });
