@@ -15,7 +15,7 @@ from ..engine._interruption import from_handler
 from ._describe import method_of, plain_copy
 from ._tables import Part
 
-_FEW = 16  # So many ids are tried at every call, which takes about 0.2 ms.
+_FEW = 16  # So many ids are tried at every call.
 _CHUNK = 1024  # All ids are tried so many at a time, which needs a few megabytes.
 
 # A scale is rounded to the output's type, and so is the product.
