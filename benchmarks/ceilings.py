@@ -12,10 +12,8 @@ from paddle_fast.engine import _core
 from paddle_fast.engine._description import Linear
 from paddle_fast.families._registry import read_checkpoint
 
+from .common import BYTES_PER_WEIGHT
 from .engines import PEERS, Comparison, Engine, take_turns
-
-# The benchmarks' models fit bfloat16.
-BYTES_PER_WEIGHT = {"float32": 4, "auto": 2, "int8": 66 / 64, "int8_dynamic": 66 / 64}
 
 
 def count_weights(folder: Path) -> tuple[int, int]:

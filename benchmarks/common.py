@@ -13,6 +13,8 @@ from pathlib import Path
 TRANSLATOR, LANGUAGE_MODEL = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 T5_PREFIX = "translate English to German: "
 CHAT = "<|im_start|>user\nExplain this: {}<|im_end|>\n<|im_start|>assistant\n"
+# The benchmarks' trained models fit bfloat16, which "auto" then takes.
+BYTES_PER_WEIGHT = {"float32": 4, "float16": 2, "auto": 2, "int8": 66 / 64, "int8_dynamic": 66 / 64}
 
 
 def sample_lines(path: Path, count: int) -> list[str]:

@@ -14,10 +14,16 @@ from paddle import Tensor, nn
 
 import paddle_fast as pf
 
-from .common import megabytes, parser_with_threads, print_table, processor, use_drafts
+from .common import (
+    BYTES_PER_WEIGHT,
+    megabytes,
+    parser_with_threads,
+    print_table,
+    processor,
+    use_drafts,
+)
 
 WIDTH, VOCABULARY, SOURCE_LENGTH, STEPS, TURNS = 512, 30000, 32, 32, 7
-BYTES = {"float32": 4, "float16": 2, "int8": 66 / 64}
 
 Engine = Callable[[Tensor], list[int]]
 
@@ -77,8 +83,10 @@ def main() -> None:
     in_decoder = sum(p.size for p in model.decoder.parameters() if p.ndim == 2)
     for precision in (None, "float16"):
         swapped = functools.partial(model.loop, pf.accelerate(model.decoder, precision), threads)
-        add(f"swap, {precision or 'in place'}", swapped, in_decoder * BYTES.get(precision or "", 0))
-    for precision, size in BYTES.items():
+        size = BYTES_PER_WEIGHT[precision] if precision else 0
+        add(f"swap, {precision or 'in place'}", swapped, in_decoder * size)
+    for precision in ("float32", "float16", "int8"):
+        size = BYTES_PER_WEIGHT[precision]
         add(f"fused, {precision}", model.fused(precision), (in_decoder + VOCABULARY * WIDTH) * size)
 
     seconds: dict[str, list[float]] = {name: [] for name in engines}

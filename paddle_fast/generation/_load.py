@@ -78,7 +78,7 @@ def load(
         split = _ranks.connect(split, place, precision=precision, model=description)
         description, weights = serialise(share(checkpoint.records, split), byte_inputs=dynamic)
     halved = precision == "auto" and not is_cpu(place)
-    stored = "16-bit" if halved else precision.removesuffix("_dynamic")
+    stored = "16-bit" if halved else precision
     arrays = pack(weights, SlicedArrays(checkpoint.tensors), stored)
     tensors = [to_tensor(array, place) for array in arrays]
     profile = replace(checkpoint.profile, split=split.world > 1)

@@ -30,9 +30,9 @@ _traced: set[weakref.ref[FusedLayer]] = set()
 @untranslated
 def _update_copies(graph: Any, *_: object, **__: object) -> None:
     """Updates the copies before a graph of `to_static` runs, since the graph calls no `forward`."""
-    held = set(map(id, graph._params))
     # The graph keeps its weights, so they follow the parameters even after `restore`.
     if "_fused_weights" not in vars(graph):
+        held = set(map(id, graph._params))
         layers = ((reference, reference()) for reference in list(_traced))
         found = ((reference, getattr(layer, "_weights", None)) for reference, layer in layers)
         graph._fused_weights = [(r, own) for r, own in found if own and own.has_copy_among(held)]

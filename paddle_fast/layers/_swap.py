@@ -58,11 +58,10 @@ def _reduce(layer: FusedStack, protocol: int) -> tuple[object, ...]:
 
 def _roots(given: object) -> Sequence[nn.Layer]:
     """A list or tuple of layers counts as a model that holds them."""
-    listed = isinstance(given, list | tuple)
     roots: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
     for i, root in enumerate(roots):
         if not isinstance(root, nn.Layer):
-            name = f"entry {i} of the list" if listed else "the model"
+            name = f"entry {i} of the list" if roots is given else "the model"
             raise TypeError(f"{name} is a {type(root).__name__}; it must be a paddle.nn.Layer")
     return roots
 

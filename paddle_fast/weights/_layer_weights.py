@@ -16,8 +16,8 @@ from paddle import Tensor, nn
 from ..base._devices import Place, place_of
 from ..base._dtypes import DTYPES
 from ..base._lazy import LazyArrays
-from ..base._tensors import dtype_name, to_array, to_tensor
-from ..base._tracing import untraced
+from ..base._tensors import dtype_name, has_values, to_array, to_tensor
+from ..base._tracing import eagerly, untraced
 from ..engine._description import Record, Weight, serialise
 from ._packing import pack
 from ._static_copies import ScopeCopies
@@ -78,7 +78,7 @@ class LayerWeights:
         self._structure, self._cache = Structure(root), {}
         # A raw pointer may be taken before the first call. Under LazyGuard there is no memory yet.
         if not self.in_place and self.has_values:
-            self._tracker.track([p for p in self.parameters() if p._is_initialized()])
+            self._tracker.track([p for p in self.parameters() if has_values(p)])
 
     def place(self, root: nn.Layer, describe: Callable[[], list[Record]]) -> Place:
         """Returns the first parameter's device. It skips `sync` while that name still exists."""
@@ -141,7 +141,7 @@ class LayerWeights:
             return self._fresh_copies(may_wait)
         self._refuse_earlier_writes()
         if self.has_values:
-            with paddle.base.dygraph.guard():
+            with eagerly():
                 return self._fresh_copies()
         return self._packed or self._declare()
 
@@ -161,11 +161,7 @@ class LayerWeights:
                 return "float16"
             # "auto" picks a dtype by the values, but a graph cannot change its dtypes later.
             fixed = self.in_graph and self._precision == "auto"
-            return (
-                self._fixed_dtype(weight)
-                if fixed
-                else str(self._precision).removesuffix("_dynamic")
-            )
+            return self._fixed_dtype(weight) if fixed else str(self._precision)
 
         return pack(self._weights, arrays, precision)
 

@@ -117,15 +117,15 @@ def pack(
 ) -> Iterator[np.ndarray]:
     """Yields each weight's packed array, one at a time.
 
-    `precision` is a dtype's name or "int8"; "auto", for the narrowest dtype that loses no bit of
-    a matrix; or "16-bit", for float16 unless a value is too large for it. A function gives
-    each matrix its own.
+    `precision` is a dtype's name; "int8" or "int8_dynamic", which are stored alike; "auto", for
+    the narrowest dtype that loses no bit of a matrix; or "16-bit", for float16 unless a value is
+    too large for it. A function gives each matrix its own.
     """
     slab = Slab()
     for weight in weights:
         if isinstance(weight, Matrix):
             own = precision if isinstance(precision, str) else precision(weight)
-            yield _pack_matrix(weight, _read(weight, tensors), own, slab)
+            yield _pack_matrix(weight, _read(weight, tensors), own.removesuffix("_dynamic"), slab)
         else:
             yield _make_array(weight, _read(weight, tensors))
 
