@@ -132,4 +132,12 @@ def export_layer(
                 part.training = training
         return {"layer": type(layer).__name__}
 
-    _replace_folder(folder, write, _exported.require_whole_weights)
+    def verify_weights(staged: Path) -> None:
+        # Paddle's loader notices a missing tensor, but not one that is cut short.
+        _exported.require_whole_weights(staged)
+        try:
+            paddle.jit.load(str(staged / GRAPH))
+        except RuntimeError as error:
+            raise ValueError(f"Paddle cannot load it: {error}") from None
+
+    _replace_folder(folder, write, verify_weights)

@@ -83,6 +83,12 @@ class Parts(nn.Layer):
                         f"{name} is a tensor of a static graph; it must have values, so make the "
                         "generator in eager mode, and not in a forward that is traced"
                     )
+                if not table.is_leaf:
+                    raise ValueError(
+                        f"{name} is computed from a trainable tensor, and would keep its present "
+                        "values after training; pass that parameter or its layer. For a view of "
+                        f"it, or for values that are to stay, pass {name}.detach()"
+                    )
                 self._parameters[name] = table  # A buffer is followed as a parameter is.
             elif table is not None or name != names.positions:
                 kinds = "Linear or Embedding" if name == names.head else "Embedding"

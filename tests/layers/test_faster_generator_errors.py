@@ -80,6 +80,7 @@ REFUSED = [
     ("head", lambda: Capped(WIDTH, 13), "head is a Capped with its own forward"),
     ("head", lambda: embedding(lambda f, i: f(i)), "head is a Own with its own forward"),
     ("word_embedding", zeros_first, "word_embedding is a Scaled"),
+    ("head", lambda: 2 * nn.Embedding(13, WIDTH).weight, "head is computed from a trainable"),
     ("head", lambda: nn.Linear(8, 13), "head takes 8 features"),
     ("head", lambda: paddle.zeros([WIDTH, 13]), "head is 13 wide"),
     ("embedding_norm", lambda: nn.BatchNorm1D(WIDTH), "embedding_norm is a BatchNorm1D"),

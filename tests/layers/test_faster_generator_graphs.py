@@ -1,5 +1,7 @@
 """FasterGenerator in static graphs and exports, alone and after a user's encoder."""
 
+import re
+
 import numpy as np
 import paddle
 import pytest
@@ -139,7 +141,7 @@ def test_exported_after_an_encoder(tmp_path):
     assert [first(outputs) for (outputs,) in results] == [expected] * 3
 
 
-@pytest.mark.parametrize("missing", [1, 1000])
+@pytest.mark.parametrize("missing", [1, 1000, "whole tensors"])
 def test_weights_that_are_cut_short_replace_no_export(tmp_path, monkeypatch, missing):
     model, specs, save = Translator(), graphs.input_spec([graphs.IDS]), paddle.jit.save
     pf.export(model, tmp_path, input_spec=specs)
@@ -148,7 +150,12 @@ def test_weights_that_are_cut_short_replace_no_export(tmp_path, monkeypatch, mis
     def save_on_a_full_disk(layer, path, *rest):
         save(layer, path, *rest)
         with open(f"{path}.pdiparams", "r+b") as file:
-            file.truncate(file.seek(0, 2) - missing)
+            if missing == "whole tensors":
+                # Each tensor starts with 16 bytes of zeros, and then the size of its description.
+                starts = re.finditer(rb"\0{16}[^\0]\0{3}\x08", file.read())
+                file.truncate([start.start() for start in starts][-1])
+            else:
+                file.truncate(file.seek(0, 2) - missing)
 
     monkeypatch.setattr(paddle.jit, "save", save_on_a_full_disk)
     with pytest.raises(OSError, match="not written whole"):
