@@ -21,7 +21,9 @@ uint64_t now = 0, kernel_start, block_start, last_barrier, last_warp_barrier[kMa
 
 Shadow shared_shadow[kSharedBytes / 2];
 Allocation shared{reinterpret_cast<unsigned char*>(pf_shared_memory), 0, shared_shadow};
-Allocation stack{};  // The running thread's stack; it is empty between threads.
+// The running fiber's stack; it is empty between fibers. Each host thread has its own, since the
+// launching code of a .cu file is instrumented too, and runs while another thread runs a kernel.
+thread_local Allocation stack{};
 bool waited[kMaxThreads];
 
 // Two threads may store the same value in one place, as when a token is banned twice. So racing

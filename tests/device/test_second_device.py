@@ -101,6 +101,13 @@ def test_threads_on_both_devices(tiny_folder, second):
     assert [best(one.sequences) for one in made] == [GREEDY[:1]] * 4
 
 
+def test_many_threads_launch_while_kernels_run(tiny_folder, second):
+    models = [pf.load(tiny_folder, device=device) for device in (None, second)] * 100
+    with ThreadPoolExecutor(8) as pool:
+        made = pool.map(lambda m: m.generate(ROWS[:1], num_beams=1, max_new_tokens=2), models)
+    assert [one.sequences for one in made] == [[[GREEDY[0][:2]]]] * 200
+
+
 def test_threads_with_a_layer_on_each_device(second):
     first, layers = paddle.get_device(), [faster_decoder(), faster_decoder()]
     layers[1].to(second)
