@@ -1,5 +1,6 @@
 """Many calls, many models, many threads, and forks."""
 
+import ctypes
 import gc
 import json
 import multiprocessing
@@ -42,6 +43,12 @@ def in_a_new_process(function, *arguments):
     return json.loads(python(code, cwd=ROOT).stdout.splitlines()[-1])
 
 
+def megabytes_in_use():
+    """Resident memory, less the free pages that malloc keeps: they vary by 20 MB between calls."""
+    ctypes.CDLL(None).malloc_trim(0)
+    return megabytes("VmRSS")
+
+
 def mixed_calls(folder, settling, calls):
     """The memory after the first calls and after all."""
     model, layer, rng = pf.load(folder), T5(vocabulary=60).whole(), np.random.default_rng(0)
@@ -67,7 +74,7 @@ def mixed_calls(folder, settling, calls):
         else:
             model.generate(rows, num_beams=beams, do_sample=bool(beams == 1), max_new_tokens=limit)
         if number in (settling, calls):
-            memory.append(megabytes("VmRSS"))
+            memory.append(megabytes_in_use())
     assert model.generate([[5, 6, 1]]) == first
     return memory
 
@@ -88,7 +95,7 @@ def many_models(folder, count):
         reference.whole()(tokens([[5, 6, 1]]), None, 1, 2, 0, 0)
         gc.collect()
         if number in (3, count):
-            memory.append(megabytes("VmRSS"))
+            memory.append(megabytes_in_use())
     return memory
 
 
