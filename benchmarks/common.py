@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import ctypes
 import os
 import re
 import statistics
@@ -38,6 +39,12 @@ def processor() -> str:
 def megabytes(field: str) -> float:
     """Returns this process's resident memory (VmRSS) or its peak (VmHWM)."""
     return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+
+
+def megabytes_in_use() -> float:
+    """Returns resident memory less the free pages that malloc keeps, which vary by 20 MB."""
+    ctypes.CDLL(None).malloc_trim(0)
+    return megabytes("VmRSS")
 
 
 def reset_peak() -> float:

@@ -14,7 +14,7 @@ import paddle
 
 import paddle_fast as pf
 
-from .common import LANGUAGE_MODEL, T5_PREFIX, TRANSLATOR, megabytes, print_table, processor
+from .common import LANGUAGE_MODEL, T5_PREFIX, TRANSLATOR, megabytes_in_use, print_table, processor
 
 TEXT = T5_PREFIX + "The committee will publish its report at the end of next week."
 READY = """
@@ -52,10 +52,10 @@ def python_seconds(model: pf.Model, batch: int) -> tuple[float, float]:
 def first_token_megabytes() -> float:
     """What caches for SmolLM2's whole context take once they hold one token."""
     model = pf.load(LANGUAGE_MODEL, device="cpu")
-    before = megabytes("VmRSS")
+    before = megabytes_in_use()
     model.setup_caches(1)
     model([[1]], input_pos=[0])
-    return megabytes("VmRSS") - before
+    return megabytes_in_use() - before
 
 
 def main() -> None:

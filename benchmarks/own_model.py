@@ -16,7 +16,7 @@ import paddle_fast as pf
 
 from .common import (
     BYTES_PER_WEIGHT,
-    megabytes,
+    megabytes_in_use,
     parser_with_threads,
     print_table,
     processor,
@@ -74,9 +74,9 @@ def main() -> None:
     memory_columns: dict[str, list[str]] = {}
 
     def add(name: str, engine: Engine, packed_bytes: float) -> None:
-        before = megabytes("VmRSS")
+        before = megabytes_in_use()
         engine(memories[0])
-        added = megabytes("VmRSS") - before
+        added = megabytes_in_use() - before
         engines[name] = engine
         memory_columns[name] = [f"{added:.0f}", f"{packed_bytes / 2**20:.0f}"]
 

@@ -1,6 +1,5 @@
 """Many calls, many models, many threads, and forks."""
 
-import ctypes
 import gc
 import json
 import multiprocessing
@@ -15,7 +14,7 @@ import pytest
 
 import paddle_fast as pf
 from benchmarks import large_model
-from benchmarks.common import megabytes
+from benchmarks.common import megabytes, megabytes_in_use
 from tests.support import ROOT
 from tests.support.ft_inputs import tokens
 from tests.support.ft_reference import T5
@@ -41,12 +40,6 @@ def in_a_new_process(function, *arguments):
     """Memory is measured where no other test has left any free."""
     code = f"from {__name__} import *; print(json.dumps({function.__name__}(*{arguments!r})))"
     return json.loads(python(code, cwd=ROOT).stdout.splitlines()[-1])
-
-
-def megabytes_in_use():
-    """Resident memory, less the free pages that malloc keeps: they vary by 20 MB between calls."""
-    ctypes.CDLL(None).malloc_trim(0)
-    return megabytes("VmRSS")
 
 
 def mixed_calls(folder, settling, calls):
