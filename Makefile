@@ -33,7 +33,7 @@ demo: core
 
 test: .venv/.extra-test core
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --ignore tests/project/test_sanitizers.py \
-		--ignore tests/engine/test_hosts.py --ignore tests/project/test_paddlex.py
+		--ignore tests/engine/test_hosts.py --ignore tests/project/test_paddlex.py --ignore tests/libraries
 
 # Apart, because it builds the core twice more.
 test-sanitizers: .venv/.extra-test core
@@ -149,4 +149,4 @@ quality: .venv/.extra-test .venv/.extra-bench core .venv-peer/.installed
 	$(BIN)/python -m benchmarks.quality $(TEXT) $(if $(PADDLENLP),--paddlenlp $(PADDLENLP)) $(ARGS)
 	$(BIN)/python -m benchmarks.int8_quality $(COMPARISON) $(if $(REFERENCE),--reference $(REFERENCE))
 
-include paddle2.mk
+include paddle2.mk paddlenlp.mk

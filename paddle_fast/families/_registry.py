@@ -34,6 +34,16 @@ def refuse_settings(location: Path, settings: Mapping[str, object]) -> None:
         )
 
 
+def check_config(config: Config) -> None:
+    """Refuses what a config.json alone shows that no family reads."""
+    if config.get("quantization_config", None):
+        raise ValueError(
+            f"{config.name('quantization_config')} is not supported; load the float "
+            'checkpoint, with precision="int8" for 8 bits'
+        )
+    config.choice("model_type", _FAMILIES)
+
+
 def read_checkpoint(location: Path, **settings: object) -> Checkpoint:
     if (location / SETTINGS).exists():
         refuse_settings(location, settings)
@@ -46,12 +56,8 @@ def read_checkpoint(location: Path, **settings: object) -> Checkpoint:
     if (location / "config.json").exists():
         refuse_settings(location, settings)
         config = Config(location / "config.json")
-        if config.get("quantization_config", None):
-            raise ValueError(
-                f"{config.name('quantization_config')} is not supported; load the float "
-                'checkpoint, with precision="int8" for 8 bits'
-            )
-        return _FAMILIES[config.choice("model_type", _FAMILIES)](config)
+        check_config(config)
+        return _FAMILIES[config.get("model_type")](config)
     if location.is_file() or any(location.glob("*.pdparams")):
         return _paddlenlp.load(location, settings)
     yamls = [path for at in ("", "configs/") for path in sorted(location.glob(f"{at}*.yaml"))]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +13,13 @@ from ..base._names import right_name, unknown
 from ..base._tensors import to_tensor
 from ..engine import _core, _library, _ranks
 from ..engine._calls import fingerprint
-from ..engine._description import serialise
 from ..families._registry import read_checkpoint, refuse_settings
 from ..formats._exported import MANIFEST, Exported
 from ..formats._locate import find_model
-from ..weights._packing import PRECISIONS, check_names, pack
-from ..weights._sharding import SlicedArrays, share
+from ..weights._packing import PRECISIONS
 from ._loaded import Loaded
 from ._model import Model, model_of
+from ._prepare import prepare
 
 
 def load(
@@ -68,21 +66,7 @@ def load(
                 "the checkpoint that it was made from"
             )
         return model_of(_load_exported(folder, precision, place, threads))
-    checkpoint = read_checkpoint(folder, **settings)
-    dynamic = precision == "int8_dynamic"
-    description, weights = serialise(checkpoint.records, byte_inputs=dynamic)
-    needed = [name for weight in weights for name in weight.names]
-    check_names(checkpoint.tensors, needed, checkpoint.spare)
-    _library.load_ops()
-    if split.world > 1:
-        split = _ranks.connect(split, place, precision=precision, model=description)
-        description, weights = serialise(share(checkpoint.records, split), byte_inputs=dynamic)
-    halved = precision == "auto" and not is_cpu(place)
-    stored = "16-bit" if halved else precision
-    arrays = pack(weights, SlicedArrays(checkpoint.tensors), stored)
-    tensors = [to_tensor(array, place) for array in arrays]
-    profile = replace(checkpoint.profile, split=split.world > 1)
-    return Model(Loaded(description, tensors, profile, checkpoint.tokenizer, precision, threads))
+    return Model(prepare(read_checkpoint(folder, **settings), precision, place, threads, split))
 
 
 def _require_usable(place: Place) -> None:

@@ -1,0 +1,34 @@
+"""Turns a checkpoint into a description and packed weights on a device."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..base._devices import Place, is_cpu
+from ..base._tensors import to_tensor
+from ..engine import _library, _ranks
+from ..engine._description import serialise
+from ..engine._split import Split
+from ..formats._checkpoint import Checkpoint
+from ..weights._packing import check_names, pack
+from ..weights._sharding import SlicedArrays, share
+from ._loaded import Loaded
+
+
+def prepare(
+    checkpoint: Checkpoint, precision: str, place: Place, threads: int | None, split: Split
+) -> Loaded:
+    dynamic = precision == "int8_dynamic"
+    description, weights = serialise(checkpoint.records, byte_inputs=dynamic)
+    needed = [name for weight in weights for name in weight.names]
+    check_names(checkpoint.tensors, needed, checkpoint.spare)
+    _library.load_ops()
+    if split.world > 1:
+        split = _ranks.connect(split, place, precision=precision, model=description)
+        description, weights = serialise(share(checkpoint.records, split), byte_inputs=dynamic)
+    halved = precision == "auto" and not is_cpu(place)
+    stored = "16-bit" if halved else precision
+    arrays = pack(weights, SlicedArrays(checkpoint.tensors), stored)
+    tensors = [to_tensor(array, place) for array in arrays]
+    profile = replace(checkpoint.profile, split=split.world > 1)
+    return Loaded(description, tensors, profile, checkpoint.tokenizer, precision, threads)
