@@ -143,7 +143,7 @@ def _unknown_token(definition: Definition, settings: TokenizerSettings) -> str:
     return next((name for name in names if "unk" in name.lower() or name not in special), "<unk>")
 
 
-def read_folder_tokenizer(config: Config) -> Tokenizer | None:
+def read_folder_tokenizer(config: Config, paddle_library: bool = False) -> Tokenizer | None:
     """Reads the tokenizer that lies beside the model's `config`, if there is one."""
     folder, family = config.path.parent, config.get("model_type", "")
     if family == "marian" and (folder / "source.spm").exists():

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import abc
+import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 # This character stands for an unknown token, and for bytes that are not a whole character.
 REPLACEMENT = "\ufffd"
@@ -17,12 +19,42 @@ _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 _MAY_BECOME_SPACED = re.compile(r" [ 'nvr]*\Z")
 
 
+class Languages(NamedTuple):
+    """The language codes of a multilingual translation model."""
+
+    ids: Mapping[str, int]  # from a code, such as "deu_Latn", "de" or "de_DE", to its token
+    source: str | None
+    target: str | None
+    starts_output: bool  # The target's code is the decoder's start token, not its first output.
+
+
+class PromptLayout(NamedTuple):
+    """How a model that has no encoder reads a prompt which holds its source."""
+
+    token_types: list[int]
+    positions: list[int]
+    bidirectional: int  # This many leading tokens all see each other.
+
+
 class Tokenizer(abc.ABC):
     """In a text that is encoded as `literal`, the name of a control token is ordinary text."""
 
     pad_id: int | None = None
     clean_up = False  # whether decoding removes the spaces before punctuation
     split_special_tokens = False  # whether a plain prompt is literal unless the caller says
+    languages: Languages | None = None
+
+    def in_languages(self, source: str | None, target: str | None) -> Tokenizer:
+        """Returns a view that marks texts with these codes. None keeps the folder's default."""
+        if self.languages is None:
+            return self
+        view, own = copy.copy(self), self.languages
+        view.languages = own._replace(source=source or own.source, target=target or own.target)
+        return view
+
+    def layout(self, ids: Sequence[int]) -> PromptLayout | None:
+        """Returns None if a prompt is read from left to right, and has no token types."""
+        return None
 
     @abc.abstractmethod
     def encode(self, text: str, literal: bool = False) -> list[int]:
