@@ -1,71 +1,111 @@
-"""Finds a model's folder or YAML, and downloads a hub name's files."""
+"""Finds a model's folder or YAML and its adapter, and chooses the files to fetch from the hub."""
 
 from __future__ import annotations
 
+import fnmatch
 import os
-import re
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from ..base import _checks
+from ..base._config import Config
 from ._training_run import YAML_SUFFIXES
 
-ADAPTER_FILES = ["adapter_config.json", "lora_config.json"]  # PEFT's and PaddleNLP's
+if TYPE_CHECKING:
+    from ._hub import Repository
 
-_HUB_FILES = [
-    "config.json",
+Name = str | os.PathLike[str]
+Check = Callable[[Config], None]
+
+ADAPTER_FILES = ["adapter_config.json", "lora_config.json"]  # PEFT's and PaddleNLP's
+_CONFIG = "config.json"
+# Only the first of these forms that a repository has is fetched.
+_WEIGHT_FILES = [
+    name + ending
+    for name in ("model.safetensors", "pytorch_model.bin", "model_state.pdparams")
+    for ending in ("", ".index.json")
+]
+_TEXT_FILES = [
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
-    "spiece.model",
-    "tokenizer.model",
+    "chat_template.*",
     "merges.txt",
-    "vocab.txt",
-    "source.spm",
-    "target.spm",
-    "vocab.json",
+    "vocab.*",
     "target_vocab.json",
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "model-*-of-*.safetensors",
-    *ADAPTER_FILES,
+    "*.model",
+    "*.spm",
+    "*.tiktoken",
 ]
-# These are downloaded only for a model that has no safetensors.
-_HUB_PICKLES = ["pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin"]
+# Gemma 3's tokenizer.json, of 33 MB, is among the largest. A larger *.model holds weights.
+_LARGEST_TEXT_FILE = 128 << 20
 
 
-def find_folder(name: str | os.PathLike[str]) -> Path:
+def _is_text_file(file: str, size: int) -> bool:
+    fits = any(fnmatch.fnmatchcase(file, pattern) for pattern in _TEXT_FILES)
+    return fits and "/" not in file and size <= _LARGEST_TEXT_FILE
+
+
+def _one_form(repository: Repository, forms: Collection[str]) -> list[str]:
+    """Returns the files of the first form of the weights that the repository has."""
+    file = next((form for form in forms if form in repository.sizes), None)
+    if file is None:
+        raise repository.lacks(f"weights: it needs one of {', '.join(forms)}")
+    if not file.endswith(".json"):
+        return [file]
+    return sorted(set(Config(repository.fetch(file)).get("weight_map").values()))
+
+
+def _fetch(repository: Repository, check: Check | None) -> Path:
+    config = Config(repository.fetch(_CONFIG))
+    if check:
+        check(config)
+    named = config.get("transformers_weights", None)
+    weights = _one_form(repository, [named] if named else _WEIGHT_FILES)
+    texts = [file for file, size in repository.sizes.items() if _is_text_file(file, size)]
+    texts += [file for file in ADAPTER_FILES if file in repository.sizes]
+    # The weights come last, so that a cache that has them is whole.
+    return repository.fetch_all([*texts, *weights])
+
+
+def _repository(name: Name, revision: str | None, role: str = "model") -> Repository:
+    """Opens a name that is no folder on the hub, unless it was meant as a path."""
     path = Path(name).expanduser()
-    if path.is_dir():
-        return path
     if path.exists():
         raise NotADirectoryError(
-            f"{path} is a file; give the folder that holds the model, or a PaddleNLP model's YAML"
+            f"{path} is a file; give the folder that holds the {role}"
+            + (", or a PaddleNLP model's YAML" if role == "model" else "")
         )
-    if not (isinstance(name, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)):
-        raise FileNotFoundError(f"the model folder {path} does not exist")
-    import huggingface_hub  # It is slow to import, and a local folder does not need it.
+    from . import _hub  # Its library is slow to import, and a local folder does not need it.
 
-    try:
-        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=_HUB_FILES))
-        if not any(folder.glob("*.safetensors")):
-            huggingface_hub.snapshot_download(
-                name, revision=folder.name, allow_patterns=_HUB_PICKLES
-            )
-        return folder
-    except Exception as error:  # Each version of the hub's HTTP client has its own errors.
-        reason = str(error).strip().partition("\n")[0]
+    if not (isinstance(name, str) and _hub.is_name(name)):
+        raise FileNotFoundError(f"the {role} folder {os.fspath(name)} does not exist")
+    if Path(path.parts[0]).is_dir():
         raise FileNotFoundError(
-            f"{name!r} is not a folder, and Hugging Face did not supply it: {reason}"
-        ) from error
+            f"the {role} folder {name} does not exist; the hub is not asked for it, since "
+            f"{path.parts[0]} is a folder here"
+        )
+    return _hub.Repository(name, revision)
 
 
-def find_model(name: str | os.PathLike[str]) -> Path:
-    """Returns the model's folder, or the YAML of a PaddleNLP training run."""
+def find_folder(name: Name, revision: str | None = None, check: Check | None = None) -> Path:
+    """Returns the model's folder, or the YAML of a PaddleNLP training run.
+
+    `check` sees the config.json of a model on the hub before its weights are fetched.
+    """
     path = Path(name).expanduser()
-    if path.suffix.lower() not in YAML_SUFFIXES:
-        return find_folder(name)
-    if not path.exists():
+    if revision is not None and not _checks.text("revision", revision):
+        raise ValueError("revision is ''; it must name a branch, a tag or a commit")
+    is_yaml = path.suffix.lower() in YAML_SUFFIXES
+    if is_yaml and not path.exists():
         raise FileNotFoundError(f"the YAML {path} does not exist")
+    if not (is_yaml or path.is_dir()):
+        return _fetch(_repository(name, revision), check)
+    if revision is not None:
+        raise ValueError(
+            f"revision is {revision!r}, but {path} is local; only a model on the hub has revisions"
+        )
     return path

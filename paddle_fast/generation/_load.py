@@ -13,9 +13,9 @@ from ..base._names import right_name, unknown
 from ..base._tensors import to_tensor
 from ..engine import _core, _library, _ranks
 from ..engine._calls import fingerprint
-from ..families._registry import read_checkpoint, refuse_settings
+from ..families._registry import check_config, read_checkpoint, refuse_settings
 from ..formats._exported import MANIFEST, Exported
-from ..formats._locate import find_model
+from ..formats._locate import find_folder
 from ..weights._packing import PRECISIONS
 from ._loaded import Loaded
 from ._model import Model, model_of
@@ -30,6 +30,7 @@ def load(
     tensor_parallel: int = 1,
     pipeline_parallel: int = 1,
     *,
+    revision: str | None = None,
     vocab_file: str | os.PathLike[str] | None = None,
     src_vocab: str | os.PathLike[str] | None = None,
     trg_vocab: str | os.PathLike[str] | None = None,
@@ -43,6 +44,7 @@ def load(
     threads: CPU threads, at most one per core; by default the cores, up to 16.
     tensor_parallel, pipeline_parallel: split each layer, or the layers, across the processes of a
         paddle.distributed job; see docs/parallel.md.
+    revision: a branch, tag or commit of a model on the hub; see docs/hub.md.
     vocab_file, or src_vocab and trg_vocab: a PaddleNLP model's vocabularies.
     settings: outrank the keys of its YAML, such as init_from_params; see docs/models.md.
     """
@@ -50,14 +52,14 @@ def load(
     threads = None if threads is None else _checks.integer("threads", threads, 1)
     split = _ranks.find_split(tensor_parallel=tensor_parallel, pipeline_parallel=pipeline_parallel)
     place = _ranks.own_place(device)
-    own = ["precision", "device", "threads", "tensor_parallel", "pipeline_parallel"]
+    own = ["precision", "device", "threads", "tensor_parallel", "pipeline_parallel", "revision"]
     for key in settings:
         if right_name(key, own):
             raise TypeError(unknown("load", key, own))
     settings.update(vocab_file=vocab_file, src_vocab=src_vocab, trg_vocab=trg_vocab)
     settings = {key: value for key, value in settings.items() if value is not None}
     _require_usable(place)
-    folder = find_model(name)
+    folder = find_folder(name, revision, check_config)
     if (folder / MANIFEST).exists():
         refuse_settings(folder, settings)
         if split.world > 1:
