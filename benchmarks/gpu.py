@@ -22,6 +22,7 @@ import torch
 from paddle_fast.base._config import Config
 from paddle_fast.engine._description import Matrix, Record, serialise
 from paddle_fast.families import _t5, _transformer
+from paddle_fast.families._spelling import Spelling
 
 from .common import median_seconds, print_table
 from .driver import Core, build_for_gpu, packed
@@ -37,7 +38,7 @@ def t5(heads: int, layers: int, vocabulary: int) -> list[Record]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "config.json")
         path.write_text(json.dumps({"model_type": "t5", **sizes}))
-        return _t5.describe(Config(path), {})
+        return _t5.describe(Config(path), Spelling(paddle_layout=False))
 
 
 def transformer(heads: int, layers: int, vocabulary: int) -> list[Record]:

@@ -30,7 +30,7 @@ def _write(folder: Path, kind: gguf.GGMLQuantizationType, path: Path) -> None:
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, stored in read_weights(Config(folder / "config.json")).items():
+    for name, stored in read_weights(Config(folder / "config.json")).tensors.items():
         own = kind if stored.ndim == 2 else gguf.GGMLQuantizationType.F32
         values = gguf.quantize(stored.astype(np.float32), own)
         writer.add_tensor(names.get_name(name, [".weight"]), values, raw_dtype=own)

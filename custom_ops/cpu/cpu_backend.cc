@@ -62,16 +62,19 @@ class CpuBackend final : public Backend {
     for_rows(a.rows, 16 * width, [&](int row) {
       const int token = a.tokens[row];
       float* y = a.y[row];
-      if (a.vectors) {
-        std::copy_n(a.vectors + int64_t{token} * width, width, y);
+      if (const float* given = a.vector_of(token)) {
+        std::copy_n(given, width, y);
       } else if (a.column_of(token) < 0) {
         std::fill_n(y, width, 0.0f);
       } else {
         read_column(a.table, a.column_of(token), y);
         for (int i = 0; i < width; ++i) y[i] *= a.scale;
       }
-      if (!a.positions) return;
-      for (int i = 0; i < width; ++i) y[i] += a.positions[int64_t{a.position[row]} * width + i];
+      const auto add_row = [&](const float* table, int64_t index) {
+        for (int i = 0; i < width; ++i) y[i] += table[index * width + i];
+      };
+      if (a.positions) add_row(a.positions, a.position[row]);
+      if (a.types) add_row(a.types, a.type[row]);
     });
   }
 

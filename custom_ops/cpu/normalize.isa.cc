@@ -45,7 +45,7 @@ void rotate_row(const Rotate& a, int row) {
   for (int j = 0; a.frequencies && j < half; j += kLanes) {
     Vec sine{}, cosine{};
     for (int lane = 0; lane < kLanes && j + lane < half; ++lane) {
-      const float angle = a.position[row] * a.frequencies[j + lane];
+      const float angle = a.position_of(row, j + lane) * a.frequencies[j + lane];
       sine[lane] = std::sin(angle) * a.scale;
       cosine[lane] = std::cos(angle) * a.scale;
     }

@@ -117,8 +117,10 @@ void sample_row(const Sample& a, int row, float* buffer) {
   float* weights = a.logits[row];
   const int count = a.vocabulary;
   const float largest = largest_of(weights, count);
+  if (a.untempered) std::copy_n(weights, count, buffer);
   for (int i = 0; i < count; ++i) weights[i] = (weights[i] - largest) / draw.temperature;
-  a.log_sum_exp[row] = std::log(exponentiate(weights, count, 0));
+  const float total = exponentiate(weights, count, 0);
+  a.log_sum_exp[row] = std::log(a.untempered ? exponentiate(buffer, count, largest) : total);
 
   Weights kept{weights, count};
   float floor = 0;
@@ -127,7 +129,7 @@ void sample_row(const Sample& a, int row, float* buffer) {
     const float wanted = draw.top_p * kept.measure(floor, true);
     floor = std::max(floor, kept.highest_floor(wanted, true, buffer));
   }
-  floor = std::max(floor, __FLT_MIN__);
+  floor = std::max({floor, draw.min_p, __FLT_MIN__});  // The likeliest token weighs 1.
 
   double left = double{draw.uniform} * kept.measure(floor, true);
   int chosen = 0;
@@ -137,7 +139,7 @@ void sample_row(const Sample& a, int row, float* buffer) {
     chosen = i;
   }
   a.ids[row] = chosen;
-  a.values[row] = std::log(weights[chosen]);
+  a.values[row] = std::log(weights[chosen]) * (a.untempered ? draw.temperature : 1);
 }
 
 }  // namespace

@@ -11,12 +11,11 @@ __global__ void embed_rows(const Embed a) {
   begin_kernel();
   const int row = blockIdx.x, token = a.tokens[row], width = a.table.in;
   const int column = a.column_of(token);
+  const float* given = a.vector_of(token);
   for (int i = thread_index(); i < width; i += thread_count()) {
-    const float word = a.vectors    ? a.vectors[int64_t{token} * width + i]
-                       : column < 0 ? 0
-                                    : element_of(a.table, i, column) * a.scale;
+    const float word = given ? given[i] : column < 0 ? 0 : element_of(a.table, i, column) * a.scale;
     const float place = a.positions ? a.positions[int64_t{a.position[row]} * width + i] : 0;
-    a.y[row][i] = word + place;
+    a.y[row][i] = word + place + (a.types ? a.types[int64_t{a.type[row]} * width + i] : 0);
   }
 }
 
@@ -48,7 +47,7 @@ __global__ void rotate_heads(const Rotate a) {
   const int half = a.head_size / 2;
   for (int j = thread_index(); j < half; j += thread_count()) {
     float sine, cosine;
-    sincosf(a.position[row] * a.frequencies[j], &sine, &cosine);
+    sincosf(a.position_of(row, j) * a.frequencies[j], &sine, &cosine);
     const float low = normed(j) * a.scale, high = normed(half + j) * a.scale;
     x[j] = low * cosine - high * sine;
     x[half + j] = high * cosine + low * sine;

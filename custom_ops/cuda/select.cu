@@ -130,8 +130,9 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sample_rows(const Sample a) {
   for (int i = thread_index(); i < count; i += thread_count()) largest = fmaxf(largest, weights[i]);
   largest = block_reduce(largest, shared, Max());
   for (int i = thread_index(); i < count; i += thread_count()) {
-    weights[i] = expf((weights[i] - largest) / draw.temperature);
-    total += weights[i];
+    const float logit = weights[i] - largest;
+    weights[i] = expf(logit / draw.temperature);
+    total += a.untempered ? expf(logit) : weights[i];
   }
   total = block_reduce(total, shared, Sum());
 
@@ -142,7 +143,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sample_rows(const Sample a) {
     const float wanted = draw.top_p * measure(weights, count, floor, true);
     floor = fmaxf(floor, highest_floor(weights, count, wanted, true));
   }
-  floor = fmaxf(floor, FLT_MIN);
+  floor = fmaxf(fmaxf(floor, draw.min_p), FLT_MIN);  // The likeliest token weighs 1.
 
   // Each thread sums a range of ids. Thread 0 then draws a range, and a token within that range.
   const int range = ceil_div(count, thread_count());
@@ -157,7 +158,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sample_rows(const Sample a) {
   const int first = find_drawn(shared, 0, thread_count(), floor, left) * range;
   const int chosen = find_drawn(weights, first, min(count, first + range), floor, left);
   a.ids[blockIdx.x] = chosen;
-  a.values[blockIdx.x] = logf(weights[chosen]);
+  a.values[blockIdx.x] = logf(weights[chosen]) * (a.untempered ? draw.temperature : 1);
   a.log_sum_exp[blockIdx.x] = logf(total);
 }
 

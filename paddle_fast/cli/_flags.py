@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-from ..formats._checkpoint import ALL_LACKING
+from ..formats._checkpoint import ALL_LACKING, SWITCHES
 
 
 def whole(text: str) -> int:
@@ -56,12 +56,18 @@ _FLAGS = {
     "temperature": _value(float, "X", "divides the logits before sampling"),
     "top_k": _value(whole, "K", "sample among the K likeliest tokens; 0 for all"),
     "top_p": _value(float, "P", "sample among the likeliest tokens that add up to P"),
+    "min_p": _value(float, "P", "sample among tokens at least P times as likely as the best"),
     "repetition_penalty": _value(float, "X", "scales the scores of tokens already seen"),
     "presence_penalty": _value(float, "X", "is taken from the scores of tokens already seen"),
     "no_repeat_ngram_size": _value(whole, "N", "no N tokens in a row occur twice"),
     "bad_words_ids": _repeated(_ids, "ID,...", "a run of tokens that is never made"),
+    "suppress_tokens": _value(_ids, "ID,...", "tokens that are never made"),
+    "begin_suppress_tokens": _value(_ids, "ID,...", "tokens that no output starts with"),
+    "forced_bos_token_id": _value(whole, "ID", "the first token of each output"),
     "stop_words_ids": _repeated(_ids, "ID,...", "a run of tokens that ends an output"),
     "stop_strings": _repeated(str, "TEXT", "a text that ends an output"),
+    "source_language": _value(str, "CODE", "the inputs' language, for a multilingual model"),
+    "target_language": _value(str, "CODE", "the outputs' language, for a multilingual model"),
 }
 # These flags belong to one call, so `export` does not take them.
 _OF_ONE_CALL = {
@@ -80,8 +86,10 @@ def add_options(parser: argparse.ArgumentParser, one_call: bool = True) -> None:
     for name, settings in (_FLAGS | _OF_ONE_CALL if one_call else _FLAGS).items():
         flags = [*_ALIASES.get(name, []), f"--{name.replace('_', '-')}"]
         group.add_argument(*flags, dest=name, **settings)
-    meaning = "a setting of the model's that is not supported, to do without"
-    group.add_argument("--without", choices=ALL_LACKING, **_repeated(str, "SETTING", meaning))
+    meaning = "a setting of the model's, to do without"
+    group.add_argument(
+        "--without", choices=sorted({*ALL_LACKING, *SWITCHES}), **_repeated(str, "SETTING", meaning)
+    )
 
 
 def options(arguments: argparse.Namespace) -> dict[str, object]:

@@ -23,6 +23,7 @@ import paddle_fast as pf
 from ..base._config import Config
 from ..engine._description import serialise
 from ..families import _t5
+from ..families._spelling import Spelling
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,9 @@ def _write_model(size: Size, folder: Path) -> None:
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(settings))
     draw, tensors = np.random.default_rng(0), {}
-    for weight in serialise(_t5.describe(Config(folder / "config.json"), {}))[1]:
+    for weight in serialise(
+        _t5.describe(Config(folder / "config.json"), Spelling(paddle_layout=False))
+    )[1]:
         for name, shape in zip(weight.names, weight.shapes, strict=True):
             # T5 does not scale its attention, and a sharp one would magnify the rounding.
             inputs = shape[-1] * (head if name.endswith(".q.weight") else 1)

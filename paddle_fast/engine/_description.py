@@ -96,6 +96,19 @@ class Adapter:
         }
 
 
+@dataclass(frozen=True)
+class Transform:
+    """Computes norm(activation(linear(x))), between a stack's final norm and its head."""
+
+    linear: Linear
+    activation: str = "none"
+    norm: Norm | None = None
+
+    def fields(self, key: str) -> Fields:
+        own = {"inner": sum(self.linear.weight.outputs), "activation": self.activation}
+        return {**own, **self.linear.fields(key), **(self.norm.fields("norm") if self.norm else {})}
+
+
 def _side_by_side(parts: list[Linear], aligned: bool = False) -> Linear:
     first = parts[0].weight
     names = tuple(name for part in parts for name in part.weight.names)
@@ -105,8 +118,14 @@ def _side_by_side(parts: list[Linear], aligned: bool = False) -> Linear:
     return Linear(Matrix(names, first.inputs, outputs, first.transposed, aligned), bias)
 
 
-def stack(width: int, final_norm: Norm | None, memory_width: int | None = None) -> Record:
-    return "stack", {"width": width, "memory_width": memory_width, "final_norm": final_norm}
+def stack(
+    width: int,
+    final_norm: Norm | None,
+    memory_width: int | None = None,
+    bidirectional_prompts: bool = False,
+) -> Record:
+    fields = {"width": width, "memory_width": memory_width, "final_norm": final_norm}
+    return "stack", {**fields, "bidirectional_prompts": bidirectional_prompts or None}
 
 
 def embedding(
@@ -115,10 +134,11 @@ def embedding(
     positions: Array | None = None,
     zero_id: int | None = None,
     norm: Norm | None = None,
+    types: Array | None = None,
 ) -> Record:
     """`table` maps the width to the vocabulary, as a tied head does."""
-    fields = {"table": table, "vocabulary": sum(table.outputs), "scale": scale}
-    return "embedding", {**fields, "positions": positions, "zero_id": zero_id, "norm": norm}
+    fields = {"table": table, "vocabulary": sum(table.outputs), "scale": scale, "zero_id": zero_id}
+    return "embedding", {**fields, "positions": positions, "types": types, "norm": norm}
 
 
 def attention(
@@ -167,9 +187,14 @@ def experts(
     return "experts", {**sizes, "capacity": capacity, "activation": activation, **linears, **norms}
 
 
-def head(projection: Linear, scale: float = 1.0, soft_cap: float | None = None) -> Record:
+def head(
+    projection: Linear,
+    scale: float = 1.0,
+    soft_cap: float | None = None,
+    transform: Transform | None = None,
+) -> Record:
     fields = {"weight": projection, "vocabulary": sum(projection.weight.outputs)}
-    return "head", {**fields, "scale": scale, "soft_cap": soft_cap}
+    return "head", {**fields, "scale": scale, "soft_cap": soft_cap, "transform": transform}
 
 
 def _with_joined_qkv(fields: Fields) -> Fields:
@@ -190,7 +215,7 @@ def serialise(
         fields = _with_joined_qkv(given) if join_qkv and kind == "self_attention" else given
         flat: Fields = {}
         for key, value in fields.items():
-            composite = isinstance(value, Linear | Norm | Adapter)
+            composite = isinstance(value, Linear | Norm | Adapter | Transform)
             flat |= value.fields(key) if composite else {key: value}
         for key, value in flat.items():
             if isinstance(value, Matrix | Array):

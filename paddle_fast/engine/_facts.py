@@ -17,6 +17,7 @@ class ModelFacts:
     cache_heads: tuple[tuple[int, int], ...]  # each self-attention's cached heads and head size
     cross_heads: int  # the heads of all cross-attentions together
     memory_width: int | None  # It is None unless the caller brings an encoder's output.
+    bidirectional_prompts: bool  # Such a model also has token types.
 
     def cache_shapes(self, batch: int, capacity: int) -> list[tuple[int, ...]]:
         """For each self-attention: keys and values, batch, head, position, head size."""
@@ -47,6 +48,7 @@ def read_facts(description: str) -> ModelFacts:
             ),
             cross_heads=cross_heads,
             memory_width=memory_width if cross_heads and alone else None,
+            bidirectional_prompts="bidirectional_prompts" in stack,
         )
     except (KeyError, ValueError) as error:  # An exported folder's description can be edited.
         raise ValueError(f"the model's description is damaged: {error!r}") from None

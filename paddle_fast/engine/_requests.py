@@ -22,16 +22,17 @@ PerRow: TypeAlias = tuple[_T, ...]  # one value for all rows, or one for each ro
 Words: TypeAlias = tuple[tuple[int, ...], ...]  # A word is a run of token ids.
 Fields: TypeAlias = dict[str, object]  # A field that is None is left out of the request.
 
-BeamRule: TypeAlias = Literal["v1", "v2", "hugging_face"]
+BeamRule: TypeAlias = Literal["v1", "v2", "hugging_face", "paddlenlp"]
 Method: TypeAlias = Literal["greedy", "sampling"] | BeamRule
 
 # The options that only some methods read, under the names that `Model.generate` gives them.
 _READS: dict[Method, tuple[str, ...]] = {
     "greedy": (),
-    "sampling": ("temperature", "top_k", "top_p"),
+    "sampling": ("temperature", "top_k", "top_p", "min_p"),
     "v1": ("num_beams", "diversity_rate"),
     "v2": ("num_beams", "diversity_rate", "length_penalty"),
     "hugging_face": ("num_beams", "diversity_rate", "length_penalty", "early_stopping"),
+    "paddlenlp": ("num_beams", "diversity_rate", "length_penalty", "early_stopping"),
 }
 
 
@@ -68,6 +69,8 @@ class SearchOptions:
     temperature: PerRow[float] = (1.0,)  # FasterTransformer's layers also set it without sampling.
     top_k: PerRow[int] = (0,)
     top_p: PerRow[float] = (1.0,)
+    min_p: PerRow[float] = (0.0,)
+    mean_scores: bool = False  # Greedy search and sampling give the scores of PaddleNLP's generate.
 
     max_new_tokens: PerRow[int]
     relative_length: bool = False  # The batch's padded width is added to max_new_tokens.
@@ -77,12 +80,14 @@ class SearchOptions:
     min_new_tokens: PerRow[int] = (0,)
     end_ids: tuple[int, ...]
     fill_id: int  # pads the returned ids
-    first_id: int | None = None  # forced at the first step
+    first_id: PerRow[int] = (-1,)  # forced at the first step, unless it is -1
     last_id: int | None = None  # forced at the length limit
     repetition_penalty: PerRow[float] = (1.0,)
     presence_penalty: PerRow[float] = (0.0,)
+    penalised_id: PerRow[int] = (-1,)  # The two penalties count it as seen, unless it is -1.
     no_repeat_ngram_size: PerRow[int] = (0,)
     bad_words: PerRow[Words] = ((),)
+    first_bad_words: PerRow[Words] = ((),)  # banned in the first step that is not forced
     stop_words: PerRow[Words] = ((),)
     stop_texts: PerRow[tuple[bytes, ...]] = ((),)
 
@@ -113,7 +118,7 @@ class SearchOptions:
             "returned": self.returned,  # Shape inference reads this field.
             "end_ids": self.end_ids or None,
         }
-        for key in ("bad_words", "stop_words", "stop_texts"):
+        for key in ("bad_words", "first_bad_words", "stop_words", "stop_texts"):
             if key in fields:
                 fields |= _word_fields(key, fields.pop(key))
         return fields
@@ -127,7 +132,10 @@ class Sources(NamedTuple):
     pad_id: int | None = None  # marks the padding of a source that has no mask
     memory: Input | None = None  # an encoder's output [B, S, D]
     memory_lengths: Input | None = None
-    start_id: int | None = None  # opens the output, unless the sources are prompts
+    start_id: int | PerRow[int] | None = None  # opens the output, unless the sources are prompts
+    source_positions: Input | None = None  # [B, S], or [3, B, S] for rotary sections
+    source_types: Input | None = None  # [B, S]
+    bidirectional_lengths: Input | None = None  # [B]: so many of a prompt's tokens see each other
 
     @property
     def first(self) -> Input:

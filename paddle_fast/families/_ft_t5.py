@@ -16,8 +16,10 @@ from ..engine._split import WHOLE, Split
 from ..formats._checkpoint import Checkpoint
 from ..formats._ft_files import SETTINGS, Files, Section, stored_dtype
 from ..formats._ft_layout import Part, PartArrays, Stack
+from ..formats._generation_config import read_settings
+from ..text._auto_tokenizer import read_folder_tokenizer
 from ..weights._sharding import complete_share
-from . import _hugging_face, _t5
+from . import _family, _t5
 
 # This maps FasterTransformer's names to an activation, and whether it is gated.
 ACTIVATIONS = {
@@ -48,7 +50,7 @@ def _activation(config: Config, structure: Config) -> tuple[str, bool]:
         )
     # A conversion from Hugging Face says which GELU the model was trained with.
     if config.get("dense_act_fn", None):
-        trained = _hugging_face.ACTIVATIONS
+        trained = _family.ACTIVATIONS
         activation = trained[config.choice("dense_act_fn", trained)]
     return activation, gated
 
@@ -191,4 +193,6 @@ def load(folder: Path) -> Checkpoint:
         **{key: decoder.get(key) for key in ("decoder_start_token_id", "eos_token_id")},
     }
     limit = stack.buckets if stack.absolute else None
-    return _hugging_face.checkpoint(decoder, records, tensors, tensors, limit, prefixes)
+    architecture = _family.Architecture(records, tensors, limit, prefixes)
+    settings, tokenizer = read_settings(decoder), read_folder_tokenizer(decoder)
+    return _family.checkpoint(architecture, tensors, decoder, settings, tokenizer)

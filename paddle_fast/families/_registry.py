@@ -2,34 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ..base._config import Config
 from ..formats._checkpoint import Checkpoint
 from ..formats._ft_files import SETTINGS
-from ..formats._locate import ADAPTER_FILES
-from . import _bart, _ft_t5, _gemma, _llama, _marian, _paddlenlp, _t5
+from ..formats._generation_config import read_settings
+from ..formats._weight_files import Stored, read_weights
+from ..text._auto_tokenizer import read_folder_tokenizer
+from . import _bart, _ernie, _ft_t5, _gemma, _gpt, _llama, _qwen, _t5, _translation_run, _unimo
+from ._family import Architecture, checkpoint
+from ._spelling import Spelling
 
 # The keys are the values of model_type in a config.json.
-_FAMILIES = {
-    "bart": _bart.load,
-    "gemma": _gemma.load_1,
-    "gemma2": _gemma.load_2,
-    "gemma3": _gemma.load_3_with_vision,
-    "gemma3_text": _gemma.load_3,
-    "llama": _llama.load,
-    "marian": _marian.load,
-    "mt5": _t5.load_mt5,
-    "switch_transformers": _t5.load,
-    "t5": _t5.load,
+_FAMILIES: dict[str, Callable[[Config, Spelling], Architecture]] = {
+    "bart": _bart.bart,
+    "ernie4_5": _ernie.ernie_4_5,
+    "gemma": _gemma.gemma_1,
+    "gemma2": _gemma.gemma_2,
+    "gemma3": _gemma.gemma_3_with_vision,
+    "gemma3_text": _gemma.gemma_3,
+    "gpt": _gpt.gpt,
+    "gpt2": _gpt.gpt_2,
+    "llama": _llama.llama,
+    "m2m_100": _bart.m2m_100,
+    "marian": _bart.marian,
+    "mbart": _bart.mbart,
+    "mt5": _t5.mt5,
+    "opt": _gpt.opt,
+    "paddleocr_vl": _ernie.paddleocr_vl,
+    "pegasus": _bart.pegasus,
+    "qwen2": _qwen.qwen_2,
+    "qwen3": _qwen.qwen_3,
+    "switch_transformers": _t5.switch,
+    "t5": _t5.t5,
+    "unified_transformer": _unimo.unified_transformer,
+    "unimo": _unimo.unimo,
 }
+_ONLY_PADDLE_LAYOUT = ("gpt", "opt", "unified_transformer", "unimo")
+_BOTH_LAYOUTS = ("bart", "ernie4_5", "gemma", "llama", "mbart", "pegasus", "qwen2", "t5")
+PADDLE_FAMILIES = (*_ONLY_PADDLE_LAYOUT, *_BOTH_LAYOUTS)
 
 
-def refuse_settings(location: Path, settings: Mapping[str, object]) -> None:
+def refuse_settings(location: object, settings: Mapping[str, object]) -> None:
     for name in settings:
         raise TypeError(
-            f"load takes no {name!r} for {location}: only a PaddleNLP checkpoint takes "
+            f"load takes no {name!r} for {location}: only a PaddleNLP translation model takes "
             "vocabularies, special tokens and its YAML's settings"
         )
 
@@ -44,25 +63,52 @@ def check_config(config: Config) -> None:
     config.choice("model_type", _FAMILIES)
 
 
-def read_checkpoint(location: Path, **settings: object) -> Checkpoint:
-    if (location / SETTINGS).exists():
-        refuse_settings(location, settings)
-        return _ft_t5.load(location)
-    for adapter in filter(Path.exists, (location / name for name in ADAPTER_FILES)):
+def describe(config: Config, stored: Stored) -> Architecture:
+    kind = config.get("model_type")
+    if stored.paddle_layout and kind not in PADDLE_FAMILIES:
         raise ValueError(
-            f"{adapter} describes an adapter, which is not supported; merge it into the weights, "
-            "as with PEFT's merge_and_unload, or move it away to load the base model alone"
+            f"Paddle wrote the weights beside {config.path}, with matrices [in, out]; {kind} is "
+            "read only in Hugging Face's layout"
         )
-    if (location / "config.json").exists():
+    if not stored.paddle_layout and kind in _ONLY_PADDLE_LAYOUT:
+        raise ValueError(
+            f"the weights beside {config.path} have Hugging Face's layout; {kind} is read only as "
+            "PaddleNLP saves it"
+        )
+    return _FAMILIES[kind](config, Spelling(stored.tensors, stored.paddle_layout))
+
+
+def _by_paddle_library(config: Config, stored: Stored) -> bool:
+    """Paddle's libraries drop transformers' version from a config, and transformers keeps theirs."""
+    named = not config.values.keys().isdisjoint(["paddlenlp_version", "paddleformers_version"])
+    return stored.paddle_layout or (named and "transformers_version" not in config.values)
+
+
+def read_checkpoint(
+    location: Path, merge: Callable[[Config, Stored], Stored] | None = None, **settings: object
+) -> Checkpoint:
+    """`merge` changes the stored weights of a folder that has a config.json."""
+    if (location / "config.json").exists() and not (location / SETTINGS).exists():
         refuse_settings(location, settings)
         config = Config(location / "config.json")
         check_config(config)
-        return _FAMILIES[config.get("model_type")](config)
+        stored = merge(config, read_weights(config)) if merge else read_weights(config)
+        paddle_library = _by_paddle_library(config, stored)
+        architecture = describe(config, stored)
+        tokenizer = read_folder_tokenizer(config)
+        return checkpoint(
+            architecture, stored.tensors, config, read_settings(config), tokenizer, paddle_library
+        )
+    if merge:
+        raise ValueError(f"{location} has no config.json of a family that takes an adapter")
+    if (location / SETTINGS).exists():
+        refuse_settings(location, settings)
+        return _ft_t5.load(location)
     if location.is_file() or any(location.glob("*.pdparams")):
-        return _paddlenlp.load(location, settings)
+        return _translation_run.load(location, settings)
     yamls = [path for at in ("", "configs/") for path in sorted(location.glob(f"{at}*.yaml"))]
     raise FileNotFoundError(
-        f"{location} holds no model: it needs a config.json (Hugging Face), a config.ini "
+        f"{location} holds no model: it needs a config.json (save_pretrained), a config.ini "
         "(FasterTransformer), or a .pdparams file and its YAML (PaddleNLP). For a PaddleNLP "
         f"training run, give the path of its YAML{f', such as {yamls[0]}' if yamls else ''}"
     )

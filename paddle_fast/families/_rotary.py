@@ -1,4 +1,4 @@
-"""Rotary positions: the frequencies that a Hugging Face configuration asks for."""
+"""Rotary positions: the frequencies that a config.json asks for."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from ..base import _checks
 from ..base._config import Config
 from ..engine import _description as d
 
@@ -40,6 +41,22 @@ def _yarn_scale(settings: Config, factor: float) -> float:
     return settings.positive("attention_factor", usual)
 
 
+def _sections(settings: Config, pairs: int) -> tuple[int, ...] | None:
+    """Returns how many frequencies follow each of a token's three positions, if it has three."""
+    if settings.get("mrope_section", None) is None:
+        return None
+    settings.choice("mrope_interleaved", [False], False)
+    name = settings.name("mrope_section")
+    sizes = [
+        _checks.integer(name, n) for n in _checks.sequence(name, settings.get("mrope_section"))
+    ]
+    if len(sizes) != 3 or sum(sizes) != pairs:
+        raise ValueError(
+            f"{name} is {sizes}; it must be 3 sizes that add up to half a head, {pairs}"
+        )
+    return tuple(sizes)
+
+
 def rotation(config: Config, settings: Config, theta: float) -> d.Fields:
     """Returns an attention's rotary fields. `settings` has the scaling, and may replace theta."""
     size = config.size("head_dim")
@@ -52,11 +69,11 @@ def rotation(config: Config, settings: Config, theta: float) -> d.Fields:
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
 
-    kinds = ["default", "dynamic", "linear", "llama3", "yarn"]
+    kinds = ["default", "dynamic", "linear", "llama3", "yarn", "mrope"]
     kind = settings.choice("rope_type", kinds, settings.get("type", "default"))
     limit, scale = config.size("max_position_embeddings"), None
     # Dynamic scaling starts only past the limit, which no position may pass.
-    if kind not in ("default", "dynamic"):
+    if kind not in ("default", "dynamic", "mrope"):
         key = "original_max_position_embeddings"
         trained = config.size(key, settings.size(key, limit))
         factor = settings.positive("factor")
@@ -67,7 +84,8 @@ def rotation(config: Config, settings: Config, theta: float) -> d.Fields:
             slowed = _yarn_ramp(settings, theta, size // 2, trained)
             scale = _yarn_scale(settings, factor)
         frequencies = frequencies * (1 - slowed) + frequencies / factor * slowed
-    return {"rotary": d.Array((), (), lambda: frequencies), "rotary_scale": scale}
+    rotary, sections = d.Array((), (), lambda: frequencies), _sections(settings, size // 2)
+    return {"rotary": rotary, "rotary_scale": scale, "rotary_sections": sections}
 
 
 def shared_rotation(config: Config) -> d.Fields:

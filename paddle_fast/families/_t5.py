@@ -1,25 +1,30 @@
-"""T5, T5 v1.1, Flan-T5, mT5 and Switch Transformers in Hugging Face's layout."""
+"""T5, T5 v1.1, Flan-T5, mT5 and Switch Transformers."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from ..base import _checks
 from ..base._config import Config
 from ..engine import _description as d
-from ..formats._checkpoint import Checkpoint
 from ..formats._generation_config import read_settings
-from ..formats._weight_files import read_torch_weights, tied
-from ._hugging_face import ACTIVATIONS, checkpoint
+from ._family import ACTIVATIONS, Architecture
+from ._spelling import Spelling, table
 
 _EMBEDDINGS = ["shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"]
 _HEAD = "lm_head.weight"
 _SWITCH = "switch_transformers"
 # The first checkpoints hold this table, which no version of the model reads.
 _UNUSED = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
+_IDLE_IN_PADDLENLP = (
+    "relative_attention_max_distance",
+    "scale_decoder_outputs",
+    "dense_act_fn",
+    "is_gated_act",
+)
 
 
 def buckets_by_distance(buckets: int, reach: int, both_ways: bool) -> np.ndarray:
@@ -77,7 +82,9 @@ def _require_cache(config: Config) -> None:
         )
 
 
-def _stack(config: Config, side: str, layers: int, table: d.Matrix) -> list[d.Record]:
+def _stack(
+    config: Config, weights: Spelling, side: str, layers: int, words: d.Matrix
+) -> list[d.Record]:
     width, inner = config.size("d_model"), config.size("d_ff")
     heads, head_size = config.size("num_heads"), config.size("d_kv")
     buckets = config.size("relative_attention_num_buckets", 32)
@@ -94,10 +101,9 @@ def _stack(config: Config, side: str, layers: int, table: d.Matrix) -> list[d.Re
 
     def norm(name: str) -> d.Norm:
         epsilon = config.real("layer_norm_epsilon", 1e-6)
-        return d.Norm("rms", epsilon, d.vector(f"{name}.weight", width))
+        return d.Norm("rms", epsilon, weights.vector(f"{name}.weight", width))
 
-    def linear(name: str, inputs: int, outputs: int, bias: bool = False) -> d.Linear:
-        return d.linear(name, inputs, outputs, bias, transposed=True)
+    linear = weights.linear
 
     def attention(kind: str, at: str, name: str, bias: d.Array | None) -> d.Record:
         projections = [linear(f"{at}.{name}.{part}", width, heads * head_size) for part in "qkv"]
@@ -124,11 +130,11 @@ def _stack(config: Config, side: str, layers: int, table: d.Matrix) -> list[d.Re
         return d.experts(activation, router, 1, ups, downs, capacity, norm_before=before)
 
     bias = d.Array(
-        (f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight",),
+        (weights.name(f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"),),
         ((buckets, heads),),
         lambda stored: stored[buckets_by_distance(buckets, reach, side == "encoder")].T,
     )
-    records = [d.stack(width, norm(f"{side}.final_layer_norm")), d.embedding(table)]
+    records = [d.stack(width, norm(f"{side}.final_layer_norm")), d.embedding(words)]
     for i in range(layers):
         at = f"{side}.block.{i}.layer"
         records.append(attention("self", f"{at}.0", "SelfAttention", bias))
@@ -139,32 +145,42 @@ def _stack(config: Config, side: str, layers: int, table: d.Matrix) -> list[d.Re
     return records
 
 
-def describe(config: Config, stored: Mapping[str, np.ndarray]) -> list[d.Record]:
+def describe(config: Config, weights: Spelling) -> list[d.Record]:
     width, vocabulary = config.size("d_model"), config.size("vocab_size")
     layers = config.size("num_layers")
     if config.flag("tie_word_embeddings", True):
-        _, *chosen = tied(stored, *_EMBEDDINGS, _HEAD)
+        _, source, target, head = (
+            table(name, width, vocabulary) for name in weights.tied(*_EMBEDDINGS, _HEAD)
+        )
     else:
-        _, *chosen = *tied(stored, *_EMBEDDINGS), _HEAD
-    source, target, output = (d.matrix(name, width, vocabulary, transposed=True) for name in chosen)
+        _, source, target = (table(name, width, vocabulary) for name in weights.tied(*_EMBEDDINGS))
+        head = weights.linear("lm_head", width, vocabulary).weight
     return [
-        *_stack(config, "encoder", layers, source),
-        *_stack(config, "decoder", config.size("num_decoder_layers", layers), target),
-        d.head(d.Linear(output), width**-0.5 if scales_logits(config) else 1.0),
+        *_stack(config, weights, "encoder", layers, source),
+        *_stack(config, weights, "decoder", config.size("num_decoder_layers", layers), target),
+        d.head(d.Linear(head), width**-0.5 if scales_logits(config) else 1.0),
     ]
 
 
-def load(config: Config) -> Checkpoint:
-    tensors = read_torch_weights(config)
+def t5(config: Config, weights: Spelling) -> Architecture:
     config.alias(hidden_size="d_model", num_attention_heads="num_heads")
     config.assume(eos_token_id=1, decoder_start_token_id=config.get("pad_token_id", 0))
-    if config.get("model_type") == _SWITCH:
-        _require_cache(config)
-    prefixes = task_prefixes(config)
-    records, spare = describe(config, tensors), [*_EMBEDDINGS, _HEAD, _UNUSED]
-    return checkpoint(config, records, tensors, spare, task_prefixes=prefixes)
+    if weights.paddle_layout:
+        weights = replace(
+            weights,
+            renames={"^(?!lm_head)": weights.root("encoder.final_layer_norm.weight", "t5.")},
+        )
+        # PaddleNLP keeps these settings, and computes as if they had their defaults.
+        config.values |= dict.fromkeys(_IDLE_IN_PADDLENLP)
+    spare = list(map(weights.name, [*_EMBEDDINGS, _HEAD, _UNUSED]))
+    return Architecture(describe(config, weights), spare, task_prefixes=task_prefixes(config))
 
 
-def load_mt5(config: Config) -> Checkpoint:
+def mt5(config: Config, weights: Spelling) -> Architecture:
     config.assume(feed_forward_proj="gated-gelu", scale_decoder_outputs=False)
-    return load(config)
+    return t5(config, weights)
+
+
+def switch(config: Config, weights: Spelling) -> Architecture:
+    _require_cache(config)
+    return t5(config, weights)

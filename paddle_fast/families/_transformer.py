@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..engine import _description as d
+from ._spelling import Spelling
 
 SOURCE_EMBEDDING = "src_word_embedding.word_embedding.weight"
 TARGET_EMBEDDING = "trg_word_embedding.word_embedding.weight"
@@ -15,6 +16,7 @@ SOURCE_POSITIONS = "src_pos_embedding.pos_encoder.weight"
 TARGET_POSITIONS = "trg_pos_embedding.pos_encoder.weight"
 # PaddleNLP's scripts add these to a checkpoint. They match no parameter.
 SCRIPT_POSITIONS = ("encoder.pos_encoder.weight", "decoder.pos_encoder.weight")
+_AS_PADDLE = Spelling()
 
 
 @dataclass(frozen=True)
@@ -34,32 +36,39 @@ class LayerSettings:
 
 
 def layer_norm(
-    name: str, width: int, epsilon: float, gain: bool = True, bias: bool = True
+    name: str,
+    width: int,
+    epsilon: float,
+    gain: bool = True,
+    bias: bool = True,
+    weights: Spelling = _AS_PADDLE,
 ) -> d.Norm:
     return d.Norm(
         "layer",
         epsilon,
-        d.vector(f"{name}.weight", width) if gain else None,
-        d.vector(f"{name}.bias", width) if bias else None,
+        weights.vector(f"{name}.weight", width) if gain else None,
+        weights.vector(f"{name}.bias", width) if bias else None,
     )
 
 
-def layer(at: str, s: LayerSettings) -> list[d.Record]:
+def layer(at: str, s: LayerSettings, weights: Spelling = _AS_PADDLE) -> list[d.Record]:
     """Describes an encoder or decoder layer whose state keys start with `at`."""
 
     def linear(name: str, inputs: int, outputs: int) -> d.Linear:
-        bias = f"{name}.bias" not in s.absent
-        return d.linear(at + name, inputs, outputs, bias, transposed=False)
+        return weights.linear(at + name, inputs, outputs, f"{name}.bias" not in s.absent)
 
     def norm(number: int) -> dict[str, d.Norm]:
         name = f"norm{number}"
         gain, bias = (f"{name}.{part}" not in s.absent for part in ("weight", "bias"))
-        made = layer_norm(f"{at}{name}", s.width, s.epsilons[number - 1], gain, bias)
+        made = layer_norm(f"{at}{name}", s.width, s.epsilons[number - 1], gain, bias, weights)
         return {"norm_before" if s.normalize_before else "norm_after": made}
 
     def attention(kind: str, heads: int, source_width: int, number: int) -> d.Record:
         if kind == "self" and s.joined_qkv:
             projections = [linear("self_attn.q_proj", s.width, 3 * s.width)]
+        elif f"{at}{kind}_attn.qkv_proj.weight" in weights:
+            parts = dict.fromkeys("qkv", s.width)
+            projections = weights.fused(f"{at}{kind}_attn.qkv_proj", s.width, parts, True, heads)
         else:
             widths = {"q": s.width, "k": source_width, "v": source_width}
             projections = [linear(f"{kind}_attn.{p}_proj", n, s.width) for p, n in widths.items()]

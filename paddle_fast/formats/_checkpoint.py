@@ -26,13 +26,19 @@ OPTIONS: dict[str, Any] = {
     "temperature": 1.0,
     "top_k": 50,
     "top_p": 1.0,
+    "min_p": 0.0,
     "repetition_penalty": 1.0,
     "presence_penalty": 0.0,
     "no_repeat_ngram_size": 0,
     "bad_words_ids": [],
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "forced_bos_token_id": None,
     "stop_words_ids": [],
     "stop_strings": [],
 }
+# As in transformers, None switches these off. For any other option it means the checkpoint's value.
+SWITCHES = ("begin_suppress_tokens", "forced_bos_token_id", "min_p", "suppress_tokens")
 
 
 class Lacking(NamedTuple):
@@ -42,7 +48,6 @@ class Lacking(NamedTuple):
 
 # transformers' options that change what is generated, and that generate does not offer.
 LACKING = {
-    "begin_suppress_tokens": Lacking([]),
     "constraints": Lacking([]),
     "diversity_penalty": Lacking(0, "beam search"),
     "dola_layers": Lacking(None),
@@ -55,11 +60,9 @@ LACKING = {
     "forced_decoder_ids": Lacking([]),
     "guidance_scale": Lacking(1),
     "max_time": Lacking(None),
-    "min_p": Lacking(0, "sampling"),
     "num_beam_groups": Lacking(1, "beam search"),
     "penalty_alpha": Lacking(0),
     "sequence_bias": Lacking([]),
-    "suppress_tokens": Lacking([]),
     "token_healing": Lacking(False),
     "top_h": Lacking(None, "sampling"),
     "typical_p": Lacking(1, "sampling"),
@@ -80,7 +83,6 @@ class Profile:
     pad_id: int | None  # This id marks the padding of ids that come without a mask.
     max_positions: int | None
     defaults: dict[str, Any]  # of generate's options
-    first_id: int | None = None  # forced at the first step
     last_id: int | None = None  # forced at the length limit
     relative_length: bool = False  # The default limit counts from the source's width.
     renormalize: bool = False  # Beam search normalises again after bans and penalties.
@@ -90,10 +92,17 @@ class Profile:
     bos_id: int | None = None
     lacking: dict[str, Any] = field(default_factory=dict)  # the folder's settings among ALL_LACKING
     defaults_file: str = "settings"  # where `defaults` and `lacking` come from
+    token_types: int = 0
+    roles: int = 0  # the speakers that role_ids tell apart
 
     @property
     def decoder_only(self) -> bool:
         return self.start_id is None
+
+    @property
+    def hides_pad(self) -> bool:
+        """PaddleNLP's translation models never attend to the pad id, wherever it is."""
+        return self.rule in ("v1", "v2")
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from ..text._marian_tokenizer import MarianTokenizer
 from ..text._tokenizer import Tokenizer
 from ..text._tokenizer_settings import TokenizerSettings
 from ..text._word_tokenizer import WordTokenizer, read_words
-from ._checkpoint import Profile
+from ._checkpoint import ALL_LACKING, LACKING, Profile
 
 MANIFEST = "paddle_fast.json"
 GRAPH = "model"  # the stem of the graph's files
@@ -100,6 +100,17 @@ def _read_tokenizer(folder: Path, kind: str, **settings: Any) -> Tokenizer:
         raise ValueError(f"{folder / DEFINITION} is not a valid tokenizer: {error}") from None
 
 
+def _read_profile(first_id: int | None = None, **fields: Any) -> Profile:
+    """Format 1 may also keep an option's default as `first_id`, or among the lacking settings."""
+    profile = Profile(**fields)
+    lacking = ALL_LACKING if profile.decoder_only else LACKING
+    for name in set(profile.lacking) - set(lacking):
+        profile.defaults[name] = profile.lacking.pop(name)
+    if first_id is not None:
+        profile.defaults["forced_bos_token_id"] = first_id
+    return profile
+
+
 def _read_tensor_description(file: BinaryIO, damaged: str) -> bytes:
     """Reads all that comes before a tensor's values, and returns its protobuf message."""
     header = file.read(_HEADER.size)
@@ -138,7 +149,7 @@ class Exported:
         self._path = folder / WEIGHTS
         settings = manifest.get("tokenizer", None)
         try:
-            self.profile = Profile(**manifest.get("profile"))
+            self.profile = _read_profile(**manifest.get("profile"))
             self._weights = [
                 (STORED_DTYPES[kind], tuple(shape)) for kind, *shape in manifest.get("weights")
             ]

@@ -1,8 +1,8 @@
-"""A Hugging Face folder's generation settings, as a Profile."""
+"""A save_pretrained folder's generation settings, as a Profile."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import copy
 from typing import Any
 
 from ..base import _checks
@@ -11,12 +11,39 @@ from ..engine._description import Record
 from ._checkpoint import ALL_LACKING, LACKING, OPTIONS, Profile
 
 _LEAST_ID = -(2**31)  # An id that is never looked up may be negative.
+DECODE_STRATEGIES = ("greedy_search", "sampling", "beam_search")
 
 
 def read_settings(config: Config) -> Config:
     """Returns generation_config.json or, in a folder without one, the model's own settings."""
     path = config.path.with_name("generation_config.json")
     return Config(path) if path.exists() else config
+
+
+def _as_paddle_means(config: Config, given: Config) -> Config:
+    """Rewrites PaddleNLP's or PaddleFormers' settings under transformers' keys."""
+    # These libraries make such settings anew from the model's, which may have changed since.
+    is_derived = given.flag("_from_model_config", False)
+    settings = copy.copy(config if is_derived else given)
+    values = settings.values = dict(settings.values)
+    if is_derived:
+        settings.assume(max_length=given.get("max_length", None))
+    for key in ("forced_bos_token_id", "forced_eos_token_id", "no_repeat_ngram_size"):
+        values[key] = settings.get(key, config.get(key, None))
+    # Both lengths count new tokens, and each gives way to its newer key unless that is the default.
+    for old, new, default in [
+        ("max_length", "max_new_tokens", 20),
+        ("min_length", "min_new_tokens", 0),
+    ]:
+        if (length := values.pop(old, 0)) and settings.get(new, default) == default:
+            values[new] = length
+    beams, samples = settings.get("num_beams", 1), settings.flag("do_sample", False)
+    usual = "beam_search" if beams != 1 else "sampling" if samples else "greedy_search"
+    strategy = settings.choice("decode_strategy", DECODE_STRATEGIES, usual)
+    values["do_sample"] = strategy == "sampling"
+    values["num_beams"] = beams if strategy == "beam_search" else 1
+    values["early_stopping"] = bool(settings.get("early_stopping", False))
+    return settings
 
 
 def _defaults(settings: Config, decoder_only: bool, vocabulary: int) -> dict[str, Any]:
@@ -26,7 +53,12 @@ def _defaults(settings: Config, decoder_only: bool, vocabulary: int) -> dict[str
     ends = [_checks.integer(name, i, _LEAST_ID) for i in listed]
     # An id outside the vocabulary is never made, so it ends nothing.
     defaults["eos_token_id"] = [i for i in ends if 0 <= i < vocabulary]
-    if not decoder_only:  # These two count the start token.
+    for key in ("suppress_tokens", "begin_suppress_tokens"):  # Nor need such an id be banned.
+        if isinstance(ids := defaults.get(key), list):
+            defaults[key] = [i for i in ids if _checks.integer(settings.name(key), i) < vocabulary]
+    if decoder_only:
+        defaults.pop("forced_bos_token_id", None)
+    else:  # These two count the start token.
         for total, new in [("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")]:
             if length := settings.get(total, 0):
                 defaults.setdefault(new, _checks.integer(settings.name(total), length) - 1)
@@ -43,12 +75,10 @@ def _lacking(settings: Config, decoder_only: bool) -> dict[str, Any]:
 
 
 def read_profile(
-    config: Config,
-    records: list[Record],
-    max_positions: int | None,
-    task_prefixes: Mapping[str, str] | None,
+    config: Config, settings: Config, records: list[Record], paddle_library: bool
 ) -> Profile:
-    settings = read_settings(config)
+    """The `settings` mean what transformers says or, for a `paddle_library`, what PaddleNLP does."""
+    settings = _as_paddle_means(config, settings) if paddle_library else settings
     sizes = [fields["vocabulary"] for _, fields in records if "vocabulary" in fields]
     source, vocabulary = sizes[0], sizes[-1]
     decoder_only = sum(kind == "stack" for kind, _ in records) == 1
@@ -66,21 +96,21 @@ def read_profile(
     settings.values["decoder_start_token_id"] = bos if start is None else start
     if settings.flag("force_bos_token_to_be_generated", False):  # transformers 3's key
         settings.values["forced_bos_token_id"] = bos
+    if not decoder_only:
+        settings.values["forced_bos_token_id"] = token("forced_bos_token_id")
     if pad is not None:  # The pad id is never looked up, so it may lie outside the vocabulary.
         pad = _checks.integer(settings.name("pad_token_id"), pad, _LEAST_ID)
     has_total_limit = decoder_only and settings.get("max_length", 0)
     return Profile(
-        rule="hugging_face",
+        rule="paddlenlp" if paddle_library else "hugging_face",
         source_vocabulary=source,
         vocabulary=vocabulary,
         start_id=None if decoder_only else settings.token("decoder_start_token_id", vocabulary),
         pad_id=pad,
-        max_positions=max_positions,
+        max_positions=None,
         defaults=_defaults(settings, decoder_only, vocabulary),
-        first_id=None if decoder_only else token("forced_bos_token_id"),
         last_id=token("forced_eos_token_id"),
         renormalize=settings.flag("renormalize_logits", False),
-        task_prefixes=dict(task_prefixes or {}),
         max_length=settings.size("max_length") if has_total_limit else None,
         bos_id=bos,
         lacking=_lacking(settings, decoder_only),

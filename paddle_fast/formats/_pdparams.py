@@ -68,6 +68,13 @@ def _read_pickle(file: BinaryIO) -> dict[str, np.ndarray]:
     for name, cut in stored.get(_SLICED, {}).items():
         slices = [arrays.pop(part) for part in cut["slices"]]
         arrays[name] = np.concatenate(slices).reshape(cut["OriginShape"])
+    # A tied parameter is written under each of its names. Keeping one copy frees the others.
+    first: dict[str, np.ndarray] = {}
+    for name, parameter in stored.get(NAME_MAP, {}).items():
+        if name in arrays:
+            kept = first.setdefault(parameter, arrays[name])
+            if kept is not arrays[name] and np.array_equal(kept, arrays[name]):
+                arrays[name] = kept
     return arrays
 
 

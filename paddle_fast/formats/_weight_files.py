@@ -1,25 +1,32 @@
-"""Reads the weights of a folder that has a config.json: safetensors or torch's pickles."""
+"""Reads the weights of a folder that has a config.json: safetensors, or torch's or Paddle's pickles."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  (lets safetensors hand out bfloat16 arrays)
 import numpy as np
 import safetensors
 
 from ..base._config import Config
+from ..base._dtypes import from_paddle
 from ..base._lazy import LazyArrays
+from ._pdparams import read_pdparams
 from ._torch_file import read_torch_file
 
-# transformers looks for the files in this order.
+# transformers and PaddleNLP look for their files in this order.
 _USUAL = [
     name + ending
-    for name in ("model.safetensors", "pytorch_model.bin")
+    for name in ("model.safetensors", "pytorch_model.bin", "model_state.pdparams")
     for ending in ("", ".index.json")
 ]
+
+
+class Stored(NamedTuple):
+    tensors: Mapping[str, np.ndarray]
+    paddle_layout: bool  # A Linear's matrix is [in, out], and not [out, in].
 
 
 def _open(file: Path) -> safetensors.safe_open:
@@ -33,7 +40,9 @@ class _SafeTensors(LazyArrays):
     def __init__(self, files: Collection[Path]) -> None:
         self._files = {name: file for file in files for name in _open(file).keys()}  # noqa: SIM118
         self.formats = {(_open(file).metadata() or {}).get("format") for file in files}
-        super().__init__(self._files, lambda name: self._open_file_of(name).get_tensor(name))
+        super().__init__(
+            self._files, lambda name: from_paddle(self._open_file_of(name).get_tensor(name))
+        )
 
     def _open_file_of(self, name: str) -> safetensors.safe_open:
         """Opens the file anew each time, since an open mapping's pages count as used memory."""
@@ -53,52 +62,31 @@ def _find_files(config: Config) -> list[Path]:
     if not (found or named) and len(saved := list(folder.glob("*.pt"))) == 1:
         return saved  # as torchtune leaves it
     if not found:
-        wanted = named or "model.safetensors or pytorch_model.bin, whole or in shards"
+        wanted = (
+            named
+            or "model.safetensors, pytorch_model.bin or model_state.pdparams, whole or in shards"
+        )
         raise FileNotFoundError(f"{folder} has no {wanted}")
     if found[0].suffix != ".json":
         return found[:1]
     return sorted({folder / name for name in Config(found[0]).get("weight_map").values()})
 
 
-def read_weights(config: Config) -> Mapping[str, np.ndarray]:
+def _has_paddle_layout(config: Config, formats: Collection[str | None]) -> bool:
+    """A square matrix has no telling shape, so the layout comes from the signs of the writer."""
+    if "pt" in formats or "np" in formats or "pd" in formats:
+        return "pt" not in formats
+    if "paddleformers_version" in config.values or "source" in config.values:
+        return config.get("source", None) == "paddle"
+    return "paddlenlp_version" in config.values
+
+
+def read_weights(config: Config) -> Stored:
     files = _find_files(config)
     if all(file.suffix == ".safetensors" for file in files):
-        return _SafeTensors(files)
-    shard_of = {name: shard for shard in map(read_torch_file, files) for name in shard}
-    return LazyArrays(shard_of, lambda name: shard_of[name][name])
-
-
-def paddle_sign(config: Config, tensors: Mapping[str, np.ndarray]) -> str | None:
-    """Names the evidence, if any, that matrices are stored as Paddle has them: [in, out]."""
-    formats: set[str] = getattr(tensors, "formats", set())
-    if "pt" in formats:
-        return None
-    signs = {
-        "the safetensors' format": not formats.isdisjoint(["np", "pd"]),
-        config.name("paddlenlp_version"): formats and "paddlenlp_version" in config.values,
-        config.name("source"): formats and config.get("source", None) == "paddle",
-    }
-    return next((sign for sign, present in signs.items() if present), None)
-
-
-def tied(tensors: Mapping[str, np.ndarray], *names: str) -> list[str]:
-    """Returns, for each of the tensors that the settings tie together, the name to read.
-
-    A checkpoint may store them under any of their names, and the first stored name serves all. As
-    in transformers, a tensor that is stored with other values keeps them.
-    """
-    shared, *copies = [name for name in names if name in tensors] or names[:1]
-    values = tensors[shared] if copies else np.empty(0)
-    own = [name for name in copies if not np.array_equal(tensors[name], values)]
-    return [name if name in own else shared for name in names]
-
-
-def read_torch_weights(config: Config) -> Mapping[str, np.ndarray]:
-    """Reads the weights of a family that supports only torch's layout of matrices, [out, in]."""
-    tensors = read_weights(config)
-    if sign := paddle_sign(config, tensors):
-        raise ValueError(
-            f"{sign} shows that Paddle wrote these weights, with matrices [in, out]; "
-            f"{config.get('model_type')} is read only in Hugging Face's layout"
-        )
-    return tensors
+        tensors = _SafeTensors(files)
+        return Stored(tensors, _has_paddle_layout(config, tensors.formats))
+    by_paddle = all(file.suffix == ".pdparams" for file in files)
+    shards = map(read_pdparams if by_paddle else read_torch_file, files)
+    shard_of = {name: shard for shard in shards for name in shard}
+    return Stored(LazyArrays(shard_of, lambda name: shard_of[name][name]), by_paddle)

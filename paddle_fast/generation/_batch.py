@@ -15,10 +15,10 @@ from ..engine._calls import check_request
 from ..engine._collectives import agree
 from ..engine._requests import GenerateRequest, Seeds
 from ..formats._checkpoint import Profile
-from . import _inputs, _options
+from . import _inputs, _languages, _layout, _options
 from ._inputs import Padded
 from ._loaded import Loaded
-from ._options import Keywords, Resolved
+from ._options import LAYOUT, Keywords, Resolved
 
 # The distance between the seeds of one row's copies. It is huge, so that no copy gets a seed that
 # a person would give to the next row.
@@ -76,16 +76,28 @@ class Batch:
 
 
 def read_sources(
-    model: Loaded, inputs: object, mask: object, embeds: object, split_special_tokens: object
+    model: Loaded, inputs: object, mask: object, embeds: object, keywords: Keywords
 ) -> Padded:
     require_eager_mode("a model runs", "for a graph, use export")
-    if width := model.facts.memory_width:
-        return _inputs.read_memory(inputs, mask, width)
-    if embeds is None:
-        return _inputs.read_ids(inputs, mask, model.profile, model.tokenizer, split_special_tokens)
-    if inputs is not None:
+    if inputs is not None and embeds is not None:
         raise ValueError("inputs and inputs_embeds are both given; give one of them")
-    return _inputs.read_embeddings(embeds, mask, model.profile)
+    whole = None
+    if model.facts.bidirectional_prompts and mask is not None:
+        mask, whole = _layout.split_mask(mask)
+    if width := model.facts.memory_width:
+        sources = _inputs.read_memory(inputs, mask, width)
+    elif embeds is None:
+        sources = _inputs.read_ids(inputs, mask, model, keywords)
+    else:
+        sources = _inputs.read_embeddings(embeds, mask)
+    given = [name for name in (*LAYOUT, "source_language") if keywords.get(name) is not None]
+    for name in given:
+        is_text = embeds is None and not width and _inputs.has_text(inputs)
+        if width or is_text == (name in LAYOUT):
+            wanted = "ids or embeddings" if name in LAYOUT else "texts"
+            raise ValueError(f"{name} would have no effect: it goes with inputs that are {wanted}")
+    sources = sources if whole is None else sources._replace(bidirectional=whole)
+    return _layout.with_places(sources, model.profile, keywords)
 
 
 def draw_seed(profile: Profile) -> int:
@@ -97,6 +109,9 @@ def draw_seed(profile: Profile) -> int:
 def make_batch(model: Loaded, profile: Profile, sources: Padded, keywords: Keywords) -> Batch:
     """`profile` is the model's, perhaps with other defaults."""
     rows, prefix_ids, seed = len(sources.mask), keywords.get("prefix_ids"), keywords.get("seed")
+    keywords, start_ids = _languages.choose_targets(model.tokenizer, keywords, rows)
+    if start_ids is not None:
+        sources = sources._replace(start_ids=start_ids)
     options, prefix, seeds = _options.resolve(profile, keywords, rows), None, None
     if prefix_ids is not None:
         prefix = _inputs.read_prefixes(prefix_ids, rows, profile.vocabulary)
@@ -116,5 +131,5 @@ def read_batch(
 ) -> Batch:
     """The batch of a call with generate's arguments."""
     _options.check_names(profile, keywords)  # A misnamed keyword may be what holds the inputs.
-    sources = read_sources(model, inputs, mask, embeds, keywords.get("split_special_tokens"))
+    sources = read_sources(model, inputs, mask, embeds, keywords)
     return make_batch(model, profile, sources, keywords)

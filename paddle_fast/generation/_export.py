@@ -20,7 +20,7 @@ from ..base._tracing import untranslated
 from ..engine import _library
 from ..formats import _exported
 from ..formats._exported import GRAPH, MANIFEST, WEIGHTS, Exported
-from . import _graph, _options
+from . import _graph, _languages, _options
 from ._loaded import Loaded
 from ._options import Keywords, Resolved
 
@@ -93,6 +93,7 @@ def export_model(model: Loaded, folder: str | os.PathLike[str], keywords: Keywor
         raise ValueError(
             "a model that is split across ranks cannot be exported; load it in one process for that"
         )
+    model, keywords = _languages.fix(model, keywords)
     options = _options.require_fixed(model.profile, keywords, "be exported")
     _graph.check(model, options)
     table = _graph.token_table(model, options)

@@ -14,8 +14,9 @@ from ..engine import _core
 from ..engine._requests import Sources
 from ..formats._checkpoint import Profile
 from ..text._tokenizer import Tokenizer
+from . import _languages
 from ._loaded import Loaded
-from ._options import per_row
+from ._options import Keywords, per_row
 from ._padding import real_spans, real_targets
 from ._texts import is_chat, read_target, read_text
 
@@ -25,19 +26,31 @@ _FORMS = "strings, lists of ids, or an integer tensor [batch, length]"
 class Padded(NamedTuple):
     source: np.ndarray  # int64 ids [batch, length]; float32 embeddings or memory, with a width
     mask: np.ndarray  # int32 [batch, length]: 1 for a token and 0 for padding
+    # These are None where the model's usual values apply.
+    positions: np.ndarray | None = None  # [batch, length], or [batch, 3, length]
+    types: np.ndarray | None = None  # [batch, length]: rows of the embedding's table of types
+    bidirectional: np.ndarray | None = None  # [batch]: so many of a prompt's tokens see each other
+    start_ids: np.ndarray | None = None  # [batch]
 
     def rows(
         self, model: Loaded, rows: slice | Sequence[int] | np.ndarray = slice(None)
     ) -> Sources:
         """These rows as the core takes them. A memory is padded on the right, and has lengths."""
-        mask = self.mask[rows]
-        return model.sources(self.source[rows], mask.sum(1) if model.facts.memory_width else mask)
+        source, mask, positions, types, whole, starts = (a if a is None else a[rows] for a in self)
+        assert source is not None and mask is not None
+        made = model.sources(source, mask.sum(1) if model.facts.memory_width else mask)
+        if positions is not None:
+            positions = np.ascontiguousarray(np.moveaxis(positions, 0, -2))
+        made = made._replace(source_positions=positions, source_types=types)
+        if starts is not None and len(starts):
+            made = made._replace(start_id=tuple(starts.tolist()))
+        return made._replace(bidirectional_lengths=whole)
 
     def prompts(self, profile: Profile) -> list[list[int]]:
-        """For each row, the ids that its output continues. After an encoder there are none."""
-        if not profile.decoder_only:
+        """For each row, the ids that its output continues. There are none after an encoder, or embeddings."""
+        if not profile.decoder_only or self.source.ndim == 3:
             return [[] for _ in range(len(self.mask))]
-        return [ids[keep != 0].tolist() for ids, keep in zip(*self, strict=True)]
+        return [ids[keep != 0].tolist() for ids, keep in zip(self.source, self.mask, strict=True)]
 
 
 def padded(rows: Sequence[Sequence[int] | np.ndarray], pad_id: int, width: int = 0) -> np.ndarray:
@@ -76,23 +89,47 @@ def _rows(name: str, value: object) -> list[Any]:
 
 
 def _mask_of(ids: np.ndarray, spans: Iterable[slice], profile: Profile) -> np.ndarray:
-    """Marks each row's span. PaddleNLP's models never attend to the pad id, wherever it is."""
+    """Marks each row's span."""
     keep = np.zeros(ids.shape, np.int32)
     for row, span in zip(keep, spans, strict=True):
         row[span] = 1
-    if profile.rule != "hugging_face":
+    if profile.hides_pad:
         keep[ids == profile.pad_id] = 0
     return keep
 
 
-def pad_texts(rows: Sequence[Sequence[int]], profile: Profile, width: int) -> Padded:
+def _with_layouts(
+    sources: Padded, texts: Mapping[int, Sequence[int]], tokenizer: Tokenizer | None
+) -> Padded:
+    """Gives the rows that are texts the types and positions that their tokenizer wants."""
+    layouts = {
+        i: found for i, ids in texts.items() if tokenizer and (found := tokenizer.layout(ids))
+    }
+    if not layouts:
+        return sources
+    types, positions = np.zeros_like(sources.source), sources.mask.cumsum(1) - 1
+    whole = sources.mask.sum(1)
+    for i, layout in layouts.items():
+        length = len(texts[i])
+        types[i, :length], positions[i, :length], whole[i] = layout
+    return sources._replace(positions=positions, types=types, bidirectional=whole)
+
+
+def pad_texts(rows: Sequence[Sequence[int]], model: Loaded, width: int) -> Padded:
     """Pads the ids of tokenised texts, which hold no padding of their own."""
     ids = padded(rows, -1, width)
-    return Padded(ids, _mask_of(ids, (slice(len(row)) for row in rows), profile))
+    sources = Padded(ids, _mask_of(ids, (slice(len(row)) for row in rows), model.profile))
+    return _with_layouts(sources, dict(enumerate(rows)), model.tokenizer)
+
+
+def has_text(inputs: object) -> bool:
+    if hasattr(inputs, "shape") and _checks.array("inputs", inputs).dtype.kind not in "OU":
+        return False
+    return any(isinstance(row, str) or is_chat(row) for row in _rows("inputs", inputs))
 
 
 def _masked_rows(rows: Sequence[object], mask: object) -> Padded:
-    if any(isinstance(row, str) or is_chat(row) for row in rows):
+    if has_text(rows):
         raise ValueError("attention_mask goes with ids, not with strings or messages")
     marks = _rows("attention_mask", mask)
     _checks.one_for_each("attention_mask", marks, len(rows))
@@ -101,10 +138,9 @@ def _masked_rows(rows: Sequence[object], mask: object) -> Padded:
     return Padded(padded(ids, -1), padded(keep, 0).astype(np.int32))
 
 
-def read_ids(
-    inputs: object, mask: object, profile: Profile, tokenizer: Tokenizer | None, split: object
-) -> Padded:
-    """Reads ids, strings or messages. `split` is the option split_special_tokens."""
+def read_ids(inputs: object, mask: object, model: Loaded, keywords: Keywords) -> Padded:
+    """Reads ids, strings or messages."""
+    profile, tokenizer, split = model.profile, model.tokenizer, keywords.get("split_special_tokens")
     if hasattr(inputs, "shape"):
         inputs = _checks.array("inputs", inputs)
     if isinstance(inputs, np.ndarray) and inputs.dtype.kind not in "OU":
@@ -117,10 +153,11 @@ def read_ids(
     if mask is not None:
         return _masked_rows(rows, mask)
     given, spans, check_length = {}, {}, _core.length_check("SOURCE")
+    readers = _languages.readers(tokenizer, keywords, len(rows))
     for i, row in enumerate(rows):
         name = f"inputs[{i}]"
         if isinstance(row, str) or is_chat(row):
-            rows[i] = read_text(name, row, tokenizer, split)
+            rows[i] = read_text(name, row, readers[i], split)
             check_length(name, len(rows[i]))  # This spares tokenising the other texts.
         else:
             rows[i] = _checks.token_ids(name, row, profile.source_vocabulary, profile.pad_id)
@@ -129,8 +166,8 @@ def read_ids(
     for i, span in real_spans(given, profile, tokenizer).items():
         check_length(f"inputs[{i}]", len(given[i][span]))
         spans[i] = span
-    ids = padded(rows, -1)
-    return Padded(ids, _mask_of(ids, spans.values(), profile))
+    ids, texts = padded(rows, -1), {i: row for i, row in enumerate(rows) if i not in given}
+    return _with_layouts(Padded(ids, _mask_of(ids, spans.values(), profile)), texts, tokenizer)
 
 
 def _vectors(name: str, value: object) -> np.ndarray:
@@ -143,11 +180,7 @@ def _vectors(name: str, value: object) -> np.ndarray:
     return array.astype(np.float32, order="C")
 
 
-def read_embeddings(embeds: object, mask: object, profile: Profile) -> Padded:
-    if profile.decoder_only:
-        raise ValueError(
-            "inputs_embeds feeds an encoder, and this model has none; give ids or text"
-        )
+def read_embeddings(embeds: object, mask: object) -> Padded:
     array = _vectors("inputs_embeds", embeds)
     shape = array.shape[:2]
     return Padded(array, _mask(np.ones(shape) if mask is None else mask, shape))
@@ -200,7 +233,7 @@ def read_targets(
     prompts: list[list[int]],
     profile: Profile,
     tokenizer: Tokenizer | None,
-    split: object,
+    keywords: Keywords,
 ) -> np.ndarray:
     """[batch, length], padded with -1, from a string or a list of ids for each prompt."""
     rows = _rows("targets", targets)
@@ -210,12 +243,15 @@ def read_targets(
         if not isinstance(row, str)
     }
     real = real_targets(given, profile, tokenizer)
+    readers = _languages.readers(tokenizer, keywords, len(prompts))
 
     def read(index: int, name: str, row: object) -> list[int]:
         if index in real:
             return _checks.token_ids(name, real[index], profile.vocabulary)
         prompt = prompts[index] if profile.decoder_only else None
-        return read_target(name, str(row), prompt, tokenizer, split)
+        return read_target(
+            name, str(row), prompt, readers[index], keywords.get("split_special_tokens")
+        )
 
     return _outputs("targets", rows, len(prompts), read)
 

@@ -10,9 +10,10 @@ from paddle import Tensor
 
 from ..base import _checks
 from ..base._devices import download
+from ..base._names import unknown
 from ..engine._calls import fusion_score
 from ..engine._requests import ScoreRequest
-from . import _inputs, _options, _stream, _texts
+from . import _inputs, _languages, _options, _stream, _texts
 from ._batch import read_batch, read_sources
 from ._conversation import Conversation
 from ._decoding import Run
@@ -79,12 +80,20 @@ class Model:
         *,
         inputs_embeds: object = None,
         split_special_tokens: bool | None = None,
+        **options: object,
     ) -> list[list[float]]:
-        """The log-probability of each token of each target, given its source, in one pass."""
-        model, split = self._loaded, split_special_tokens
-        padded = read_sources(model, sources, attention_mask, inputs_embeds, split)
+        """The log-probability of each token of each target, given its source, in one pass.
+
+        `options` are generate's for languages, positions, token types and roles.
+        """
+        model, keywords = self._loaded, {**options, "split_special_tokens": split_special_tokens}
+        for name in options.keys() - {*_options.LAYOUT, *_options.LANGUAGES}:
+            raise TypeError(unknown("score", name, [*_options.LAYOUT, *_options.LANGUAGES]))
+        padded = read_sources(model, sources, attention_mask, inputs_embeds, keywords)
         prompts = padded.prompts(model.profile)
-        ids = _inputs.read_targets(targets, prompts, model.profile, model.tokenizer, split)
+        start_ids = _languages.choose_targets(model.tokenizer, keywords, len(prompts))[1]
+        padded = padded._replace(start_ids=start_ids)
+        ids = _inputs.read_targets(targets, prompts, model.profile, model.tokenizer, keywords)
         request = ScoreRequest(padded.rows(model), ids[:, None], threads=model.threads)
         values = download(fusion_score(model.description, model.weights, request)[0])
         return [row[0, :n].tolist() for row, n in zip(values, (ids != -1).sum(1), strict=True)]

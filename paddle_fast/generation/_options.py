@@ -10,7 +10,7 @@ from typing import Literal, TypeVar
 from ..base import _checks
 from ..engine import _core
 from ..engine._requests import Method, PerRow, SearchOptions, Words, idle_options
-from ..formats._checkpoint import ALL_LACKING, LACKING, OPTIONS, Profile
+from ..formats._checkpoint import ALL_LACKING, LACKING, OPTIONS, SWITCHES, Profile
 from ._unknown_options import explain
 
 _T = TypeVar("_T")
@@ -18,7 +18,9 @@ _T = TypeVar("_T")
 Keywords = Mapping[str, object]  # generate's options as the caller gave them, still unchecked
 
 # These keywords say how to read one call's inputs, so they are no part of the search.
-INPUTS = ("seed", "prefix_ids", "split_special_tokens")
+LAYOUT = ("position_ids", "token_type_ids", "role_ids")
+LANGUAGES = ("source_language", "target_language")
+INPUTS = ("seed", "prefix_ids", "split_special_tokens", *LAYOUT, *LANGUAGES)
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,11 @@ def check_names(profile: Profile, keywords: Keywords) -> None:
     names, lacking = [*OPTIONS, *INPUTS], ALL_LACKING if profile.decoder_only else LACKING
     for name, value in keywords.items():
         switched_off = name in lacking and _checks.plain(value) in (None, lacking[name].neutral)
+        if name in lacking and name in OPTIONS and not switched_off:
+            raise ValueError(
+                f"{name}={value!r} opens the output of a model with an encoder, and this model has "
+                "none; use prefix_ids"
+            )
         if name not in names and not switched_off:
             raise TypeError(explain(name, names))
 
@@ -65,9 +72,9 @@ class _Values:
     def __init__(self, profile: Profile, keywords: Keywords, rows: int | None) -> None:
         check_names(profile, keywords)
         self.given: dict[str, object] = {
-            name: _checks.plain(value)
+            name: OPTIONS[name] if value is None else _checks.plain(value)
             for name, value in keywords.items()
-            if name in OPTIONS and value is not None
+            if name in OPTIONS and (value is not None or name in SWITCHES)
         }
         self._values = {**OPTIONS, **profile.defaults, **self.given}
         self._rows = rows
@@ -97,12 +104,24 @@ def _word_lists(values: _Values, name: str, vocabulary: int) -> PerRow[Words]:
     return (check(name, entries),)
 
 
+def _suppressed(values: _Values, name: str, vocabulary: int) -> Words:
+    return tuple((token,) for token in _checks.token_ids(name, values[name], vocabulary))
+
+
 def _bad_words(values: _Values, vocabulary: int, end_ids: tuple[int, ...]) -> PerRow[Words]:
-    """As in transformers, an end token cannot be banned outright."""
+    """As in transformers, only suppress_tokens bans an end token outright."""
+    suppressed = _suppressed(values, "suppress_tokens", vocabulary)
     return tuple(
-        tuple(word for word in words if len(word) > 1 or word[0] not in end_ids)
+        (*(word for word in words if len(word) > 1 or word[0] not in end_ids), *suppressed)
         for words in _word_lists(values, "bad_words_ids", vocabulary)
     )
+
+
+def _first_ids(values: _Values, vocabulary: int) -> PerRow[int]:
+    def check(name: str, value: object) -> int:
+        return -1 if value is None else _checks.integer(name, value, 0, vocabulary - 1)
+
+    return values.per_row("forced_bos_token_id", check)
 
 
 def _stop_texts(values: _Values) -> PerRow[tuple[bytes, ...]]:
@@ -231,6 +250,8 @@ def resolve(profile: Profile, keywords: Keywords, rows: int | None = None) -> Re
         temperature=unless_idle("temperature", _checks.real, 1.0),
         top_k=unless_idle("top_k", _checks.integer, 0),
         top_p=unless_idle("top_p", _checks.real, 1.0),
+        min_p=unless_idle("min_p", _checks.real, 0.0),
+        mean_scores=profile.rule == "paddlenlp" and method != "paddlenlp",
         max_new_tokens=max_new_tokens,
         relative_length=profile.relative_length and not own_limit,
         max_positions=max_positions,
@@ -238,12 +259,13 @@ def resolve(profile: Profile, keywords: Keywords, rows: int | None = None) -> Re
         min_new_tokens=values.per_row("min_new_tokens", _checks.integer),
         end_ids=end_ids,
         fill_id=end_ids[0] if end_ids else profile.start_id or 0,
-        first_id=profile.first_id,
+        first_id=_first_ids(values, profile.vocabulary),
         last_id=profile.last_id,
         repetition_penalty=values.per_row("repetition_penalty", _checks.real),
         presence_penalty=values.per_row("presence_penalty", _checks.real),
         no_repeat_ngram_size=values.per_row("no_repeat_ngram_size", _checks.integer),
         bad_words=_bad_words(values, profile.vocabulary, end_ids),
+        first_bad_words=(_suppressed(values, "begin_suppress_tokens", profile.vocabulary),),
         stop_words=_word_lists(values, "stop_words_ids", profile.vocabulary),
         stop_texts=_stop_texts(values),
     )

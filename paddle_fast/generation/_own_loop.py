@@ -33,6 +33,11 @@ class OwnLoop:
                 "this model has an encoder, and only a decoder-only model can be called or keep "
                 "caches; use generate"
             )
+        if model.facts.bidirectional_prompts:
+            raise TypeError(
+                "this model's prompt has token types and sees itself whole, so it cannot be called "
+                "or keep caches; use generate"
+            )
         self._model, self._profile = model, model.profile
         self._caches: Caches | None = None
         self._written = np.zeros((0, 0), bool)

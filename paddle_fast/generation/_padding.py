@@ -25,7 +25,7 @@ def _end_ids(profile: Profile) -> list[int]:
 
 
 def _pads(profile: Profile, tokenizer: Tokenizer | None) -> _Pads:
-    if profile.rule != "hugging_face":  # PaddleNLP's models hide the pad id wherever it is.
+    if profile.hides_pad:
         return _Pads(None, set(), set())
     ends = set(_end_ids(profile))
     named = [i for i in (profile.pad_id, tokenizer.pad_id if tokenizer else None) if i is not None]
@@ -80,7 +80,7 @@ def real_targets(
 ) -> dict[int, list[int]]:
     """Drops the pad ids after each target's end token. Before it, a pad id is a model's token."""
     pads, ends = _pads(profile, tokenizer), _end_ids(profile)
-    pad = pads.sure if profile.rule == "hugging_face" else profile.pad_id
+    pad = profile.pad_id if profile.hides_pad else pads.sure
     real = {}
     for i, ids in rows.items():
         bare = ids[: len(ids) - _run(np.array(ids[::-1]), pad)]

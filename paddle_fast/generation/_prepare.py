@@ -10,6 +10,7 @@ from ..engine import _library, _ranks
 from ..engine._description import serialise
 from ..engine._split import Split
 from ..formats._checkpoint import Checkpoint
+from ..weights._derived import stored_names
 from ..weights._packing import check_names, pack
 from ..weights._sharding import SlicedArrays, share
 from ._loaded import Loaded
@@ -20,7 +21,7 @@ def prepare(
 ) -> Loaded:
     dynamic = precision == "int8_dynamic"
     description, weights = serialise(checkpoint.records, byte_inputs=dynamic)
-    needed = [name for weight in weights for name in weight.names]
+    needed = [part for weight in weights for name in weight.names for part in stored_names(name)]
     check_names(checkpoint.tensors, needed, checkpoint.spare)
     _library.load_ops()
     if split.world > 1:

@@ -26,7 +26,8 @@ class Generation:
     """New token ids: no start token and no prompt, the end token included."""
 
     scores: list[list[float]]
-    """Beam search: the ranking score. Otherwise the summed log-probability."""
+    """Beam search: the ranking score. Otherwise the summed log-probability or, for a model that
+    PaddleNLP or PaddleFormers saved, the mean that its own generate gives."""
 
     texts: list[list[str]] | None
     """None if the model has no tokenizer."""

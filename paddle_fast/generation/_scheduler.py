@@ -181,7 +181,7 @@ def decode_lines(
 
     def make_batch(numbers: list[int], longest: int) -> Batch:
         # PaddleNLP's relative limit counts from the width, which must not change between slices.
-        sources = _inputs.pad_texts([lines[n] for n in numbers], model.profile, longest)
+        sources = _inputs.pad_texts([lines[n] for n in numbers], model, longest)
         seeds = [(seed + n) % 2**64 for n in numbers] if sample and isinstance(seed, int) else seed
         own = {**keywords, "seed": seeds}
         return _batch.make_batch(model, model.profile, sources, own)

@@ -14,10 +14,12 @@ _EQUIVALENTS = {
     "max_length": "max_new_tokens, which counts only new tokens",
     "min_length": "min_new_tokens, which counts only new tokens",
     "decode_strategy decoding_strategy": "do_sample=True to sample, or num_beams to search by beam",
-    "suppress_tokens suppress_sequences disable_unk bad_words_list": "bad_words_ids",
+    "suppress_sequences disable_unk bad_words_list": "bad_words_ids",
     "stop_words_list": "stop_words_ids",
     "stop": "stop_strings",
-    "target_prefix decoder_input_ids forced_decoder_ids forced_bos_token_id": "prefix_ids",
+    "src_lang": "source_language",
+    "tgt_lang": "target_language",
+    "target_prefix decoder_input_ids forced_decoder_ids": "prefix_ids",
     "return_attention": "output_attentions",
     "skip_special_tokens": "decode(ids, skip_special_tokens=False) for a text that has them",
     "streamer callback": "stream in place of generate",
@@ -36,10 +38,10 @@ _WITHOUT = """
     decoder_start_token_id encoder_output encoder_outputs forced_eos_token_id frequency_penalty
     frequency_score generation_config include_prompt_in_result logits_processor logits_processors
     max_batch_size max_input_length negative_prompt_ids output_hidden_states output_logits
-    past_key_values patience position_ids prefix_allowed_tokens_fn prefix_bias_beta
+    past_key_values patience prefix_allowed_tokens_fn prefix_bias_beta
     prompt_lookup_num_tokens renormalize_logits replace_unknowns return_alternatives
     return_end_token return_logits_vocab min_alternative_expansion_prob seq_len static_prompt
-    stopping_criteria synced_gpus token_type_ids tools use_vmap remove_invalid_values
+    stopping_criteria synced_gpus tools use_vmap remove_invalid_values
 """
 _UNSUPPORTED = {*_WITHOUT.split(), *LACKING}
 

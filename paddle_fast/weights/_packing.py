@@ -92,7 +92,7 @@ def _pack_matrix(weight: Matrix, parts: list[np.ndarray], precision: str, slab: 
     return packed
 
 
-def _read(weight: Weight, tensors: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+def read_parts(weight: Weight, tensors: Mapping[str, np.ndarray]) -> list[np.ndarray]:
     parts = [tensors[name] for name in weight.names]
     for name, shape, part in zip(weight.names, weight.shapes, parts, strict=True):
         if part.shape != shape:
@@ -125,9 +125,11 @@ def pack(
     for weight in weights:
         if isinstance(weight, Matrix):
             own = precision if isinstance(precision, str) else precision(weight)
-            yield _pack_matrix(weight, _read(weight, tensors), own.removesuffix("_dynamic"), slab)
+            yield _pack_matrix(
+                weight, read_parts(weight, tensors), own.removesuffix("_dynamic"), slab
+            )
         else:
-            yield _make_array(weight, _read(weight, tensors))
+            yield _make_array(weight, read_parts(weight, tensors))
 
 
 def check_names(

@@ -9,9 +9,11 @@ from functools import partial
 
 import numpy as np
 
+from ..base._dtypes import from_paddle
 from ..base._lazy import LazyArrays
 from ..engine import _description as d
 from ..engine._split import Split
+from ._derived import DerivedName, compute
 
 
 class SliceName(str):
@@ -34,20 +36,25 @@ def _slice_name(name: str, shape: tuple[int, ...], axis: int, span: range) -> Sl
 
 
 def _read_slice(tensors: Mapping[str, np.ndarray], name: str) -> np.ndarray:
+    if isinstance(name, DerivedName):
+        return compute(name, SlicedArrays(tensors))
     if not isinstance(name, SliceName):
         return tensors[name]
-    stored = getattr(tensors, "sliceable", tensors.__getitem__)(name.whole)
+    if isinstance(name.whole, DerivedName) or not hasattr(tensors, "sliceable"):
+        stored = _read_slice(tensors, name.whole)
+    else:
+        stored = tensors.sliceable(name.whole)
     shape = list(stored.shape if isinstance(stored, np.ndarray) else stored.get_shape())
     if shape != list(name.whole_shape):
         raise ValueError(
             f"the weight {name.whole} has the shape {shape}; the model's settings need "
             f"{list(name.whole_shape)}"
         )
-    return stored[name.block]
+    return from_paddle(stored[name.block])
 
 
 class SlicedArrays(LazyArrays):
-    """Also looks up a SliceName. If `tensors` has a `sliceable` method, only the slice is read."""
+    """Also looks up a SliceName or a DerivedName. With `tensors.sliceable`, only a slice is read."""
 
     def __init__(self, tensors: Mapping[str, np.ndarray]) -> None:
         super().__init__(tensors, partial(_read_slice, tensors))

@@ -202,6 +202,7 @@ class SingleKernel {
     for (float uniform : job_.backend.download(floats("uniform", {rows_}), rows_)) {
       draws.push_back({.temperature = request_.real("temperature"),
                        .top_p = request_.real("top_p"),
+                       .min_p = request_.real("min_p", 0),
                        .top_k = request_.integer("top_k", 0, kMaxSize),
                        .uniform = uniform});
     }
@@ -211,7 +212,8 @@ class SingleKernel {
             .draws = job_.backend.upload(draws),
             .ids = integers("ids", {rows_}),
             .values = floats("values", {rows_}),
-            .log_sum_exp = floats("log_sum_exp", {rows_})};
+            .log_sum_exp = floats("log_sum_exp", {rows_}),
+            .untempered = request_.flag("untempered")};
   }
 
   Convert convert() {

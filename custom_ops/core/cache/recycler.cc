@@ -7,7 +7,7 @@ void SlotRecycler::assign(const Search& s, Pass& pass) {
   needed_.assign(beams * (s.options.max_length - 1), false);
   for (int token = 0; token < pass.tokens; ++token) {
     const int32_t* ancestors = s.ancestry_of(s.rows.beam[token]);
-    for (int at = 0; at < s.rows.position[token]; ++at) needed_[at * beams + ancestors[at]] = true;
+    for (int at = 0; at < s.rows.slot[token]; ++at) needed_[at * beams + ancestors[at]] = true;
   }
   sequence_.resize(pass.tokens);
   position_.resize(pass.tokens);
@@ -16,7 +16,7 @@ void SlotRecycler::assign(const Search& s, Pass& pass) {
     while (needed_[slot]) ++slot;
     sequence_[token] = slot % beams;
     position_[token] = slot / beams;
-    const int position = s.rows.position[token];
+    const int position = s.rows.slot[token];
     s.ancestry_of(s.rows.beam[token])[position] = slot - position * beams;
   }
   pass.stored_sequence = sequence_.data();

@@ -45,7 +45,7 @@ struct Normalize {
 
 // Rotary positions, in place. A row holds query heads followed by key heads. Each head is
 // normalised, then its elements j and j + head_size / 2 are rotated by the angle
-// position[r] * frequencies[j] and multiplied by `scale`.
+// position_of(r, j) * frequencies[j] and multiplied by `scale`.
 struct Rotate {
   Rows x;
   int rows, query_heads, key_heads, head_size;
@@ -53,9 +53,17 @@ struct Rotate {
   const float* frequencies;  // [head_size / 2], or null for the norms alone
   float scale;
   const int32_t* position;
+  // The frequencies from each of these on turn by a row's height, and then by its width.
+  int height_from = INT32_MAX, width_from = INT32_MAX;
+  const int32_t *height_offset = nullptr, *width_offset = nullptr;  // [rows], from `position`
+
+  PF_SHARED int position_of(int row, int j) const {
+    const int32_t* offset = j >= width_from ? width_offset : height_offset;
+    return position[row] + (j >= height_from ? offset[row] : 0);
+  }
 };
 
-// y[r] = scale * column tokens[r] of table + positions[position[r]].
+// y[r] = scale * column tokens[r] of table + positions[position[r]] + types[type[r]].
 struct Embed {
   Rows y;
   int rows;
@@ -63,15 +71,23 @@ struct Embed {
   const int32_t* position;
   Matrix table;  // [width, vocabulary], so that a tied head is the same tensor
   float scale;
-  int zero_id;             // This token looks up as zeros; -1 for none.
-  const float* positions;  // [n, width], or null
-  // If given, row tokens[r] of `vectors` replaces the scaled column of the table.
+  int zero_id;                   // This token looks up as zeros; -1 for none.
+  const float* positions;        // [n, width], or null
+  const float* types = nullptr;  // [n, width], or null
+  const int32_t* type = nullptr;
+  // If given, its row t replaces the scaled column of the table for the token first_vector + t.
   const float* vectors = nullptr;
+  int first_vector = 0;
   int first_id = 0;  // The id of the table's column 0. Ids outside the table look up as zeros.
 
   // Returns a negative number for a token that looks up as zeros.
   PF_SHARED int column_of(int token) const {
     return token == zero_id || token - first_id >= table.out ? -1 : token - first_id;
+  }
+  // Returns null for a token that is looked up.
+  PF_SHARED const float* vector_of(int token) const {
+    const bool given = vectors && token >= first_vector;
+    return given ? vectors + int64_t{token - first_vector} * table.in : nullptr;
   }
 };
 
@@ -118,15 +134,16 @@ struct TopK {
 
 // One row's sampling settings and its random number.
 struct Draw {
-  float temperature, top_p;
+  float temperature, top_p, min_p;
   int32_t top_k;
   float uniform;  // in [0, 1)
 };
 
 // Draws one token per row from softmax(logits / temperature), kept to the top_k likeliest (0: all;
-// ties stay) and then to the fewest that hold top_p of their mass. The token is the one at which
-// the kept mass, in id order, passes `uniform` of its total. values - log_sum_exp is its
-// log-probability before the two cuts. Overwrites the logits.
+// ties stay), then to the fewest that hold top_p of their mass, and then to those with at least
+// min_p of the likeliest one's probability. The token is the one at which the kept mass, in id
+// order, passes `uniform` of its total. values - log_sum_exp is its log-probability before the
+// cuts and, if `untempered`, before the temperature too. Overwrites the logits.
 struct Sample {
   Rows logits;
   int rows, vocabulary;
@@ -134,6 +151,7 @@ struct Sample {
   int32_t* ids;        // [rows]
   float* values;       // [rows]
   float* log_sum_exp;  // [rows]
+  bool untempered = false;
 };
 
 // Copies `count` elements from one float dtype to another, rounding to nearest even.

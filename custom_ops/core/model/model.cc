@@ -38,7 +38,15 @@ Attention read_attention(Record& record, WeightReader& weights, const Stack& sta
   a.query_norm = weights.optional_norm("query_norm", a.head_size);
   a.key_norm = weights.optional_norm("key_norm", a.head_size);
   a.rotary = weights.optional_rotary(a.head_size);
-  if (a.rotary) a.rotary_scale = record.real("rotary_scale", 1);
+  if (!a.rotary) return a;
+  a.rotary_scale = record.real("rotary_scale", 1);
+  if (record.has("rotary_sections")) {
+    const std::vector<int32_t> sizes = record.integers("rotary_sections", 0, kMaxHeadSize);
+    require(sizes.size() == 3 && sizes[0] + sizes[1] + sizes[2] == a.head_size / 2,
+            "rotary_sections must be 3 sizes that add up to ", a.head_size / 2);
+    a.height_from = sizes[0];
+    a.width_from = sizes[0] + sizes[1];
+  }
   return a;
 }
 
@@ -72,6 +80,23 @@ std::optional<Adapter> read_adapter(Record& record, WeightReader& weights, int w
                                   .down = weights.projection("adapter.down", inner, width)}};
 }
 
+Head read_head(Record& record, WeightReader& weights, const Stack& stack) {
+  Head head{};
+  head.vocabulary = record.integer("vocabulary", stack.split.world(), kMaxSize);
+  int width = stack.width;
+  if (record.has("transform")) {
+    width = record.size("inner");
+    head.transform = {.projection = weights.projection("transform", stack.width, width),
+                      .activation = weights.activation(),
+                      .norm = weights.optional_norm("norm", width)};
+  }
+  const int own = stack.split.tokens(head.vocabulary, stack.split.rank);
+  head.projection = weights.projection("weight", width, own);
+  head.scale = record.real("scale", 1);
+  head.cap = weights.soft_cap();
+  return head;
+}
+
 void read_part(Record& record, WeightReader& weights, Stack& stack) {
   const auto add_sublayer = [&](auto body) {
     stack.sublayers.push_back({.norm_before = weights.optional_norm("norm_before", stack.width),
@@ -90,12 +115,7 @@ void read_part(Record& record, WeightReader& weights, Stack& stack) {
   } else if (kind == "embedding" && !stack.embedding) {
     stack.embedding = weights.embedding(stack.width, stack.split);
   } else if (kind == "head" && !stack.head) {
-    const int vocabulary = record.integer("vocabulary", stack.split.world(), kMaxSize);
-    const int own = stack.split.tokens(vocabulary, stack.split.rank);
-    stack.head = Head{.vocabulary = vocabulary,
-                      .projection = weights.projection("weight", stack.width, own),
-                      .scale = record.real("scale", 1),
-                      .cap = weights.soft_cap()};
+    stack.head = read_head(record, weights, stack);
   } else {
     fail(PF_INVALID, "the description has an unknown or repeated record '", kind, "'");
   }
@@ -114,6 +134,11 @@ std::vector<const Attention*> Stack::attentions() const {
 bool Stack::reads_memory() const {
   const std::vector<const Attention*> all = attentions();
   return std::any_of(all.begin(), all.end(), [](const Attention* a) { return a->cross; });
+}
+
+bool Stack::has_rotary_sections() const {
+  const std::vector<const Attention*> all = attentions();
+  return std::any_of(all.begin(), all.end(), [](auto* a) { return a->height_from != INT32_MAX; });
 }
 
 int Stack::tokens_per_pass(const Backend& backend) const {
@@ -151,6 +176,7 @@ std::vector<Stack> read_model(const pf_call& call, Backend& backend) {
       stack.width = record->size("width");
       stack.memory_width = record->integer("memory_width", 1, kMaxSize, stack.width);
       stack.split = read_split(*record);
+      stack.bidirectional_prompts = record->flag("bidirectional_prompts");
       stack.final_norm = weights.optional_norm("final_norm", stack.width);
     } else {
       require(!stacks.empty(), "'", record->kind(), "' comes before any stack");

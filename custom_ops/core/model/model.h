@@ -27,6 +27,7 @@ struct Attention {
   Norm query_norm, key_norm;
   const float* rotary;
   float rotary_scale;
+  int height_from = INT32_MAX, width_from = INT32_MAX;  // See Rotate.
 
   int query_width() const { return heads * head_size; }
   int cache_width() const { return cache_heads * head_size; }
@@ -80,11 +81,21 @@ struct Embedding {
   int zero_id;
   const float* positions = nullptr;
   int max_positions = kMaxSize;
+  const float* types = nullptr;
+  int type_count = 0;
+  Norm norm;
+};
+
+// norm(activation(projection(x))), between the final norm and the head.
+struct Transform {
+  Projection projection;
+  Activation activation;
   Norm norm;
 };
 
 struct Head {
   int vocabulary;
+  std::optional<Transform> transform;
   Projection projection;  // Only this rank's part of the vocabulary.
   float scale, cap;
 };
@@ -92,6 +103,7 @@ struct Head {
 struct Stack {
   int width, memory_width;  // "Memory" is the encoder output that cross-attention reads.
   Split split;
+  bool bidirectional_prompts;  // A prompt's tokens see each other, unless the request says not.
   std::optional<Embedding> embedding;
   std::vector<Sublayer> sublayers;
   Norm final_norm;
@@ -100,6 +112,7 @@ struct Stack {
   // Lists the attentions in order. A Pass has one cache for each.
   std::vector<const Attention*> attentions() const;
   bool reads_memory() const;
+  bool has_rotary_sections() const;
   int tokens_per_pass(const Backend& backend) const;
   int vocabulary() const { return head->vocabulary; }
 };

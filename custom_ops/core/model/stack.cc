@@ -41,8 +41,9 @@ std::vector<int> micro_batches(const Pass& pass, const Split& split) {
 Pass part_of(Pass pass, int first, int end) {
   pass.tokens = end - first;
   for (const int32_t** column :
-       {&pass.slot, &pass.position, &pass.queue_position, &pass.self.sequence, &pass.self.count,
-        &pass.memory.sequence, &pass.memory.count, &pass.stored_sequence, &pass.stored_slot}) {
+       {&pass.slot, &pass.position, &pass.height_offset, &pass.width_offset, &pass.type,
+        &pass.queue_position, &pass.self.sequence, &pass.self.count, &pass.memory.sequence,
+        &pass.memory.count, &pass.stored_sequence, &pass.stored_slot}) {
     if (*column) *column += first;
   }
   for (Mask* mask : {&pass.self.mask, &pass.memory.mask}) {
@@ -54,26 +55,29 @@ Pass part_of(Pass pass, int first, int end) {
 }  // namespace
 
 const int32_t* PassTable::upload(Backend& backend, Pass& pass) {
-  const int32_t* ids = nullptr;
-  const std::pair<int32_t Token::*, const int32_t**> fields[] = {
-      {&Token::id, &ids},
-      {&Token::slot, &pass.slot},
-      {&Token::position, &pass.position},
-      {&Token::queue_position, &pass.queue_position},
-      {&Token::sequence, &pass.self.sequence},
-      {&Token::visible, &pass.self.count},
-      {&Token::memory_sequence, &pass.memory.sequence},
-      {&Token::memory_visible, &pass.memory.count}};
+  constexpr int kColumns = sizeof(Token) / sizeof(int32_t);
   if (!device_ || tokens_.size() > capacity_) {
     capacity_ = std::max(capacity_, tokens_.size());
-    device_ = backend.temporary<int32_t>(capacity_ * std::size(fields));
+    device_ = backend.temporary<int32_t>(capacity_ * kColumns);
   }
   std::vector<int32_t> columns;
-  columns.reserve(tokens_.size() * std::size(fields));
-  for (const auto& [field, column] : fields) {
-    *column = device_ + columns.size();
-    for (const Token& token : tokens_) columns.push_back(token.*field);
-  }
+  columns.reserve(tokens_.size() * kColumns);
+  const auto column = [&](auto... path) {
+    const int32_t* start = device_ + columns.size();
+    for (const Token& token : tokens_) columns.push_back((token.*....*path));
+    return start;
+  };
+  const int32_t* ids = column(&Token::id);
+  pass.slot = column(&Token::slot);
+  pass.position = column(&Token::place, &Place::position);
+  pass.height_offset = column(&Token::place, &Place::height_offset);
+  pass.width_offset = column(&Token::place, &Place::width_offset);
+  pass.type = column(&Token::place, &Place::type);
+  pass.queue_position = column(&Token::queue_position);
+  pass.self.sequence = column(&Token::sequence);
+  pass.self.count = column(&Token::visible);
+  pass.memory.sequence = column(&Token::memory_sequence);
+  pass.memory.count = column(&Token::memory_visible);
   backend.upload(device_, columns);
   pass.tokens = size();
   tokens_.clear();
@@ -105,6 +109,9 @@ StackRunner::StackRunner(Backend& backend, const Stack& stack, int max_tokens)
       temporary = stack.width;
     }
   }
+  if (stack.head && stack.head->transform) {
+    wide = std::max(wide, stack.head->transform->projection.weight.out);
+  }
   hidden_ = buffer(backend, max_tokens, stack.width);
   wide_ = buffer(backend, max_tokens, round_up(wide, kPanel) + kStridePadding);
   attended_ = buffer(backend, max_tokens, attended);
@@ -125,8 +132,8 @@ StackRunner::StackRunner(Backend& backend, const Stack& stack, int max_tokens)
 void StackRunner::embed(const int32_t* ids, const Pass& pass, const float* vectors) {
   const Embedding& e = *stack_.embedding;
   const Split& split = stack_.split;
-  // The ranks' results are summed: only one has a token's column, and only rank 0 adds positions.
-  const float* positions = vectors || split.rank == 0 ? e.positions : nullptr;
+  // The ranks' results are summed: only one has a token's column, and rank 0 adds all else.
+  const bool adds = split.rank == 0;
   backend_.embed({.y = hidden_,
                   .rows = pass.tokens,
                   .tokens = ids,
@@ -134,10 +141,13 @@ void StackRunner::embed(const int32_t* ids, const Pass& pass, const float* vecto
                   .table = e.table,
                   .scale = e.scale,
                   .zero_id = e.zero_id,
-                  .positions = positions,
-                  .vectors = vectors,
+                  .positions = adds ? e.positions : nullptr,
+                  .types = adds ? e.types : nullptr,
+                  .type = pass.type,
+                  .vectors = adds ? vectors : nullptr,
+                  .first_vector = e.vocabulary,
                   .first_id = split.first_token(e.vocabulary, split.rank)});
-  if (!vectors) ranks_.sum_over_world(hidden_, pass.tokens);
+  ranks_.sum_over_world(hidden_, pass.tokens);
   if (e.norm.kind != NormKind::kNone) normalize(e.norm, hidden_, pass.tokens, {hidden_});
 }
 
@@ -212,7 +222,11 @@ void StackRunner::attend(const Attention& a, const Norm& norm, const Pass& pass,
                      .key_norm = a.key_norm,
                      .frequencies = a.rotary,
                      .scale = a.rotary_scale,
-                     .position = pass.position});
+                     .position = pass.position,
+                     .height_from = a.height_from,
+                     .width_from = a.width_from,
+                     .height_offset = pass.height_offset,
+                     .width_offset = pass.width_offset});
   }
   const Rows keys = wide_.from_column(a.query_width());
   const Rows values = keys.from_column(a.cache_width());
@@ -302,8 +316,16 @@ void StackRunner::finish(int tokens, Rows out) {
 }
 
 void StackRunner::project(int first_token, int tokens, Rows logits) {
-  const Rows x = hidden_.from_row(first_token);
-  Linear head = linear_of(stack_.head->projection, x, logits, tokens, stack_.final_norm);
+  Rows x = hidden_.from_row(first_token);
+  const Norm* norm = &stack_.final_norm;
+  if (const auto& transform = stack_.head->transform) {
+    Linear transformed = linear_of(transform->projection, x, wide_, tokens, *norm);
+    transformed.activation = transform->activation;
+    backend_.linear(transformed);
+    x = wide_;
+    norm = &transform->norm;
+  }
+  Linear head = linear_of(stack_.head->projection, x, logits, tokens, *norm);
   head.scale = stack_.head->scale;
   head.cap = stack_.head->cap;
   ranks_.project(head, stack_.vocabulary());

@@ -3,14 +3,17 @@
 #pragma once
 
 #include "core/model/model.h"
+#include "core/search/place.h"
 
 namespace pf {
 
 // The tokens that go through the stack together. The arrays are back-end memory, of size `tokens`.
 struct Pass {
   int tokens = 0;
-  const int32_t* slot = nullptr;      // The token's place among the keys of its sequence.
-  const int32_t* position = nullptr;  // Its position for position tables and rotation.
+  const int32_t* slot = nullptr;  // The token's place among the keys of its sequence.
+  // The parts of its Place, for the embedding's tables and for rotation.
+  const int32_t *position = nullptr, *height_offset = nullptr, *width_offset = nullptr;
+  const int32_t* type = nullptr;
   // Its place in the queue for experts that have a capacity (see LimitCapacity). A queue may have
   // begun in the runner's earlier passes. Null if each token is a queue of its own.
   const int32_t* queue_position = nullptr;
@@ -31,7 +34,8 @@ struct Pass {
 class PassTable {
  public:
   struct Token {
-    int32_t id = 0, slot = 0, position = 0;
+    int32_t id = 0, slot = 0;
+    Place place{};
     int32_t sequence = 0, visible = 0;                // These become Pass::self,
     int32_t memory_sequence = 0, memory_visible = 0;  // and these Pass::memory.
     int32_t queue_position = 0;
@@ -61,7 +65,7 @@ class StackRunner {
   // The residual stream: the input and the output of run().
   Rows hidden() const { return hidden_; }
 
-  // Fills hidden(). With `vectors`, `ids` index the rows of `vectors` instead of the table.
+  // Fills hidden(). The ids that follow the embedding's vocabulary stand for the rows of `vectors`.
   void embed(const int32_t* ids, const Pass& pass, const float* vectors = nullptr);
   void run(const Pass& pass);
   // These apply the final norm to hidden(), and `project` also applies the head.

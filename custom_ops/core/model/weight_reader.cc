@@ -54,12 +54,16 @@ Embedding WeightReader::embedding(int width, const Split& split) {
   e.table = matrix("table", width, split.tokens(e.vocabulary, split.rank));
   e.scale = record_.real("scale", 1);
   e.zero_id = record_.integer("zero_id", 0, e.vocabulary - 1, -1);
-  if (const Tensor* positions = record_.optional_tensor("positions", tensors_)) {
-    require_shape(name("positions"), *positions, {kAny, width});
-    require(positions->shape[0] > 0, name("positions"), " has no rows");
-    e.positions = backend_.as_float32(name("positions"), *positions);
-    e.max_positions = checked_size(name("positions"), {positions->shape[0]});
-  }
+  const auto read_rows = [&](const char* key, const float*& rows, int& count) {
+    const Tensor* table = record_.optional_tensor(key, tensors_);
+    if (!table) return;
+    require_shape(name(key), *table, {kAny, width});
+    require(table->shape[0] > 0, name(key), " has no rows");
+    rows = backend_.as_float32(name(key), *table);
+    count = checked_size(name(key), {table->shape[0]});
+  };
+  read_rows("positions", e.positions, e.max_positions);
+  read_rows("types", e.types, e.type_count);
   e.norm = optional_norm("norm", width);
   return e;
 }

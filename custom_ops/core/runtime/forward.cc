@@ -112,7 +112,9 @@ std::vector<int32_t> read_positions(const Job& job, const Stack& stack, const Pl
 // The indices that the embedding looks up: the caller's ids, or else the rows of its vectors.
 std::vector<int32_t> read_tokens(const Job& job, const Stack& stack, const Tensor& input) {
   std::vector<int32_t> tokens(input.shape[0] * input.shape[1]);
-  std::iota(tokens.begin(), tokens.end(), 0);
+  // The ids of given vectors follow the vocabulary.
+  const bool vectors = input.rank == 3 && stack.embedding;
+  std::iota(tokens.begin(), tokens.end(), vectors ? stack.embedding->vocabulary : 0);
   if (input.rank == 3) return tokens;
   const std::vector<int64_t> ids = job.backend.download_integers("tokens", input);
   for (int32_t& at : tokens) {
@@ -204,7 +206,7 @@ void forward(const Job& job) {
     const int b = r / tokens, slot = placement.slot[r];
     table.add({.id = ids[r],
                .slot = slot,
-               .position = positions[r],
+               .place = {.position = positions[r]},
                .sequence = pass.caches.empty() ? b * tokens : b,
                .visible = std::min(placement.keys[b], causal ? slot + 1 : keys),
                .memory_sequence = b,

@@ -75,7 +75,10 @@ uint64_t signature_of(const Job& job, const GenerationRequest& r) {
     add(size);
   }
   for (int b = 0; b < r.sources.sentences() && r.sources.capacity == 0; ++b) {
-    for (int size : {r.sources.width, r.sources.length[b], r.cached[b]}) add(size);
+    for (int size :
+         {r.sources.width, r.sources.length[b], r.cached[b],
+          r.sources.continuation(b).next_position, int{r.sources.has_embedded_prompts()}})
+      add(size);
   }
   return hash;
 }
@@ -108,12 +111,13 @@ int max_drafts(const Backend& backend, const Search& s, const Stack& stack) {
 void add_drafts(PassTable& table, const Search& s, Sources::Tokens source, int most) {
   const Sentence& sentence = s.sentence[0];
   const int left = s.sentence_options[0].max_new_tokens - sentence.step - 1;
-  const int first = s.rows.position[0];
-  const auto [ids, count] = draft_tokens({s.history, first + 1}, source, std::min(most, left));
+  const int first = s.rows.slot[0];
+  const Sources::Tokens history{s.history + sentence.first_seen, first + 1 - sentence.first_seen};
+  const auto [ids, count] = draft_tokens(history, source, std::min(most, left));
   for (int row = 0; row <= count; ++row) {
     table.add({.id = row == 0 ? s.rows.token[0] : ids[row - 1],
                .slot = first + row,
-               .position = first + row,
+               .place = sentence.continuation.at(sentence.step + row),
                .visible = first + row + 1,
                .memory_sequence = sentence.memory_start,
                .memory_visible = sentence.memory_length});
@@ -141,12 +145,17 @@ void decode(const Job& job, const GenerationRequest& r, const std::vector<Stack>
   const Rows logits{backend.temporary<float>(product({max_tokens, logit_stride})), logit_stride};
   const Processors processors(r.options, r.sentences);
   const Sources::Tokens source = source_to_copy(r.sources, stacks);
+  const float* vectors = r.sources.has_embedded_prompts() ? r.sources.vectors(backend) : nullptr;
   PassTable table(max_tokens);
   const bool recycled = recycles(job, r);
   SlotRecycler recycler;
 
   Pass pass;
-  pass.slot = pass.position = s.rows.position;
+  pass.slot = s.rows.slot;
+  pass.position = s.rows.position;
+  pass.height_offset = s.rows.height_offset;
+  pass.width_offset = s.rows.width_offset;
+  pass.type = s.rows.type;
   const int32_t* ancestry = s.options.beams > 1 ? s.ancestry : nullptr;
   pass.self = {.sequence = s.rows.beam,
                .count = s.rows.visible,
@@ -166,7 +175,7 @@ void decode(const Job& job, const GenerationRequest& r, const std::vector<Stack>
       add_drafts(table, s, source, drafts);
       tokens = table.upload(backend, pass);
     }
-    decoder.embed(tokens, pass);
+    decoder.embed(tokens, pass, vectors);
     decoder.run(pass);
     decoder.project(0, pass.tokens, logits);
     // If the search chooses a draft token, that token's logits are the next step's, bit for bit.

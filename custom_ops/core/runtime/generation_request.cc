@@ -10,15 +10,6 @@ namespace {
 
 constexpr int kMaxEndIds = 64;
 
-// A field's one value, or its value for each sentence. `values` is empty if the field is absent.
-template <class T>
-std::vector<T> spread(const char* key, std::vector<T> values, int sentences, T fallback) {
-  if (values.size() <= 1) return std::vector<T>(sentences, values.empty() ? fallback : values[0]);
-  require(static_cast<int>(values.size()) == sentences, key, " has ", values.size(),
-          " values; it needs one, or one for each of the ", sentences, " rows");
-  return values;
-}
-
 class Reader {
  public:
   Reader(const Job& job, const std::vector<Stack>& stacks)
@@ -84,7 +75,7 @@ class Reader {
     for (int32_t id : end_ids) r_.words.insert(r_.words.end(), {1, id});
     o_.end_ids = {0, 2 * ends};
 
-    o_.rule = request_.choice<BeamRule>("rule", {"v1", "v2", "hugging_face"});
+    o_.rule = request_.choice<BeamRule>("rule", {"v1", "v2", "hugging_face", "paddlenlp"});
     o_.beams = request_.integer("beams", 1, kMaxSize, 1);
     Limit::beams().check(o_.beams, "there are ", o_.beams, " beams");
     // With this many candidates, K go on even if every beam's end tokens are among the best.
@@ -95,15 +86,22 @@ class Reader {
     r_.returned = request_.integer("returned", 1, o_.beams, o_.beams);
 
     o_.fill_id = request_.integer("fill_id", 0, top_id);
-    o_.first_id = request_.integer("first_id", 0, top_id, -1);
+    set(&SentenceOptions::first_id, "first_id", request_.integers("first_id", -1, top_id), -1);
     o_.last_id = request_.integer("last_id", 0, top_id, -1);
     if (request_.has("early_stopping")) {
       o_.early_stopping = request_.choice<EarlyStopping>("early_stopping", {"0", "1", "never"});
     }
     o_.renormalize = request_.flag("renormalize");
     o_.sample = request_.flag("sample");
+    o_.mean_scores = request_.flag("mean_scores");
+    require(!o_.mean_scores || (o_.rule == BeamRule::kV1 && o_.beams == 1),
+            "mean_scores takes the rule v1 and one beam");
     set_real(&SentenceOptions::length_penalty, "length_penalty");
     set_real(&SentenceOptions::diversity_rate, "diversity_rate");
+    // This rule takes the rate from a candidate for each rank, where the others add it.
+    if (o_.rule == BeamRule::kPaddleNlp) {
+      for (SentenceOptions& own : r_.sentences) own.diversity_rate = -own.diversity_rate;
+    }
   }
 
   // Every length limit is decided here, for eager calls and for stored graphs alike.
@@ -137,8 +135,10 @@ class Reader {
               "max_length allow ",
               context);
       limit = std::min(limit, context - prompt);
-      require(prompt - 1 + limit <= table, "row ", b, " has ", prompt, " token(s) and may get ",
-              limit, " more; the model has positions for ", table);
+      const int next = r_.sources.continuation(b).next_position;
+      if (request_.has("max_positions") && !whole_limit) limit = std::min(limit, table - next + 1);
+      require(next - 1 + limit <= table, "row ", b, " takes ", next, " position(s) and may get ",
+              limit, " more tokens; the model has positions for ", table);
       o_.max_new_tokens = std::max(o_.max_new_tokens, limit);
       o_.max_length = std::max(o_.max_length, prompt + limit);
     }
@@ -149,6 +149,8 @@ class Reader {
     set_factor(&SentenceOptions::repetition_penalty, "repetition_penalty");
     set_real(&SentenceOptions::presence_penalty, "presence_penalty");
     set_count(&SentenceOptions::no_repeat_ngram_size, "no_repeat_ngram_size");
+    const std::vector<int32_t> ids = request_.integers("penalised_id", -1, o_.vocabulary - 1);
+    set(&SentenceOptions::penalised_id, "penalised_id", ids, -1);
   }
 
   // Reads one list of words for all sentences or, if `key.sizes` cuts it up, one for each.
@@ -176,6 +178,7 @@ class Reader {
 
   void read_words() {
     read_word_lists(&SentenceOptions::bad_words, "bad_words", o_.vocabulary);
+    read_word_lists(&SentenceOptions::first_bad_words, "first_bad_words", o_.vocabulary);
     read_word_lists(&SentenceOptions::stop_words, "stop_words", o_.vocabulary);
     read_word_lists(&SentenceOptions::stop_texts, "stop_texts", 256);
     if (!request_.has("stop_texts")) return;
@@ -213,6 +216,9 @@ class Reader {
     require(o_.rule == BeamRule::kV1 && o_.beams == 1, "sampling takes one beam, not ", o_.beams);
     set_factor(&SentenceOptions::top_p, "top_p", true);
     set_count(&SentenceOptions::top_k, "top_k");
+    const std::vector<float> least = request_.reals("min_p");
+    for (float p : least) require(p >= 0 && p <= 1, "min_p is ", p, "; it must be from 0 to 1");
+    set(&SentenceOptions::min_p, "min_p", least, 0.0f);
     const Tensor& tensor = request_.tensor("seeds", job_.inputs);
     const bool per_row = request_.flag("seed_per_row");
     require_shape("the seeds", tensor, {per_row ? batch_ : 1});
@@ -242,6 +248,9 @@ class Reader {
     for (int b = 0; b < batch_; ++b) {
       require(r_.cached[b] < r_.sources.length[b], "cached is ", r_.cached[b], " for row ", b,
               "; it must be less than the prompt's ", r_.sources.length[b], " tokens");
+      require(r_.cached[b] == 0 || r_.cached[b] >= r_.sources.bidirectional[b], "cached is ",
+              r_.cached[b], " for row ", b, ", whose first ", r_.sources.bidirectional[b],
+              " tokens see each other and must be computed together");
     }
   }
 

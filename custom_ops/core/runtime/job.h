@@ -22,6 +22,15 @@ struct Job {
   }
 };
 
+// A field's one value, or its value for each sentence. `values` is empty if the field is absent.
+template <class T>
+std::vector<T> spread(const char* key, std::vector<T> values, int sentences, T fallback) {
+  if (values.size() <= 1) return std::vector<T>(sentences, values.empty() ? fallback : values[0]);
+  require(static_cast<int>(values.size()) == sentences, key, " has ", values.size(),
+          " values; it needs one, or one for each of the ", sentences, " rows");
+  return values;
+}
+
 void forward(const Job& job);
 void generate(const Job& job);
 void score(const Job& job);

@@ -12,7 +12,7 @@ void fill_from_memory(Backend& backend, const Stack& decoder, const Sources& sou
   PassTable table;
   for (int b = 0; b < sources.sentences(); ++b) {
     for (int t = 0; t < sources.width; ++t) {
-      table.add({.slot = t, .position = t, .memory_sequence = sources.memory_start(b)});
+      table.add({.slot = t, .memory_sequence = sources.memory_start(b)});
     }
   }
   Pass pass;
@@ -39,8 +39,7 @@ void fill_from_sources(Backend& backend, const std::vector<Stack>& stacks, const
     longest = std::max(longest, sources.length[b]);
   }
   const int most = std::clamp(stacks[0].tokens_per_pass(backend), longest, total);
-  const float* vectors =
-      sources.floats ? backend.as_float32("inputs_embeds", *sources.floats) : nullptr;
+  const float* vectors = sources.vectors(backend);
   StackRunner encoder(backend, stacks[0], most);
   MemoryWriter writer(backend, stacks[1], most);
   PassTable table(most);
@@ -56,7 +55,7 @@ void fill_from_sources(Backend& backend, const std::vector<Stack>& stacks, const
       for (int t = 0; t < length; ++t) {
         table.add({.id = ids[t],
                    .slot = t,
-                   .position = t,
+                   .place = sources.places[sources.first_token[*next] + t],
                    .sequence = first_token,
                    .visible = length,
                    .memory_sequence = sources.memory_start(*next),
@@ -73,26 +72,43 @@ void fill_from_sources(Backend& backend, const std::vector<Stack>& stacks, const
 void fill_from_prompts(Backend& backend, const Stack& decoder, const Sources& sources,
                        const std::vector<int32_t>& cached, int beams,
                        const std::vector<KeyValues>& caches) {
-  int left = 0;
-  for (int b = 0; b < sources.sentences(); ++b) left += sources.length[b] - 1 - cached[b];
-  if (left == 0) return;
+  const auto end = [&](int b) { return std::max(sources.length[b] - 1, sources.bidirectional[b]); };
+  int total = 0, together = 0;
+  for (int b = 0; b < sources.sentences(); ++b) {
+    total += end(b) - cached[b];
+    together = std::max(together, sources.bidirectional[b]);
+  }
+  if (total == 0) return;
   // The passes are of equal size: a short last one would read all the weights for a few tokens.
-  const int most = ceil_div(left, ceil_div(left, decoder.tokens_per_pass(backend)));
+  const int most =
+      std::max(ceil_div(total, ceil_div(total, decoder.tokens_per_pass(backend))), together);
+  const float* vectors = sources.vectors(backend);
   StackRunner runner(backend, decoder, most);
   PassTable table(most);
   Pass pass;
   pass.caches = caches;
   pass.self.max_keys = *std::max_element(sources.length.begin(), sources.length.end());
   pass.self.is_prefill = true;
+  const auto run = [&] {
+    runner.embed(table.upload(backend, pass), pass, vectors);
+    runner.run(pass);
+    pass.micro_batch_starts.clear();
+  };
   for (int b = 0; b < sources.sentences(); ++b) {
-    const auto [ids, length] = sources.of(b);
-    for (int t = cached[b]; t < length - 1; ++t) {
-      table.add({.id = ids[t], .slot = t, .position = t, .sequence = b * beams, .visible = t + 1});
-      if (--left > 0 && table.size() < most) continue;
-      runner.embed(table.upload(backend, pass), pass);
-      runner.run(pass);
+    for (int t = cached[b]; t < end(b); ++t) {
+      // Tokens that see each other go in one pass, and in one micro-batch.
+      if (const int whole = sources.starts_block(b, t); whole > 0) {
+        if (table.size() + whole > most) run();
+        pass.micro_batch_starts.push_back(table.size());
+      }
+      table.add({.id = sources.of(b).data[t],
+                 .slot = t,
+                 .place = sources.place(b, t),
+                 .sequence = b * beams,
+                 .visible = sources.visible(b, t)});
     }
   }
+  run();
 }
 
 }  // namespace pf

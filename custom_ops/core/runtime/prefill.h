@@ -13,7 +13,8 @@ void fill_from_sources(Backend& backend, const std::vector<Stack>& stacks, const
                        const std::vector<int32_t>& sentences, const std::vector<KeyValues>& caches);
 
 // Caches the tokens of prompt b, from cached[b] on, in sequence b * beams. A prompt's last token is
-// left for the first decoding step, so no logits are computed here.
+// left for the first decoding step, so no logits are computed here. If earlier tokens see that
+// token, it is computed in both places.
 void fill_from_prompts(Backend& backend, const Stack& decoder, const Sources& sources,
                        const std::vector<int32_t>& cached, int beams,
                        const std::vector<KeyValues>& caches);

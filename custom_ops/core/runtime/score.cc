@@ -34,7 +34,8 @@ Targets read_targets(const Job& job, const Sources& sources, const Stack& decode
     Limit::output().check(length, "a target of row ", b, " has ", length, " tokens");
     for (int j = 0; j < length; ++j) require_token(ids[j], decoder.vocabulary(), "target", b, j);
     const int read = length == 0 ? 0 : sources.prompt(b).size - 1 + length;
-    require(read <= decoder.embedding->max_positions, "a target of row ", b, " needs ", read,
+    const int needed = length == 0 ? 0 : sources.continuation(b).next_position - 1 + length;
+    require(needed <= decoder.embedding->max_positions, "a target of row ", b, " needs ", needed,
             " positions; the model has ", decoder.embedding->max_positions);
     t.length.push_back(length);
     t.longest = std::max(t.longest, read);
@@ -81,11 +82,14 @@ class Scorer {
         attentions_(attentions),
         results_(results),
         vocabulary_(stacks.back().vocabulary()),
-        most_(std::min<int64_t>(stacks.back().tokens_per_pass(backend), targets.total)),
+        most_(std::max<int>(
+            std::min<int64_t>(stacks.back().tokens_per_pass(backend), targets.total),
+            *std::max_element(sources.bidirectional.begin(), sources.bidirectional.end()))),
         capacity_(std::max(most_, targets.longest)),
         logit_rows_(std::min(most_, std::max(kLogitFloats / vocabulary_, 24))),
         runner_(backend, stacks.back(), most_),
-        table_(most_) {
+        table_(most_),
+        vectors_(sources.has_embedded_prompts() ? sources.vectors(backend) : nullptr) {
     Arena measure;
     lay_out(stacks.back(), measure);
     Arena arena(backend.temporary<char>(measure.used()));
@@ -110,21 +114,24 @@ class Scorer {
       used_ = 0;
     }
     for (int t = 0; t < count; ++t) {
+      if (const int whole = sources_.starts_block(b, t); whole > 0) {
+        if (table_.size() + whole > most_) flush();
+        pass_.micro_batch_starts.push_back(table_.size());
+      }
       const int32_t id = t < given ? prompt[t] : ids[t - given];
       // Attentions are reported for a generation, where each token reaches the experts in a step of
       // its own, and so never queues for their capacity.
       const int queue_position = attentions_.heads > 0 ? 0 : t;
       table_.add({.id = id,
                   .slot = t,
-                  .position = t,
+                  .place = sources_.place(b, t),
                   .sequence = used_,
-                  .visible = t + 1,
+                  .visible = sources_.visible(b, t),
                   .memory_sequence = sources_.memory_start(b),
                   .memory_visible = sources_.memory_length(b),
                   .queue_position = queue_position});
       const int predicted = t + 1 - given;
       result_at_.push_back(predicted < 0 ? -1 : i * targets_.width + predicted);
-      if (table_.size() == most_) flush();
     }
     used_ += count;
   }
@@ -149,8 +156,9 @@ class Scorer {
     };
     pass_.on_cross_attention = nullptr;
     if (attentions_.heads > 0) pass_.on_cross_attention = watch;
-    runner_.embed(table_.upload(backend_, pass_), pass_);
+    runner_.embed(table_.upload(backend_, pass_), pass_, vectors_);
     runner_.run(pass_);
+    pass_.micro_batch_starts.clear();
 
     // A prompt's tokens predict nothing, and get no logits.
     for (int first = 0, last = 0; first < rows; first = std::max(last, first + 1)) {
@@ -204,6 +212,7 @@ class Scorer {
   const int vocabulary_, most_, capacity_, logit_rows_;
   StackRunner runner_;
   PassTable table_;
+  const float* const vectors_;
   Pass pass_;
   Rows logits_;
   int32_t* columns_ = nullptr;

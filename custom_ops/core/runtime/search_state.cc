@@ -63,7 +63,8 @@ void write_limits(Backend& backend, const GenerationRequest& r) {
 Search lay_out_search(const GenerationRequest& r, Arena& arena) {
   Search s = lay_out_carried(r, arena);
   const int beams = s.total_beams(), candidates = s.options.candidates;
-  for (int32_t** column : {&s.rows.token, &s.rows.position, &s.rows.beam, &s.rows.visible,
+  for (int32_t** column : {&s.rows.token, &s.rows.slot, &s.rows.position, &s.rows.height_offset,
+                           &s.rows.width_offset, &s.rows.type, &s.rows.beam, &s.rows.visible,
                            &s.rows.memory_start, &s.rows.memory_length, &s.row_of}) {
     *column = arena.take<int32_t>({beams});
   }
@@ -106,7 +107,9 @@ void HostSearch::start(int b) {
   host_.sentence[b] = {.seed = request_.seeds.empty() ? 0 : request_.seeds[b],
                        .memory_start = sources.memory_start(b),
                        .memory_length = sources.memory_length(b),
-                       .prompt_length = length};
+                       .prompt_length = length,
+                       .first_seen = sources.has_embedded_prompts() ? length : 0,
+                       .continuation = sources.continuation(b)};
   // Only the first beam is alive, and its cache holds the prompt for them all.
   const int first = b * host_.options.beams;
   for (int beam = first; beam < first + host_.options.beams; ++beam) {
@@ -138,7 +141,8 @@ void HostSearch::write_outputs() const {
       chosen.push_back({is_finished ? finished[rank] : live[rank], is_finished});
       const Hypothesis& hypothesis = (is_finished ? s.finished : s.live)[chosen.back().beam];
       lengths.push_back(hypothesis.length);
-      scores.push_back(hypothesis.score);
+      scores.push_back(hypothesis.score /
+                       (s.options.mean_scores ? std::max(hypothesis.length, 1) : 1));
     }
     running.push_back(!s.sentence[b].done);
   }

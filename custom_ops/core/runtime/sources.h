@@ -1,8 +1,11 @@
 // The inputs of a generation or a scoring: sources for an encoder, its output, or prompts.
 #pragma once
 
+#include <algorithm>
+
 #include "core/model/model.h"
 #include "core/runtime/job.h"
+#include "core/search/place.h"
 
 namespace pf {
 
@@ -12,11 +15,14 @@ struct Sources {
   Kind kind;
   int width;                    // The length of the caller's padded rows.
   std::vector<int32_t> length;  // Per sentence, without padding.
-  // The unpadded tokens, end to end: ids, or indices into `floats` if it is set. Empty for
-  // kEncoded. Sentence b starts at first_token[b].
+  // The unpadded tokens, end to end. Sentence b starts at first_token[b]. The ids that follow the
+  // embedding's vocabulary stand for the rows of `floats`. Empty for kEncoded.
   std::vector<int32_t> tokens, first_token;
+  std::vector<Place> places;  // One for each of `tokens`.
+  // Per prompt: how many of its first tokens all see each other, and the position after it.
+  std::vector<int32_t> bidirectional, next_position;
   const Tensor* floats = nullptr;  // [B, width, *]: embeddings, or the encoder's output
-  int32_t start_id = 0;            // The decoder's first input. Unused for kPrompts.
+  std::vector<int32_t> start_ids;  // Per sentence: the decoder's first input. Empty for kPrompts.
   int capacity = 0;  // Above 0, the cross-attention caches have so many slots for every sentence.
 
   struct Tokens {
@@ -28,7 +34,29 @@ struct Sources {
   Tokens of(int b) const { return {tokens.data() + first_token[b], length[b]}; }
 
   // The tokens that the decoder has read when it generates its first one.
-  Tokens prompt(int b) const { return kind == Kind::kPrompts ? of(b) : Tokens{&start_id, 1}; }
+  Tokens prompt(int b) const { return kind == Kind::kPrompts ? of(b) : Tokens{&start_ids[b], 1}; }
+  bool has_embedded_prompts() const { return kind == Kind::kPrompts && floats; }
+
+  Continuation continuation(int b) const {
+    if (kind != Kind::kPrompts) return {};
+    return {places[first_token[b + 1] - 1], next_position[b]};
+  }
+  // The place of the decoder's token t, in the prompt or after it, and how many tokens it sees.
+  Place place(int b, int t) const {
+    const int step = t - (prompt(b).size - 1);
+    return step < 0 ? places[first_token[b] + t] : continuation(b).at(step);
+  }
+  int visible(int b, int t) const { return std::max(t + 1, bidirectional[b]); }
+  // The size of the run of tokens that see each other and start with token t, or 0 within one.
+  int starts_block(int b, int t) const {
+    return t > 0 && t < bidirectional[b] ? 0 : visible(b, t) - t;
+  }
+
+  // The embeddings as float32, or null.
+  const float* vectors(Backend& backend) const {
+    return floats && kind != Kind::kEncoded ? backend.as_float32("inputs_embeds", *floats)
+                                            : nullptr;
+  }
 
   // Sentence b's first slot in the cross-attention caches. b = sentences() gives the caches' size.
   int memory_start(int b) const {

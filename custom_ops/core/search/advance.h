@@ -27,8 +27,10 @@ PF_SHARED void add_finished(const Search& s, int b, Sentence& sentence, const Hy
   heap[at] = key;
 }
 
-// Whether the rule lets sentence b stop early, given the best score that is still live.
-PF_SHARED bool can_stop_early(const Search& s, int b, const Sentence& sentence, float best_live) {
+// Whether the rule lets sentence b stop early, given the best score that is still live, and the
+// best of all the step's candidates.
+PF_SHARED bool can_stop_early(const Search& s, int b, const Sentence& sentence, float best_live,
+                              float best) {
   const SearchOptions& o = s.options;
   const SentenceOptions& own = s.sentence_options[b];
   const bool v2 = o.rule == BeamRule::kV2;
@@ -36,6 +38,8 @@ PF_SHARED bool can_stop_early(const Search& s, int b, const Sentence& sentence, 
   const float worst = s.finished[b * o.beams + index_of(s.finished_heap[b * o.beams])].score;
   if (v2) return worst > best_live / length_divisor(o, own, own.max_new_tokens);
   if (o.early_stopping == EarlyStopping::kWhenFull) return true;
+  if (o.rule == BeamRule::kPaddleNlp)
+    return worst >= best / length_divisor(o, own, sentence.step - 1);
   const bool longest = o.early_stopping == EarlyStopping::kNever && own.length_penalty > 0;
   return worst >= best_live / length_divisor(o, own, longest ? own.max_new_tokens : sentence.step);
 }
@@ -48,24 +52,32 @@ PF_SHARED Sentence assign_candidates(const Search& s, int b, Sentence sentence) 
   Hypothesis* live = s.live + b * o.beams;
   const bool at_limit = ++sentence.step >= own.max_new_tokens;
   const bool hugging_face = o.rule == BeamRule::kHuggingFace;
+  const bool paddlenlp = o.rule == BeamRule::kPaddleNlp;
+  const auto finish = [&](Hypothesis h) {
+    const int length = h.length - (paddlenlp && h.ended);
+    h.score = h.score / length_divisor(o, own, length) + diversity_term(o, own, h.token_rank);
+    add_finished(s, b, sentence, h);
+  };
 
   int kept = 0;
-  float best_live = -kInfinity;
+  float best_live = -kInfinity, best = -kInfinity;
   for (int rank = 0; rank < o.candidates; ++rank) {
-    Hypothesis h = s.best[int64_t{b} * o.candidates + rank];
+    const Hypothesis h = s.best[int64_t{b} * o.candidates + rank];
     if (h.parent < 0) break;
+    best = fmaxf(best, h.score);
     if (o.rule == BeamRule::kV1 || !(h.ended || (hugging_face && at_limit))) {
       if (kept == o.beams) continue;
       live[kept++] = h;
       if (!h.ended) best_live = fmaxf(best_live, h.score);
-    } else if (!hugging_face || rank < o.beams) {
-      h.score = h.score / length_divisor(o, own, h.length) + diversity_term(o, own, h.token_rank);
-      add_finished(s, b, sentence, h);
+    } else if (o.rule == BeamRule::kV2 || rank < o.beams) {
+      finish(h);
     }
   }
   if (kept + sentence.finished == 0) s.progress->not_finite = 1;  // Every token was banned.
+  const bool early = can_stop_early(s, b, sentence, best_live, best);
+  for (int k = 0; paddlenlp && at_limit && !early && k < kept; ++k) finish(live[k]);
   while (kept < o.beams) live[kept++] = {};
-  sentence.done = at_limit || best_live == -kInfinity || can_stop_early(s, b, sentence, best_live);
+  sentence.done = at_limit || best_live == -kInfinity || early;
   return sentence;
 }
 

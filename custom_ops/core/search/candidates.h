@@ -19,7 +19,7 @@ PF_SHARED int tokens_for_floors(const SearchOptions& o) {
 
 // What the summed log-probability of a finished hypothesis is divided by.
 PF_SHARED float length_divisor(const SearchOptions& o, const SentenceOptions& own, int length) {
-  return powf(o.rule == BeamRule::kV2 ? (5.0f + length) / 6 : length, own.length_penalty);
+  return powf(o.rule == BeamRule::kHuggingFace ? length : (5.0f + length) / 6, own.length_penalty);
 }
 
 // FasterTransformer adds this term to a finished score. PaddleNLP's rules add none.
@@ -37,7 +37,7 @@ class Candidates {
     const bool last = step + 1 == own_.max_new_tokens && s.options.last_id >= 0;
     forced_ = step < own_.prefix.size() ? s.words[own_.prefix.first + step]
               : last                    ? s.options.last_id
-              : step == 0               ? s.options.first_id
+              : step == 0               ? own_.first_id
                                         : -1;
   }
 
@@ -108,10 +108,11 @@ class Candidates {
     h.log_probability = 0;
     if (h.ended) return h;
     if (const int64_t row = s_.row_of[beam]; !forced()) {
+      const float logit = s_.top_values[row * listed_ + j];
       h.token = s_.top_ids[row * listed_ + j];
-      h.log_probability = s_.top_values[row * listed_ + j] - s_.log_sum_exp[row];
+      h.log_probability = logit - s_.log_sum_exp[row];
+      h.score += s_.options.mean_scores && !s_.options.sample ? logit : h.log_probability;
     }
-    h.score += h.log_probability;
     ++h.length;
     return h;
   }

@@ -5,24 +5,42 @@
 
 namespace pf {
 
+// Bans the last token of each word whose other tokens end the history of `seen` tokens.
+template <class ThreadGroup>
+PF_SHARED void ban_words(const Search& s, Words list, const int32_t* history, int seen,
+                         float* logits, ThreadGroup group) {
+  int index = 0;
+  for (int at = list.first; at < list.last; at += 1 + s.words[at], ++index) {
+    const int context = s.words[at] - 1;
+    const int32_t* word = s.words + at + 1;
+    if (index % group.size == group.rank && (context == 0 || context < seen) &&
+        same_tokens(word, history + seen - context, context)) {
+      logits[word[context]] = -kInfinity;
+    }
+  }
+}
+
 template <class ThreadGroup>
 PF_SHARED void penalise_row(const Search& s, int row, float* logits, ThreadGroup group) {
   const int beam = s.rows.beam[row], b = beam / s.options.beams;
   const SentenceOptions& own = s.sentence_options[b];
-  const int seen = s.rows.visible[row];  // The history's length, prompt included.
-  const int32_t* history = s.history_of(beam);
+  const Sentence& sentence = s.sentence[b];
+  const int seen = s.rows.visible[row] - sentence.first_seen;  // The prompt's ids count too.
+  const int32_t* history = s.history_of(beam) + sentence.first_seen;
 
   if (own.has_penalties()) {
     // All logits are read before any is written, so that a repeated token is penalised once.
     const float origin = s.processes_log_probabilities() ? s.log_sum_exp[row] : 0;
     float* penalised = s.penalised + int64_t{row} * s.options.max_length;
-    for (int i = group.rank; i < seen; i += group.size) {
-      const float x = logits[history[i]] - origin;
+    const int count = seen + (own.penalised_id >= 0);
+    const auto token = [&](int i) { return i < seen ? history[i] : own.penalised_id; };
+    for (int i = group.rank; i < count; i += group.size) {
+      const float x = logits[token(i)] - origin;
       const float scaled = x < 0 ? x * own.repetition_penalty : x / own.repetition_penalty;
       penalised[i] = scaled - own.presence_penalty + origin;
     }
     group.sync();
-    for (int i = group.rank; i < seen; i += group.size) logits[history[i]] = penalised[i];
+    for (int i = group.rank; i < count; i += group.size) logits[token(i)] = penalised[i];
     group.sync();
   }
 
@@ -34,17 +52,11 @@ PF_SHARED void penalise_row(const Search& s, int row, float* logits, ThreadGroup
     }
   }
 
-  int index = 0;
-  for (int at = own.bad_words.first; at < own.bad_words.last; at += 1 + s.words[at], ++index) {
-    const int context = s.words[at] - 1;
-    const int32_t* word = s.words + at + 1;
-    if (index % group.size == group.rank && context < seen &&
-        same_tokens(word, history + seen - context, context)) {
-      logits[word[context]] = -kInfinity;
-    }
-  }
+  ban_words(s, own.bad_words, history, seen, logits, group);
+  const int forced = own.prefix.size() > 0 ? own.prefix.size() : own.first_id >= 0;
+  if (sentence.step == forced) ban_words(s, own.first_bad_words, history, seen, logits, group);
 
-  if (s.sentence[b].step < own.min_new_tokens) {
+  if (sentence.step < own.min_new_tokens) {
     const Words ends = s.options.end_ids;
     for (int at = ends.first + 2 * group.rank; at < ends.last; at += 2 * group.size) {
       logits[s.words[at + 1]] = -kInfinity;

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "core/kernels/kernels.h"
+#include "core/search/place.h"
 
 namespace pf {
 
@@ -18,6 +19,7 @@ enum class BeamRule {
   kV1,           // It keeps its beam. With one beam this is greedy search or sampling.
   kV2,           // It joins the finished ones, ranked by sum / ((5 + length) / 6)^penalty.
   kHuggingFace,  // If among the K best, it joins the finished ones, ranked by sum / length^penalty.
+  kPaddleNlp,    // The same, but ranked as in kV2, by a length without the end token.
 };
 
 enum class EarlyStopping { kWhenUnlikely, kWhenFull, kNever };
@@ -50,10 +52,13 @@ struct SearchOptions {
   int max_length;      // The largest sum of a sentence's prompt and its limit.
   Words end_ids;
   int fill_id;
-  int first_id, last_id;  // The tokens forced at the first step and at the limit, or -1.
+  int last_id;  // The token forced at the limit, or -1.
   EarlyStopping early_stopping;
   bool renormalize;  // Beam search normalises again after the bans and penalties.
   bool sample;
+  // As in PaddleNLP, a lone beam's score is a mean: of its logits or, if it samples, of its
+  // log-probabilities before the temperature.
+  bool mean_scores;
 };
 
 struct SentenceOptions {
@@ -61,10 +66,13 @@ struct SentenceOptions {
   float length_penalty, diversity_rate;
   float repetition_penalty, presence_penalty;
   int32_t no_repeat_ngram_size;
-  float temperature, top_p;
+  float temperature, top_p, min_p;
   int32_t top_k;
+  int32_t first_id;      // The token forced at the first step, or -1.
+  int32_t penalised_id;  // The penalties count this token as seen; -1 for none.
   Words bad_words, stop_words, stop_texts;
-  Words prefix;  // The forced ids, without a length before them.
+  Words first_bad_words;  // These are banned only in the first step that is not forced.
+  Words prefix;           // The forced ids, without a length before them.
 
   PF_SHARED bool has_penalties() const { return repetition_penalty != 1 || presence_penalty != 0; }
 };
@@ -73,8 +81,10 @@ struct Sentence {
   uint64_t seed;
   int32_t memory_start, memory_length;  // Its keys in the cross-attention caches.
   int32_t prompt_length;                // After an encoder, the prompt is the start token.
-  int32_t step = 0;                     // The number of tokens generated so far.
-  int32_t finished = 0;                 // The number of finished hypotheses.
+  int32_t first_seen;  // Where its history has ids: after a prompt of embeddings, and otherwise 0.
+  Continuation continuation;
+  int32_t step = 0;      // The number of tokens generated so far.
+  int32_t finished = 0;  // The number of finished hypotheses.
   int32_t done = 0;
 };
 
@@ -104,7 +114,8 @@ struct Progress {
 
 // The inputs of a step, with one entry for each row of its logits.
 struct StepRows {
-  int32_t *token, *position, *beam, *visible, *memory_start, *memory_length;
+  int32_t *token, *slot, *beam, *visible, *memory_start, *memory_length;
+  int32_t *position, *height_offset, *width_offset, *type;  // The parts of a Place.
   Draw* draw;
   float* floor;  // A logit below this cannot give one of the sentence's best candidates.
 };

@@ -8,7 +8,7 @@ Processors::Processors(const SearchOptions& options,
                        const std::vector<SentenceOptions>& sentences) {
   for (const SentenceOptions& own : sentences) {
     penalties |= own.min_new_tokens > 0 || own.no_repeat_ngram_size > 0 ||
-                 own.bad_words.size() > 0 || own.has_penalties();
+                 own.bad_words.size() > 0 || own.first_bad_words.size() > 0 || own.has_penalties();
     temperature |= own.temperature != 1 && !options.sample;  // `sample` applies its own.
   }
 }
@@ -43,7 +43,8 @@ void select_tokens(Backend& backend, const Search& s, Processors processors, Row
                            .draws = s.rows.draw,
                            .ids = s.top_ids,
                            .values = s.top_values,
-                           .log_sum_exp = s.log_sum_exp});
+                           .log_sum_exp = s.log_sum_exp,
+                           .untempered = o.mean_scores});
   }
   if (top.count = tokens_for_floors(o); top.count > 0) {
     backend.top_k(top);

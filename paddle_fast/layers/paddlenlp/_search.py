@@ -13,7 +13,7 @@ from ...base import _checks
 from ...base._tensors import require_tensor
 from ...engine._calls import Decoded, fusion_decoding
 from ...engine._requests import GenerateRequest, Method, SearchOptions, Sources
-from ...families._paddlenlp import BEAM_RULES, STRATEGIES, idle_settings, sampling_cuts
+from ...families._translation_run import BEAM_RULES, STRATEGIES, idle_settings, sampling_cuts
 from ...generation._graph import draw_seeds
 
 _CHECKS: dict[str, Callable[[str, object], object]] = {

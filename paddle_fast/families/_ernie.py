@@ -1,0 +1,28 @@
+"""ERNIE 4.5 without experts, and PaddleOCR-VL's decoder, described by how they differ from Llama."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..base._config import Config
+from ._family import Architecture
+from ._llama import ATTENTION, FEED_FORWARD, Variant, decoder, llama_variant
+from ._spelling import Spelling
+
+
+def _variant(config: Config) -> Variant:
+    config.assume(head_dim=128, eos_token_id=2, pad_token_id=0)
+    biased = (ATTENTION + FEED_FORWARD) * config.flag("use_bias", False)
+    return replace(llama_variant(config), biased=biased)
+
+
+def ernie_4_5(config: Config, weights: Spelling) -> Architecture:
+    # These are transformers' defaults. PaddleFormers has others, and writes all but the first.
+    config.assume(tie_word_embeddings=True, max_position_embeddings=131072)
+    config.assume(rms_norm_eps=1e-5, rope_theta=5e5)
+    return decoder(config, weights, replace(_variant(config), neighbours_rotate=True))
+
+
+def paddleocr_vl(config: Config, weights: Spelling) -> Architecture:
+    config.assume(max_position_embeddings=32768)
+    return decoder(config, weights, replace(_variant(config), may_be_fused=False))

@@ -1,0 +1,52 @@
+"""Weights that no file holds as the description wants them, and that are computed as they are read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from ..engine import _description as d
+from ._packing import read_parts
+
+
+class DerivedName(str):
+    """A weight's name that also says how to compute it from other weights."""
+
+    source: d.Array
+
+
+def derive(
+    name: str, sources: Mapping[str, tuple[int, ...]], make: Callable[..., np.ndarray]
+) -> str:
+    """`sources` has the name and the shape of each of `make`'s arguments."""
+    derived = DerivedName(name)
+    derived.source = d.Array(tuple(sources), tuple(sources.values()), make)
+    return derived
+
+
+def stored_names(name: str) -> Iterator[str]:
+    if not isinstance(name, DerivedName):
+        yield name
+        return
+    for source in name.source.names:
+        yield from stored_names(source)
+
+
+def compute(name: DerivedName, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
+    assert name.source.make
+    return name.source.make(*read_parts(name.source, tensors))
+
+
+def take_outputs(linear: d.Linear, label: str, columns: Sequence[int] | np.ndarray) -> d.Linear:
+    """Returns the layer whose outputs are these outputs of `linear`, which is one stored matrix."""
+
+    def take(weight: d.Weight, axis: int) -> str:
+        (name,), (shape,) = weight.names, weight.shapes
+        return derive(f"{name}[{label}]", {name: shape}, lambda whole: whole.take(columns, axis))
+
+    whole, count = linear.weight, len(columns)
+    weight = d.matrix(
+        take(whole, 0 if whole.transposed else 1), whole.inputs, count, whole.transposed
+    )
+    return d.Linear(weight, linear.bias and d.vector(take(linear.bias, 0), count))
