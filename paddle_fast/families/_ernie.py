@@ -1,4 +1,4 @@
-"""ERNIE 4.5 without experts, and PaddleOCR-VL's decoder, described by how they differ from Llama."""
+"""Dense ERNIE 4.5 and PaddleOCR-VL's decoder, described by how they differ from Llama."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ from ._spelling import Spelling, table
 SLIDING, FULL = "sliding_attention", "full_attention"
 ATTENTION, FEED_FORWARD = ("q", "k", "v", "o"), ("gate", "up", "down")
 _HEAD = "lm_head.weight"
-# PaddleNLP's and PaddleFormers' names for one matrix that holds the gate and then the up projection.
+# PaddleNLP's and PaddleFormers' names for a matrix of the gate and then the up projection.
 _FUSED_GATES = ("gate_up_fused_proj", "up_gate_proj")
 # A model that also sees images is loaded for its text alone.
 _VISION = ("vision_tower.", "multi_modal_projector.", "visual.", "mlp_AR.")
@@ -88,7 +88,7 @@ def _norm(config: Config, weights: Spelling, variant: Variant, name: str, size: 
 
 
 def _paired_by_halves(linear: d.Linear, head_size: int) -> d.Linear:
-    """Reorders each head so that neighbours become the pairs that the core turns, half a head apart."""
+    """Moves each head's neighbours half a head apart, where the core turns them together."""
     order = np.arange(sum(linear.weight.outputs)).reshape(-1, head_size // 2, 2).swapaxes(1, 2)
     return take_outputs(linear, "paired", order.ravel())
 

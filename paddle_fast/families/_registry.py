@@ -79,7 +79,7 @@ def describe(config: Config, stored: Stored) -> Architecture:
 
 
 def _by_paddle_library(config: Config, stored: Stored) -> bool:
-    """Paddle's libraries drop transformers' version from a config, and transformers keeps theirs."""
+    """Paddle's libraries drop transformers' version from a config; transformers keeps theirs."""
     named = not config.values.keys().isdisjoint(["paddlenlp_version", "paddleformers_version"])
     return stored.paddle_layout or (named and "transformers_version" not in config.values)
 

@@ -1,4 +1,4 @@
-"""PaddleNLP's UNIMO and UnifiedTransformer (PLATO): one stack, in which a prompt sees itself whole."""
+"""PaddleNLP's UNIMO and UnifiedTransformer (PLATO): one stack, whose prompt sees itself whole."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _HEAD = "lm_head.decoder_weight"
 
 
 def _types(config: Config, weights: Spelling, at: str, roles: int) -> d.Array:
-    """Row `type + types * (role + 1)` is the sum of both embeddings. The first rows have no role."""
+    """Row `type + types * (role + 1)` sums both embeddings. The first rows have no role."""
     width, count = config.size("hidden_size"), config.size("type_vocab_size")
     types = weights.rows(f"{at}token_type_embeddings.weight", count, width)
     if not roles:
@@ -28,7 +28,7 @@ def _types(config: Config, weights: Spelling, at: str, roles: int) -> d.Array:
 
 
 def _head_bias(config: Config, banned: list[str], penalty: float) -> d.Array:
-    """These models never generate some special tokens: they lower those logits before the softmax."""
+    """These models rule out some special tokens, by lowering their logits before the softmax."""
     vocabulary = config.size("vocab_size")
     ids = [config.token(f"{name}_token_id", vocabulary) for name in banned]
 

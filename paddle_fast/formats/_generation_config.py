@@ -77,7 +77,7 @@ def _lacking(settings: Config, decoder_only: bool) -> dict[str, Any]:
 def read_profile(
     config: Config, settings: Config, records: list[Record], paddle_library: bool
 ) -> Profile:
-    """The `settings` mean what transformers says or, for a `paddle_library`, what PaddleNLP does."""
+    """The `settings` have transformers' meanings or, for a `paddle_library`, PaddleNLP's."""
     settings = _as_paddle_means(config, settings) if paddle_library else settings
     sizes = [fields["vocabulary"] for _, fields in records if "vocabulary" in fields]
     source, vocabulary = sizes[0], sizes[-1]

@@ -1,4 +1,4 @@
-"""Reads the weights of a folder that has a config.json: safetensors, or torch's or Paddle's pickles."""
+"""Reads the weights beside a config.json: safetensors, or torch's or Paddle's pickles."""
 
 from __future__ import annotations
 

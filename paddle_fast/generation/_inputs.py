@@ -47,7 +47,7 @@ class Padded(NamedTuple):
         return made._replace(bidirectional_lengths=whole)
 
     def prompts(self, profile: Profile) -> list[list[int]]:
-        """For each row, the ids that its output continues. There are none after an encoder, or embeddings."""
+        """For each row, the ids that its output continues. An encoder or embeddings leave none."""
         if not profile.decoder_only or self.source.ndim == 3:
             return [[] for _ in range(len(self.mask))]
         return [ids[keep != 0].tolist() for ids, keep in zip(self.source, self.mask, strict=True)]

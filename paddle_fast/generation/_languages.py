@@ -51,7 +51,7 @@ def readers(tokenizer: Tokenizer | None, keywords: Keywords, rows: int) -> list[
 def choose_targets(
     tokenizer: Tokenizer | None, keywords: Keywords, rows: int
 ) -> tuple[Keywords, np.ndarray | None]:
-    """Turns target_language into a forced first token or, for some mBARTs, each row's start token."""
+    """Turns target_language into forced first tokens or, for some mBARTs, start tokens."""
     codes = _codes(tokenizer, keywords, "target_language", rows)
     if not (any(codes) and tokenizer and tokenizer.languages):
         return keywords, None

@@ -46,7 +46,7 @@ def split_mask(mask: object) -> tuple[object, np.ndarray | None]:
         visible = np.maximum(np.arange(len(queries)) + 1, whole)
         if not np.array_equal(queries, real & (real.cumsum() <= visible[:, None])):
             raise ValueError(
-                f"attention_mask[{row}] has a pattern of its own; a row's first tokens must all see "
+                f"attention_mask[{row}] has a pattern of its own; a row's first tokens must see "
                 "each other, and each later one must see itself and all before it"
             )
     return keep, np.array(wholes, np.int64)

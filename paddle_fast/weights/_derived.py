@@ -1,4 +1,4 @@
-"""Weights that no file holds as the description wants them, and that are computed as they are read."""
+"""Weights that no file holds as a description wants them, which are computed when read."""
 
 from __future__ import annotations
 

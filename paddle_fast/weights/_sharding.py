@@ -54,7 +54,7 @@ def _read_slice(tensors: Mapping[str, np.ndarray], name: str) -> np.ndarray:
 
 
 class SlicedArrays(LazyArrays):
-    """Also looks up a SliceName or a DerivedName. With `tensors.sliceable`, only a slice is read."""
+    """Also looks up a SliceName or a DerivedName. `tensors.sliceable` reads a slice alone."""
 
     def __init__(self, tensors: Mapping[str, np.ndarray]) -> None:
         super().__init__(tensors, partial(_read_slice, tensors))
