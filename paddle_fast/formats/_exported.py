@@ -17,8 +17,10 @@ from ..base._config import Config, read_text
 from ..base._dtypes import STORED_DTYPES
 from ..base._slab import Slab
 from ..text._json_tokenizer import DEFINITION, JsonTokenizer
+from ..text._languages import Multilingual
 from ..text._marian_tokenizer import MarianTokenizer
-from ..text._tokenizer import Tokenizer
+from ..text._piece_classes import BY_KIND
+from ..text._tokenizer import Languages, Tokenizer
 from ..text._tokenizer_settings import TokenizerSettings
 from ..text._word_tokenizer import WordTokenizer, read_words
 from ._checkpoint import ALL_LACKING, LACKING, Profile
@@ -88,6 +90,10 @@ def written_files(folder: Path) -> list[str]:
 
 
 def _read_tokenizer(folder: Path, kind: str, **settings: Any) -> Tokenizer:
+    if kind == "multilingual":
+        return Multilingual(_read_tokenizer(folder, **settings.pop("text")), Languages(**settings))
+    if kind in BY_KIND:
+        return BY_KIND[kind].read(folder, TokenizerSettings(folder).chat(), **settings)
     if kind == "words":
         source, target = (read_words(folder / f"{side}_vocab.txt") for side in ("src", "trg"))
         return WordTokenizer(source, target, **settings)

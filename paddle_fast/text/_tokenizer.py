@@ -16,7 +16,6 @@ _MAX_PENDING = 64  # After this many tokens, a stream stops waiting for the rest
 
 # transformers' clean_up_tokenization_spaces takes the spaces out of these, in this order.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-_MAY_BECOME_SPACED = re.compile(r" [ 'nvr]*\Z")
 
 
 class Languages(NamedTuple):
@@ -26,6 +25,7 @@ class Languages(NamedTuple):
     source: str | None
     target: str | None
     starts_output: bool  # The target's code is the decoder's start token, not its first output.
+    ends_source: bool = False  # The source's code follows its end token, and does not open it.
 
 
 class PromptLayout(NamedTuple):
@@ -41,6 +41,7 @@ class Tokenizer(abc.ABC):
 
     pad_id: int | None = None
     clean_up = False  # whether decoding removes the spaces before punctuation
+    unsettled = re.compile(r" [ 'nvr]*\Z")  # the end of a text that `cleaned` may yet change
     split_special_tokens = False  # whether a plain prompt is literal unless the caller says
     languages: Languages | None = None
 
@@ -88,6 +89,12 @@ class Tokenizer(abc.ABC):
     def save(self, folder: Path) -> dict[str, object]:
         """Writes its files, and returns the arguments that read them back from an export."""
 
+    def cleaned(self, text: str) -> str:
+        """Removes the spaces that `clean_up` asks to."""
+        for spaced in _SPACED:
+            text = text.replace(spaced, spaced.strip())
+        return text
+
     def decode(self, ids: Sequence[int], prompt: Sequence[int] = (), special: bool = False) -> str:
         """Returns what the ids add to the prompt's text. A stream's pieces add up to the same."""
         return Detokenizer(self, prompt, special).finish(ids)
@@ -124,12 +131,10 @@ class Detokenizer:
         if not self._tokenizer.clean_up:
             return text
         text = self._uncleaned + text
-        unsettled = None if last else _MAY_BECOME_SPACED.search(text)
+        unsettled = None if last else self._tokenizer.unsettled.search(text)
         end = unsettled.start() if unsettled else len(text)
         text, self._uncleaned = text[:end], text[end:]
-        for spaced in _SPACED:
-            text = text.replace(spaced, spaced.strip())
-        return text
+        return self._tokenizer.cleaned(text)
 
     def add(self, token: int, last: bool) -> str:
         """Returns the text that this token completes, which may be empty."""

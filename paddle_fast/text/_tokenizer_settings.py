@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ def added_token(token: str | Mapping[str, Any], special: bool = True, **flags: b
     return {"content": given["content"], **kept, "special": special}
 
 
-def _values(path: Path) -> dict[str, Any]:
+def values_in(path: Path) -> dict[str, Any]:
     return Config(path).values if path.exists() else {}
 
 
@@ -29,14 +29,15 @@ class TokenizerSettings(Config):
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / SETTINGS
-        self.values = _values(self.path)
+        self.values = values_in(self.path)
         self._is_old = "added_tokens_decoder" not in self.values
         if self._is_old:
-            self.values |= _values(folder / "special_tokens_map.json")
+            self.values |= values_in(folder / "special_tokens_map.json")
         if isinstance(self.values.get("extra_special_tokens"), dict):
             self.values |= self.values.pop("extra_special_tokens")
 
-    def _named(self) -> dict[str, Any]:
+    def named(self) -> dict[str, Any]:
+        """Returns bos_token and the similar settings, each a string or a token with its flags."""
         return {
             key: token
             for key, token in self.values.items()
@@ -45,7 +46,7 @@ class TokenizerSettings(Config):
 
     def names(self) -> dict[str, str]:
         """Returns the tokens that bos_token and the similar settings name."""
-        return {key: added_token(token)["content"] for key, token in self._named().items()}
+        return {key: added_token(token)["content"] for key, token in self.named().items()}
 
     def added(
         self, stored: Iterable[Added], more: Iterable[Added] = (), **flags: bool
@@ -56,12 +57,12 @@ class TokenizerSettings(Config):
         `flags` apply to a token that the settings give as a bare string.
         """
         extra = self.get("extra_special_tokens", None) or self.get("additional_special_tokens", [])
-        special = [added_token(token, **flags) for token in self._named().values()]
+        special = [added_token(token, **flags) for token in self.named().values()]
         special += map(added_token, extra)
         contents = {token["content"] for token in special}
         numbered = {int(i): token for i, token in self.get("added_tokens_decoder", {}).items()}
         if self._is_old:
-            listed = _values(self.path.with_name("added_tokens.json"))
+            listed = self.stored_ids()
             numbered = {i: added_token(word, word in contents) for word, i in listed.items()}
             numbered |= {token["id"]: token for token in stored}
         named, tokens = set(self.names().values()), dict[str, Added]()
@@ -71,6 +72,17 @@ class TokenizerSettings(Config):
         for token in [*special, *more]:
             tokens.setdefault(token["content"], token)
         return list(tokens.values())
+
+    def stored_ids(self) -> dict[str, int]:
+        """Returns the ids that the files give the added tokens."""
+        if self._is_old:
+            return values_in(self.path.with_name("added_tokens.json"))
+        return {t["content"]: int(i) for i, t in self.get("added_tokens_decoder", {}).items()}
+
+    def unknown(self, own: str | None, added: Collection[str]) -> str:
+        """Finds the unknown token, but not an end token that only fills that role here."""
+        names = filter(None, [own, self.names().get("unk_token")])
+        return next((name for name in names if "unk" in name.lower() or name not in added), "<unk>")
 
     def chat(self) -> ChatTemplate | None:
         return read_chat_template(self, self.names())

@@ -1,15 +1,13 @@
 """Small models with each kind of tokenizer file that transformers reads."""
 
-import functools
-import io
 import json
-import random
 
 import sentencepiece
 import tokenizers
 import transformers
 
 from tests.support import SENTENCES, decoders
+from tests.support.vocabularies import trained_pieces, write
 
 VOCABULARY = 520  # This is the models' vocabulary; every tokenizer has fewer tokens.
 CHAT = (
@@ -27,12 +25,6 @@ _SIZES = {
 _SIZES |= {"gemma": _SIZES["llama"], "marian": _SIZES["bart"] | {"pad_token_id": 2}}
 
 
-def write(folder, **files):
-    """Each keyword is the stem of a JSON file."""
-    for stem, values in files.items():
-        (folder / f"{stem}.json").write_text(json.dumps(values))
-
-
 def save_model(folder, family):
     start = {} if family in ("llama", "gemma") else {"decoder_start_token_id": 0}
     sizes = {**_SIZES[family], **start, "vocab_size": VOCABULARY}
@@ -41,15 +33,6 @@ def save_model(folder, family):
     model = decoders.randomise(kind.from_config(config))
     model.save_pretrained(folder)
     return model
-
-
-@functools.cache
-def trained_pieces(**settings):
-    file = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(SENTENCES), model_writer=file, minloglevel=2, **settings
-    )
-    return file.getvalue()
 
 
 def t5_pieces(folder):
@@ -120,18 +103,3 @@ llama_2_json = as_json(
     normalizer={"type": "Sequence", "normalizers": _MARKS_SPACES},
     pre_tokenizer=None,
 )
-
-_PARTS = [
-    *" ".join(SENTENCES).split()[:30],
-    *[" "] * 20,
-    *["  ", "\n", "\n\n", "\t", "\r\n", "\xa0", "\u3000", "\u2581", "\u200b", "\ufffd", "\x00"],
-    *["é", "e\u0301", "Österreich", "缓存", "🌶", "ﬁ", "①"],
-    *["12345", " .", " ,", " n't", " ' ", "'s"],
-    *["<s>", "</s>", "<unk>", "<pad>", "<mask>", "<bos>", "<eos>", "<extra_id_0>", "<extra_id_99>"],
-    *["<|im_end|>", "<|endoftext|>", "<b>", "<new>", "covid", ">>de<<", "<", "</", "s>"],
-]
-
-
-def generated_strings(count):
-    draw = random.Random(0)
-    return ["".join(draw.choices(_PARTS, k=draw.randrange(9))) for _ in range(count)]

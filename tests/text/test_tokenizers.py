@@ -15,6 +15,7 @@ from paddle_fast.text._tokenizer import Detokenizer
 from tests.support import text_folders as t
 from tests.support.hugging_face import target_scores
 from tests.support.text_folders import LLAMA
+from tests.support.vocabularies import generated_strings
 
 pytestmark = pytest.mark.filterwarnings("ignore:Recommended")
 
@@ -76,7 +77,7 @@ def build(folder, name):
 
 
 def assert_same_text(ours, theirs, count=150):
-    for text in t.generated_strings(count):
+    for text in generated_strings(count):
         ids = theirs(text).input_ids
         assert ours.encode(text, add_special_tokens=True) == ids, repr(text)
         assert ours.encode(text) == theirs(text, add_special_tokens=False).input_ids, repr(text)
@@ -98,7 +99,7 @@ def test_same_ids_and_text_as_auto_tokenizer(tmp_path, name):
 
     # Any ids at all: bytes that are no character, unknown tokens, and ids beyond the tokenizer's.
     draw, reader = random.Random(0), ours._loaded.tokenizer
-    pool = [*range(t.VOCABULARY), *(i for s in t.generated_strings(99) for i in ours.encode(s))]
+    pool = [*range(t.VOCABULARY), *(i for s in generated_strings(99) for i in ours.encode(s))]
     for _ in range(150):
         prompt, ids = (draw.choices(pool, k=draw.randrange(1, 7)) for _ in range(2))
         stream = Detokenizer(reader, prompt)
