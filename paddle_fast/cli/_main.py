@@ -39,7 +39,8 @@ class _Parser(argparse.ArgumentParser):
 
 def _load(arguments: argparse.Namespace) -> paddle_fast.Model:
     threads = getattr(arguments, "threads", None)
-    files = {name: getattr(arguments, name) for name in ("revision", *_TRAINING_RUN_FLAGS)}
+    names = ("revision", "adapter", *_TRAINING_RUN_FLAGS)
+    files = {name: getattr(arguments, name) for name in names}
     return paddle_fast.load(
         arguments.model, arguments.precision, arguments.device, threads, **files
     )
@@ -107,6 +108,7 @@ def _add_model_arguments(parser: argparse.ArgumentParser, runs: bool = True) -> 
     add = parser.add_argument
     add("model", metavar="MODEL", help="a Hugging Face name, a model's folder, or its YAML")
     add("--revision", metavar="R", help="a branch, tag or commit on the hub; default: main")
+    add("--adapter", metavar="A", help="a LoRA adapter's folder or Hugging Face name")
     add("--precision", choices=PRECISIONS, default="auto", help="default: auto, which is lossless")
     add("--device", help="cpu, gpu or gpu:N; default: Paddle's")
     if runs:

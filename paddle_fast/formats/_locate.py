@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from ..base import _checks
 from ..base._config import Config
+from ._adapter import ADAPTER_FILES, Adapter, adapter_settings, read_adapter
 from ._training_run import YAML_SUFFIXES
 
 if TYPE_CHECKING:
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 Name = str | os.PathLike[str]
 Check = Callable[[Config], None]
 
-ADAPTER_FILES = ["adapter_config.json", "lora_config.json"]  # PEFT's and PaddleNLP's
 _CONFIG = "config.json"
 # Only the first of these forms that a repository has is fetched.
 _WEIGHT_FILES = [
@@ -49,6 +49,11 @@ def _is_text_file(file: str, size: int) -> bool:
     return fits and "/" not in file and size <= _LARGEST_TEXT_FILE
 
 
+def _holds_model(files: Collection[str]) -> bool:
+    """Paddle's libraries save a config.json beside an adapter, so that alone does not show it."""
+    return _CONFIG in files and any(file in files for file in _WEIGHT_FILES)
+
+
 def _one_form(repository: Repository, forms: Collection[str]) -> list[str]:
     """Returns the files of the first form of the weights that the repository has."""
     file = next((form for form in forms if form in repository.sizes), None)
@@ -56,19 +61,26 @@ def _one_form(repository: Repository, forms: Collection[str]) -> list[str]:
         raise repository.lacks(f"weights: it needs one of {', '.join(forms)}")
     if not file.endswith(".json"):
         return [file]
-    return sorted(set(Config(repository.fetch(file)).get("weight_map").values()))
+    return sorted(set(Config(repository.fetch(file)).section("weight_map").values.values()))
 
 
-def _fetch(repository: Repository, check: Check | None) -> Path:
-    config = Config(repository.fetch(_CONFIG))
-    if check:
-        check(config)
-    named = config.get("transformers_weights", None)
-    weights = _one_form(repository, [named] if named else _WEIGHT_FILES)
-    texts = [file for file, size in repository.sizes.items() if _is_text_file(file, size)]
-    texts += [file for file in ADAPTER_FILES if file in repository.sizes]
-    # The weights come last, so that a cache that has them is whole.
-    return repository.fetch_all([*texts, *weights])
+def _fetch(repository: Repository, check: Check | None, with_model: bool = True) -> Path:
+    """Fetches the repository's adapter, if it has one, and its model, unless that is elsewhere."""
+    # Weights come last, so that a cache that has them is whole.
+    files = [file for file, size in repository.sizes.items() if _is_text_file(file, size)]
+    adapters = [file for file in ADAPTER_FILES if file in repository.sizes]
+    if not (adapters or with_model):
+        raise repository.lacks(f"adapter: it needs {' or '.join(ADAPTER_FILES)}")
+    if with_model and (not adapters or _holds_model(repository.sizes)):
+        config = Config(repository.fetch(_CONFIG))
+        if check:
+            check(config)
+        named = config.get("transformers_weights", None)
+        files += _one_form(repository, [named] if named else _WEIGHT_FILES)
+    for file in adapters:
+        repository.fetch(file)
+        files += _one_form(repository, ADAPTER_FILES[file])
+    return repository.fetch_all(files)
 
 
 def _repository(name: Name, revision: str | None, role: str = "model") -> Repository:
@@ -109,3 +121,46 @@ def find_folder(name: Name, revision: str | None = None, check: Check | None = N
             f"revision is {revision!r}, but {path} is local; only a model on the hub has revisions"
         )
     return path
+
+
+def _find_adapter(name: Name) -> Config:
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        folder = _fetch(_repository(name, None, "adapter"), None, with_model=False)
+    if (settings := adapter_settings(folder)) is None:
+        raise FileNotFoundError(f"{folder} holds no adapter: it needs {' or '.join(ADAPTER_FILES)}")
+    return settings
+
+
+def _find_base(settings: Config, check: Check) -> Path:
+    key, advice = "base_model_name_or_path", "load the base model, and give this one as adapter="
+    base, folder = settings.get(key, None), settings.path.parent
+    if not base:
+        raise ValueError(f"{folder} holds only an adapter, which does not name its base; {advice}")
+    try:
+        base = _checks.text(settings.name(key), base)
+        is_local = Path(base).expanduser().is_dir()
+        return find_folder(base, None if is_local else settings.get("revision", None), check)
+    except OSError as error:
+        raise type(error)(f"{settings.name(key)} is {base!r}, but {error}. Or {advice}") from error
+
+
+def find_model(
+    name: Name, revision: str | None, adapter: Name | None, check: Check
+) -> tuple[Path, Adapter | None]:
+    """Returns the base model's folder or YAML, and the adapter that is given or that lies there."""
+    # An adapter is read first, so that a bad one is refused before its base is fetched.
+    found = None if adapter is None else read_adapter(_find_adapter(adapter))
+    folder = find_folder(name, revision, check)
+    beside = adapter_settings(folder)
+    if beside and not found:
+        found = read_adapter(beside)
+        if not _holds_model(os.listdir(folder)):
+            folder = _find_base(beside, check)
+            beside = adapter_settings(folder)
+    if beside and found and beside.path.parent.resolve() != found.settings.path.parent.resolve():
+        raise ValueError(
+            f"{folder} has an adapter of its own, so it cannot take {found.settings.path.parent} "
+            "too; give a base model that has none"
+        )
+    return folder, found

@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ..base import _checks
+from ..base._config import Config
 from ..base._devices import Place, download, is_cpu, name_of
 from ..base._names import right_name, unknown
 from ..base._tensors import to_tensor
 from ..engine import _core, _library, _ranks
 from ..engine._calls import fingerprint
 from ..families._registry import check_config, read_checkpoint, refuse_settings
+from ..formats._adapter import Adapter
+from ..formats._checkpoint import Checkpoint
 from ..formats._exported import MANIFEST, Exported
-from ..formats._locate import find_folder
+from ..formats._locate import find_model
+from ..formats._merging import merge
+from ..text._auto_tokenizer import read_folder_tokenizer
 from ..weights._packing import PRECISIONS
 from ._loaded import Loaded
 from ._model import Model, model_of
@@ -31,6 +39,7 @@ def load(
     pipeline_parallel: int = 1,
     *,
     revision: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     vocab_file: str | os.PathLike[str] | None = None,
     src_vocab: str | os.PathLike[str] | None = None,
     trg_vocab: str | os.PathLike[str] | None = None,
@@ -45,6 +54,7 @@ def load(
     tensor_parallel, pipeline_parallel: split each layer, or the layers, across the processes of a
         paddle.distributed job; see docs/parallel.md.
     revision: a branch, tag or commit of a model on the hub; see docs/hub.md.
+    adapter: a LoRA adapter's folder or hub name, to merge into the weights; see docs/adapters.md.
     vocab_file, or src_vocab and trg_vocab: a PaddleNLP model's vocabularies.
     settings: outrank the keys of its YAML, such as init_from_params; see docs/models.md.
     """
@@ -52,23 +62,40 @@ def load(
     threads = None if threads is None else _checks.integer("threads", threads, 1)
     split = _ranks.find_split(tensor_parallel=tensor_parallel, pipeline_parallel=pipeline_parallel)
     place = _ranks.own_place(device)
-    own = ["precision", "device", "threads", "tensor_parallel", "pipeline_parallel", "revision"]
+    own = ["precision", "device", "threads", "tensor_parallel", "pipeline_parallel"]
+    own += ["revision", "adapter"]
     for key in settings:
         if right_name(key, own):
             raise TypeError(unknown("load", key, own))
     settings.update(vocab_file=vocab_file, src_vocab=src_vocab, trg_vocab=trg_vocab)
     settings = {key: value for key, value in settings.items() if value is not None}
     _require_usable(place)
-    folder = find_folder(name, revision, check_config)
+    folder, lora = find_model(name, revision, adapter, check_config)
     if (folder / MANIFEST).exists():
         refuse_settings(folder, settings)
+        if lora:
+            raise ValueError(
+                f"{folder} is an export, whose packed weights take no adapter; load the checkpoint "
+                "that it was made from"
+            )
         if split.world > 1:
             raise ValueError(
                 f"{folder} is an export, whose packed weights cannot be split across ranks; load "
                 "the checkpoint that it was made from"
             )
         return model_of(_load_exported(folder, precision, place, threads))
-    return Model(prepare(read_checkpoint(folder, **settings), precision, place, threads, split))
+    return Model(prepare(_read(folder, lora, settings), precision, place, threads, split))
+
+
+def _read(folder: Path, adapter: Adapter | None, settings: Mapping[str, object]) -> Checkpoint:
+    checkpoint = read_checkpoint(folder, partial(merge, adapter) if adapter else None, **settings)
+    if adapter is None or adapter.settings.path.parent == folder:
+        return checkpoint
+    # Training may add tokens or a chat template, and then saves the tokenizer with the adapter.
+    config = Config(folder / "config.json")
+    config.path = adapter.settings.path.with_name("config.json")
+    tokenizer = read_folder_tokenizer(config, adapter.paddle_layout)
+    return replace(checkpoint, tokenizer=tokenizer or checkpoint.tokenizer)
 
 
 def _require_usable(place: Place) -> None:

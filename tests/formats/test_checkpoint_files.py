@@ -98,14 +98,6 @@ def test_layout_of_square_matrices_comes_from_the_signs(tmp_path, metadata, sign
             pf.load(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["adapter_config", "lora_config"])
-def test_adapter_is_refused(tmp_path, name):
-    t.save_model(tmp_path, "llama")
-    t.write(tmp_path, **{name: {"r": 2}})
-    with pytest.raises(ValueError, match=rf"{name}\.json describes an adapter"):
-        pf.load(tmp_path)
-
-
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
 
 
