@@ -8,11 +8,12 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
 
 from tests.libraries import library
-from tests.support import DATA
+from tests.support import DATA, SENTENCES
 from tests.support import vocabularies as v
 
 paddlenlp = pytest.mark.skipif(library.IS_PADDLEFORMERS, reason="needs PaddleNLP")
@@ -181,6 +182,23 @@ def test_vocabulary_alone(tmp_path, case):
         (tmp_path / name).unlink()
     ours = v.read_tokenizer(tmp_path, CASES[case][0], paddle_library=True)
     assert_same(ours, type(theirs).from_pretrained(str(tmp_path)))
+
+
+@paddlenlp
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [
+        ("t5", "google-t5/t5-small"),
+        ("gpt", "openai-community/gpt2"),
+        ("bart", "facebook/bart-large-cnn"),
+    ],
+)
+def test_published_vocabularies(tmp_path, case, name):
+    kind = getattr(library.transformers, f"{CASES[case][1]}Tokenizer")
+    files = (huggingface_hub.hf_hub_download(name, f) for f in kind.resource_files_names.values())
+    kind(*files).save_pretrained(str(tmp_path))
+    ours, theirs = v.read_tokenizer(tmp_path, case, True), kind.from_pretrained(str(tmp_path))
+    assert_same(ours, theirs, [*SENTENCES, *STRINGS])
 
 
 @paddlenlp_3
