@@ -34,6 +34,13 @@ class Config:
         if not isinstance(self.values, dict):
             raise ValueError(f"{path} must hold a mapping from settings to values")
 
+    @classmethod
+    def of(cls, values: dict[str, Any], source: str) -> Config:
+        """Wraps settings that are in no file. Errors name their `source`."""
+        config = cls.__new__(cls)
+        config.path, config.values = Path(source), values
+        return config
+
     def get(self, key: str, default: object = _REQUIRED) -> Any:
         """Returns a setting, or else the default. A null in the file counts as absent."""
         value = self.values.get(key)

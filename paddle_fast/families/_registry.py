@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from paddle import nn
+
 from ..base._config import Config
+from ..formats import _model_object
 from ..formats._checkpoint import Checkpoint
 from ..formats._ft_files import SETTINGS
 from ..formats._generation_config import read_settings
@@ -14,6 +17,8 @@ from ..text._auto_tokenizer import read_folder_tokenizer
 from . import _bart, _ernie, _ft_t5, _gemma, _gpt, _llama, _qwen, _t5, _translation_run, _unimo
 from ._family import Architecture, checkpoint
 from ._spelling import Spelling
+
+Merge = Callable[[Config, Stored], Stored]
 
 # The keys are the values of model_type in a config.json.
 _FAMILIES: dict[str, Callable[[Config, Spelling], Architecture]] = {
@@ -55,7 +60,10 @@ def refuse_settings(location: object, settings: Mapping[str, object]) -> None:
 
 def check_config(config: Config) -> None:
     """Refuses what a config.json alone shows that no family reads."""
-    if config.get("quantization_config", None):
+    quantization = config.section("quantization_config").values
+    # PaddleNLP may write the section for a float model too, without an algorithm.
+    algorithms = [quantization.get(key) for key in ("weight_quantize_algo", "quant_type")]
+    if any(algorithms) or (quantization and "weight_quantize_algo" not in quantization):
         raise ValueError(
             f"{config.name('quantization_config')} is not supported; load the float "
             'checkpoint, with precision="int8" for 8 bits'
@@ -84,9 +92,18 @@ def _by_paddle_library(config: Config, stored: Stored) -> bool:
     return stored.paddle_layout or (named and "transformers_version" not in config.values)
 
 
-def read_checkpoint(
-    location: Path, merge: Callable[[Config, Stored], Stored] | None = None, **settings: object
-) -> Checkpoint:
+def read_object(model: nn.Layer, merge: Merge | None = None) -> Checkpoint:
+    """Reads a PaddleNLP or PaddleFormers model in memory, which brings no tokenizer."""
+    _model_object.require_as_shipped(model)
+    config, settings = _model_object.read_config(model)
+    config.choice("model_type", PADDLE_FAMILIES)
+    check_config(config)
+    stored = _model_object.read_weights(model)
+    stored = merge(config, stored) if merge else stored
+    return checkpoint(describe(config, stored), stored.tensors, config, settings, None, True)
+
+
+def read_checkpoint(location: Path, merge: Merge | None = None, **settings: object) -> Checkpoint:
     """`merge` changes the stored weights of a folder that has a config.json."""
     if (location / "config.json").exists() and not (location / SETTINGS).exists():
         refuse_settings(location, settings)

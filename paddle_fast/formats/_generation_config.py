@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 from ..base import _checks
@@ -20,6 +21,19 @@ def read_settings(config: Config) -> Config:
     return Config(path) if path.exists() else config
 
 
+def paddle_lengths(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Reads PaddleNLP's limits, of which max_length and min_length count new tokens too.
+
+    Each of those two gives way to the newer key, unless that has the library's default.
+    """
+    lengths = {}
+    for end, default in [("max", 20), ("min", 0)]:
+        new = settings.get(f"{end}_new_tokens")
+        old = settings.get(f"{end}_length") if new in (None, default) else None
+        lengths[f"{end}_new_tokens"] = old or new
+    return lengths
+
+
 def _as_paddle_means(config: Config, given: Config) -> Config:
     """Rewrites PaddleNLP's or PaddleFormers' settings under transformers' keys."""
     # These libraries make such settings anew from the model's, which may have changed since.
@@ -30,13 +44,7 @@ def _as_paddle_means(config: Config, given: Config) -> Config:
         settings.assume(max_length=given.get("max_length", None))
     for key in ("forced_bos_token_id", "forced_eos_token_id", "no_repeat_ngram_size"):
         values[key] = settings.get(key, config.get(key, None))
-    # Both lengths count new tokens, and each gives way to its newer key unless that is the default.
-    for old, new, default in [
-        ("max_length", "max_new_tokens", 20),
-        ("min_length", "min_new_tokens", 0),
-    ]:
-        if (length := values.pop(old, 0)) and settings.get(new, default) == default:
-            values[new] = length
+    values |= paddle_lengths(values) | {"max_length": None, "min_length": None}
     beams, samples = settings.get("num_beams", 1), settings.flag("do_sample", False)
     usual = "beam_search" if beams != 1 else "sampling" if samples else "greedy_search"
     strategy = settings.choice("decode_strategy", DECODE_STRATEGIES, usual)

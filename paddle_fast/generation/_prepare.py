@@ -19,6 +19,7 @@ from ._loaded import Loaded
 def prepare(
     checkpoint: Checkpoint, precision: str, place: Place, threads: int | None, split: Split
 ) -> Loaded:
+    """`precision` may also be "lossless", which is what "auto" means on the CPU."""
     dynamic = precision == "int8_dynamic"
     description, weights = serialise(checkpoint.records, byte_inputs=dynamic)
     needed = [part for weight in weights for name in weight.names for part in stored_names(name)]
@@ -27,8 +28,9 @@ def prepare(
     if split.world > 1:
         split = _ranks.connect(split, place, precision=precision, model=description)
         description, weights = serialise(share(checkpoint.records, split), byte_inputs=dynamic)
-    halved = precision == "auto" and not is_cpu(place)
-    stored = "16-bit" if halved else precision
+    stored = {"auto": "auto" if is_cpu(place) else "16-bit", "lossless": "auto"}.get(
+        precision, precision
+    )
     arrays = pack(weights, SlicedArrays(checkpoint.tensors), stored)
     tensors = [to_tensor(array, place) for array in arrays]
     profile = replace(checkpoint.profile, split=split.world > 1)

@@ -1,4 +1,4 @@
-"""Switches Paddle's Transformer stacks to the fused op, and back."""
+"""Switches Paddle's Transformer stacks, and its libraries' `generate`, to the fused ops and back."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from paddle import nn
 from ..base import _checks
 from ..engine._interruption import from_handler
 from ..engine._library import load_ops_preferring
+from ..families._registry import PADDLE_FAMILIES
+from ..formats._model_object import library_class
 from ..weights._layer_weights import LayerWeights
 from ..weights._packing import PRECISIONS
 from ._describe import HookError, plain_class
@@ -24,6 +26,7 @@ from ._fused_stacks import (
     FusedEncoderLayer,
     FusedStack,
 )
+from .pretrained._generate import FusedGenerate
 
 _L = TypeVar("_L", bound=nn.Layer | Sequence[nn.Layer])
 
@@ -109,6 +112,14 @@ def _switch(copies: dict[nn.Layer, FusedStack]) -> None:
         layer._weights = fused._weights
 
 
+def _generators(given: object) -> list[nn.Layer]:
+    """Lists the PaddleNLP and PaddleFormers models whose family the op generates with."""
+    parts: list[Any] = [
+        part for root in _roots(given) for part in root.sublayers(include_self=True)
+    ]
+    return [p for p in parts if library_class(p) and p.config.model_type in PADDLE_FAMILIES]
+
+
 def _switch_back(layer: nn.Layer) -> None:
     if isinstance(layer, FusedStack):
         _set_class(layer, plain_class(layer))
@@ -121,14 +132,15 @@ def accelerate(layer: _L, precision: str | None = None) -> _L:
 
     Given a stack or a layer, it returns a new one with the same parameters, `forward`, `gen_cache`
     and state keys. Given a model or a list, it switches those within it, and returns its argument.
+    A PaddleNLP or PaddleFormers model's whole `generate` then runs as one op too.
 
-    precision: None reads the parameters in place. With one of `load`'s precisions, the op reads
-        packed copies, which follow the parameters.
+    precision: None reads the parameters in place or, for `generate`, from copies that lose no bit.
+        With one of `load`'s precisions, the op reads packed copies. Copies follow the parameters.
     """
     _checks.choice("precision", precision, [None, *PRECISIONS])
     if isinstance(layer, tuple(_FUSED)):
         return cast(_L, _fused_copy(cast(nn.Layer, layer), precision, None))
-    stacks = list(_outermost(layer, _STACKS))
+    stacks, generators = list(_outermost(layer, _STACKS)), _generators(layer)
     copies = {stack: _fused_copy(stack, precision, None) for stack in stacks}
     # A model often keeps the layer that its stack was cloned from, which is that stack's first.
     in_stacks = {part for stack in stacks for part in stack.sublayers(include_self=True)}
@@ -140,14 +152,18 @@ def accelerate(layer: _L, precision: str | None = None) -> _L:
             if from_handler(error):
                 raise
             message = f"{_path(single, layer)} cannot be swapped, since {error}"
-            if not stacks:
+            if not (stacks or generators):
                 raise type(error)(message) from None
             warnings.warn(message, stacklevel=2)
-    if not copies:
+    if not (copies or generators):
         raise ValueError(
             f"the {type(layer).__name__} holds no paddle.nn.TransformerDecoder or "
-            "TransformerEncoder, and no layer of one, so there is nothing to accelerate"
+            "TransformerEncoder, no layer of one, and no PaddleNLP or PaddleFormers model that "
+            f"generates and is one of {', '.join(sorted(PADDLE_FAMILIES))}, so there is nothing to "
+            "accelerate"
         )
+    for model in generators:
+        vars(model)["generate"] = FusedGenerate(model, precision)
     _switch(copies)
     return layer
 
@@ -157,6 +173,8 @@ def restore(layer: _L) -> _L:
     for root in _roots(layer):
         for part in root.sublayers(include_self=True):
             _switch_back(part)
+            if isinstance(vars(part).get("generate"), FusedGenerate):
+                del vars(part)["generate"]
     return layer
 
 

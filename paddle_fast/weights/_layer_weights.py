@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -23,16 +21,9 @@ from ._packing import pack
 from ._static_copies import ScopeCopies
 from ._static_programs import written_by
 from ._structure import Structure
-from ._writes import Snapshot, WriteTracker
+from ._writes import Snapshot, WriteTracker, packing
 
 _T = TypeVar("_T")
-
-# All layers share this lock: packing is rare, and a layer that held a lock could not be copied.
-_packing = threading.Lock()
-# A fork waits for the lock, since the child would have no thread to release it.
-os.register_at_fork(
-    before=_packing.acquire, after_in_parent=_packing.release, after_in_child=_packing.release
-)
 
 # A graph tells its tensors apart by name, and Paddle's own numbering starts again in each guard.
 _numbers = itertools.count()
@@ -167,7 +158,7 @@ class LayerWeights:
 
     def _fresh_copies(self, may_wait: bool = True) -> list[Tensor]:
         live = self.parameters()
-        with _packing:
+        with packing:
             snapshot = self._tracker.snapshot(live, may_wait=may_wait)
             if snapshot != self._packed_at:
                 place, self._packed_at = place_of(live[0]), None

@@ -14,6 +14,8 @@ import copy
 import functools
 import inspect
 import itertools
+import os
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -146,6 +148,15 @@ class _Signals(NamedTuple):
 
 # Two snapshots differ if a tensor was written in between. The checksums are by address.
 Snapshot = tuple[_Signals, dict[int, bytes]]
+
+
+# It is held from a snapshot until the copies are made. All layers share it: packing is rare, and a
+# layer that held a lock could not be copied.
+packing = threading.Lock()
+# A fork waits for the lock, since the child would have no thread to release it.
+os.register_at_fork(
+    before=packing.acquire, after_in_parent=packing.release, after_in_child=packing.release
+)
 
 
 class WriteTracker:

@@ -1,0 +1,1 @@
+"""The fused `generate` of PaddleNLP's and PaddleFormers' pretrained models."""
