@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from paddle import nn
-
 from ..base._config import Config
-from ..formats import _model_object
 from ..formats._checkpoint import Checkpoint
 from ..formats._ft_files import SETTINGS
 from ..formats._generation_config import read_settings
@@ -92,17 +89,6 @@ def _by_paddle_library(config: Config, stored: Stored) -> bool:
     return stored.paddle_layout or (named and "transformers_version" not in config.values)
 
 
-def read_object(model: nn.Layer, merge: Merge | None = None) -> Checkpoint:
-    """Reads a PaddleNLP or PaddleFormers model in memory, which brings no tokenizer."""
-    _model_object.require_as_shipped(model)
-    config, settings = _model_object.read_config(model)
-    config.choice("model_type", PADDLE_FAMILIES)
-    check_config(config)
-    stored = _model_object.read_weights(model)
-    stored = merge(config, stored) if merge else stored
-    return checkpoint(describe(config, stored), stored.tensors, config, settings, None, True)
-
-
 def read_checkpoint(location: Path, merge: Merge | None = None, **settings: object) -> Checkpoint:
     """`merge` changes the stored weights of a folder that has a config.json."""
     if (location / "config.json").exists() and not (location / SETTINGS).exists():
@@ -112,7 +98,7 @@ def read_checkpoint(location: Path, merge: Merge | None = None, **settings: obje
         stored = merge(config, read_weights(config)) if merge else read_weights(config)
         paddle_library = _by_paddle_library(config, stored)
         architecture = describe(config, stored)
-        tokenizer = read_folder_tokenizer(config)
+        tokenizer = read_folder_tokenizer(config, paddle_library)
         return checkpoint(
             architecture, stored.tensors, config, read_settings(config), tokenizer, paddle_library
         )

@@ -1,4 +1,4 @@
-"""Switches Paddle's Transformer stacks, and its libraries' `generate`, to the fused ops and back."""
+"""Switches Paddle's Transformer stacks, and PaddleNLP's `generate`, to the fused ops and back."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..base import _checks
 from ..engine._interruption import from_handler
 from ..engine._library import load_ops_preferring
 from ..families._registry import PADDLE_FAMILIES
-from ..formats._model_object import library_class
+from ..generation._model_object import library_class
 from ..weights._layer_weights import LayerWeights
 from ..weights._packing import PRECISIONS
 from ._describe import HookError, plain_class

@@ -1,4 +1,4 @@
-"""The arguments of PaddleNLP's `generate`, as our options. An error says what the op cannot serve."""
+"""The arguments of PaddleNLP's `generate`, as our options. Errors say what the op cannot serve."""
 
 from __future__ import annotations
 

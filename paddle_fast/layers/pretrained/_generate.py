@@ -16,8 +16,7 @@ from ...base._tensors import to_tensor
 from ...engine._interruption import from_handler
 from ...engine._library import load_ops
 from ...engine._split import WHOLE
-from ...families._registry import read_object
-from ...formats import _model_object
+from ...generation import _model_object
 from ...generation._batch import make_batch
 from ...generation._loaded import Loaded
 from ...generation._prepare import prepare
@@ -64,7 +63,10 @@ class FusedGenerate:
             if self._packed is None or self._packed[0] != snapshot:
                 self._packed = None  # The old copies are freed before the new ones are made.
                 place, precision = place_of(self._parameters[0]), self._precision or "lossless"
-                self._packed = snapshot, prepare(read_object(model), precision, place, None, WHOLE)
+                self._packed = (
+                    snapshot,
+                    prepare(_model_object.read_object(model), precision, place, None, WHOLE),
+                )
             return self._packed[1]
 
     def __call__(self, *arguments: object, **keywords: object) -> Any:

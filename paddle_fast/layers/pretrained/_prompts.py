@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ...base import _checks
-from ...formats._model_object import is_paddleformers
 from ...generation import _inputs, _layout
 from ...generation._inputs import Padded
 from ...generation._loaded import Loaded
+from ...generation._model_object import is_paddleformers
 from ._arguments import Call
 
 

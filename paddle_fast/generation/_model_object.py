@@ -9,7 +9,10 @@ from paddle import Tensor, nn
 from ..base._config import Config
 from ..base._lazy import LazyArrays
 from ..base._tensors import has_values, to_array
-from ._weight_files import Stored
+from ..families._family import checkpoint
+from ..families._registry import PADDLE_FAMILIES, Merge, check_config, describe
+from ..formats._checkpoint import Checkpoint
+from ..formats._weight_files import Stored
 
 _LIBRARIES = ("paddlenlp", "paddleformers")
 _WITH_HEAD = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
@@ -42,8 +45,8 @@ def require_as_shipped(model: nn.Layer) -> None:
     """Raises if the model may compute something other than its settings and weights say."""
     if library_class(model) is None:
         raise TypeError(
-            f"the model is a {type(model).__name__}; it must be a folder, a name, or a PaddleNLP or "
-            "PaddleFormers model with a head, such as a T5ForConditionalGeneration"
+            f"the model is a {type(model).__name__}; it must be a folder, a name, or a PaddleNLP "
+            "or PaddleFormers model with a head, such as a T5ForConditionalGeneration"
         )
     for path, part in model.named_sublayers(include_self=True):
         name = f"its part {path}" if path else f"the {type(model).__name__}"
@@ -56,7 +59,7 @@ def require_as_shipped(model: nn.Layer) -> None:
         raise TypeError("use_SSTIA runs the decoder twice, which the op does not")
 
 
-def read_config(model: Any) -> tuple[Config, Config]:
+def _settings(model: Any) -> tuple[Config, Config]:
     """Returns the model's settings, and those of its generation."""
     name = type(model).__name__
     config = Config.of(model.config.to_diff_dict(), f"{name}.config")
@@ -73,6 +76,12 @@ def parameters(model: nn.Layer) -> dict[str, Tensor]:
     return state
 
 
-def read_weights(model: nn.Layer) -> Stored:
+def read_object(model: nn.Layer, merge: Merge | None = None) -> Checkpoint:
+    require_as_shipped(model)
+    config, settings = _settings(model)
+    config.choice("model_type", PADDLE_FAMILIES)
+    check_config(config)
     state = parameters(model)
-    return Stored(LazyArrays(state, lambda name: to_array(state[name])), paddle_layout=True)
+    stored = Stored(LazyArrays(state, lambda name: to_array(state[name])), paddle_layout=True)
+    stored = merge(config, stored) if merge else stored
+    return checkpoint(describe(config, stored), stored.tensors, config, settings, None, True)
