@@ -22,7 +22,9 @@ with_library = PYTHONPATH=$(CURDIR)/build/$(1):$(CURDIR)/build/$(2)-deps \
 WITH_PADDLENLP2 = $(call with_library,paddlenlp2,paddlenlp)
 WITH_PADDLENLP3 = $(call with_library,paddlenlp3,paddlenlp)
 WITH_PADDLEFORMERS = $(call with_library,paddleformers,paddleformers)
-TEST_LIBRARY = $(BIN)/pytest -q --disable-warnings --numprocesses 2 --dist loadfile tests/libraries $(ARGS)
+# The environment's huggingface_hub has a pytest plug-in, which these libraries' older ones lack.
+TEST_LIBRARY = $(BIN)/pytest -q --disable-warnings -p no:huggingface_hub --numprocesses 2 \
+	--dist loadfile tests/libraries $(ARGS)
 
 .PHONY: test-paddlenlp
 

@@ -61,8 +61,8 @@ def _run_translate(arguments: argparse.Namespace) -> None:
         raise ValueError(f"a job of {world} ranks needs --input and --output")
     lines = _files.read_lines(arguments.input, arguments.encoding)
     model = _load(arguments)._loaded
-    prefix = _translate.task_prefix(model, arguments.to)
-    report = _job.run(model, lines, prefix, _flags.options(arguments), arguments.output)
+    prefix, options = _translate.with_target(model, arguments.to, _flags.options(arguments))
+    report = _job.run(model, lines, prefix, options, arguments.output)
     if rank > 0:
         return
     if report.resumed:
@@ -130,7 +130,7 @@ def _parser() -> argparse.ArgumentParser:
     add = translate.add_argument
     add("--input", type=Path, metavar="F", help="default: standard input")
     add("--output", type=Path, metavar="F", help="written as UTF-8; default: standard output")
-    add("--to", metavar="LANGUAGE", help="T5's task prefix: de (default), fr, ro or none")
+    add("--to", metavar="LANGUAGE", help="a language code; for T5, de (default), fr, ro or none")
     add("--speed", action="store_true", help="report the output tokens per second")
 
     generate = commands.add_parser("generate", help="continue a prompt, or chat")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..engine import _core
-from ..generation import _scheduler, _texts
+from ..generation import _languages, _scheduler, _texts
 from ..generation._decoding import Hypothesis
 from ..generation._loaded import Loaded
 
@@ -29,7 +29,7 @@ class Translation:
     problems: list[str]  # keys of PROBLEMS
 
 
-def task_prefix(model: Loaded, language: str | None) -> str:
+def _task_prefix(model: Loaded, language: str | None) -> str:
     """What goes before each line. A model that has prefixes translates to German unless told."""
     prefixes = model.profile.task_prefixes
     if language == "none" or (language is None and not prefixes):
@@ -43,12 +43,28 @@ def task_prefix(model: Loaded, language: str | None) -> str:
     return prefixes[language]
 
 
+def with_target(model: Loaded, language: str | None, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Returns the task prefix and the options that make the model write `language`."""
+    if not (model.tokenizer and (languages := model.tokenizer.languages)):
+        return _task_prefix(model, language), options
+    if language is not None and options.setdefault("target_language", language) != language:
+        raise ValueError(f"--to is {language!r}, but --target-language is another; give one of them")
+    chosen = {"target_language", "forced_bos_token_id", "prefix_ids"} & options.keys()
+    if not (chosen or languages.starts_output or model.profile.defaults.get("forced_bos_token_id")):
+        raise ValueError(
+            f"this model writes {len(languages.ids)} languages; choose one with --to, such as "
+            f"--to {next(iter(languages.ids))}"
+        )
+    return "", options
+
+
 def translate(
     model: Loaded, lines: Mapping[int, str], prefix: str, options: Mapping[str, Any]
 ) -> Iterator[dict[int, Translation]]:
     """Yields the lines, by their numbers, as they finish. Blank lines stay blank."""
     profile = model.profile
-    tokenizer = _texts.require_tokenizer(model.tokenizer, "it cannot read text")
+    (reader,) = _languages.readers(model.tokenizer, options, 1)
+    tokenizer = _texts.require_tokenizer(reader, "it cannot read text")
     options = {"num_return_sequences": 1, **options}
     literal = _texts.is_literal(options.get("split_special_tokens"), usual=True)
     check_length = _core.length_check("SOURCE")

@@ -133,8 +133,8 @@ class Sources(NamedTuple):
     memory: Input | None = None  # an encoder's output [B, S, D]
     memory_lengths: Input | None = None
     start_id: int | PerRow[int] | None = None  # opens the output, unless the sources are prompts
-    source_positions: Input | None = None  # [B, S], or [3, B, S] for rotary sections
     source_types: Input | None = None  # [B, S]
+    source_positions: Input | None = None  # [B, S], or [3, B, S] for rotary sections
     bidirectional_lengths: Input | None = None  # [B]: so many of a prompt's tokens see each other
 
     @property

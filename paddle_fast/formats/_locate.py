@@ -12,6 +12,7 @@ from ..base import _checks
 from ..base._config import Config
 from ._adapter import ADAPTER_FILES, Adapter, adapter_settings, read_adapter
 from ._training_run import YAML_SUFFIXES
+from ._weight_files import WEIGHT_FILES
 
 if TYPE_CHECKING:
     from ._hub import Repository
@@ -20,12 +21,7 @@ Name = str | os.PathLike[str]
 Check = Callable[[Config], None]
 
 _CONFIG = "config.json"
-# Only the first of these forms that a repository has is fetched.
-_WEIGHT_FILES = [
-    name + ending
-    for name in ("model.safetensors", "pytorch_model.bin", "model_state.pdparams")
-    for ending in ("", ".index.json")
-]
+
 _TEXT_FILES = [
     "generation_config.json",
     "tokenizer.json",
@@ -51,7 +47,7 @@ def _is_text_file(file: str, size: int) -> bool:
 
 def _holds_model(files: Collection[str]) -> bool:
     """Paddle's libraries save a config.json beside an adapter, so that alone does not show it."""
-    return _CONFIG in files and any(file in files for file in _WEIGHT_FILES)
+    return _CONFIG in files and any(file in files for file in WEIGHT_FILES)
 
 
 def _one_form(repository: Repository, forms: Collection[str]) -> list[str]:
@@ -76,7 +72,7 @@ def _fetch(repository: Repository, check: Check | None, with_model: bool = True)
         if check:
             check(config)
         named = config.get("transformers_weights", None)
-        files += _one_form(repository, [named] if named else _WEIGHT_FILES)
+        files += _one_form(repository, [named] if named else WEIGHT_FILES)
     for file in adapters:
         repository.fetch(file)
         files += _one_form(repository, ADAPTER_FILES[file])
@@ -123,7 +119,7 @@ def find_folder(name: Name, revision: str | None = None, check: Check | None = N
     return path
 
 
-def _find_adapter(name: Name) -> Config:
+def find_adapter(name: Name) -> Config:
     folder = Path(name).expanduser()
     if not folder.is_dir():
         folder = _fetch(_repository(name, None, "adapter"), None, with_model=False)
@@ -150,7 +146,7 @@ def find_model(
 ) -> tuple[Path, Adapter | None]:
     """Returns the base model's folder or YAML, and the adapter that is given or that lies there."""
     # An adapter is read first, so that a bad one is refused before its base is fetched.
-    found = None if adapter is None else read_adapter(_find_adapter(adapter))
+    found = None if adapter is None else read_adapter(find_adapter(adapter))
     folder = find_folder(name, revision, check)
     beside = adapter_settings(folder)
     if beside and not found:

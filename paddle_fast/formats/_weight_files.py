@@ -17,7 +17,7 @@ from ._pdparams import read_pdparams
 from ._torch_file import read_torch_file
 
 # transformers and PaddleNLP look for their files in this order.
-_USUAL = [
+WEIGHT_FILES = [
     name + ending
     for name in ("model.safetensors", "pytorch_model.bin", "model_state.pdparams")
     for ending in ("", ".index.json")
@@ -58,7 +58,7 @@ class _SafeTensors(LazyArrays):
 
 def _find_files(config: Config) -> list[Path]:
     folder, named = config.path.parent, config.get("transformers_weights", None)
-    found = [folder / name for name in ([named] if named else _USUAL) if (folder / name).exists()]
+    found = [folder / name for name in ([named] if named else WEIGHT_FILES) if (folder / name).exists()]
     if not (found or named) and len(saved := list(folder.glob("*.pt"))) == 1:
         return saved  # as torchtune leaves it
     if not found:

@@ -14,7 +14,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.static import InputSpec
 
-from ..base import _digests, _replacing
+from ..base import _checks, _digests, _replacing
 from ..base._tensors import dtype_name
 from ..base._tracing import untranslated
 from ..engine import _library
@@ -35,17 +35,37 @@ class _Search(nn.Layer):
             shared.name = f"weight_{number:06}"
             self.register_buffer(shared.name, shared)
 
+    def _search(self, seed: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        stored, count = list(self._buffers.values()), len(self._model.weights)
+        model = replace(self._model, weights=stored[:count])
+        return _graph.search(model, self._options, inputs, seed, table=stored[count:])
+
     @untranslated
     def forward(
         self, source: Tensor, kept: Tensor, seed: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        stored, count = list(self._buffers.values()), len(self._model.weights)
-        model = replace(self._model, weights=stored[:count])
-        return _graph.search(model, self._options, (source, kept), seed, table=stored[count:])
+        return self._search(seed, source, kept)
 
 
-def _input_spec(model: Loaded, options: Resolved) -> list[InputSpec]:
+class _SearchWithLayout(_Search):
+    @untranslated
+    def forward(  # type: ignore[override]
+        self,
+        ids: Tensor,
+        mask: Tensor,
+        types: Tensor,
+        positions: Tensor,
+        bidirectional_lengths: Tensor,
+        seed: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return self._search(seed, ids, mask, types, positions, bidirectional_lengths)
+
+
+def _input_spec(model: Loaded, options: Resolved, layout_inputs: bool) -> list[InputSpec]:
     specs = [InputSpec([None, None], "int64", name) for name in ("input_ids", "attention_mask")]
+    if layout_inputs:
+        specs += [InputSpec([None, None], "int64", name) for name in ("token_type_ids", "position_ids")]
+        specs.append(InputSpec([None], "int64", "bidirectional_lengths"))
     if width := model.facts.memory_width:
         memory = InputSpec([None, None, width], "float32", "memory")
         specs = [memory, InputSpec([None], "int64", "memory_lengths")]
@@ -93,13 +113,18 @@ def export_model(model: Loaded, folder: str | os.PathLike[str], keywords: Keywor
         raise ValueError(
             "a model that is split across ranks cannot be exported; load it in one process for that"
         )
+    keywords = dict(keywords)
+    layout_inputs = _checks.flag("layout_inputs", keywords.pop("layout_inputs", False))
+    if layout_inputs and not model.facts.bidirectional_prompts:
+        raise ValueError("layout_inputs=True would have no effect: this model has no token types")
     model, keywords = _languages.fix(model, keywords)
     options = _options.require_fixed(model.profile, keywords, "be exported")
     _graph.check(model, options)
     table = _graph.token_table(model, options)
 
     def write(staged: Path) -> dict[str, object]:
-        paddle.jit.save(_Search(model, options), str(staged / GRAPH), _input_spec(model, options))
+        search = (_SearchWithLayout if layout_inputs else _Search)(model, options)
+        paddle.jit.save(search, str(staged / GRAPH), _input_spec(model, options, layout_inputs))
         return {
             "profile": asdict(_options.with_defaults(model.profile, keywords)),
             "precision": model.precision,

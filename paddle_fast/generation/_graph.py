@@ -64,21 +64,21 @@ def check(model: Loaded, options: Resolved) -> None:
 def search(
     model: Loaded,
     options: Resolved,
-    inputs: tuple[Tensor, Tensor | None],
+    inputs: tuple[Tensor | None, ...],
     seed: Tensor | None = None,
     prefix: Tensor | None = None,
     table: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns ids [B, K, T], lengths [B, K] and scores [B, K]. `inputs` go to `Loaded.sources`."""
     copies = options.copies
-    source, kept, prefix = (
+    source, *others, prefix = (
         tensor if tensor is None or copies == 1 else paddle.repeat_interleave(tensor, copies, 0)
         for tensor in (*inputs, prefix)
     )
-    request = _request(options, model.sources(cast(Tensor, source), kept), seed, table, prefix)
+    request = _request(options, model.sources(cast(Tensor, source), *others), seed, table, prefix)
     ids, lengths, scores, *_ = fusion_decoding(model.description, model.weights, request)
     if copies > 1:
-        shape = [shape_of(inputs[0])[0], copies]
+        shape = [shape_of(cast(Tensor, inputs[0]))[0], copies]
         ids = ids.reshape([*shape, shape_of(ids)[2]])
         lengths, scores = lengths.reshape(shape), scores.reshape(shape)
     return ids, lengths, scores

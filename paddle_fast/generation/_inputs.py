@@ -38,13 +38,11 @@ class Padded(NamedTuple):
         """These rows as the core takes them. A memory is padded on the right, and has lengths."""
         source, mask, positions, types, whole, starts = (a if a is None else a[rows] for a in self)
         assert source is not None and mask is not None
-        made = model.sources(source, mask.sum(1) if model.facts.memory_width else mask)
         if positions is not None:
             positions = np.ascontiguousarray(np.moveaxis(positions, 0, -2))
-        made = made._replace(source_positions=positions, source_types=types)
-        if starts is not None and len(starts):
-            made = made._replace(start_id=tuple(starts.tolist()))
-        return made._replace(bidirectional_lengths=whole)
+        kept = mask.sum(1) if model.facts.memory_width else mask
+        made = model.sources(source, kept, types, positions, whole)
+        return made if starts is None else made._replace(start_id=tuple(starts.tolist()))
 
     def prompts(self, profile: Profile) -> list[list[int]]:
         """For each row, the ids that its output continues. An encoder or embeddings leave none."""

@@ -1,4 +1,4 @@
-"""`load`: from a name, a checkpoint or an export to a model on a device."""
+"""`load`: from a name, a checkpoint, a model object or an export to a model on a device."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from paddle import nn
 
 from ..base import _checks
 from ..base._config import Config
@@ -18,20 +19,21 @@ from ..base._tensors import to_tensor
 from ..engine import _core, _library, _ranks
 from ..engine._calls import fingerprint
 from ..families._registry import check_config, read_checkpoint, refuse_settings
-from ..formats._adapter import Adapter
+from ..formats._adapter import Adapter, read_adapter
 from ..formats._checkpoint import Checkpoint
 from ..formats._exported import MANIFEST, Exported
-from ..formats._locate import find_model
+from ..formats._locate import find_adapter, find_model
 from ..formats._merging import merge
 from ..text._auto_tokenizer import read_folder_tokenizer
 from ..weights._packing import PRECISIONS
 from ._loaded import Loaded
 from ._model import Model, model_of
+from ._model_object import read_object
 from ._prepare import prepare
 
 
 def load(
-    name: str | os.PathLike[str],
+    name: str | os.PathLike[str] | nn.Layer,
     precision: str = "auto",
     device: str | None = None,
     threads: int | None = None,
@@ -45,8 +47,9 @@ def load(
     trg_vocab: str | os.PathLike[str] | None = None,
     **settings: object,
 ) -> Model:
-    """Loads a Hugging Face name or folder, a PaddleNLP folder or YAML, or an exported folder.
+    """Loads a hub name, a model's folder, a PaddleNLP YAML, or an exported folder.
 
+    A PaddleNLP or PaddleFormers model in memory is copied as it is now.
     precision: how matrices are stored. "auto" takes, for each, the narrowest of float32, float16
         and bfloat16 that loses no bit; on a GPU, always 16 bits.
     device: "cpu", "gpu" or "gpu:N"; by default Paddle's current one.
@@ -70,6 +73,12 @@ def load(
     settings.update(vocab_file=vocab_file, src_vocab=src_vocab, trg_vocab=trg_vocab)
     settings = {key: value for key, value in settings.items() if value is not None}
     _require_usable(place)
+    if not isinstance(name, str | os.PathLike):
+        refuse_settings("a model in memory", settings)
+        if revision is not None:
+            raise ValueError(f"revision is {revision!r}; only a model on the hub has revisions")
+        merging = None if adapter is None else partial(merge, read_adapter(find_adapter(adapter)))
+        return Model(prepare(read_object(name, merging), precision, place, threads, split))
     folder, lora = find_model(name, revision, adapter, check_config)
     if (folder / MANIFEST).exists():
         refuse_settings(folder, settings)

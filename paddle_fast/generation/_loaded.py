@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from paddle import Tensor
@@ -34,11 +35,16 @@ class Loaded:
     def facts(self) -> ModelFacts:
         return read_facts(self.description)
 
-    def sources(self, source: Input, kept: Input | None = None) -> Sources:
-        """Takes ids or embeddings with their mask [B, S], or a memory with its lengths [B]."""
+    def sources(self, source: Input, kept: Input | None = None, *layout: Input | None) -> Sources:
+        """Takes ids or embeddings with their mask [B, S], or a memory with its lengths [B].
+
+        A `layout` is the token types, the positions and the bidirectional lengths.
+        """
         if self.facts.memory_width:
             return Sources(memory=source, memory_lengths=kept, start_id=self.profile.start_id)
-        return Sources(source, kept, start_id=self.profile.start_id)
+        names = ("source_types", "source_positions", "bidirectional_lengths")
+        given: dict[str, Any] = dict(zip(names, layout, strict=False))
+        return Sources(source, kept, start_id=self.profile.start_id, **given)
 
     def __reduce__(self) -> tuple[object, ...]:
         if self.profile.split:

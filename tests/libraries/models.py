@@ -143,8 +143,10 @@ def as_paddlenlp(search):
 
 def expected(case, model, search):
     """Returns the library's ids, without their padding, and scores: both [row][hypothesis]."""
-    # PaddleNLP's GPT drops the mask, so there each row goes alone.
-    batches = [[row] for row in ROWS] if case.startswith("gpt") else [ROWS]
+    # Rows go alone where the library counts their padding: its GPT drops the mask, and its penalty
+    # takes a prompt's pad id for a token that was seen.
+    penalises = "repetition_penalty" in search and not model.config.is_encoder_decoder
+    batches = [[row] for row in ROWS] if case.startswith("gpt") or penalises else [ROWS]
     sequences, scores = [], []
     for rows in batches:
         ids, values = model.generate(**tensors(inputs(case, model, rows)), **as_paddlenlp(search))
