@@ -78,7 +78,11 @@ _OF_ONE_CALL = {
         "help": "read a special token's name as text; default: in messages and lines to translate",
     },
 }
-_ALIASES = {"source_language": ["--from"], "num_beams": ["--beam-size"], "num_return_sequences": ["--n-best"]}
+_ALIASES = {
+    "source_language": ["--from"],
+    "num_beams": ["--beam-size"],
+    "num_return_sequences": ["--n-best"],
+}
 
 
 def add_options(parser: argparse.ArgumentParser, one_call: bool = True) -> None:

@@ -43,12 +43,16 @@ def _task_prefix(model: Loaded, language: str | None) -> str:
     return prefixes[language]
 
 
-def with_target(model: Loaded, language: str | None, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def with_target(
+    model: Loaded, language: str | None, options: dict[str, Any]
+) -> tuple[str, dict[str, Any]]:
     """Returns the task prefix and the options that make the model write `language`."""
     if not (model.tokenizer and (languages := model.tokenizer.languages)):
         return _task_prefix(model, language), options
     if language is not None and options.setdefault("target_language", language) != language:
-        raise ValueError(f"--to is {language!r}, but --target-language is another; give one of them")
+        raise ValueError(
+            f"--to is {language!r}, but --target-language is another; give one of them"
+        )
     chosen = {"target_language", "forced_bos_token_id", "prefix_ids"} & options.keys()
     if not (chosen or languages.starts_output or model.profile.defaults.get("forced_bos_token_id")):
         raise ValueError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..base._config import Config
+from ..formats._weight_files import paddle_library
 from ._family import Architecture
 from ._llama import ATTENTION, FEED_FORWARD, Variant, decoder, llama_variant
 from ._spelling import Spelling
@@ -12,7 +13,10 @@ from ._spelling import Spelling
 
 def _variant(config: Config) -> Variant:
     config.assume(head_dim=128, eos_token_id=2, pad_token_id=0)
-    biased = (ATTENTION + FEED_FORWARD) * config.flag("use_bias", False)
+    # In PaddleFormers, use_bias leaves the feed-forwards to a key of their own.
+    has_own_key = paddle_library(config) == "paddleformers"
+    biased = ATTENTION * config.flag("use_bias", False)
+    biased += FEED_FORWARD * config.flag("mlp_bias" if has_own_key else "use_bias", False)
     return replace(llama_variant(config), biased=biased)
 
 

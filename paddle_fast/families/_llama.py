@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..base import _checks
 from ..base._config import Config
 from ..engine import _description as d
+from ..formats._weight_files import paddle_library
 from ..weights._derived import take_outputs
 from ._family import Architecture, activation
 from ._rotary import shared_rotation
@@ -33,6 +34,7 @@ class Variant:
     score_scale: float
     biased: Collection[str]  # among ATTENTION and FEED_FORWARD
     embedding_scale: float = 1.0
+    zero_id: int | None = None  # This token's embedding is zeros, whatever the table holds.
     gain_offset: float = 0.0  # A norm multiplies by its stored weight plus this.
     output_norms: bool = False  # Each sublayer's output is normalised too.
     head_norms: bool = False  # Each head of the queries and keys is normalised.
@@ -64,9 +66,7 @@ def layer_types(config: Config, usual: list[str]) -> list[str]:
 def is_paddlenlp(config: Config, weights: Spelling) -> bool:
     """PaddleFormers has Paddle's layout too, but Hugging Face's names and settings."""
     own_names = f"{config.get('model_type')}.norm.weight" in weights
-    by_version = (
-        "paddlenlp_version" in config.values and "paddleformers_version" not in config.values
-    )
+    by_version = "paddlenlp_version" in config.values and paddle_library(config) != "paddleformers"
     return weights.paddle_layout and (own_names or by_version)
 
 
@@ -163,7 +163,7 @@ def decoder(config: Config, weights: Spelling, variant: Variant) -> Architecture
     words, head = _words_and_head(config, weights, root)
     records = [
         d.stack(width, _norm(config, weights, variant, f"{root}norm", width)),
-        d.embedding(words, variant.embedding_scale),
+        d.embedding(words, variant.embedding_scale, zero_id=variant.zero_id),
     ]
     for index in range(config.size("num_hidden_layers")):
         records += _layer(config, weights, variant, root, index)
@@ -181,4 +181,9 @@ def llama(config: Config, weights: Spelling) -> Architecture:
     config.assume(max_position_embeddings=2048, eos_token_id=2)
     if is_paddlenlp(config, weights):
         take_paddlenlp_settings(config, ["llama3"])
-    return decoder(config, weights, llama_variant(config))
+    variant, pad = llama_variant(config), config.get("pad_token_id", None)
+    if paddle_library(config) == "paddleformers" and pad is not None:
+        size = config.size("vocab_size")
+        pad = _checks.integer(config.name("pad_token_id"), pad, -size, size - 1)
+        variant = replace(variant, zero_id=pad % size)
+    return decoder(config, weights, variant)

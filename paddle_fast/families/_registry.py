@@ -9,7 +9,7 @@ from ..base._config import Config
 from ..formats._checkpoint import Checkpoint
 from ..formats._ft_files import SETTINGS
 from ..formats._generation_config import read_settings
-from ..formats._weight_files import Stored, read_weights
+from ..formats._weight_files import Stored, paddle_library, read_weights
 from ..text._auto_tokenizer import read_folder_tokenizer
 from . import _bart, _ernie, _ft_t5, _gemma, _gpt, _llama, _qwen, _t5, _translation_run, _unimo
 from ._family import Architecture, checkpoint
@@ -83,12 +83,6 @@ def describe(config: Config, stored: Stored) -> Architecture:
     return _FAMILIES[kind](config, Spelling(stored.tensors, stored.paddle_layout))
 
 
-def _by_paddle_library(config: Config, stored: Stored) -> bool:
-    """Paddle's libraries drop transformers' version from a config; transformers keeps theirs."""
-    named = not config.values.keys().isdisjoint(["paddlenlp_version", "paddleformers_version"])
-    return stored.paddle_layout or (named and "transformers_version" not in config.values)
-
-
 def read_checkpoint(location: Path, merge: Merge | None = None, **settings: object) -> Checkpoint:
     """`merge` changes the stored weights of a folder that has a config.json."""
     if (location / "config.json").exists() and not (location / SETTINGS).exists():
@@ -96,11 +90,11 @@ def read_checkpoint(location: Path, merge: Merge | None = None, **settings: obje
         config = Config(location / "config.json")
         check_config(config)
         stored = merge(config, read_weights(config)) if merge else read_weights(config)
-        paddle_library = _by_paddle_library(config, stored)
+        by_paddle = stored.paddle_layout or bool(paddle_library(config))
         architecture = describe(config, stored)
-        tokenizer = read_folder_tokenizer(config, paddle_library)
+        tokenizer = read_folder_tokenizer(config, by_paddle)
         return checkpoint(
-            architecture, stored.tensors, config, read_settings(config), tokenizer, paddle_library
+            architecture, stored.tensors, config, read_settings(config), tokenizer, by_paddle
         )
     if merge:
         raise ValueError(f"{location} has no config.json of a family that takes an adapter")

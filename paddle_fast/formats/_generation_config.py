@@ -37,11 +37,8 @@ def paddle_lengths(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _as_paddle_means(config: Config, given: Config) -> Config:
     """Rewrites PaddleNLP's or PaddleFormers' settings under transformers' keys."""
     # These libraries make such settings anew from the model's, which may have changed since.
-    is_derived = given.flag("_from_model_config", False)
-    settings = copy.copy(config if is_derived else given)
-    values = settings.values = dict(settings.values)
-    if is_derived:
-        settings.assume(max_length=given.get("max_length", None))
+    settings = copy.copy(config if given.flag("_from_model_config", False) else given)
+    values = settings.values = {"max_length": given.get("max_length", None)} | settings.values
     for key in ("forced_bos_token_id", "forced_eos_token_id", "no_repeat_ngram_size"):
         values[key] = settings.get(key, config.get(key, None))
     values |= paddle_lengths(values) | {"max_length": None, "min_length": None}

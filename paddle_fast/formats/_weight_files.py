@@ -58,7 +58,9 @@ class _SafeTensors(LazyArrays):
 
 def _find_files(config: Config) -> list[Path]:
     folder, named = config.path.parent, config.get("transformers_weights", None)
-    found = [folder / name for name in ([named] if named else WEIGHT_FILES) if (folder / name).exists()]
+    found = [
+        folder / name for name in ([named] if named else WEIGHT_FILES) if (folder / name).exists()
+    ]
     if not (found or named) and len(saved := list(folder.glob("*.pt"))) == 1:
         return saved  # as torchtune leaves it
     if not found:
@@ -72,13 +74,23 @@ def _find_files(config: Config) -> list[Path]:
     return sorted({folder / name for name in Config(found[0]).get("weight_map").values()})
 
 
+def paddle_library(config: Config) -> str | None:
+    """Names the library of Paddle's, if any, that last saved the config.
+
+    Each drops transformers' version from it, and keeps any other key.
+    """
+    named = (name for name in ("paddleformers", "paddlenlp") if f"{name}_version" in config.values)
+    return None if "transformers_version" in config.values else next(named, None)
+
+
 def _has_paddle_layout(config: Config, formats: Collection[str | None]) -> bool:
     """A square matrix has no telling shape, so the layout comes from the signs of the writer."""
     if "pt" in formats or "np" in formats or "pd" in formats:
         return "pt" not in formats
-    if "paddleformers_version" in config.values or "source" in config.values:
-        return config.get("source", None) == "paddle"
-    return "paddlenlp_version" in config.values
+    # PaddleFormers leaves the format out only in Hugging Face's layout, where it keeps older signs.
+    if paddle_library(config) == "paddleformers":
+        return False
+    return "paddlenlp_version" in config.values or config.get("source", None) == "paddle"
 
 
 def read_weights(config: Config) -> Stored:

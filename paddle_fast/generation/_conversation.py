@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..base import _checks
 from ..engine._requests import Slice
-from ..text._json_tokenizer import JsonTokenizer
+from ..text._subword_tokenizer import SubwordTokenizer
 from . import _decoding, _options, _results, _stream, _texts
 from ._batch import Batch, read_batch
 from ._caches import Caches
@@ -27,7 +27,9 @@ class Conversation:
 
     def __init__(self, model: Loaded, messages: object) -> None:
         reader = _texts.require_tokenizer(model.tokenizer, "it cannot hold a conversation")
-        if not (isinstance(reader, JsonTokenizer) and reader.chat and model.profile.decoder_only):
+        if not (
+            isinstance(reader, SubwordTokenizer) and reader.chat and model.profile.decoder_only
+        ):
             raise ValueError("a conversation needs a decoder-only model with a chat template")
         self.messages = _texts.read_messages("messages", messages)
         """The turns so far. They may be edited: the cache is kept as far as it still fits."""

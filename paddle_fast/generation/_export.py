@@ -64,7 +64,9 @@ class _SearchWithLayout(_Search):
 def _input_spec(model: Loaded, options: Resolved, layout_inputs: bool) -> list[InputSpec]:
     specs = [InputSpec([None, None], "int64", name) for name in ("input_ids", "attention_mask")]
     if layout_inputs:
-        specs += [InputSpec([None, None], "int64", name) for name in ("token_type_ids", "position_ids")]
+        specs += [
+            InputSpec([None, None], "int64", name) for name in ("token_type_ids", "position_ids")
+        ]
         specs.append(InputSpec([None], "int64", "bidirectional_lengths"))
     if width := model.facts.memory_width:
         memory = InputSpec([None, None, width], "float32", "memory")

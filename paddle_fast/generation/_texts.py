@@ -7,7 +7,7 @@ from typing import Any
 
 from ..base import _checks
 from ..engine import _core
-from ..text._json_tokenizer import JsonTokenizer
+from ..text._subword_tokenizer import SubwordTokenizer
 from ..text._tokenizer import Tokenizer
 
 
@@ -51,7 +51,7 @@ def is_chat(row: object) -> bool:
 
 def read_chat(name: str, row: object, tokenizer: Tokenizer | None, split: object) -> list[int]:
     reader = require_tokenizer(tokenizer, "inputs must be ids, not messages")
-    if not (isinstance(reader, JsonTokenizer) and reader.chat):
+    if not (isinstance(reader, SubwordTokenizer) and reader.chat):
         raise ValueError("this model's folder has no chat template, so it cannot read messages")
     messages = list(map(_as_templates_expect, read_messages(name, row)))
     prompt = _checks.text(name, _core.check_text("SOURCE", name, reader.chat.render(messages)))

@@ -43,7 +43,7 @@ def test_random_model_with_its_shipped_settings(tmp_path, family, settings):
 def test_pytorch_model_bin(tmp_path, archive):
     theirs, path = save_bart(tmp_path, "marian"), tmp_path / "pytorch_model.bin"
     (tmp_path / "model.safetensors").unlink()
-    with pytest.raises(FileNotFoundError, match=r"no model\.safetensors or pytorch_model\.bin"):
+    with pytest.raises(FileNotFoundError, match=r"no model\.safetensors, pytorch_model\.bin"):
         pf.load(tmp_path)
     state, name = theirs.state_dict(), "model.encoder.layers.0.fc1.weight"
     state[name] = state[name].T.repeat(2, 1)[30:].T  # A strided view with an offset.

@@ -93,8 +93,8 @@ def test_layout_of_square_matrices_comes_from_the_signs(tmp_path, metadata, sign
             decoders.edit_config(tmp_path, **change)
             with pytest.raises(ValueError, match=f"{list(change)[-1]} in"):
                 pf.load(tmp_path)
-        decoders.edit_config(tmp_path, model_type="gemma")
-        with pytest.raises(ValueError, match="shows that Paddle wrote these weights"):
+        decoders.edit_config(tmp_path, model_type="gemma2")
+        with pytest.raises(ValueError, match="Paddle wrote the weights"):
             pf.load(tmp_path)
 
 
@@ -157,7 +157,7 @@ def test_default_length_of_a_whole_context(tmp_path, family):
     ("settings", "cure"),
     [
         ({"do_sample": True, "num_beams": 3}, {"do_sample": False}),
-        ({"suppress_tokens": [1]}, {"suppress_tokens": []}),
+        ({"sequence_bias": [[[1], 2.0]]}, {"sequence_bias": []}),
         ({"min_length": 9}, {"min_length": 0}),
         ({"forced_bos_token_id": 9}, {"forced_bos_token_id": None}),
         ({"num_beams": 3, "num_beam_groups": 3}, {"num_beam_groups": 1}),
@@ -168,7 +168,7 @@ def test_default_length_of_a_whole_context(tmp_path, family):
 )
 def test_default_that_we_lack_names_its_file_and_the_cure(tmp_path, settings, cure):
     theirs = t.save_model(tmp_path, "llama")
-    t.write(tmp_path, generation_config={**settings, "min_p": 0 if "top_h" in cure else 0.1})
+    t.write(tmp_path, generation_config={**settings, "eta_cutoff": 0 if "top_h" in cure else 0.1})
     ours, ((name, value),) = pf.load(tmp_path), cure.items()
     advice = re.escape(f"{name}={value!r}")
     with pytest.raises(ValueError, match=rf"generation_config\.json .* {advice}"):

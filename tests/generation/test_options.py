@@ -338,7 +338,7 @@ def test_inputs_that_a_model_cannot_take(t5, llama):
         (lambda: t5[0].generate(inputs_embeds=np.ones((1, 2), int)), "inputs_embeds is int64"),
         (lambda: t5[0].score([[5]], [[1], [2]]), "targets has 2 entries"),
         (lambda: t5[0].score([[5]], [[31]]), r"targets\[0\]\[0\] is 31"),
-        (lambda: llama[0].generate(inputs_embeds=np.ones((1, 2, 42))), "feeds an encoder"),
+        (lambda: llama[0].generate(inputs_embeds=np.ones((1, 2, 41))), r"\[1, 2, 41\]"),
         (lambda: llama[0].generate([5], output_attentions=True), "no cross-attention"),
     ]:
         with pytest.raises(ValueError, match=message):

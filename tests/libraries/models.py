@@ -18,7 +18,7 @@ _OPT = _GPT | {"word_embed_proj_dim": 12}
 _UNIMO = _GPT | {"unk_token_id": 3, "mask_token_id": 4}
 _LLAMA = _GPT | {"hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2}
 _FUSED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
-_FORMERS = _LLAMA | {"head_dim": 6, "fuse_rms_norm": False}
+_FORMERS = _LLAMA | {"head_dim": 4, "fuse_rms_norm": False}
 _LLAMA_3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LLAMA_3["original_max_position_embeddings"] = 16
 
@@ -30,7 +30,7 @@ if IS_PADDLEFORMERS:
         "ernie": ("Ernie4_5ForCausalLM", _FORMERS),
         "ernie-untied": (
             "Ernie4_5ForCausalLM",
-            _FORMERS | {"tie_word_embeddings": False, "use_bias": True},
+            _FORMERS | {"tie_word_embeddings": False, "use_bias": True, "head_dim": 6},
         ),
     }
 else:

@@ -17,7 +17,7 @@ ANY = "llama" if IS_PADDLEFORMERS else "t5"
 
 @contextlib.contextmanager
 def fused(model):
-    """Fails if the library's own forward runs."""
+    """Fails if the library's own generate runs."""
     with warnings.catch_warnings(), pytest.MonkeyPatch.context() as patch:
         warnings.filterwarnings("error", "generate runs without")
         patch.setattr(type(model), "generate", _refusing(type(model).generate))
@@ -144,20 +144,29 @@ class _Ban(package.generation.LogitsProcessor):
         return logits
 
 
+class _Stop(package.generation.StoppingCriteria):
+    def __call__(self, input_ids, scores, **keywords):
+        return bool((input_ids[:, -1] % 2).any())
+
+
 def _with_hook(model):
     model.get_input_embeddings().register_forward_post_hook(lambda _, __, out: -out)
 
 
 def _with_own_method(model):
     adjusted = {"adjust_logits_during_generation": lambda self, logits: -logits}
-    model.__class__ = type(model)  # Paddle checks nothing here.
     object.__setattr__(model, "__class__", type(type(model))("Mine", (type(model),), adjusted))
 
 
 @pytest.mark.parametrize(
     ("change", "call", "reason"),
     [
-        (None, {"logits_processors": package.generation.LogitsProcessorList([_Ban()])}, "logits_p"),
+        (None, {"logits_processors": [_Ban()]}, "takes no logits_processors"),
+        (
+            None,
+            {"stopping_criteria": package.generation.StoppingCriteriaList([_Stop()])},
+            "stopping",
+        ),
         (None, {"decode_strategy": "beam_search", "num_beams": 4, "num_beam_groups": 2}, "groups"),
         (_with_hook, {}, "has a hook"),
         (_with_own_method, {}, "adjust_logits_during_generation of its own"),
@@ -169,9 +178,6 @@ def test_call_that_the_op_cannot_serve_warns_once(change, call, reason):
     model.generate(**inputs)
     for each in (plain, model) if change else ():
         change(each)
-    if "logits_processors" in call and not hasattr(call["logits_processors"], "extend"):
-        call = {"stopping_criteria": package.generation.StoppingCriteriaList([_Stop()])}
-        reason = "stopping_criteria"
     expected = plain.generate(**inputs, **call)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -179,11 +185,6 @@ def test_call_that_the_op_cannot_serve_warns_once(change, call, reason):
             assert_equal(model.generate(**inputs, **call), expected)
     (ours,) = (str(w.message) for w in caught if "fused op" in str(w.message))
     assert reason in ours
-
-
-class _Stop(package.generation.StoppingCriteria):
-    def __call__(self, input_ids, scores, **keywords):
-        return bool((input_ids[:, -1] % 2).any())
 
 
 @pytest.mark.skipif(IS_PADDLEFORMERS, reason="its models have no dropout")

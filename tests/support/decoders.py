@@ -1,4 +1,4 @@
-"""Random Gemma and Llama models of awkward sizes, from transformers. Needs no Paddle."""
+"""Random models of Llama and its kin, of awkward sizes, from transformers. Needs no Paddle."""
 
 import json
 
@@ -25,6 +25,9 @@ FAMILIES = {
     "gemma2": {**_LATER, "attn_logit_softcapping": 2.0},
     "gemma3_text": {**_LATER, "sliding_window_pattern": 3},
     "llama": {},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2},
+    "qwen3": {"attention_bias": True, "tie_word_embeddings": True},
+    "ernie4_5": {"use_bias": True},
 }
 
 
@@ -32,7 +35,7 @@ def randomise(model):
     torch.manual_seed(0)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.normal_(float("norm" in name and model.config.model_type == "llama"), 0.2)
+            parameter.normal_(float("norm" in name and "gemma" not in model.config.model_type), 0.2)
     return model.eval()
 
 
@@ -48,6 +51,18 @@ def save(family, folder, dtype="float32", shard="1GB", **settings):
     config = transformers.AutoConfig.for_model(family, **{**SIZES, **FAMILIES[family], **settings})
     model = randomise(transformers.AutoModelForCausalLM.from_config(config))
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
+    return read(folder)
+
+
+def save_gpt2(folder, **settings):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 67, "n_embd": 42, "n_layer": 3, "n_head": 6, "n_positions": 64}
+    config = transformers.GPT2Config(**sizes, bos_token_id=1, eos_token_id=2, **settings)
+    model = transformers.GPT2LMHeadModel(config)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(float("ln_" in name and name.endswith("weight")), 0.2)
+    model.save_pretrained(folder)
     return read(folder)
 
 

@@ -1,4 +1,4 @@
-"""Random T5, BART and Marian models of awkward sizes, from transformers."""
+"""Random models of T5, BART and their kin, of awkward sizes, from transformers."""
 
 import torch
 import transformers
@@ -17,6 +17,9 @@ _BART_SIZES = {
 BART_CLASSES = {
     "bart": transformers.BartForConditionalGeneration,
     "marian": transformers.MarianMTModel,
+    "mbart": transformers.MBartForConditionalGeneration,
+    "pegasus": transformers.PegasusForConditionalGeneration,
+    "m2m_100": transformers.M2M100ForConditionalGeneration,
 }
 
 
@@ -34,7 +37,7 @@ def save_t5(folder, own_head=False, dtype=torch.float32, family="T5", **settings
 
 
 def save_bart(folder, family, **settings):
-    """Writes a BART or a Marian with generation settings like those of the published models."""
+    """Writes a model with generation settings like those of the published ones."""
     torch.manual_seed(0)
     settings = {**_BART_SIZES, **settings}
     last = min(settings["vocab_size"], settings.get("decoder_vocab_size", 999)) - 1
@@ -43,6 +46,7 @@ def save_bart(folder, family, **settings):
         shipped = {"bad_words_ids": [[last]], "forced_eos_token_id": 0, "renormalize_logits": True}
         settings = {"activation_function": "swish", "scale_embedding": True, **ids, **settings}
     else:
+        settings = {"decoder_start_token_id": 2, "scale_embedding": family != "bart", **settings}
         shipped = {"forced_bos_token_id": 0, "forced_eos_token_id": 2, "min_length": 9}
         shipped |= {"no_repeat_ngram_size": 3, "length_penalty": 2.0, "early_stopping": True}
     model = BART_CLASSES[family](BART_CLASSES[family].config_class(**settings)).eval()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, NamedTuple
+import inspect
+from typing import Any, NamedTuple, cast
 
 from paddle.utils import flatten
 
@@ -34,8 +35,9 @@ def _settings(model: Any, given: Any, keywords: dict[str, Any]) -> tuple[Any, di
     """Returns the library's GenerationConfig for this call, and the keywords that it leaves."""
     if given is None:
         given = model.generation_config
-        if given._from_model_config:
-            given = type(given).from_model_config(model.config)
+        if given is None or given._from_model_config:
+            library = inspect.getmodule(inspect.unwrap(type(model).generate))
+            given = cast(Any, library).GenerationConfig.from_model_config(model.config)
     settings = copy.copy(given)
     return settings, settings.update(**keywords)
 
