@@ -60,7 +60,7 @@ test-device: .venv/.extra-test core
 # PaddleX pins an older NumPy than the other tests use, so it gets a folder of its own.
 WITH_PADDLEX = PYTHONPATH=$(CURDIR)/build/paddlex PADDLE_PDX_CACHE_HOME=$(CURDIR)/build/paddlex-cache
 build/paddlex/.installed: .venv/.installed
-	$(BIN)/pip install --quiet --upgrade --target $(@D) paddlex==3.7.2
+	$(BIN)/pip install --quiet --upgrade --target $(@D) paddlex==3.7.2 einops
 	touch $@
 
 test-paddlex: .venv/.extra-test core build/paddlex/.installed
@@ -126,6 +126,7 @@ MODEL ?= google-t5/t5-small
 MODEL_TEXT ?= $(TEXT)
 COMPARISON = $(TEXT) --peer-python .venv-peer/bin/python
 bench: .venv/.extra-bench core .venv-peer/.installed build/paddlex/.installed \
+		build/paddlenlp3/.installed build/paddlenlp-deps/.installed \
 		$(if $(PADDLENLP),.venv-paddle2/.installed)
 	$(BIN)/python -m benchmarks.translation $(COMPARISON) $(ARGS)
 	$(BIN)/python -m benchmarks.language_model $(COMPARISON)
@@ -138,6 +139,8 @@ bench: .venv/.extra-bench core .venv-peer/.installed build/paddlex/.installed \
 	$(BIN)/python -m benchmarks.swap
 	$(BIN)/python -m benchmarks.own_model
 	$(WITH_PADDLEX) $(BIN)/python samples/formula_decoder.py
+	$(WITH_PADDLEX) $(BIN)/python samples/ocr_decoder.py
+	$(WITH_PADDLENLP3) $(BIN)/python -m benchmarks.paddlenlp_generate $(TEXT)
 	$(BIN)/python -m benchmarks.experts
 	$(BIN)/python -m benchmarks.threads
 	$(BIN)/python -m benchmarks.export

@@ -28,5 +28,6 @@ def ernie_4_5(config: Config, weights: Spelling) -> Architecture:
 
 
 def paddleocr_vl(config: Config, weights: Spelling) -> Architecture:
+    config.values = config.section("text_config").values | config.values  # as transformers nests it
     config.assume(max_position_embeddings=32768)
     return decoder(config, weights, replace(_variant(config), may_be_fused=False))

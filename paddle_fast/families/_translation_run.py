@@ -121,7 +121,7 @@ def load(location: Path, settings: Mapping[str, object]) -> Checkpoint:
     config = read_config(location, settings)
     stacks = _stacks(config)
     path = find_checkpoint(config, location.is_dir())
-    tensors = read_pdparams(path)
+    tensors = dict(read_pdparams(path))
     for name in (t.SOURCE_EMBEDDING, t.TARGET_EMBEDDING):
         if name not in tensors or tensors[name].ndim != 2:
             raise ValueError(

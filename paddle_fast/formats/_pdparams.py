@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import collections
+import io
+import math
 import os
 import pickle
-from typing import Any, BinaryIO
+import pickletools
+from collections.abc import Callable, Mapping
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 import safetensors.numpy
 
 from ..base._dtypes import from_paddle
+from ..base._lazy import LazyArrays
 
 _DTYPES = {"f2": np.float16, "f4": np.float32, "f8": np.float64, "u2": np.uint16}
 NAME_MAP = "StructuredToParameterName@@"
 # Protocols 2 and 3 hold an array of over 1 GB in slices, which this entry lists.
 _SLICED = "UnpackBigParamInfor@@"
+_LONG_BYTES = ("BINBYTES", "BINBYTES8", "BYTEARRAY8")
+
+_Read = Callable[[], np.ndarray]
 
 
 class _Recorded:
@@ -50,7 +58,20 @@ class _Unpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only arrays are allowed")
 
 
-def _array(name: str, value: object) -> np.ndarray:
+def _without_values(file: BinaryIO) -> io.BytesIO:
+    """Copies a pickle, with (offset, size) for each long run of bytes, which stays in the file."""
+    skeleton = io.BytesIO()
+    for opcode, argument, start in pickletools.genops(file):
+        end = file.tell()
+        if opcode.name in _LONG_BYTES and argument is not None:
+            skeleton.write(b"I%d\nI%d\n" % (end - len(argument), len(argument)) + pickle.TUPLE2)
+        elif opcode.name != "FRAME" and start is not None:  # A frame would now have another size.
+            skeleton.write(os.pread(file.fileno(), end - start, start))
+    skeleton.seek(0)
+    return skeleton
+
+
+def _reader(path: str | os.PathLike[str], name: str, value: object) -> _Read:
     if isinstance(value, tuple):  # A tensor that was saved on its own is (name, array).
         value = value[1]
     if not isinstance(value, _Recorded):
@@ -58,27 +79,33 @@ def _array(name: str, value: object) -> np.ndarray:
     _, shape, dtype, column_major, data = value.state
     if dtype.arguments[0] not in _DTYPES or dtype.state[1] != "<":
         raise ValueError(f"{name!r} is not an array of little-endian floats")
-    flat = np.frombuffer(data, _DTYPES[dtype.arguments[0]])
-    return flat.reshape(shape, order="F" if column_major else "C")
+    kind = np.dtype(_DTYPES[dtype.arguments[0]])
+    order: Literal["F", "C"] = "F" if column_major else "C"
+    if not isinstance(data, tuple):
+        array = np.frombuffer(data, kind).reshape(shape, order=order)
+        return lambda: array
+    (offset, size), count = data, math.prod(shape)
+    if (
+        min(offset, *shape, 0) < 0
+        or size != count * kind.itemsize
+        or offset + size > os.path.getsize(path)
+    ):
+        raise ValueError(f"{name!r} has {size} bytes, which do not fill the shape {list(shape)}")
+    return lambda: np.fromfile(path, kind, count, offset=offset).reshape(shape, order=order)
 
 
-def _read_pickle(file: BinaryIO) -> dict[str, np.ndarray]:
-    stored = _Unpickler(file).load()
-    arrays = {str(k): _array(k, v) for k, v in stored.items() if k not in (NAME_MAP, _SLICED)}
+def _read_pickle(file: BinaryIO) -> Mapping[str, np.ndarray]:
+    stored = _Unpickler(_without_values(file)).load()
+    names = (name for name in stored if name not in (NAME_MAP, _SLICED))
+    readers = {str(name): _reader(file.name, name, stored[name]) for name in names}
     for name, cut in stored.get(_SLICED, {}).items():
-        slices = [arrays.pop(part) for part in cut["slices"]]
-        arrays[name] = np.concatenate(slices).reshape(cut["OriginShape"])
-    # A tied parameter is written under each of its names. Keeping one copy frees the others.
-    first: dict[str, np.ndarray] = {}
-    for name, parameter in stored.get(NAME_MAP, {}).items():
-        if name in arrays:
-            kept = first.setdefault(parameter, arrays[name])
-            if kept is not arrays[name] and np.array_equal(kept, arrays[name]):
-                arrays[name] = kept
-    return arrays
+        slices = [readers.pop(part)() for part in cut["slices"]]
+        readers[name] = np.concatenate(slices).reshape(cut["OriginShape"]).view
+    return LazyArrays(readers, lambda name: readers[name]())
 
 
-def read_pdparams(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+def read_pdparams(path: str | os.PathLike[str]) -> Mapping[str, np.ndarray]:
+    """A pickle's arrays are read when they are asked for, unless it has protocol 2."""
     with open(path, "rb") as file:
         try:
             # Safetensors start with the length of a JSON header, in eight bytes.
@@ -86,4 +113,4 @@ def read_pdparams(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
             stored = _read_pickle(file) if is_pickle else safetensors.numpy.load_file(path)
         except Exception as error:  # A damaged pickle can raise anything.
             raise ValueError(f"{path} is not a state dict saved by paddle.save: {error}") from None
-    return {name: from_paddle(array) for name, array in stored.items()}
+    return LazyArrays(stored, lambda name: from_paddle(stored[name]))

@@ -34,3 +34,14 @@ def cpu_core(core):
     if core.is_cuda:
         pytest.skip("only the CPU promises this")
     return core
+
+
+@pytest.fixture
+def one_core(core):
+    """For tests on ranks: what is exchanged does not depend on the instruction set."""
+    if core.paths[0] is None:
+        pytest.skip("collectives cannot reach into qemu")
+    about = _core.describe()
+    if not core.is_cuda and not about["isas"].startswith(about["isa"]):
+        pytest.skip("run on the best instruction set")
+    return core

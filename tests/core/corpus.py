@@ -79,6 +79,14 @@ def _language_model():
     return [d.stack(WIDTH, _norm("rms")), words, own, _dense(gate=_linear(WIDTH, 70)), head]
 
 
+def _prefix_model():
+    words, _ = _ends(positions=_array(16, WIDTH), types=_array(3, WIDTH))
+    own = _attention("self", rotary=_array(4), rotary_sections=(1, 2, 1))
+    transform = d.Transform(_linear(WIDTH, 80), "gelu", _norm(width=80))
+    head = d.head(_linear(80, VOCABULARY), transform=transform)
+    return [d.stack(WIDTH, None, bidirectional_prompts=True), words, own, _dense(), head]
+
+
 def _cache(layout, positions, batch=BATCH):
     axes = {"t": positions, "b": batch, "w": 16, "h": 2, "d": 8, "c": 2, "x": 4}
     return np.zeros((2, *(axes[axis] for axis in layout)), np.float32), layout
@@ -135,7 +143,19 @@ def cases(seed, loss=0.0):
         "token_bytes": rng.integers(97, 100, 2 * VOCABULARY).astype(np.uint8),
         "token_starts": np.arange(VOCABULARY + 1, dtype=np.int32) * 2,
     }
+    layout = {"source_positions": ids(3, BATCH, 5) % 7, "source_types": ids(BATCH, 5) % 3}
+    layout["bidirectional_lengths"] = np.array([5, 0, 3])
     return [
+        case(
+            *("generate", _prefix_model(), {**source, **layout, "source": floats(BATCH, 5, WIDTH)}),
+            **{**prompted, "rule": "paddlenlp", "beams": 2, "first_id": [3, -1, 4]},
+            **{"first_bad_words": [1, 5], "repetition_penalty": 1.2, "penalised_id": [-1, 0, 7]},
+        ),
+        case(
+            *("generate", _prefix_model(), {"source": ids(1, 5), "seeds": ids(1)}),
+            **{**prompted, "sample": True, "min_p": 0.2, "mean_scores": True},
+        ),
+        case("score", _prefix_model(), {**source, **layout, **target}),
         case(
             *("generate", both, {**source, "prefix": ids(BATCH, 2)}),
             **{**search, "max_new_tokens": [6, 3, 9], "rule": "hugging_face", "beams": 3},
@@ -172,7 +192,7 @@ def cases(seed, loss=0.0):
             | {"max_new_tokens": [6, 1, 6]},
         ),
         case("score", both, {**source, **target}, start_id=0, attentions=True),
-        case("score", _decoder(7), {**memory, **target}, start_id=0),
+        case("score", _decoder(7), {**memory, **target}, start_id=[0, 4, 2]),
         case("score", _language_model(), {**source, **target}),
         case("forward", _encoder(), {"tokens": ids(BATCH, 5), "lengths": lengths}),
         case("forward", _encoder(), {"hidden": floats(BATCH, 5, WIDTH).astype(np.float16)}),

@@ -18,17 +18,6 @@ STATE = reference.random_state(0, vocabulary=11, width=24, inner=50, layers=3)
 SOURCES = [[3, 4, 5, 6, 7], [8], [9, 2, 2], [4, 10]]
 
 
-@pytest.fixture
-def one_core(core):
-    """What is exchanged does not depend on the instruction set."""
-    if core.paths[0] is None:
-        pytest.skip("collectives cannot reach into qemu")
-    about = _core.describe()
-    if not core.is_cuda and not about["isas"].startswith(about["isa"]):
-        pytest.skip("run on the best instruction set")
-    return core
-
-
 def decoder_only(rank):
     core, model = rank.core, rank.model(varied.RECORDS, varied.STATE)
     seen = np.tril(SAMPLES[:, :, None] == SAMPLES[:, None])

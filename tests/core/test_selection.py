@@ -83,6 +83,18 @@ def test_sample_inverts_the_kept_distribution(core, vocabulary, temperature, top
     np.testing.assert_allclose(found["values"] - found["log_sum_exp"], expected, atol=2e-5)
 
 
+@pytest.mark.parametrize("untempered", [False, True])
+def test_sample_keeps_the_tokens_within_min_p_of_the_likeliest(core, untempered):
+    logits, uniform = np.linspace(0, -4, 37, dtype=np.float32), np.arange(0.004, 1, 0.03)
+    fields = {"temperature": 0.5, "top_k": 0, "top_p": 1, "untempered": untempered}
+    found = sample(core, logits, uniform, min_p=0.3, **fields)
+    assert set(found["ids"]) == set(np.flatnonzero(np.exp(logits / 0.5) >= 0.3))
+    expected = reference.log_softmax(logits.astype(np.float64) / (1 if untempered else 0.5))
+    np.testing.assert_allclose(
+        found["values"] - found["log_sum_exp"], expected[found["ids"]], atol=2e-5
+    )
+
+
 def test_sample_reports_a_row_that_is_not_finite(core):
     logits = np.array([0, np.nan, 1], np.float32)
     found = sample(core, logits, np.array([0.5]), temperature=1, top_k=2, top_p=0.5)

@@ -1,4 +1,4 @@
-"""Each family that `load` reads, on the CUDA back end, against transformers.
+"""Each family that `load` reads, on the CUDA back end, against the library that saved it.
 
 The families' own tests hold the default precision to float32's bounds, which only the CPU meets.
 """
@@ -12,19 +12,21 @@ pytest.importorskip("transformers")
 
 import torch
 
-from tests.support import decoders
+from tests.support import decoders, image_prompts, recorded
 from tests.support.encoder_decoders import BART_CLASSES, SWITCH, save_bart, save_t5
 from tests.support.hugging_face import assert_same_generation, target_scores
 
 # The long one goes to cuBLAS.
 SOURCES = [[5, 9, 3, 2], [2], [7, 7, *range(3, 30), 2]]
 EXPERTS = {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1, "num_decoder_layers": 2}
-FAMILIES = ["t5", "mt5", "switch", "bart", "marian", *decoders.FAMILIES]
+FAMILIES = ["t5", "mt5", "switch", "gpt2", *BART_CLASSES, *decoders.FAMILIES]
 
 
 def saved(family, folder):
     if family in decoders.FAMILIES:
         return decoders.save(family, folder)
+    if family == "gpt2":
+        return decoders.save_gpt2(folder)
     if family in BART_CLASSES:
         return save_bart(folder, family)
     settings = {"t5": {}, "mt5": {"own_head": True, "family": "MT5"}, "switch": EXPERTS | SWITCH}
@@ -36,6 +38,20 @@ def test_float32_gives_the_same_ids(family, tmp_path):
     theirs, ours = saved(family, tmp_path), pf.load(tmp_path, "float32")
     for beams in (1, 3):
         assert_same_generation(ours, theirs, SOURCES, num_beams=beams, max_new_tokens=10)
+
+
+@pytest.mark.parametrize("case", recorded.CASES)
+def test_folder_of_paddles_libraries_and_its_export(case, tmp_path):
+    (inputs, searches), ours = recorded.read(case), pf.load(recorded.FOLDER / case, "float32")
+    recorded.assert_generates(ours, inputs, *searches[1])
+    recorded.assert_exports(ours, inputs, *searches[2], tmp_path)
+
+
+def test_prompts_of_embeddings(tmp_path):
+    theirs, (embeds, mask, positions) = image_prompts.save(tmp_path), image_prompts.prompts()
+    inputs = {"inputs_embeds": embeds, "attention_mask": mask, "position_ids": positions}
+    made = pf.load(tmp_path, "float32").generate(**inputs, max_new_tokens=4)
+    image_prompts.assert_greedy(theirs, made.sequences)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

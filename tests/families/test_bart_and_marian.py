@@ -1,4 +1,4 @@
-"""BART and Marian against transformers: random models for the switches, and a trained BART."""
+"""BART and its kin against transformers: random models for the switches, and a trained BART."""
 
 import json
 import os
@@ -24,6 +24,10 @@ SOURCES = [[5, 9, 3, 2], [2], [7, 7, 7, *range(3, 30), 2]]
         ("bart", {}),
         ("bart", {"scale_embedding": True, "activation_function": "relu"}),
         ("bart", {"tie_word_embeddings": False, "activation_function": "gelu_new"}),
+        ("mbart", {}),
+        ("pegasus", {"activation_function": "relu"}),
+        ("m2m_100", {}),
+        ("m2m_100", {"d_model": 45, "pad_token_id": 36, "tie_word_embeddings": False}),
         ("marian", {}),
         ("marian", {"d_model": 45, "scale_embedding": False, "activation_function": "relu"}),
         ("marian", {"share_encoder_decoder_embeddings": False, "decoder_vocab_size": 33}),

@@ -51,11 +51,12 @@ else:
             _GPT | {"fuse_attention_qkv": True, "normalize_before": False, "scale_qk_coeff": 2.0},
         ),
         "opt": ("OPTForCausalLM", _OPT),
-        "opt-fused": ("OPTForCausalLM", _OPT | {"fuse_attention_qkv": True, "hidden_act": "gelu"}),
+        "opt-gelu": ("OPTForCausalLM", _OPT | {"hidden_act": "gelu"}),
         "unimo": ("UNIMOLMHeadModel", _UNIMO),
         "unified": ("UnifiedTransformerLMHeadModel", _UNIMO),
         "unified-roles": ("UnifiedTransformerLMHeadModel", _UNIMO | {"role_type_size": 3}),
         "llama": ("LlamaForCausalLM", _LLAMA),
+        "llama-fused-heads": ("LlamaForCausalLM", _LLAMA | _FUSED | {"num_key_value_heads": 4}),
     }
 if IS_PADDLENLP_3:
     CASES |= {
@@ -103,7 +104,10 @@ ROWS = [[5, 9, 3, 12, 7, 7, 14, 6, 11, 8, 10], [8], [13, 6, 11, 5], [15, 4, 9]]
 def build(case, **more):
     name, settings = CASES[case]
     kind = getattr(transformers, name)
-    model, random = kind(kind.config_class(**_IDS | settings | more)), np.random.default_rng(0)
+    config = kind.config_class(**_IDS | settings | more)
+    config.update({key: True for key in _FUSED if key in settings})  # Some constructors reset them.
+    model, random = kind(config), np.random.default_rng(0)
+    assert "fused" not in case or any("qkv_proj" in name for name in model.state_dict())
     for name, tensor in model.state_dict().items():
         is_gain = "norm" in name and name.endswith("weight") and not case.startswith("gemma")
         values = random.normal(is_gain, 0.1 if is_gain else 0.4, tensor.shape)

@@ -10,7 +10,7 @@ import pytest
 from benchmarks.launcher import COMMAND, LOOPBACK
 from tests.support import ROOT, processes, tiny
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 # What a page takes to be the reader's own.
 GIVEN = {
@@ -34,6 +34,14 @@ def as_python(language, code):
     # Continuous integration runs make, and test_install.py runs pip.
     script = re.sub(r"(?m)^(make|pip install) .*", "", code)
     return f"import subprocess; subprocess.run(['bash', '-ec', {script!r}], check=True)"
+
+
+def test_the_chinese_readme_has_the_first_three_examples():
+    def code(page):
+        found = (code for language, code in examples(ROOT / page) if language == "python")
+        return [re.sub("  # .*", "", each) for each in found]
+
+    assert code("README_zh.md") == code("README.md")[:3]
 
 
 @pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)

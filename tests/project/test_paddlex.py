@@ -1,4 +1,4 @@
-"""Our layers beside PaddleX, and the sample against its class. `make test-paddlex` installs it."""
+"""Our layers beside PaddleX, and the samples against it. `make test-paddlex` installs it."""
 
 import json
 import re
@@ -11,6 +11,7 @@ from paddlex.inference.models.formula_recognition.modeling import PPFormulaNet
 from safetensors.numpy import save_file
 
 import paddle_fast as pf
+from samples import ocr_decoder
 from tests.support import SAMPLES, processes, stacks
 
 TEXT = {"vocab_size": 90, "d_model": 32, "decoder_layers": 2, "decoder_ffn_dim": 48}
@@ -50,6 +51,20 @@ def test_a_folder(tmp_path):
     printed = run("--folder", tmp_path, "--pixels", tmp_path / "pixels.npy", "--steps", 20)
     assert "random" not in printed
     assert_same_tokens(printed, count)
+
+
+def test_the_ocr_sample_with_a_folder_and_inputs(tmp_path):
+    """Its weights are large, so that a wrong position changes the tokens."""
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "rope_theta": 10}
+    vision = {"hidden_size": 24, "intermediate_size": 16, "num_hidden_layers": 1}
+    settings = ocr_decoder.SETTINGS | sizes | {"vision_config": vision | {"num_attention_heads": 2}}
+    ocr_decoder.save_random_model(tmp_path, settings, spread=0.2)
+    config = ocr_decoder.PaddleOCRVLForConditionalGeneration.config_class(**settings)
+    np.savez(tmp_path / "inputs.npz", **ocr_decoder.noise_inputs(config, 4, 8))
+    arguments = ["--folder", tmp_path, "--inputs", tmp_path / "inputs.npz", "--steps", 12]
+    printed = processes.run(sys.executable, ocr_decoder.__file__, "--turns", 1, *arguments).stdout
+    assert "random" not in printed
+    assert re.search(r"12 tokens after 19 .*\nbfloat16: .*x; same tokens: True", printed)
 
 
 @pytest.mark.filterwarnings("error:.*runs Paddle's own layers")

@@ -49,9 +49,12 @@ def save_bart(folder, family, **settings):
         settings = {"decoder_start_token_id": 2, "scale_embedding": family != "bart", **settings}
         shipped = {"forced_bos_token_id": 0, "forced_eos_token_id": 2, "min_length": 9}
         shipped |= {"no_repeat_ngram_size": 3, "length_penalty": 2.0, "early_stopping": True}
+    if family == "m2m_100":  # A trained one never makes its pad id, which would have no position.
+        shipped["suppress_tokens"] = [settings.get("pad_token_id", 1)]
     model = BART_CLASSES[family](BART_CLASSES[family].config_class(**settings)).eval()
     with torch.no_grad():
-        model.final_logits_bias.normal_()
+        if family != "m2m_100":
+            model.final_logits_bias.normal_()
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 parameter.normal_(float("norm" in name and name.endswith("weight")), 0.2)
