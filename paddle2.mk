@@ -2,6 +2,7 @@
 # The GPU build of Paddle runs them on the CPU where there is no GPU. It needs Python 3.10 to 3.12.
 # Where there is nvcc, the core and the ops are built with CUDA.
 PADDLE2_TESTS = $(LAYER_TESTS) tests/project/test_samples.py tests/cli/test_doctor_trials.py \
+	tests/families/test_paddle_libraries.py $(addprefix tests/libraries/test_, accelerate.py models.py) \
 	$(addprefix tests/engine/test_, stress.py gpu_build.py nvidia_wheels.py)
 
 # The gpu extra adds cuDNN and cuBLAS, 1.8 GB that only a machine with a GPU can use.

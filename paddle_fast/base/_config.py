@@ -35,8 +35,8 @@ class Config:
             raise ValueError(f"{path} must hold a mapping from settings to values")
 
     @classmethod
-    def of(cls, values: dict[str, Any], source: str) -> Config:
-        """Wraps settings that are in no file. Errors name their `source`."""
+    def of(cls, values: dict[str, Any], source: str | Path) -> Config:
+        """Wraps settings as if they had been read from `source`, which errors name."""
         config = cls.__new__(cls)
         config.path, config.values = Path(source), values
         return config

@@ -6,6 +6,11 @@ import functools
 from collections.abc import Callable
 
 
+def defining_module(function: object) -> str:
+    """Unlike `__module__`, this name is not changed by `functools.wraps`."""
+    return str(getattr(function, "__globals__", {}).get("__name__"))
+
+
 def before(owner: object, name: str, observer: Callable[..., None]) -> None:
     """`observer` gets the arguments of each call of `owner.name`, before the call."""
     original = getattr(owner, name)

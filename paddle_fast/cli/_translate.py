@@ -53,8 +53,7 @@ def with_target(
         raise ValueError(
             f"--to is {language!r}, but --target-language is another; give one of them"
         )
-    chosen = {"target_language", "forced_bos_token_id", "prefix_ids"} & options.keys()
-    if not (chosen or languages.starts_output or model.profile.defaults.get("forced_bos_token_id")):
+    if languages.target is None and _languages.lacks_target(model, languages, options):
         raise ValueError(
             f"this model writes {len(languages.ids)} languages; choose one with --to, such as "
             f"--to {next(iter(languages.ids))}"

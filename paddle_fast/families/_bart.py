@@ -27,10 +27,10 @@ _HUGGING_FACE = {
 _PADDLENLP = {
     r"(\w+coder)\.layers\.": r"\1.\1.layers.",
     r"(\w+coder)\.(embed_positions|layernorm_embedding)\.": r"\1.\1_\2.",
-    r"(pegasus\.|^)(\w+coder)\.layer_norm\.": r"\1\2.\2_layernorm.",
     r"(\w+coder)\.layer_norm\.": r"\1.\1.norm.",
     r"^lm_head\.": "lm_head_",
 }
+_PADDLENLP_PEGASUS = _PADDLENLP | {r"(\w+coder)\.layer_norm\.": r"\1.\1_layernorm."}
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,8 @@ def _describe(
 ) -> Architecture:
     """With a `target_vocabulary` the decoder has an embedding of its own."""
     config.alias(num_attention_heads="encoder_attention_heads")
-    weights = replace(weights, renames=_PADDLENLP if weights.paddle_layout else _HUGGING_FACE)
+    own_names = _PADDLENLP_PEGASUS if config.get("model_type") == "pegasus" else _PADDLENLP
+    weights = replace(weights, renames=own_names if weights.paddle_layout else _HUGGING_FACE)
     width, size = config.size("d_model"), config.size("vocab_size")
     length = config.size("max_position_embeddings", 1024)
     scale = width**0.5 if config.flag("scale_embedding", False) else 1.0
@@ -82,6 +83,7 @@ def _describe(
     shared, own = f"{root}shared.weight", [f"{root}{side}.embed_tokens.weight" for side in _SIDES]
 
     is_tied, head = config.flag("tie_word_embeddings", True), weights.name(_HEAD)
+    is_tied &= _HEAD in weights or not weights.paddle_layout  # PaddleNLP's head is its own.
     if target_vocabulary:
         target, tied_head = weights.tied(own[1], _HEAD)
         names, head = [own[0], target], tied_head if is_tied else head

@@ -117,6 +117,8 @@ def opt(config: Config, weights: Spelling) -> Architecture:
         config.flag("normalize_before", True),
     )
     layer = _layer(config, "gelu_tanh" if function == "gelu" else function, before)
+    if "lm_head.decoder_weight" not in weights:  # The head is a parameter of its own.
+        config.values["tie_word_embeddings"] = False
     word_width = config.size("word_embed_proj_dim", layer.width)
     return _describe(
         config,

@@ -19,6 +19,7 @@ from ._spelling import Spelling, table
 SLIDING, FULL = "sliding_attention", "full_attention"
 ATTENTION, FEED_FORWARD = ("q", "k", "v", "o"), ("gate", "up", "down")
 _HEAD = "lm_head.weight"
+_TRAINED = "original_max_position_embeddings"
 # PaddleNLP's and PaddleFormers' names for a matrix of the gate and then the up projection.
 _FUSED_GATES = ("gate_up_fused_proj", "up_gate_proj")
 # A model that also sees images is loaded for its text alone.
@@ -43,9 +44,19 @@ class Variant:
     logit_cap: float | None = None
 
 
+def _take_paddleformers_rotation(config: Config) -> None:
+    """PaddleFormers keeps, and does not read, rope_scaling, and YaRN's factor beside a length."""
+    own = config.section("rope_parameters")
+    if own.get("rope_type", None) == "yarn" and (trained := own.get(_TRAINED, None)):
+        own.values["factor"] = config.size("max_position_embeddings") / trained
+    config.values |= {"rope_scaling": None, "rope_parameters": own.values}
+
+
 def llama_variant(config: Config) -> Variant:
     if config.get("head_dim", None) is None:
         config.values["head_dim"] = config.size("hidden_size") // config.size("num_attention_heads")
+    if paddle_library(config) == "paddleformers" and config.get("rope_parameters", None):
+        _take_paddleformers_rotation(config)
     rotation = shared_rotation(config)
     return Variant(
         activation(config, "hidden_act", "silu"),
@@ -71,9 +82,8 @@ def is_paddlenlp(config: Config, weights: Spelling) -> bool:
 
 
 def take_paddlenlp_settings(config: Config, rope_types: Collection[str] = ()) -> None:
-    """PaddleNLP keeps, and does not read, a rotary scaling that is not among its `rope_types`."""
-    for key in ("alibi", "use_long_sequence_strategies", "rope_scaling_type"):
-        config.choice(key, [False], False)
+    """PaddleNLP keeps, and does not read, the biases' keys and any scaling but its `rope_types`."""
+    config.values |= dict.fromkeys(["attention_bias", "mlp_bias"])
     if config.section("rope_scaling").get("rope_type", None) not in rope_types:
         config.values["rope_scaling"] = None
     config.values["rope_parameters"] = None
@@ -156,6 +166,10 @@ def _words_and_head(config: Config, weights: Spelling, root: str) -> tuple[d.Mat
 def decoder(config: Config, weights: Spelling, variant: Variant) -> Architecture:
     config.choice("use_bidirectional_attention", [False], False)
     config.choice("is_causal", [True], True)
+    if weights.paddle_layout:
+        for key in ("alibi", "use_long_sequence_strategies", "rope_scaling_type"):
+            if value := config.get(key, None):
+                raise ValueError(f"{config.name(key)} is {value!r}, which is not supported")
     width, root = (
         config.size("hidden_size"),
         weights.root("layers.0.input_layernorm.weight", "model."),
@@ -181,6 +195,7 @@ def llama(config: Config, weights: Spelling) -> Architecture:
     config.assume(max_position_embeddings=2048, eos_token_id=2)
     if is_paddlenlp(config, weights):
         take_paddlenlp_settings(config, ["llama3"])
+        config.values["hidden_act"] = "silu"  # Its Llama has no other.
     variant, pad = llama_variant(config), config.get("pad_token_id", None)
     if paddle_library(config) == "paddleformers" and pad is not None:
         size = config.size("vocab_size")

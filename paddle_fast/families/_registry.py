@@ -45,6 +45,10 @@ _FAMILIES: dict[str, Callable[[Config, Spelling], Architecture]] = {
 _ONLY_PADDLE_LAYOUT = ("gpt", "opt", "unified_transformer", "unimo")
 _BOTH_LAYOUTS = ("bart", "ernie4_5", "gemma", "llama", "mbart", "pegasus", "qwen2", "t5")
 PADDLE_FAMILIES = (*_ONLY_PADDLE_LAYOUT, *_BOTH_LAYOUTS)
+_OLD_FOLDER = (
+    "an early PaddleNLP saved it. Open it with PaddleNLP's from_pretrained, and "
+    "give load that model, or the folder that its save_pretrained writes"
+)
 
 
 def refuse_settings(location: object, settings: Mapping[str, object]) -> None:
@@ -65,6 +69,8 @@ def check_config(config: Config) -> None:
             f"{config.name('quantization_config')} is not supported; load the float "
             'checkpoint, with precision="int8" for 8 bits'
         )
+    if "model_type" not in config.values and any(config.path.parent.glob("*.pdparams")):
+        raise ValueError(f"{config.path} names no model_type; {_OLD_FOLDER}")
     config.choice("model_type", _FAMILIES)
 
 
@@ -101,6 +107,12 @@ def read_checkpoint(location: Path, merge: Merge | None = None, **settings: obje
     if (location / SETTINGS).exists():
         refuse_settings(location, settings)
         return _ft_t5.load(location)
+    if (location / "model_config.json").exists():
+        raise ValueError(f"{location} has a model_config.json and no config.json; {_OLD_FOLDER}")
+    if saved := sorted(location.glob("checkpoint-*/config.json")):
+        raise FileNotFoundError(
+            f"{location} holds no model itself; give a checkpoint, such as {saved[-1].parent}"
+        )
     if location.is_file() or any(location.glob("*.pdparams")):
         return _translation_run.load(location, settings)
     yamls = [path for at in ("", "configs/") for path in sorted(location.glob(f"{at}*.yaml"))]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import re
 from collections.abc import Mapping
@@ -14,7 +13,7 @@ import numpy as np
 from ..base._config import Config
 from ..base._lazy import LazyArrays
 from ..weights._lora import Update
-from ._weight_files import read_weights
+from ._weight_files import read_file
 
 _PEFT = "adapter_config.json"
 # For each file of settings, the forms of its weights, best first.
@@ -69,9 +68,7 @@ def _read_tensors(settings: Config) -> Mapping[str, np.ndarray]:
     file = next((form for form in forms if (folder / form).exists()), None)
     if file is None:
         raise FileNotFoundError(f"the adapter {folder} has no {' or '.join(forms)}")
-    naming = copy.copy(settings)
-    naming.values = {"transformers_weights": file}
-    return read_weights(naming).tensors
+    return read_file(folder / file)
 
 
 def _setting_of(module: str, settings: Config, key: str, patterns: str) -> tuple[Config, str]:

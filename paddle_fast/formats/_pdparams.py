@@ -71,7 +71,11 @@ def _without_values(file: BinaryIO) -> io.BytesIO:
     return skeleton
 
 
-def _reader(path: str | os.PathLike[str], name: str, value: object) -> _Read:
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _reader(path: str, opened: os.stat_result, name: str, value: object) -> _Read:
     if isinstance(value, tuple):  # A tensor that was saved on its own is (name, array).
         value = value[1]
     if not isinstance(value, _Recorded):
@@ -88,16 +92,24 @@ def _reader(path: str | os.PathLike[str], name: str, value: object) -> _Read:
     if (
         min(offset, *shape, 0) < 0
         or size != count * kind.itemsize
-        or offset + size > os.path.getsize(path)
+        or offset + size > opened.st_size
     ):
         raise ValueError(f"{name!r} has {size} bytes, which do not fill the shape {list(shape)}")
-    return lambda: np.fromfile(path, kind, count, offset=offset).reshape(shape, order=order)
+
+    def read() -> np.ndarray:
+        values = np.fromfile(path, kind, count, offset=offset)
+        if _version(os.stat(path)) != _version(opened):
+            raise OSError(f"{path} was written while it was being loaded; load it again")
+        return values.reshape(shape, order=order)
+
+    return read
 
 
 def _read_pickle(file: BinaryIO) -> Mapping[str, np.ndarray]:
+    opened = os.fstat(file.fileno())
     stored = _Unpickler(_without_values(file)).load()
     names = (name for name in stored if name not in (NAME_MAP, _SLICED))
-    readers = {str(name): _reader(file.name, name, stored[name]) for name in names}
+    readers = {str(name): _reader(file.name, opened, name, stored[name]) for name in names}
     for name, cut in stored.get(_SLICED, {}).items():
         slices = [readers.pop(part)() for part in cut["slices"]]
         readers[name] = np.concatenate(slices).reshape(cut["OriginShape"]).view

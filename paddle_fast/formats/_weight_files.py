@@ -56,22 +56,37 @@ class _SafeTensors(LazyArrays):
         return self._open_file_of(name).get_slice(name)
 
 
-def _find_files(config: Config) -> list[Path]:
+def _find_file(config: Config) -> Path:
     folder, named = config.path.parent, config.get("transformers_weights", None)
     found = [
         folder / name for name in ([named] if named else WEIGHT_FILES) if (folder / name).exists()
     ]
     if not (found or named) and len(saved := list(folder.glob("*.pt"))) == 1:
-        return saved  # as torchtune leaves it
+        return saved[0]  # as torchtune leaves it
+    if not found and (parts := sorted(folder.glob("model*.[tp]p[0-9]*"))):
+        raise ValueError(
+            f"{parts[0]} is one rank's part of a model; save the whole with "
+            "save_pretrained(merge_tensor_parallel=True), or merge the parts with PaddleNLP"
+        )
     if not found:
         wanted = (
             named
             or "model.safetensors, pytorch_model.bin or model_state.pdparams, whole or in shards"
         )
         raise FileNotFoundError(f"{folder} has no {wanted}")
-    if found[0].suffix != ".json":
-        return found[:1]
-    return sorted({folder / name for name in Config(found[0]).get("weight_map").values()})
+    return found[0]
+
+
+def read_file(path: Path) -> Mapping[str, np.ndarray]:
+    """Reads a file of weights, or the shards that it lists if it is an index."""
+    files = [path]
+    if path.suffix == ".json":
+        files = sorted({path.parent / name for name in Config(path).get("weight_map").values()})
+    if all(file.suffix == ".safetensors" for file in files):
+        return _SafeTensors(files)
+    shards = (read_pdparams(f) if f.suffix == ".pdparams" else read_torch_file(f) for f in files)
+    shard_of = {name: shard for shard in shards for name in shard}
+    return LazyArrays(shard_of, lambda name: shard_of[name][name])
 
 
 def paddle_library(config: Config) -> str | None:
@@ -94,11 +109,7 @@ def _has_paddle_layout(config: Config, formats: Collection[str | None]) -> bool:
 
 
 def read_weights(config: Config) -> Stored:
-    files = _find_files(config)
-    if all(file.suffix == ".safetensors" for file in files):
-        tensors = _SafeTensors(files)
+    tensors = read_file(path := _find_file(config))
+    if isinstance(tensors, _SafeTensors):
         return Stored(tensors, _has_paddle_layout(config, tensors.formats))
-    by_paddle = all(file.suffix == ".pdparams" for file in files)
-    shards = map(read_pdparams if by_paddle else read_torch_file, files)
-    shard_of = {name: shard for shard in shards for name in shard}
-    return Stored(LazyArrays(shard_of, lambda name: shard_of[name][name]), by_paddle)
+    return Stored(tensors, ".pdparams" in path.suffixes)

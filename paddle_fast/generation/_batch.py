@@ -90,12 +90,12 @@ def read_sources(
         sources = _inputs.read_ids(inputs, mask, model, keywords)
     else:
         sources = _inputs.read_embeddings(embeds, mask)
-    given = [name for name in (*LAYOUT, "source_language") if keywords.get(name) is not None]
-    for name in given:
-        is_text = embeds is None and not width and _inputs.has_text(inputs)
-        if width or is_text == (name in LAYOUT):
-            wanted = "ids or embeddings" if name in LAYOUT else "texts"
-            raise ValueError(f"{name} would have no effect: it goes with inputs that are {wanted}")
+    has_text = embeds is None and not width and _inputs.has_text(inputs)
+    if keywords.get("source_language") is not None and not has_text:
+        raise ValueError("source_language would have no effect: it goes with inputs that are texts")
+    for name in LAYOUT if has_text else ():
+        if keywords.get(name) is not None:
+            raise ValueError(f"{name} goes with ids or embeddings, not with strings or messages")
     sources = sources if whole is None else sources._replace(bidirectional=whole)
     return _layout.with_places(sources, model.profile, keywords)
 
@@ -109,7 +109,7 @@ def draw_seed(profile: Profile) -> int:
 def make_batch(model: Loaded, profile: Profile, sources: Padded, keywords: Keywords) -> Batch:
     """`profile` is the model's, perhaps with other defaults."""
     rows, prefix_ids, seed = len(sources.mask), keywords.get("prefix_ids"), keywords.get("seed")
-    keywords, start_ids = _languages.choose_targets(model.tokenizer, keywords, rows)
+    keywords, start_ids = _languages.choose_targets(model, keywords, rows)
     if start_ids is not None:
         sources = sources._replace(start_ids=start_ids)
     options, prefix, seeds = _options.resolve(profile, keywords, rows), None, None

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..base import _checks
 from ..base._names import closest
-from ..text._tokenizer import Tokenizer
+from ..text._tokenizer import Languages, Tokenizer
 from ._loaded import Loaded
 from ._options import LANGUAGES, Keywords, per_row
 
@@ -48,12 +48,27 @@ def readers(tokenizer: Tokenizer | None, keywords: Keywords, rows: int) -> list[
     return [views[pair] for pair in pairs]
 
 
+def lacks_target(model: Loaded, languages: Languages, keywords: Keywords) -> bool:
+    """Says whether neither the caller nor the generation settings choose the output's language."""
+    if keywords.get("target_language") is not None:
+        return False
+    if languages.starts_output:
+        return model.profile.start_id not in languages.ids.values()
+    is_forced = _FORCED in keywords or model.profile.defaults.get(_FORCED) is not None
+    return not is_forced and keywords.get("prefix_ids") is None
+
+
 def choose_targets(
-    tokenizer: Tokenizer | None, keywords: Keywords, rows: int
+    model: Loaded, keywords: Keywords, rows: int
 ) -> tuple[Keywords, np.ndarray | None]:
     """Turns target_language into forced first tokens or, for some mBARTs, start tokens."""
+    tokenizer = model.tokenizer
     codes = _codes(tokenizer, keywords, "target_language", rows)
-    if not (any(codes) and tokenizer and tokenizer.languages):
+    if not (tokenizer and tokenizer.languages):
+        return keywords, None
+    if lacks_target(model, tokenizer.languages, keywords):
+        codes = [tokenizer.languages.target] * rows
+    if not any(codes):
         return keywords, None
     ids = [tokenizer.languages.ids[str(code)] for code in codes]
     if tokenizer.languages.starts_output:
@@ -72,7 +87,7 @@ def fix(model: Loaded, keywords: Keywords) -> tuple[Loaded, Keywords]:
         if isinstance(_checks.plain(keywords.get(name)), list):
             raise ValueError(f"{name} differs by row, so it cannot be exported for any batch")
     (tokenizer,) = readers(model.tokenizer, keywords, 1)
-    chosen, start_ids = choose_targets(tokenizer, keywords, 1)
+    chosen, start_ids = choose_targets(model, keywords, 1)
     rest = {name: value for name, value in chosen.items() if name not in LANGUAGES}
     if chosen is not keywords:
         (rest[_FORCED],) = _checks.sequence(_FORCED, chosen[_FORCED])

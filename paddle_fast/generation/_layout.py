@@ -78,6 +78,10 @@ def with_places(sources: Padded, profile: Profile, keywords: Keywords) -> Padded
         if not profile.decoder_only:
             raise ValueError("position_ids goes with a prompt, and this model has an encoder")
         positions = _integers("position_ids", value, [shape, (3, *shape)])
+        if (last := (positions * sources.mask).max(initial=0)) >= (profile.max_positions or 2**31):
+            raise ValueError(
+                f"position_ids holds {last}; the model has positions for {profile.max_positions}"
+            )
         sources = sources._replace(positions=np.moveaxis(positions, -2, 0))
     if (value := keywords.get("token_type_ids")) is not None:
         types = _classes("token_type_ids", value, sources, profile.token_types)

@@ -101,8 +101,8 @@ def _read(folder: Path, adapter: Adapter | None, settings: Mapping[str, object])
     if adapter is None or adapter.settings.path.parent == folder:
         return checkpoint
     # Training may add tokens or a chat template, and then saves the tokenizer with the adapter.
-    config = Config(folder / "config.json")
-    config.path = adapter.settings.path.with_name("config.json")
+    values = Config(folder / "config.json").values
+    config = Config.of(values, adapter.settings.path.with_name("config.json"))
     tokenizer = read_folder_tokenizer(config, adapter.paddle_layout)
     return replace(checkpoint, tokenizer=tokenizer or checkpoint.tokenizer)
 

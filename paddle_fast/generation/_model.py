@@ -91,7 +91,7 @@ class Model:
             raise TypeError(unknown("score", name, [*_options.LAYOUT, *_options.LANGUAGES]))
         padded = read_sources(model, sources, attention_mask, inputs_embeds, keywords)
         prompts = padded.prompts(model.profile)
-        start_ids = _languages.choose_targets(model.tokenizer, keywords, len(prompts))[1]
+        start_ids = _languages.choose_targets(model, keywords, len(prompts))[1]
         padded = padded._replace(start_ids=start_ids)
         ids = _inputs.read_targets(targets, prompts, model.profile, model.tokenizer, keywords)
         request = ScoreRequest(padded.rows(model), ids[:, None], threads=model.threads)

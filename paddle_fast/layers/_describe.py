@@ -10,6 +10,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
+from ..base._wrapping import defining_module
 from ..engine import _description
 from ..engine._description import Record
 from ..families import _transformer
@@ -65,17 +66,12 @@ def refuse_hooks(name: str, layer: nn.Layer) -> None:
         raise HookError(f"{name} has a forward hook, which the fused op would not run")
 
 
-def _defining_module(function: object) -> str:
-    """Unlike `__module__`, this name is not changed by `functools.wraps`."""
-    return str(getattr(function, "__globals__", {}).get("__name__"))
-
-
 def is_from_paddlenlp(method: object) -> bool:
     """Importing PaddleNLP replaces methods of Paddle's stacks with ones of the same arithmetic.
 
     PaddleFormers and PaddleX each carry a copy of that code.
     """
-    return _defining_module(method).startswith(_PADDLENLP_COPIES)
+    return defining_module(method).startswith(_PADDLENLP_COPIES)
 
 
 def has_active_dropout(root: nn.Layer) -> bool:
@@ -138,7 +134,7 @@ def require_plain(
         raise TypeError(f"{name} is a {type(layer).__name__}; it must be a {_public_name(kind)}")
     found = plain_class(layer)
     for method, original in [*vars(kind).items(), ("__call__", kind.__call__)]:
-        known = _defining_module(original).startswith(("paddle.", "paddle_fast."))
+        known = defining_module(original).startswith(("paddle.", "paddle_fast."))
         if method in _ARITHMETIC and not (known or is_from_paddlenlp(original)):
             raise TypeError(f"{name} is a {kind.__name__}, whose {method} has been replaced")
         if not inspect.isfunction(original) or method in ("__init__", "__setattr__", "extra_repr"):

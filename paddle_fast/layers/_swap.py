@@ -15,7 +15,6 @@ from ..base import _checks
 from ..engine._interruption import from_handler
 from ..engine._library import load_ops_preferring
 from ..families._registry import PADDLE_FAMILIES
-from ..generation._model_object import library_class
 from ..weights._layer_weights import LayerWeights
 from ..weights._packing import PRECISIONS
 from ._describe import HookError, plain_class
@@ -26,7 +25,7 @@ from ._fused_stacks import (
     FusedEncoderLayer,
     FusedStack,
 )
-from .pretrained._generate import FusedGenerate
+from .pretrained._generate import can_fuse_generate, fuse_generate, restore_generate
 
 _L = TypeVar("_L", bound=nn.Layer | Sequence[nn.Layer])
 
@@ -112,14 +111,6 @@ def _switch(copies: dict[nn.Layer, FusedStack]) -> None:
         layer._weights = fused._weights
 
 
-def _generators(given: object) -> list[nn.Layer]:
-    """Lists the PaddleNLP and PaddleFormers models whose family the op generates with."""
-    parts: list[Any] = [
-        part for root in _roots(given) for part in root.sublayers(include_self=True)
-    ]
-    return [p for p in parts if library_class(p) and p.config.model_type in PADDLE_FAMILIES]
-
-
 def _switch_back(layer: nn.Layer) -> None:
     if isinstance(layer, FusedStack):
         _set_class(layer, plain_class(layer))
@@ -140,8 +131,18 @@ def accelerate(layer: _L, precision: str | None = None) -> _L:
     _checks.choice("precision", precision, [None, *PRECISIONS])
     if isinstance(layer, tuple(_FUSED)):
         return cast(_L, _fused_copy(cast(nn.Layer, layer), precision, None))
-    stacks, generators = list(_outermost(layer, _STACKS)), _generators(layer)
-    copies = {stack: _fused_copy(stack, precision, None) for stack in stacks}
+    stacks = list(_outermost(layer, _STACKS))
+    parts = (part for root in _roots(layer) for part in root.sublayers(include_self=True))
+    generators = list(filter(can_fuse_generate, parts))
+    # Their generate needs no swapped stack, so one that is refused is simply left as it is.
+    optional = {part for model in generators for part in model.sublayers()}
+    copies = {}
+    for stack in stacks:
+        try:
+            copies[stack] = _fused_copy(stack, precision, None)
+        except (TypeError, ValueError) as error:
+            if from_handler(error) or stack not in optional:
+                raise
     # A model often keeps the layer that its stack was cloned from, which is that stack's first.
     in_stacks = {part for stack in stacks for part in stack.sublayers(include_self=True)}
     for single in _outermost(layer, tuple(_FUSED)):
@@ -163,7 +164,7 @@ def accelerate(layer: _L, precision: str | None = None) -> _L:
             "accelerate"
         )
     for model in generators:
-        vars(model)["generate"] = FusedGenerate(model, precision)
+        fuse_generate(model, precision)
     _switch(copies)
     return layer
 
@@ -173,8 +174,7 @@ def restore(layer: _L) -> _L:
     for root in _roots(layer):
         for part in root.sublayers(include_self=True):
             _switch_back(part)
-            if isinstance(vars(part).get("generate"), FusedGenerate):
-                del vars(part)["generate"]
+            restore_generate(part)
     return layer
 
 

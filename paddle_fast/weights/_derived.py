@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from ..engine import _description as d
-from ._packing import read_parts
 
 
 class DerivedName(str):
@@ -31,11 +30,6 @@ def stored_names(name: str) -> Iterator[str]:
         return
     for source in name.source.names:
         yield from stored_names(source)
-
-
-def compute(name: DerivedName, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
-    assert name.source.make
-    return name.source.make(*read_parts(name.source, tensors))
 
 
 def take_outputs(linear: d.Linear, label: str, columns: Sequence[int] | np.ndarray) -> d.Linear:

@@ -9,6 +9,7 @@ import numpy as np
 from ..base._dtypes import DTYPES, STORED_DTYPES
 from ..base._slab import Slab
 from ..engine._description import Array, Matrix, Weight
+from ._derived import DerivedName
 
 PANEL = 64  # A packed matrix is cut into panels of this many output columns.
 GROUP = 64  # In an 8-bit matrix, this many inputs of a column share one scale.
@@ -92,8 +93,14 @@ def _pack_matrix(weight: Matrix, parts: list[np.ndarray], precision: str, slab: 
     return packed
 
 
-def read_parts(weight: Weight, tensors: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-    parts = [tensors[name] for name in weight.names]
+def read_tensor(name: str, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
+    if isinstance(name, DerivedName) and name.source.make:
+        return name.source.make(*_read(name.source, tensors))
+    return tensors[name]
+
+
+def _read(weight: Weight, tensors: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    parts = [read_tensor(name, tensors) for name in weight.names]
     for name, shape, part in zip(weight.names, weight.shapes, parts, strict=True):
         if part.shape != shape:
             raise ValueError(
@@ -125,11 +132,9 @@ def pack(
     for weight in weights:
         if isinstance(weight, Matrix):
             own = precision if isinstance(precision, str) else precision(weight)
-            yield _pack_matrix(
-                weight, read_parts(weight, tensors), own.removesuffix("_dynamic"), slab
-            )
+            yield _pack_matrix(weight, _read(weight, tensors), own.removesuffix("_dynamic"), slab)
         else:
-            yield _make_array(weight, read_parts(weight, tensors))
+            yield _make_array(weight, _read(weight, tensors))
 
 
 def check_names(

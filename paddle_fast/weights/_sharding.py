@@ -13,7 +13,8 @@ from ..base._dtypes import from_paddle
 from ..base._lazy import LazyArrays
 from ..engine import _description as d
 from ..engine._split import Split
-from ._derived import DerivedName, compute
+from ._derived import DerivedName
+from ._packing import read_tensor
 
 
 class SliceName(str):
@@ -36,12 +37,10 @@ def _slice_name(name: str, shape: tuple[int, ...], axis: int, span: range) -> Sl
 
 
 def _read_slice(tensors: Mapping[str, np.ndarray], name: str) -> np.ndarray:
-    if isinstance(name, DerivedName):
-        return compute(name, SlicedArrays(tensors))
     if not isinstance(name, SliceName):
         return tensors[name]
     if isinstance(name.whole, DerivedName) or not hasattr(tensors, "sliceable"):
-        stored = _read_slice(tensors, name.whole)
+        stored = read_tensor(name.whole, tensors)
     else:
         stored = tensors.sliceable(name.whole)
     shape = list(stored.shape if isinstance(stored, np.ndarray) else stored.get_shape())
@@ -54,7 +53,7 @@ def _read_slice(tensors: Mapping[str, np.ndarray], name: str) -> np.ndarray:
 
 
 class SlicedArrays(LazyArrays):
-    """Also looks up a SliceName or a DerivedName. `tensors.sliceable` reads a slice alone."""
+    """Also looks up a SliceName. If `tensors` has a `sliceable` method, only the slice is read."""
 
     def __init__(self, tensors: Mapping[str, np.ndarray]) -> None:
         super().__init__(tensors, partial(_read_slice, tensors))

@@ -14,7 +14,7 @@ _TABLES = ("_sub_layers", "_parameters", "_forward_pre_hooks", "_forward_post_ho
 _ATTRIBUTES = (
     *("activation", "normalize_before", "_epsilon", "_normalized_shape", "_approximate"),
     *("num_heads", "head_dim", "need_weights", "_padding_idx", "_max_norm", "emb_dim", "linear"),
-    *("training", "p", "mode", "dropout", "forward", *_TABLES),
+    *("training", "p", "mode", "dropout", "forward", "merged", "disable_lora", "scaling", *_TABLES),
 )
 
 

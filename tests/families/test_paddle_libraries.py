@@ -11,6 +11,7 @@ import pytest
 import safetensors.numpy
 
 import paddle_fast as pf
+from paddle_fast.formats._pdparams import read_pdparams
 from tests.support import recorded
 from tests.support.graphs import predictor_of
 from tests.support.ids import trimmed
@@ -71,7 +72,7 @@ def test_layouts_that_are_refused():
         ({"token_type_ids": ids}, "token_type_ids holds 5; it must hold 0 to 3"),
         ({"role_ids": ids * 0}, "role_ids would have no effect"),
         ({"position_ids": ids[:2]}, r"position_ids is int64 \[2, 11\]"),
-        ({"position_ids": ids + 40}, "position_ids holds 49 at row 0; it must hold 0 to 47"),
+        ({"position_ids": ids + 40}, "position_ids holds 55; the model has positions for 48"),
         ({"position_ids": ids * 0 + 45, "max_new_tokens": 4}, "has positions for 48"),
         ({"position_ids": np.stack([ids] * 3)}, r"position_ids .*\[3, 4, 11\]"),
     ]:
@@ -81,7 +82,7 @@ def test_layouts_that_are_refused():
         ours(ids)
     # A limit that the caller did not give stops at the end of the position table.
     cut = ours.generate(ids[:1], position_ids=ids[:1] * 0 + 45, min_new_tokens=9)
-    assert (cut.lengths, cut.finish_reasons) == ([[3]], [["length"]])
+    assert (cut.lengths, cut.finish_reasons) == ([[2]], [["length"]])
 
 
 @pytest.mark.parametrize(
@@ -146,6 +147,29 @@ def test_paddleformers_default_folder_may_keep_an_older_sign(tmp_path):
     folder, (inputs, searches) = copy_of("formers-ernie", tmp_path), recorded.read("formers-ernie")
     edit(folder / "config.json", source="paddle", paddlenlp_version="3.0.0b4")
     recorded.assert_generates(pf.load(folder), inputs, *searches[0])
+
+
+def test_pickle_that_is_written_during_the_load(tmp_path):
+    path = copy_of("nlp2-t5", tmp_path) / "model_state.pdparams"
+    tensors = read_pdparams(path)
+    path.write_bytes((recorded.FOLDER / "nlp2-pegasus" / path.name).read_bytes())
+    with pytest.raises(OSError, match="was written while it was being loaded"):
+        tensors["t5.shared.weight"]
+
+
+def test_folders_that_need_another_step_say_which(tmp_path):
+    folder = copy_of("nlp2-t5", tmp_path).rename(tmp_path / "checkpoint-2")
+    with pytest.raises(FileNotFoundError, match=r"give a checkpoint, such as .*point-2"):
+        pf.load(tmp_path)
+    weights = (folder / "model_state.pdparams").rename(folder / "model_state.tp00.pdparams")
+    with pytest.raises(ValueError, match=r"tp00\.pdparams is one rank's part"):
+        pf.load(folder)
+    weights.rename(folder / "model_state.pdparams")
+    (folder / "config.json").write_text('{"init_class": "T5ForConditionalGeneration"}')
+    for name in ("config.json", "model_config.json"):
+        (folder / "config.json").rename(folder / name)
+        with pytest.raises(ValueError, match="Open it with PaddleNLP's from_pretrained"):
+            pf.load(folder)
 
 
 def test_what_is_no_model():

@@ -9,6 +9,7 @@ import paddle_fast as pf
 from paddle_fast.cli._main import main
 from tests.support import SENTENCES
 from tests.support import vocabularies as v
+from tests.support.decoders import edit_config
 from tests.support.encoder_decoders import save_bart
 from tests.support.hugging_face import expected_outputs
 
@@ -76,6 +77,14 @@ def test_by_call_by_row_in_an_export_and_in_the_command(tmp_path, kind):
     files = ["--input", str(tmp_path / "in"), "--output", str(tmp_path / "written")]
     main(["translate", str(tmp_path), *files, "--from", chinese, "--to", english])
     assert (tmp_path / "written").read_text("utf-8") == f"{made.texts[1][0]}\n"
+
+
+@pytest.mark.parametrize("kind", ["NllbTokenizer", "MBartTokenizer"])
+def test_the_tokenizers_languages_are_the_defaults(tmp_path, kind):
+    (theirs, tokenizer), (_, _, chinese, german) = saved(tmp_path, kind), KINDS[kind]
+    edit_config(tmp_path, file="tokenizer_config.json", src_lang=chinese, tgt_lang=german)
+    expected = translation(theirs, tokenizer, TEXTS[1], chinese, german)[2]
+    assert pf.load(tmp_path).generate(TEXTS[1]).sequences == [expected]
 
 
 def test_what_is_refused(tmp_path, capsys):

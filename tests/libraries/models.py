@@ -21,6 +21,7 @@ _FUSED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
 _FORMERS = _LLAMA | {"head_dim": 4, "fuse_rms_norm": False}
 _LLAMA_3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LLAMA_3["original_max_position_embeddings"] = 16
+_YARN = {"rope_type": "yarn", "factor": 9.0, "original_max_position_embeddings": 16}
 
 # Each case has a class and its settings. The name before a hyphen is the family's.
 if IS_PADDLEFORMERS:
@@ -28,6 +29,11 @@ if IS_PADDLEFORMERS:
         "llama": ("LlamaForCausalLM", _FORMERS | {"tie_word_embeddings": True}),
         "llama-untied": ("LlamaForCausalLM", _FORMERS | {"tie_word_embeddings": False}),
         "ernie": ("Ernie4_5ForCausalLM", _FORMERS),
+        "ernie-idle-keys": (
+            "Ernie4_5ForCausalLM",
+            _FORMERS | {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+        ),
+        "llama-yarn": ("LlamaForCausalLM", _FORMERS | {"rope_scaling": _YARN}),
         "ernie-untied": (
             "Ernie4_5ForCausalLM",
             _FORMERS | {"tie_word_embeddings": False, "use_bias": True, "head_dim": 6},
@@ -56,6 +62,10 @@ else:
         "unified": ("UnifiedTransformerLMHeadModel", _UNIMO),
         "unified-roles": ("UnifiedTransformerLMHeadModel", _UNIMO | {"role_type_size": 3}),
         "llama": ("LlamaForCausalLM", _LLAMA),
+        "llama-idle-keys": (
+            "LlamaForCausalLM",
+            _LLAMA | {"hidden_act": "gelu", "attention_bias": True},
+        ),
         "llama-fused-heads": ("LlamaForCausalLM", _LLAMA | _FUSED | {"num_key_value_heads": 4}),
     }
 if IS_PADDLENLP_3:

@@ -2,7 +2,10 @@
 
 import contextlib
 import copy
+import gc
+import importlib
 import warnings
+import weakref
 
 import numpy as np
 import paddle
@@ -10,26 +13,20 @@ import pytest
 
 import paddle_fast as pf
 from tests.libraries import models as m
-from tests.libraries.library import IS_PADDLEFORMERS, package
+from tests.libraries.library import IS_PADDLEFORMERS, IS_PADDLENLP_2, NAME, package
+
+peft = importlib.import_module(f"{NAME}.peft")
 
 ANY = "llama" if IS_PADDLEFORMERS else "t5"
 
 
 @contextlib.contextmanager
 def fused(model):
-    """Fails if the library's own generate runs."""
+    """Fails if the library's own loop runs, which it does only through the model's forward."""
     with warnings.catch_warnings(), pytest.MonkeyPatch.context() as patch:
         warnings.filterwarnings("error", "generate runs without")
-        patch.setattr(type(model), "generate", _refusing(type(model).generate))
+        patch.setattr(paddle.nn.Layer, "__call__", lambda *_, **__: pytest.fail("a forward ran"))
         yield
-
-
-def _refusing(generate):
-    def refuse(*arguments, **keywords):
-        pytest.fail("the library's generate ran")
-
-    refuse.__wrapped__ = generate
-    return refuse
 
 
 def assert_equal(found, expected):
@@ -158,6 +155,10 @@ def _with_own_method(model):
     object.__setattr__(model, "__class__", type(type(model))("Mine", (type(model),), adjusted))
 
 
+def _with_instance_method(model):
+    model.adjust_logits_during_generation = lambda logits: -logits
+
+
 @pytest.mark.parametrize(
     ("change", "call", "reason"),
     [
@@ -170,6 +171,7 @@ def _with_own_method(model):
         (None, {"decode_strategy": "beam_search", "num_beams": 4, "num_beam_groups": 2}, "groups"),
         (_with_hook, {}, "has a hook"),
         (_with_own_method, {}, "adjust_logits_during_generation of its own"),
+        (_with_instance_method, {}, "adjust_logits_during_generation of its own"),
     ],
 )
 def test_call_that_the_op_cannot_serve_warns_once(change, call, reason):
@@ -193,3 +195,95 @@ def test_dropout_is_left_to_the_library():
     model.train()
     with pytest.warns(UserWarning, match=r"call its eval\(\) first"):
         model.generate(paddle.to_tensor(m.ROWS[:1]))
+
+
+def assert_falls_back(model, call, reason):
+    expected = pf.restore(model).generate(**call)
+    with pytest.warns(UserWarning, match=f"without the fused op: .*{reason}"):
+        assert_equal(pf.accelerate(model).generate(**call), expected)
+
+
+@pytest.mark.parametrize("method", ["forward", "adjust_logits_during_generation"])
+def test_method_that_is_replaced_on_the_librarys_class(monkeypatch, method):
+    model = m.build("llama")
+    kind = type(next(part for name, part in model.named_sublayers() if name.endswith("mlp")))
+    monkeypatch.setattr(kind if method == "forward" else type(model), method, lambda _, x: -x)
+    assert_falls_back(model, m.tensors(m.inputs("llama", model)), method)
+
+
+@pytest.mark.skipif(IS_PADDLEFORMERS, reason="only PaddleNLP has BART")
+@pytest.mark.parametrize("setting", ["activation", "epsilon"])
+def test_layer_that_departs_from_the_config(setting):
+    model = m.build("bart")
+    layer = model.bart.decoder.decoder.layers[0]
+    if setting == "activation":
+        layer.activation = paddle.nn.functional.relu
+    else:
+        layer.norm1._epsilon = 1e-3
+    assert_falls_back(model, m.tensors(m.inputs("bart", model)), setting)
+
+
+@pytest.mark.skipif(IS_PADDLEFORMERS, reason="only PaddleNLP has prefix tuning")
+def test_prefix_tuning_is_left_to_the_library():
+    sizes = {"num_attention_heads": 4, "num_hidden_layers": 2, "hidden_size": 16}
+    base = m.build("llama", num_key_value_heads=4)
+    model = peft.PrefixModelForCausalLM(
+        base,
+        peft.PrefixConfig(num_prefix_tokens=3, dtype="float32", **sizes),
+        postprocess_past_key_value=peft.prefix.llama_postprocess_past_key_value,
+    )
+    model.eval()
+    call = m.tensors(m.inputs("llama", base, m.ROWS[:1]))
+    assert_falls_back(model, call, "prepare_inputs_for_generation")
+    assert_served(base, call)
+
+
+@pytest.mark.parametrize("case", ["llama"] if IS_PADDLEFORMERS else ["llama", "bart"])
+def test_lora_layers_unmerged_merged_and_disabled(case):
+    base = m.build(case)
+    call = m.tensors(m.inputs(case, base))
+    plain = base.generate(**call)
+    settings = peft.LoRAConfig(target_modules=[".*q_proj", ".*v_proj"], r=2, lora_alpha=3)
+    model = peft.LoRAModel(base, settings)
+    for name, tensor in model.state_dict().items():
+        if "lora_B" in name:
+            tensor.set_value(paddle.randn(tensor.shape))
+    model.eval()
+    expected = model.generate(**call)
+    assert expected[0].tolist() != plain[0].tolist()
+    first = expected[0][0].tolist()
+    ((found,),) = pf.load(model).generate(m.ROWS[:1], max_new_tokens=20).sequences
+    assert found == first[: len(found)]
+    with fused(pf.accelerate(model)):
+        assert_equal(model.generate(**call), expected)
+        if not IS_PADDLENLP_2:
+            model.disable_lora()
+            assert_equal(model.generate(**call), plain)
+            model.enable_lora()
+            model.merge()
+            assert_equal(model.generate(**call), expected)
+
+
+def test_a_subclass_that_extends_generate_reaches_the_op():
+    model = m.build(ANY)
+    call, kind = m.tensors(m.inputs(ANY, model)), type(model)
+    expected = model.generate(**call, max_length=3)
+
+    class Brief(kind):
+        def generate(self, **keywords):
+            return super().generate(**keywords, max_length=3)
+
+    brief = Brief(model.config)
+    brief.set_state_dict(model.state_dict())
+    brief.eval()
+    with fused(pf.accelerate(brief)):
+        assert_equal(brief.generate(**call), expected)
+
+
+def test_the_model_is_freed_without_the_collector():
+    model = pf.accelerate(m.build(ANY))
+    model.generate(**m.tensors(m.inputs(ANY, model)))
+    gc.collect()
+    alive = weakref.ref(model)
+    del model
+    assert alive() is None

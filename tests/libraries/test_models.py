@@ -101,3 +101,11 @@ def test_object_that_is_no_model_with_a_head():
         pf.load(next(iter(model.children())))
     with pytest.raises(ValueError, match="revision is 'main'"):
         pf.load(model, revision="main")
+
+
+@pytest.mark.skipif(IS_PADDLEFORMERS, reason="only PaddleNLP has these")
+@pytest.mark.parametrize("case", ["bart", "mbart", "pegasus", "opt"])
+def test_folder_of_a_model_without_its_head(tmp_path, case):
+    getattr(m.build(case), case).save_pretrained(str(tmp_path))
+    with pytest.raises(ValueError, match=r"lacks the weights lm_head[._\w]*weight;"):
+        pf.load(tmp_path)

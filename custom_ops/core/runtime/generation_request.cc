@@ -124,7 +124,9 @@ class Reader {
     o_.max_new_tokens = o_.max_length = 1;
     for (int b = 0; b < batch_; ++b) {
       int32_t& limit = r_.sentences[b].max_new_tokens;
-      const int prompt = r_.sources.prompt(b).size;
+      const int tokens = r_.sources.prompt(b).size, next = r_.sources.continuation(b).next_position;
+      // A prompt whose positions were given may take up more of them than it has tokens.
+      const int prompt = std::max(tokens, next);
       // A relative limit is cut to the position table and not refused, because with PaddleNLP's
       // default sizes it always lies past the table.
       if (relative) limit = std::min(limit + std::max(r_.sources.width, 1), table);
@@ -135,12 +137,10 @@ class Reader {
               "max_length allow ",
               context);
       limit = std::min(limit, context - prompt);
-      const int next = r_.sources.continuation(b).next_position;
-      if (request_.has("max_positions") && !whole_limit) limit = std::min(limit, table - next + 1);
       require(next - 1 + limit <= table, "row ", b, " takes ", next, " position(s) and may get ",
               limit, " more tokens; the model has positions for ", table);
       o_.max_new_tokens = std::max(o_.max_new_tokens, limit);
-      o_.max_length = std::max(o_.max_length, prompt + limit);
+      o_.max_length = std::max(o_.max_length, tokens + limit);
     }
   }
 

@@ -36,7 +36,7 @@ def _settings(model: Any, given: Any, keywords: dict[str, Any]) -> tuple[Any, di
     if given is None:
         given = model.generation_config
         if given is None or given._from_model_config:
-            library = inspect.getmodule(inspect.unwrap(type(model).generate))
+            library = inspect.getmodule(model.greedy_search)
             given = cast(Any, library).GenerationConfig.from_model_config(model.config)
     settings = copy.copy(given)
     return settings, settings.update(**keywords)

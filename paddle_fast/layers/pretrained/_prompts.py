@@ -10,7 +10,7 @@ from ...base import _checks
 from ...generation import _inputs, _layout
 from ...generation._inputs import Padded
 from ...generation._loaded import Loaded
-from ...generation._model_object import is_paddleformers
+from ...generation._shipped import is_paddleformers
 from ._arguments import Call
 
 
@@ -80,12 +80,9 @@ def _prompt(layer: Any, sources: Padded, model: Loaded, call: Call) -> Padded:
     return _layout.with_places(sources, model.profile, given)
 
 
-def read_sources(layer: Any, model: Loaded, call: Call) -> Padded:
-    """Also sets the call's option forced_bos_token_id, which acts only after a single token."""
+def read_inputs(layer: Any, model: Loaded, call: Call) -> Padded:
     kind = layer.config.model_type
     sources = _masked(kind, model, call)
-    if not model.profile.decoder_only or sources.mask.shape[1] == 1:
-        call.options["forced_bos_token_id"] = call.forced_bos_token_id
     if model.profile.decoder_only:
         return _prompt(layer, sources, model, call)
     return _source(kind, sources, call)
