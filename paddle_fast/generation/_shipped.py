@@ -41,7 +41,10 @@ def is_paddleformers(model: object) -> bool:
 
 
 def _is_trusted(method: object) -> bool:
-    return defining_module(getattr(method, "__func__", method)).partition(".")[0] in _TRUSTED
+    module = defining_module(method)
+    if module == "decorator":  # Paddle 2's no_grad wraps a function with that package.
+        return _is_trusted(getattr(method, "__wrapped__", None))
+    return module.partition(".")[0] in _TRUSTED
 
 
 def _replaced_methods(part: nn.Layer) -> Iterator[str]:
