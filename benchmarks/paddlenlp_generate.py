@@ -18,12 +18,16 @@ import tokenizers
 import paddle_fast as pf
 
 from . import common
+from .ceilings import Ceilings
 from .paddlenlp_models import download, t5_small
 
 TARGET = 8
 # Each form's arguments of save_pretrained, and the most that its peak may be.
 FORMS = {"safetensors": ({"safe_serialization": True}, 1.3), "pdparams": ({}, 2.1)}
-SEARCHES = {"greedy": {}, "4 beams": {"decode_strategy": "beam_search", "num_beams": 4}}
+SEARCHES: dict[str, dict[str, Any]] = {
+    "greedy": {},
+    "4 beams": {"decode_strategy": "beam_search", "num_beams": 4},
+}
 
 
 def peak_of_load(folder: str) -> float:
@@ -49,7 +53,7 @@ def print_memory(model: Any) -> None:
 def main() -> None:
     parser = common.parser_with_threads(__doc__)
     parser.add_argument("text", type=Path, help="English sentences, one a line")
-    parser.add_argument("--lines", type=int, default=8)
+    parser.add_argument("--lines", type=int, default=12)
     arguments = parser.parse_args()
     paddle.base.core.set_num_threads(arguments.threads)
     tokenizer = tokenizers.Tokenizer.from_file(str(download(common.TRANSLATOR) / "tokenizer.json"))
@@ -60,16 +64,20 @@ def main() -> None:
     def job(model: Any, search: dict[str, Any]) -> Callable[[], list[list[int]]]:
         return lambda: [model.generate(s, max_length=128, **search)[0][0].tolist() for s in sources]
 
-    rows = []
+    ceilings, rows = Ceilings(download(common.TRANSLATOR), arguments.threads), []
     for name, search in SEARCHES.items():
         jobs = [job(model, search) for model in models]
         expected, *found = (run() for run in jobs)
-        tokens, seconds = sum(map(len, expected)), common.medians_in_turn(jobs, 3)
+        tokens, seconds = sum(map(len, expected)), common.medians_in_turn(jobs, 5)
         speeds = [f"{tokens / s:.0f} ({seconds[0] / s:.1f}x)" for s in seconds]
-        rows.append([name, *speeds, all(ids == expected for ids in found)])
+        read, beams = sum(s.shape[1] for s in sources), search.get("num_beams", 1)
+        least = ceilings.seconds("auto", read, tokens, beams=beams)
+        rows.append(
+            [name, *speeds, f"{seconds[0] / least:.1f}x", all(ids == expected for ids in found)]
+        )
     print(f"PaddleNLP's t5-small at batch 1, on {common.processor()}")
-    header = ["Tokens/s", "PaddleNLP", "accelerate", "accelerate, float32", "Same ids"]
-    common.print_table(header, rows, f"The target for accelerate is {TARGET}x.")
+    header = ["Tokens/s", "PaddleNLP", "accelerate", "accelerate, float32", "Ceiling", "Same ids"]
+    common.print_table(header, rows, f"The target for accelerate is {TARGET}x. {ceilings}")
     print_memory(models[0])
 
 
