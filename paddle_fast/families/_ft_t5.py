@@ -50,8 +50,7 @@ def _activation(config: Config, structure: Config) -> tuple[str, bool]:
         )
     # A conversion from Hugging Face says which GELU the model was trained with.
     if config.get("dense_act_fn", None):
-        trained = _family.ACTIVATIONS
-        activation = trained[config.choice("dense_act_fn", trained)]
+        activation = _family.activation(config, "dense_act_fn", activation)
     return activation, gated
 
 

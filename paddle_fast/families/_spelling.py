@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..engine import _description as d
-from ..weights._derived import take_outputs
+from ..weights._derived import fused_columns, take_outputs
 
 
 @dataclass(frozen=True)
@@ -60,20 +60,14 @@ class Spelling:
         return d.Linear(weight, self.vector(f"{name}.bias", outputs) if bias else None)
 
     def fused(
-        self, name: str, inputs: int, parts: Mapping[str, int], bias: bool, groups: int = 1
+        self, name: str, inputs: int, parts: Mapping[str, int], bias: bool, runs: int = 1
     ) -> list[d.Linear]:
-        """Cuts a layer into `parts`, which gives each one's outputs.
+        """Cuts a layer into `parts`, which lie in it as `fused_columns` says.
 
-        The layer has `groups` runs of columns, and each run has a share of every part. Paddle's
-        libraries store such a matrix [in, out], even beside others that are [out, in].
+        Paddle's libraries store such a matrix [in, out], even beside others that are [out, in].
         """
-        total = sum(parts.values())
-        whole = d.linear(self.name(name), inputs, total, bias, transposed=False)
-        ends = np.cumsum(list(parts.values()))[:-1] // groups
-        columns = np.split(np.arange(total).reshape(groups, -1), ends, axis=1)
-        return [
-            take_outputs(whole, *pair) for pair in zip(parts, map(np.ravel, columns), strict=True)
-        ]
+        whole = d.linear(self.name(name), inputs, sum(parts.values()), bias, transposed=False)
+        return [take_outputs(whole, *part) for part in fused_columns(parts, runs).items()]
 
 
 def table(name: str, width: int, vocabulary: int) -> d.Matrix:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,8 +36,9 @@ def paddle_lengths(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _as_paddle_means(config: Config, given: Config) -> Config:
     """Rewrites PaddleNLP's or PaddleFormers' settings under transformers' keys."""
     # These libraries make such settings anew from the model's, which may have changed since.
-    settings = copy.copy(config if given.flag("_from_model_config", False) else given)
-    values = settings.values = {"max_length": given.get("max_length", None)} | settings.values
+    source = config if given.flag("_from_model_config", False) else given
+    values = {"max_length": given.get("max_length", None)} | source.values
+    settings = Config.of(values, source.path)
     for key in ("forced_bos_token_id", "forced_eos_token_id", "no_repeat_ngram_size"):
         values[key] = settings.get(key, config.get(key, None))
     values |= paddle_lengths(values) | {"max_length": None, "min_length": None}

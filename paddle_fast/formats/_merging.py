@@ -9,6 +9,7 @@ import numpy as np
 
 from ..base._config import Config
 from ..base._lazy import LazyArrays
+from ..weights._derived import fused_columns
 from ..weights._lora import Update, merged
 from ._adapter import Adapter
 from ._weight_files import Stored
@@ -33,14 +34,11 @@ def _unfused(config: Config, name: str, update: Update) -> Iterator[tuple[str, U
         heads = config.size("num_attention_heads")
         runs = config.divisor("num_key_value_heads", "num_attention_heads", heads, heads)
         shares = {"q": heads // runs, "k": 1, "v": 1}
-    outputs = update.up.shape[1]
-    owners = np.tile(np.repeat(list(shares), list(shares.values())), runs)
-    if outputs % len(owners):
-        raise ValueError(
-            f"{update.name} has {outputs} outputs; it needs a multiple of {len(owners)}"
-        )
-    for part in shares:
-        own = np.repeat(owners == part, outputs // len(owners))
+    outputs, blocks = update.up.shape[1], runs * sum(shares.values())
+    if outputs % blocks:
+        raise ValueError(f"{update.name} has {outputs} outputs; it needs a multiple of {blocks}")
+    parts = {part: outputs // blocks * runs * share for part, share in shares.items()}
+    for part, own in fused_columns(parts, runs).items():
         yield f"{match[1]}{part}_proj.weight", update._replace(up=update.up[:, own])
 
 

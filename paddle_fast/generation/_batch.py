@@ -90,11 +90,14 @@ def read_sources(
         sources = _inputs.read_ids(inputs, mask, model, keywords)
     else:
         sources = _inputs.read_embeddings(embeds, mask)
-    has_text = embeds is None and not width and _inputs.has_text(inputs)
-    if keywords.get("source_language") is not None and not has_text:
+
+    def has_text() -> bool:  # Few calls ask, and a tensor would be downloaded again for it.
+        return embeds is None and not width and _inputs.has_text(inputs)
+
+    if keywords.get("source_language") is not None and not has_text():
         raise ValueError("source_language would have no effect: it goes with inputs that are texts")
-    for name in LAYOUT if has_text else ():
-        if keywords.get(name) is not None:
+    for name in LAYOUT:
+        if keywords.get(name) is not None and has_text():
             raise ValueError(f"{name} goes with ids or embeddings, not with strings or messages")
     sources = sources if whole is None else sources._replace(bidirectional=whole)
     return _layout.with_places(sources, model.profile, keywords)

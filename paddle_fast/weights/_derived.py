@@ -32,6 +32,16 @@ def stored_names(name: str) -> Iterator[str]:
         yield from stored_names(source)
 
 
+def fused_columns(parts: Mapping[str, int], runs: int) -> dict[str, np.ndarray]:
+    """Returns the columns of each part of a fused layer, given the number of each one's outputs.
+
+    The layer has so many `runs` of columns, and each run has a share of every part.
+    """
+    sizes = np.array(list(parts.values()))
+    shares = np.split(np.arange(sizes.sum()).reshape(runs, -1), sizes.cumsum()[:-1] // runs, axis=1)
+    return dict(zip(parts, map(np.ravel, shares), strict=True))
+
+
 def take_outputs(linear: d.Linear, label: str, columns: Sequence[int] | np.ndarray) -> d.Linear:
     """Returns the layer whose outputs are these outputs of `linear`, which is one stored matrix."""
 
