@@ -9,6 +9,7 @@ from ..base._config import Config
 from ..formats._checkpoint import Checkpoint
 from ..formats._ft_files import SETTINGS
 from ..formats._generation_config import read_settings
+from ..formats._training_run import YAML_SUFFIXES
 from ..formats._weight_files import Stored, paddle_library, read_weights
 from ..text._auto_tokenizer import read_folder_tokenizer
 from . import _bart, _ernie, _ft_t5, _gemma, _gpt, _llama, _qwen, _t5, _translation_run, _unimo
@@ -107,14 +108,15 @@ def read_checkpoint(location: Path, merge: Merge | None = None, **settings: obje
     if (location / SETTINGS).exists():
         refuse_settings(location, settings)
         return _ft_t5.load(location)
-    if (location / "model_config.json").exists():
+    has_yaml = any(path.suffix in YAML_SUFFIXES for path in location.glob("*"))
+    if (location / "model_config.json").exists() and not has_yaml:
         raise ValueError(f"{location} has a model_config.json and no config.json; {_OLD_FOLDER}")
+    if location.is_file() or any(location.glob("*.pdparams")):
+        return _translation_run.load(location, settings)
     if saved := sorted(location.glob("checkpoint-*/config.json")):
         raise FileNotFoundError(
             f"{location} holds no model itself; give a checkpoint, such as {saved[-1].parent}"
         )
-    if location.is_file() or any(location.glob("*.pdparams")):
-        return _translation_run.load(location, settings)
     yamls = [path for at in ("", "configs/") for path in sorted(location.glob(f"{at}*.yaml"))]
     raise FileNotFoundError(
         f"{location} holds no model: it needs a config.json (save_pretrained), a config.ini "

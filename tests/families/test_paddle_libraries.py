@@ -12,7 +12,7 @@ import safetensors.numpy
 
 import paddle_fast as pf
 from paddle_fast.formats._pdparams import read_pdparams
-from tests.support import recorded
+from tests.support import recorded, tiny
 from tests.support.graphs import predictor_of
 from tests.support.ids import trimmed
 
@@ -170,6 +170,15 @@ def test_folders_that_need_another_step_say_which(tmp_path):
         (folder / "config.json").rename(folder / name)
         with pytest.raises(ValueError, match="Open it with PaddleNLP's from_pretrained"):
             pf.load(folder)
+
+
+@pytest.mark.parametrize("stray", ["model_config.json", "checkpoint-2/config.json"])
+def test_translation_folder_loads_beside_such_files(tmp_path, stray):
+    path = tiny.write_folder(tmp_path) / stray
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("{}")
+    found = pf.load(tmp_path).generate(tiny.ROWS).sequences
+    assert found == [[tiny.until_eos(row[0])] for row in tiny.BEST]
 
 
 def test_what_is_no_model():
