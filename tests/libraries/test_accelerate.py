@@ -203,6 +203,16 @@ def assert_falls_back(model, call, reason):
         assert_equal(pf.accelerate(model).generate(**call), expected)
 
 
+@pytest.mark.parametrize(("size", "last"), [(1, 7), (2, m.PAD)])
+def test_ngrams_that_take_in_padding(size, last):
+    call = {
+        "input_ids": np.array([[m.PAD, m.PAD, 5, 9, last]]),
+        "attention_mask": np.array([[0, 0, 1, 1, 1]]),
+    }
+    options = m.as_paddlenlp({"no_repeat_ngram_size": size, "num_beams": 2})
+    assert_falls_back(m.build("llama"), m.tensors(call) | options, "prompt's padding")
+
+
 @pytest.mark.parametrize("method", ["forward", "adjust_logits_during_generation"])
 def test_method_that_is_replaced_on_the_librarys_class(monkeypatch, method):
     model = m.build("llama")

@@ -28,7 +28,7 @@ from ...weights._structure import Structure
 from ...weights._writes import WriteTracker, packing
 from .._describe import has_active_dropout
 from ._arguments import Call, read_call
-from ._prompts import padding_ids, read_inputs
+from ._prompts import padding_ids, read_inputs, refuse_ngrams_of_padding
 
 _ATTRIBUTE = "_fused_generate"
 
@@ -102,7 +102,10 @@ class _FusedGenerate:
         if profile.decoder_only and options["repetition_penalty"] != 1:
             search = replace(batch.options.search, penalised_id=padding_ids(sources))
             batch = replace(batch, options=replace(batch.options, search=search))
-        ids, scores = _as_arrays(collect(batch, decode_batch(batch)), call)
+        made = collect(batch, decode_batch(batch))
+        if profile.decoder_only and options["no_repeat_ngram_size"]:
+            refuse_ngrams_of_padding(sources, made, options)
+        ids, scores = _as_arrays(made, call)
         if not call.trunc_input:
             before = sources.source if profile.decoder_only else sources.start_ids
             assert before is not None

@@ -10,6 +10,7 @@ from ...base import _checks
 from ...generation import _inputs, _layout
 from ...generation._inputs import Padded
 from ...generation._loaded import Loaded
+from ...generation._results import Generation
 from ...generation._shipped import is_paddleformers
 from ._arguments import Call
 
@@ -94,3 +95,23 @@ def padding_ids(prompts: Padded) -> tuple[int, ...]:
     if any(len(ids) > 1 for ids in found):
         raise ValueError("a prompt has several ids under its mask, which repetition_penalty counts")
     return tuple(int(ids[0]) if len(ids) else -1 for ids in found)
+
+
+def _repeats_padding(prompt: list[int], pads: int, output: list[int], size: int, part: int) -> bool:
+    """Says whether a new n-gram has the first `part` tokens of one that starts in the padding."""
+    tokens = [*prompt, *output]
+    ngrams = [tokens[at : at + part] for at in range(len(tokens) - size + 1)]
+    new = range(max(len(prompt) - size + 1, 0), len(ngrams))
+    return any(ngrams[at] in ngrams[: min(pads, at)] for at in new)
+
+
+def refuse_ngrams_of_padding(prompts: Padded, made: Generation, options: dict[str, Any]) -> None:
+    """The libraries' n-grams take in a prompt's padding, and the op's do not."""
+    size = options["no_repeat_ngram_size"]
+    # A ban changes greedy search only if it hits the chosen token. The others normalise after it.
+    part = size - (options["do_sample"] or options["num_beams"] > 1)
+    for ids, keep, outputs in zip(*prompts[:2], made.sequences, strict=True):
+        pads = int((keep == 0).sum())
+        repeats = (_repeats_padding(ids.tolist(), pads, output, size, part) for output in outputs)
+        if pads and (keep[:pads].any() or any(repeats)):
+            raise ValueError("no_repeat_ngram_size would count a prompt's padding")
