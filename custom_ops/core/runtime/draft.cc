@@ -4,21 +4,40 @@
 
 namespace pf {
 
-// On news text, a draft after a match of one token is right a fifth of the time, which barely pays
-// for verifying it; after a match of two, about half the time. So a match of n drafts n - 1 tokens.
-Sources::Tokens draft_tokens(Sources::Tokens history, Sources::Tokens source, int max_tokens) {
-  const int32_t* end = history.data + history.size;
-  Sources::Tokens best{end, 0};
-  for (const auto& [text, size] : {source, history}) {
-    for (int next = 2; next < size; ++next) {
-      const int max_match = std::min({max_tokens + 1, next, history.size});
-      int matched = 0;
-      while (matched < max_match && text[next - 1 - matched] == end[-1 - matched]) ++matched;
-      const int count = std::min(matched - 1, size - next);
-      if (count > 0 && count >= best.size) best = {text + next, count};
-    }
+// A step of a single sequence is bound by memory, so it can verify a few draft tokens almost for
+// free. That is not so with experts, since each token reads other weights, nor on several ranks,
+// where each token adds communication.
+int max_drafts(const Backend& backend, int total_beams, const Stack& decoder) {
+  const bool routes =
+      std::any_of(decoder.sublayers.begin(), decoder.sublayers.end(),
+                  [](auto& each) { return std::holds_alternative<Experts>(each.body); });
+  return total_beams == 1 && !routes && decoder.split.world() == 1 ? backend.max_draft_tokens() : 0;
+}
+
+const int32_t* Drafts::list(Backend& backend, const Search& s, Pass& pass) {
+  const Sentence& sentence = s.sentence[0];
+  const int most = std::min(most_, s.sentence_options[0].max_new_tokens - sentence.step - 1);
+  Sources::Tokens drafts{nullptr, 0};
+  proposer_ = nullptr;
+  for (const auto& source : sources_) {
+    if (most == 0 || proposer_) break;
+    drafts = source->propose(s, most);
+    if (drafts.size > 0) proposer_ = source.get();
   }
-  return best;
+  const int first = sentence.prompt_length - 1 + sentence.step;
+  for (int row = 0; row <= drafts.size; ++row) {
+    table_.add({.id = row == 0 ? s.live[0].token : drafts.data[row - 1],
+                .slot = first + row,
+                .place = sentence.continuation.at(sentence.step + row),
+                .visible = first + row + 1,
+                .memory_sequence = sentence.memory_start,
+                .memory_visible = sentence.memory_length});
+  }
+  return table_.upload(backend, pass);
+}
+
+void Drafts::verified(int accepted) {
+  if (proposer_) proposer_->verified(accepted);
 }
 
 }  // namespace pf

@@ -96,57 +96,20 @@ void prefill(Backend& backend, const std::vector<Stack>& stacks, const Generatio
   fill_from_sources(backend, stacks, r.sources, all, state.caches);
 }
 
-// A step of a single sequence is bound by memory, so it can verify a few draft tokens almost for
-// free. That is not so with experts, since each token reads other weights, nor on several ranks,
-// where each token adds communication.
-int max_drafts(const Backend& backend, const Search& s, const Stack& stack) {
-  const bool routes = std::any_of(stack.sublayers.begin(), stack.sublayers.end(), [](auto& each) {
-    return std::holds_alternative<Experts>(each.body);
-  });
-  return s.total_beams() == 1 && !routes && stack.split.world() == 1 ? backend.max_draft_tokens()
-                                                                     : 0;
-}
-
-// Lists the sequence's next token, and after it up to `most` draft tokens.
-void add_drafts(PassTable& table, const Search& s, Sources::Tokens source, int most) {
-  const Sentence& sentence = s.sentence[0];
-  const int left = s.sentence_options[0].max_new_tokens - sentence.step - 1;
-  const int first = s.rows.slot[0];
-  const Sources::Tokens history{s.history + sentence.first_seen, first + 1 - sentence.first_seen};
-  const auto [ids, count] = draft_tokens(history, source, std::min(most, left));
-  for (int row = 0; row <= count; ++row) {
-    table.add({.id = row == 0 ? s.rows.token[0] : ids[row - 1],
-               .slot = first + row,
-               .place = sentence.continuation.at(sentence.step + row),
-               .visible = first + row + 1,
-               .memory_sequence = sentence.memory_start,
-               .memory_visible = sentence.memory_length});
-  }
-}
-
-// The source tokens that drafts may be copied from. Their ids mean the same to the decoder only if
-// the two stacks share an embedding table.
-Sources::Tokens source_to_copy(const Sources& sources, const std::vector<Stack>& stacks) {
-  const bool shared = sources.kind == Sources::Kind::kToEncode && !sources.floats &&
-                      stacks[0].embedding->table.data == stacks[1].embedding->table.data &&
-                      stacks[0].embedding->vocabulary == stacks[1].embedding->vocabulary;
-  return shared ? sources.of(0) : Sources::Tokens{nullptr, 0};
-}
-
 void decode(const Job& job, const GenerationRequest& r, const std::vector<Stack>& stacks,
             const State& state, Deadline deadline) {
   Backend& backend = job.backend;
   const Stack& stack = stacks.back();
   Search s = state.search;
   upload_options(backend, r, s);
-  const int drafts = max_drafts(backend, s, stack), max_tokens = s.total_beams() + drafts;
+  Drafts drafts(max_drafts(backend, s.total_beams(), stack));
+  if (drafts.most() > 0) drafts.add_source(look_back(r.sources, stacks));
+  const int max_tokens = s.total_beams() + drafts.most();
   StackRunner decoder(backend, stack, max_tokens);
   const int64_t logit_stride = round_up(s.options.vocabulary, kPanel);
   const Rows logits{backend.temporary<float>(product({max_tokens, logit_stride})), logit_stride};
   const Processors processors(r.options, r.sentences);
-  const Sources::Tokens source = source_to_copy(r.sources, stacks);
   const float* vectors = r.sources.has_embedded_prompts() ? r.sources.vectors(backend) : nullptr;
-  PassTable table(max_tokens);
   const bool recycled = recycles(job, r);
   SlotRecycler recycler;
 
@@ -161,31 +124,30 @@ void decode(const Job& job, const GenerationRequest& r, const std::vector<Stack>
                .count = s.rows.visible,
                .max_keys = s.options.max_length,
                .ancestry = ancestry,
-               .one_token_per_sequence = drafts == 0};
+               .one_token_per_sequence = drafts.most() == 0};
   const int longest_source = std::max(r.sources.width, r.sources.capacity);
   pass.memory = {
       .sequence = s.rows.memory_start, .count = s.rows.memory_length, .max_keys = longest_source};
   pass.caches = state.caches;
 
   const auto step = [&] {
-    const int scheduled = pass.tokens = backend.schedule(s);
-    const int32_t* tokens = s.rows.token;
+    const int32_t* tokens = drafts.most() > 0 ? drafts.list(backend, s, pass) : s.rows.token;
+    const int scheduled = backend.schedule(s);
+    if (drafts.most() == 0) pass.tokens = scheduled;
     if (recycled) recycler.assign(s, pass);
-    if (drafts > 0) {
-      add_drafts(table, s, source, drafts);
-      tokens = table.upload(backend, pass);
-    }
     decoder.embed(tokens, pass, vectors);
     decoder.run(pass);
     decoder.project(0, pass.tokens, logits);
     // If the search chooses a draft token, that token's logits are the next step's, bit for bit.
-    for (int row = 0;;) {
+    int row = 0;
+    while (true) {
       select_tokens(backend, s, processors, {logits[row], logit_stride}, scheduled);
       backend.advance(s);
       row += scheduled;
       if (row == pass.tokens || s.sentence[0].done || s.live[0].token != tokens[row]) break;
       backend.schedule(s);
     }
+    drafts.verified(row - scheduled);
   };
   const size_t signature = std::hash<std::string_view>()(job.call.model) + s.total_beams();
   repeat(backend, stack.split,
