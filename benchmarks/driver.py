@@ -22,6 +22,7 @@ from paddle_fast.base._dtypes import DTYPES
 from paddle_fast.engine._core import Call
 from paddle_fast.engine._description import Record, serialise
 from paddle_fast.engine._records import number_inputs, record
+from paddle_fast.weights._formats import format_rule
 from paddle_fast.weights._packing import pack
 
 # A description and its weights.
@@ -208,7 +209,7 @@ class Core:
 def packed(
     core: Core, records: list[Record], state: Named, precision: str = "float32"
 ) -> PackedModel:
-    description, weights = serialise(records)
+    description, weights = serialise(records, format_rule=format_rule(precision))
     return description, [core.put(array) for array in pack(weights, state, precision)]
 
 

@@ -16,7 +16,7 @@ namespace {
 
 // A token's embedding is stored as one column of a matrix.
 void read_column(const Matrix& matrix, int column, float* to) {
-  if (matrix.is_int8()) {
+  if (matrix.is_quantised()) {
     for (int first = 0; first < matrix.in; first += kGroup) {
       const int8_t* values = matrix.value_at(first, column);
       const float scale = widen(BFloat{*matrix.scale_at(first, column)});

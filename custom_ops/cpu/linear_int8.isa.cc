@@ -7,6 +7,7 @@ namespace pf::cpu::PF_ISA {
 namespace {
 
 // A product may need a register on its way to the sum, so tiles have fewer rows than for floats.
+constexpr int kBlockBytes = block_bytes(8);
 constexpr int kTileRows = kRegisters == 16 ? 4 : 6;
 
 // One group of one row's inputs, quantised to the integers from -kTop to kTop.
@@ -169,7 +170,7 @@ void linear_int8(const Linear& a, const Workspace& workspace) {
 #ifdef PF_QUAD_PRODUCTS
   // Quads and Pairs give the same sums. For one tile of rows, the copy that Quads makes costs more
   // than it saves.
-  if (a.weight.byte_inputs) {
+  if (a.weight.rounds_inputs) {
     return a.rows > kTileRows ? multiply<Quads>(a, workspace)
                               : multiply<Pairs<INT8_MAX>>(a, workspace);
   }

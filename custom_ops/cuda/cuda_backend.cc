@@ -96,8 +96,8 @@ class CudaBackend final : public Backend {
   }
 
   void linear(const Linear& a) override {
-    require(is_aligned(a.weight) || !a.weight.is_int8(),
-            "8-bit weights must be aligned to 16 bytes");
+    require(is_aligned(a.weight) || !a.weight.is_quantised(),
+            "quantised weights must be aligned to 16 bytes");
     constexpr int kFewRows = 16;
     // cuBLAS has no bfloat16 before compute capability 8.0.
     const bool supported = a.weight.dtype != PF_BFLOAT16 || launcher_.capability >= 8;

@@ -72,6 +72,7 @@ void multiply_widened(const Product& whole, __half* widened, Launcher& launcher)
     part.weight = panels;
     part.weight.data = widened;
     part.weight.dtype = PF_FLOAT16;
+    part.weight.bits = 16;
     part.y = whole.y.from_column(first);
     launcher.blas->multiply(part, launcher);
   }
@@ -94,7 +95,7 @@ __global__ void finish(const Linear a, const Rows sums, const float* unscale) {
 
 void linear_of_many_rows(const Linear& a, Launcher& launcher) {
   const Matrix& w = a.weight;
-  const int dtype = w.is_int8() ? PF_FLOAT16 : w.dtype;
+  const int dtype = w.is_quantised() ? PF_FLOAT16 : w.dtype;
   // A normalised row is within sqrt(width) times its gains, far inside float16's range.
   const bool scaled = dtype == PF_FLOAT16 && a.norm.kind == NormKind::kNone;
   const bool fits = !w.packed || w.out % kPanel == 0 || a.y_has_whole_panels;
@@ -108,7 +109,7 @@ void linear_of_many_rows(const Linear& a, Launcher& launcher) {
   const int64_t staged_bytes = round_up(a.rows * stride * element_size(dtype), kAlign);
   const int64_t sum_bytes = in_place ? 0 : a.rows * sum_stride * sizeof(float);
   const int64_t widened_bytes =
-      w.is_int8() ? round_up(panels_at_a_time(w) * w.panel_stride() * 2, kAlign) : 0;
+      w.is_quantised() ? round_up(panels_at_a_time(w) * w.panel_stride() * 2, kAlign) : 0;
   char* widened =
       launcher.scratch(widened_bytes + staged_bytes + sum_bytes + a.rows * sizeof(float));
   char* staged = widened + widened_bytes;
@@ -123,7 +124,7 @@ void linear_of_many_rows(const Linear& a, Launcher& launcher) {
   });
   const float beta = direct && a.combine == Combine::kAdd;
   const Product product{staged, stride, sums, a.rows, w, direct ? a.scale : 1, beta};
-  if (w.is_int8()) {
+  if (w.is_quantised()) {
     multiply_widened(product, reinterpret_cast<__half*>(widened), launcher);
   } else {
     launcher.blas->multiply(product, launcher);

@@ -8,7 +8,7 @@ namespace pf::cuda {
 PF_DEVICE float widen_scale(uint16_t bits) { return __uint_as_float(uint32_t{bits} << 16); }
 
 PF_DEVICE float element_of(const Matrix& w, int row, int column) {
-  if (w.is_int8()) return *w.value_at(row, column) * widen_scale(*w.scale_at(row, column));
+  if (w.is_quantised()) return *w.value_at(row, column) * widen_scale(*w.scale_at(row, column));
   const int64_t at = w.offset(row, column);
   if (w.dtype == PF_FLOAT16) return widen(static_cast<const __half*>(w.data)[at]);
   if (w.dtype == PF_BFLOAT16) return widen(static_cast<const __nv_bfloat16*>(w.data)[at]);
@@ -18,7 +18,7 @@ PF_DEVICE float element_of(const Matrix& w, int row, int column) {
 // Calls body with a value of the C++ type of a matrix's elements.
 template <class Body>
 void with_element_type(const Matrix& w, Body body) {
-  if (w.is_int8()) return body(int8_t());
+  if (w.is_quantised()) return body(int8_t());
   with_type(w.dtype, body);
 }
 

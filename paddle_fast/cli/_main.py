@@ -14,7 +14,7 @@ from typing import NoReturn
 
 import paddle_fast
 
-from ..weights._packing import PRECISIONS
+from ..weights._formats import PRECISIONS
 from . import _doctor, _files, _flags, _terminal
 from ._terminal import say
 

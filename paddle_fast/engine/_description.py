@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ class Matrix:
     outputs: tuple[int, ...]
     transposed: bool  # stored as [out, in]
     aligned: bool = False  # Each matrix starts a new panel, as the experts' must.
+    format: str | None = None  # `serialise` sets it. None leaves it to the packed dtype.
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -40,6 +41,8 @@ class Array:
 Weight = Matrix | Array
 Fields = dict[str, Any]
 Record = tuple[str, Fields]
+# Names a matrix's format, given the fields that use it, such as "feed_forward.up".
+FormatRule = Callable[[Matrix, set[str]], str]
 
 
 def matrix(name: str, inputs: int, outputs: int, transposed: bool = False) -> Matrix:
@@ -205,20 +208,38 @@ def _with_joined_qkv(fields: Fields) -> Fields:
     return {**rest, "qkv": _side_by_side(parts)}
 
 
+def _flat(fields: Fields) -> Fields:
+    flat: Fields = {}
+    for key, value in fields.items():
+        composite = isinstance(value, Linear | Norm | Adapter | Transform)
+        flat |= value.fields(key) if composite else {key: value}
+    return flat
+
+
 def serialise(
-    records: Iterable[Record], join_qkv: bool = True, byte_inputs: bool = False
+    records: Iterable[Record], join_qkv: bool = True, format_rule: FormatRule | None = None
 ) -> tuple[str, list[Weight]]:
     """Returns the description's text and the weights that it numbers, each listed once."""
-    numbers: dict[Weight, int] = {}
-    lines = [record("model", {"version": FORMAT_VERSION, "byte_inputs": byte_inputs or None})]
-    for kind, given in records:
-        fields = _with_joined_qkv(given) if join_qkv and kind == "self_attention" else given
-        flat: Fields = {}
+    flat = [
+        (kind, _flat(_with_joined_qkv(fields) if join_qkv and kind == "self_attention" else fields))
+        for kind, fields in records
+    ]
+    uses: dict[Weight, set[str]] = {}
+    for kind, fields in flat:
         for key, value in fields.items():
-            composite = isinstance(value, Linear | Norm | Adapter | Transform)
-            flat |= value.fields(key) if composite else {key: value}
-        for key, value in flat.items():
             if isinstance(value, Matrix | Array):
-                flat[key] = numbers.setdefault(value, len(numbers))
-        lines.append(record(kind, flat))
-    return "\n".join(lines), list(numbers)
+                uses.setdefault(value, set()).add(f"{kind}.{key}")
+    numbers = {weight: number for number, weight in enumerate(uses)}
+    weights = [
+        replace(w, format=format_rule(w, uses[w])) if format_rule and isinstance(w, Matrix) else w
+        for w in uses
+    ]
+    lines = [record("model", {"version": FORMAT_VERSION})]
+    for kind, fields in flat:
+        for key, value in list(fields.items()):
+            if isinstance(value, Matrix | Array):
+                fields[key] = numbers[value]
+                if isinstance(weight := weights[numbers[value]], Matrix):
+                    fields[f"{key}.format"] = weight.format
+        lines.append(record(kind, fields))
+    return "\n".join(lines), weights

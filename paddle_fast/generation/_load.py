@@ -25,7 +25,7 @@ from ..formats._exported import MANIFEST, Exported
 from ..formats._locate import find_adapter, find_model
 from ..formats._merging import merge
 from ..text._auto_tokenizer import read_folder_tokenizer
-from ..weights._packing import PRECISIONS
+from ..weights._formats import PRECISIONS
 from ._loaded import Loaded
 from ._model import Model, model_of
 from ._model_object import read_object

@@ -11,6 +11,7 @@ from ..engine._description import serialise
 from ..engine._split import Split
 from ..formats._checkpoint import Checkpoint
 from ..weights._derived import stored_names
+from ..weights._formats import format_rule
 from ..weights._packing import check_names, pack
 from ..weights._sharding import SlicedArrays, share
 from ._loaded import Loaded
@@ -20,14 +21,14 @@ def prepare(
     checkpoint: Checkpoint, precision: str, place: Place, threads: int | None, split: Split
 ) -> Loaded:
     """`precision` may also be "lossless", which is what "auto" means on the CPU."""
-    dynamic = precision == "int8_dynamic"
-    description, weights = serialise(checkpoint.records, byte_inputs=dynamic)
+    rule = format_rule(precision)
+    description, weights = serialise(checkpoint.records, format_rule=rule)
     needed = [part for weight in weights for name in weight.names for part in stored_names(name)]
     check_names(checkpoint.tensors, needed, checkpoint.spare)
     _library.load_ops()
     if split.world > 1:
         split = _ranks.connect(split, place, precision=precision, model=description)
-        description, weights = serialise(share(checkpoint.records, split), byte_inputs=dynamic)
+        description, weights = serialise(share(checkpoint.records, split), format_rule=rule)
     stored = {"auto": "auto" if is_cpu(place) else "16-bit", "lossless": "auto"}.get(
         precision, precision
     )

@@ -20,8 +20,8 @@ from ..generation._loaded import Loaded
 from ..generation._model import Model, model_of
 from ..generation._results import Generation
 from ..generation._stream import Token
+from ..weights._formats import PRECISIONS
 from ..weights._layer_weights import LayerWeights
-from ..weights._packing import PRECISIONS
 from ._fused_layer import FusedLayer, fused_call
 from ._parts import PartNames, Parts
 

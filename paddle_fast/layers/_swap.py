@@ -15,8 +15,8 @@ from ..base import _checks
 from ..engine._interruption import from_handler
 from ..engine._library import load_ops_preferring
 from ..families._registry import PADDLE_FAMILIES
+from ..weights._formats import PRECISIONS
 from ..weights._layer_weights import LayerWeights
-from ..weights._packing import PRECISIONS
 from ._describe import HookError, plain_class
 from ._fused_stacks import (
     FusedDecoder,

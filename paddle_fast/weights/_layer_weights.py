@@ -17,6 +17,7 @@ from ..base._lazy import LazyArrays
 from ..base._tensors import dtype_name, has_values, to_array, to_tensor
 from ..base._tracing import eagerly, untraced
 from ..engine._description import Record, Weight, serialise
+from ._formats import format_rule
 from ._packing import pack
 from ._static_copies import ScopeCopies
 from ._static_programs import written_by
@@ -57,10 +58,9 @@ class LayerWeights:
         """Calls `describe` again if a part of `root` has changed. Its names are paths in `root`."""
         if self._structure is not None and self._structure.matches(root):
             return
-        dynamic = self._precision == "int8_dynamic"
         with untraced():
             records = describe()
-        description, weights = serialise(records, not self.in_place, byte_inputs=dynamic)
+        description, weights = serialise(records, not self.in_place, format_rule(self._precision))
         self._parameters = {name: self._find(root, name) for w in weights for name in w.names}
         if (description, weights) != (self.description, self._weights):
             self.description, self._weights = description, weights

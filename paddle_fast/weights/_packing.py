@@ -6,14 +6,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 
-from ..base._dtypes import DTYPES, STORED_DTYPES
+from ..base._dtypes import DTYPES
 from ..base._slab import Slab
 from ..engine._description import Array, Matrix, Weight
 from ._derived import DerivedName
-
-PANEL = 64  # A packed matrix is cut into panels of this many output columns.
-GROUP = 64  # In an 8-bit matrix, this many inputs of a column share one scale.
-PRECISIONS = ("auto", *DTYPES, "int8", "int8_dynamic")
+from ._formats import FORMATS, PANEL
 
 # Matrices are converted in chunks of about this many elements, which stay in the cache.
 _CHUNK = 1 << 18
@@ -32,48 +29,24 @@ def _is_lossless(parts: list[np.ndarray], dtype: np.dtype) -> bool:
         return all(part.dtype == dtype or all(map(exact, _chunks(part))) for part in parts)
 
 
-def _storage(parts: list[np.ndarray], precision: str) -> np.dtype:
-    if precision in DTYPES:
-        return DTYPES[precision]
+def _format_name(parts: list[np.ndarray], precision: str) -> str:
+    if precision in FORMATS:
+        return precision
     if precision == "auto":
         exact = (name for name in ("bfloat16", "float16") if _is_lossless(parts, DTYPES[name]))
-        return DTYPES[next(exact, "float32")]
+        return next(exact, "float32")
     # Tensor cores round the activations to the weights' type, and float16 keeps three bits more.
     # Before compute capability 8.0 they have no bfloat16 at all.
     in_range = all(np.abs(chunk).max() <= 65504 for part in parts for chunk in _chunks(part))
-    return DTYPES["float16" if in_range else "bfloat16"]
-
-
-def _round_into(panel: np.ndarray, columns: slice, values: np.ndarray) -> None:
-    with np.errstate(over="raise"):
-        panel[:, columns] = values.astype(panel.dtype)
-
-
-def _quantise_into(panel: np.ndarray, columns: slice, values: np.ndarray) -> None:
-    """Writes `values` [inputs, columns] and their scales into a panel of an 8-bit matrix."""
-    inputs, width = values.shape
-    groups = np.zeros((width, len(panel), GROUP), np.float32)
-    with np.errstate(over="raise", invalid="ignore"):  # A NaN makes its group's scale NaN.
-        groups.reshape(width, -1)[:, :inputs] = values.T
-        # Rounded to bfloat16, a scale is at most 1/256 smaller, so no value passes 127.5.
-        largest = np.maximum(np.abs(groups).max(axis=2), 1e-30)
-        scales = (largest / 127).astype(DTYPES["bfloat16"])
-        groups /= scales.astype(np.float32)[:, :, None]
-        pairs = np.rint(groups, out=groups).astype(np.int8).view(np.uint16)
-    words = panel.view(np.uint16).reshape(len(panel), GROUP // 2 + 1, PANEL)
-    words[:, :-1, columns] = pairs.transpose(1, 2, 0)
-    words[:, -1, columns] = scales.view(np.uint16).T
+    return "float16" if in_range else "bfloat16"
 
 
 def _pack_matrix(weight: Matrix, parts: list[np.ndarray], precision: str, slab: Slab) -> np.ndarray:
     widths = weight.outputs if weight.aligned else [sum(weight.outputs)]
     panels = sum(-(-width // PANEL) for width in widths)
-    if precision == "int8":
-        shape = (panels, -(-weight.inputs // GROUP), (GROUP + 2) * PANEL)
-        packed, write = slab.take(shape, STORED_DTYPES["uint8"]), _quantise_into
-    else:
-        shape = (panels, weight.inputs, PANEL)
-        packed, write = slab.take(shape, _storage(parts, precision)), _round_into
+    kind = _format_name(parts, precision)
+    stored = FORMATS[kind]
+    packed = slab.take((panels, *stored.panel_shape(weight.inputs)), stored.dtype)
     column = 0
     for name, part in zip(weight.names, parts, strict=True):
         rest = part.T if weight.transposed else part
@@ -82,9 +55,8 @@ def _pack_matrix(weight: Matrix, parts: list[np.ndarray], precision: str, slab: 
             panel, first = divmod(column, PANEL)
             width = min(PANEL - first, rest.shape[1])
             try:
-                write(packed[panel], slice(first, first + width), rest[:, :width])
+                stored.write(packed[panel], slice(first, first + width), rest[:, :width])
             except FloatingPointError:
-                kind = precision if precision == "int8" else packed.dtype
                 raise ValueError(
                     f"{name} holds {np.abs(part).max()}, which is too large for {kind}; "
                     "choose another precision"
@@ -124,15 +96,15 @@ def pack(
 ) -> Iterator[np.ndarray]:
     """Yields each weight's packed array, one at a time.
 
-    `precision` is a dtype's name; "int8" or "int8_dynamic", which are stored alike; "auto", for
-    the narrowest dtype that loses no bit of a matrix; or "16-bit", for float16 unless a value is
-    too large for it. A function gives each matrix its own.
+    `precision` is for the matrices that name no format. It is a format's name; "auto", for the
+    narrowest dtype that loses no bit of a matrix; or "16-bit", for float16 unless a value is too
+    large for it. A function gives each matrix its own.
     """
     slab = Slab()
     for weight in weights:
         if isinstance(weight, Matrix):
             own = precision if isinstance(precision, str) else precision(weight)
-            yield _pack_matrix(weight, _read(weight, tensors), own.removesuffix("_dynamic"), slab)
+            yield _pack_matrix(weight, _read(weight, tensors), weight.format or own, slab)
         else:
             yield _make_array(weight, _read(weight, tensors))
 

@@ -1,12 +1,14 @@
 """Valid calls that between them use every record and field of docs/formats.md."""
 
 import itertools
+import re
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from paddle_fast.engine import _description as d
 from paddle_fast.engine._records import number_inputs, record
+from paddle_fast.weights._formats import FORMATS, format_rule
 from paddle_fast.weights._packing import pack
 
 WIDTH, VOCABULARY, BATCH = 12, 19, 3
@@ -117,8 +119,11 @@ def cases(seed, loss=0.0):
     def case(kind, records, inputs, caches=(), resumes=False, **fields):
         records = [(name, without_some_parts(own)) for name, own in thinned(records)]
         inputs, fields = (dict(thinned(given.items(), loss / 3)) for given in (inputs, fields))
-        precision = str(rng.choice(["float32", "float16", "bfloat16", "int8"]))
-        model, weights = d.serialise(records, *(rng.random(2) < 0.5).tolist())
+        precision = str(rng.choice(list(FORMATS)))
+        model, weights = d.serialise(records, rng.random() < 0.5, format_rule(precision))
+        if precision == "int8_dynamic" and rng.random() < 0.5:  # as the first exports said it
+            model = model.replace("version=1", "version=1 byte_inputs=1")
+            model = re.sub(r" \S+\.format=\w+", "", model)
         stored = {n: floats(*s) for w in weights for n, s in zip(w.names, w.shapes, strict=True)}
         arrays = [array.copy() for array in pack(weights, stored, precision)]
         names, tensors = number_inputs(inputs)

@@ -65,8 +65,8 @@ def test_linear_of_deep_matrix_in_row_groups(core, dtype):
 
 
 @pytest.mark.parametrize("rows", [5, 20])
-@pytest.mark.parametrize("byte_inputs", [False, True])
-def test_int8_linear_at_the_ends_of_its_range(core, rows, byte_inputs):
+@pytest.mark.parametrize("dtype", INT8)
+def test_int8_linear_at_the_ends_of_its_range(core, rows, dtype):
     x = np.ones((rows, 130), np.float32)
     x[0], x[1], x[2, 70], x[3, 129] = 0, -1, np.nan, np.inf
     weight, wide = stored(np.tile([1.0, -1.0, 0.0], (130, 1)), "int8", True)
@@ -74,7 +74,7 @@ def test_int8_linear_at_the_ends_of_its_range(core, rows, byte_inputs):
         "linear",
         {"x": x, "y": np.zeros((rows, 3), np.float32), "weight": weight},
         {"rows": rows, "inputs": 130, "outputs": 3, "activation": "none", "combine": "store"}
-        | {"byte_inputs": byte_inputs},
+        | {"weight.format": dtype},
     )["y"]
     np.testing.assert_allclose(y[[0, 1, 4]], x[[0, 1, 4]] @ wide, rtol=1e-3)
     assert not np.isfinite(y[2:4]).any()
@@ -103,7 +103,7 @@ def test_linear_row_has_the_same_bits_in_any_batch_layout_and_thread_count(cpu_c
         tensors = {"x": x[-rows:], "y": np.zeros((rows, 200), np.float32)}
         fields = {"rows": rows, "inputs": 300, "outputs": 200, "threads": threads}
         fields |= {"activation": "gelu", "combine": "store", "norm": "layer", "norm.epsilon": 0}
-        fields |= {"byte_inputs": dtype == "int8_dynamic"}
+        fields |= {"weight.format": dtype}
         y = cpu_core.kernel("linear", {**tensors, "weight": weights[packed]}, fields)["y"]
         return y[-1].tobytes()
 

@@ -28,7 +28,7 @@ def linear(rows, dtype="float32", packed=True):
     """Eight threads need 65 panels of a plain matrix, which they take eight at a time."""
     weight, _ = stored(normal(70, 4200), dtype, packed)
     tensors = {"x": normal(rows, 70), "y": np.zeros((rows, 4200), np.float32), "weight": weight}
-    fields = {"rows": rows, "inputs": 70, "outputs": 4200, "byte_inputs": dtype == "int8_dynamic"}
+    fields = {"rows": rows, "inputs": 70, "outputs": 4200, "weight.format": dtype}
     fields |= {"activation": "gelu", "combine": "store", "norm": "layer", "norm.epsilon": 0}
     return "linear", tensors, fields
 

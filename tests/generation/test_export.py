@@ -30,6 +30,7 @@ LIBRARIES = ["paddle_fast_ops.so", "libpaddle_fast_core.so"]
             "bfloat16",
             {"do_sample": True, "num_return_sequences": 2, "top_p": 0.9, "stop_strings": "4 w"},
         ),
+        ("bfloat16_dynamic", {}),
         ("int8", {"num_beams": 2}),
         ("int8_dynamic", {"num_beams": 3}),
     ],

@@ -10,9 +10,7 @@ namespace {
 class SingleKernel {
  public:
   explicit SingleKernel(const Job& job)
-      : job_(job),
-        request_(job.request()),
-        weights_(request_, job.inputs, job.backend, request_.flag("byte_inputs")) {}
+      : job_(job), request_(job.request()), weights_(request_, job.inputs, job.backend) {}
 
   void run() {
     const std::string_view kernel = request_.kind();

@@ -87,12 +87,13 @@ std::vector<int32_t> Record::integers(std::string_view key, int low, int high) {
   return values;
 }
 
-int Record::index_of(std::string_view key, std::initializer_list<std::string_view> names) {
+int Record::index_of(std::string_view key, const std::string_view* first,
+                     const std::string_view* last) {
   const std::string_view value = text(key);
-  const auto found = std::find(names.begin(), names.end(), value);
-  if (found != names.end()) return static_cast<int>(found - names.begin());
+  const auto found = std::find(first, last, value);
+  if (found != last) return static_cast<int>(found - first);
   std::string known;
-  for (std::string_view name : names) known.append(" ").append(name);
+  for (; first != last; ++first) known.append(" ").append(*first);
   fail(PF_INVALID, kind_, ": ", key, " is '", value, "'; it must be one of", known);
 }
 

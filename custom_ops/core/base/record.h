@@ -30,7 +30,15 @@ class Record {
   // `names` are in the order of the enumerators.
   template <class Enum>
   Enum choice(std::string_view key, std::initializer_list<std::string_view> names) {
-    return static_cast<Enum>(index_of(key, names));
+    return static_cast<Enum>(index_of(key, names.begin(), names.end()));
+  }
+
+  // The row of `table` whose `name` the field gives.
+  template <class Row, int kRows>
+  const Row& row_of(std::string_view key, const Row (&table)[kRows]) {
+    std::string_view names[kRows];
+    for (int i = 0; i < kRows; ++i) names[i] = table[i].name;
+    return table[index_of(key, names, names + kRows)];
   }
 
   const Tensor& tensor(std::string_view key, TensorList& list);
@@ -48,7 +56,7 @@ class Record {
   std::string_view text(std::string_view key);
   int parse_integer(std::string_view key, std::string_view digits, int low, int high) const;
   float parse_real(std::string_view key, std::string_view text) const;
-  int index_of(std::string_view key, std::initializer_list<std::string_view> names);
+  int index_of(std::string_view key, const std::string_view* first, const std::string_view* last);
 
   std::string_view kind_;
   std::vector<Field> fields_;

@@ -1,4 +1,4 @@
-// The layouts of a weight matrix.
+// The formats and layouts of a weight matrix.
 #pragma once
 
 #include <string_view>
@@ -10,19 +10,36 @@ namespace pf {
 // Columns per panel: four AVX-512 registers, and whole cache lines in every dtype.
 constexpr int kPanel = 64;
 
-// An 8-bit panel has one block for each quantisation group of kGroup input rows. A block holds int8
-// values [kGroup / 2, kPanel, 2], with neighbouring rows paired, then a bfloat16 scale per column.
+// A quantised panel has one block for each group of kGroup input rows. A block holds the values,
+// then a bfloat16 scale per column. 8-bit values are [kGroup / 2, kPanel, 2]: rows are paired.
 constexpr int kGroup = 64;
-constexpr int kBlockValues = kGroup * kPanel, kBlockBytes = kBlockValues + 2 * kPanel;
+constexpr int kBlockValues = kGroup * kPanel;
+
+PF_SHARED constexpr int block_bytes(int bits) { return kBlockValues / 8 * bits + 2 * kPanel; }
+
+// How a matrix is stored and multiplied. A format whose dtype is uint8 is quantised.
+struct Format {
+  std::string_view name;
+  int dtype;
+  int bits;            // for each weight, without the scales
+  bool rounds_inputs;  // A CPU may round the inputs: to bfloat16 or, if quantised, to 8 bits.
+};
+
+// weights/_formats.py has the same rows. A matrix that names no format has its dtype's first.
+inline constexpr Format kFormats[] = {
+    {"float32", PF_FLOAT32, 32, false},   {"float16", PF_FLOAT16, 16, false},
+    {"bfloat16", PF_BFLOAT16, 16, false}, {"bfloat16_dynamic", PF_BFLOAT16, 16, true},
+    {"int8", PF_UINT8, 8, false},         {"int8_dynamic", PF_UINT8, 8, true},
+};
 
 // Weights [in, out], in panels of columns. A packed tensor [ceil(out / 64), in, 64] and a plain one
 // [in, out] differ only in their strides; only the packed one may be read past column `out`.
 struct Matrix {
   const void* data = nullptr;
-  int dtype = PF_FLOAT32;
+  int dtype = PF_FLOAT32, bits = 32;  // These and `rounds_inputs` are its Format's.
   int in = 0, out = 0;
   bool packed = false;
-  bool byte_inputs = false;  // An 8-bit matrix's inputs may be rounded to 8 bits too.
+  bool rounds_inputs = false;  // If so, it is packed.
 
   // These address a float matrix, in elements.
   PF_SHARED int64_t row_stride() const { return packed ? kPanel : out; }
@@ -31,33 +48,39 @@ struct Matrix {
     return column / kPanel * panel_stride() + row * row_stride() + column % kPanel;
   }
 
-  // These address an 8-bit matrix, which is always packed. An element is its value times its scale.
-  PF_SHARED bool is_int8() const { return dtype == PF_UINT8; }
+  // These address a quantised matrix, which is always packed. An element is its value times its
+  // scale.
+  PF_SHARED bool is_quantised() const { return dtype == PF_UINT8; }
   PF_SHARED int groups() const { return ceil_div(in, kGroup); }
+  PF_SHARED int block_bytes() const { return pf::block_bytes(bits); }
   PF_SHARED const int8_t* block(int panel, int group) const {
-    return static_cast<const int8_t*>(data) + (int64_t{panel} * groups() + group) * kBlockBytes;
+    return static_cast<const int8_t*>(data) + (int64_t{panel} * groups() + group) * block_bytes();
   }
   PF_SHARED const int8_t* value_at(int row, int column) const {
     return block(column / kPanel, row / kGroup) + row % kGroup / 2 * 2 * kPanel +
            column % kPanel * 2 + row % 2;
   }
   PF_SHARED const uint16_t* scale_at(int row, int column) const {
-    const int8_t* scales = block(column / kPanel, row / kGroup) + kBlockValues;
+    const int8_t* scales = block(column / kPanel, row / kGroup) + kBlockValues / 8 * bits;
     return reinterpret_cast<const uint16_t*>(scales) + column % kPanel;
   }
 
   // Views `count` columns of a packed matrix, starting at the panel `first_panel`.
   PF_SHARED Matrix columns(int first_panel, int count) const {
     Matrix part = *this;
-    const int64_t panel_bytes = is_int8() ? int64_t{groups()} * kBlockBytes
-                                          : panel_stride() * (dtype == PF_FLOAT32 ? 4 : 2);
+    const int64_t panel_bytes =
+        is_quantised() ? int64_t{groups()} * block_bytes() : panel_stride() * (bits / 8);
     part.data = static_cast<const char*>(data) + first_panel * panel_bytes;
     part.out = count;
     return part;
   }
 };
 
-// Tells the layout from the tensor's dtype and rank, and checks its shape against `in` and `out`.
-Matrix view_matrix(std::string_view name, const pf_tensor& tensor, int in, int out);
+// The format of a matrix that names none. `byte_inputs` is the description's flag.
+const Format& implied_format(std::string_view name, const pf_tensor& tensor, bool byte_inputs);
+
+// Tells the layout from the tensor's rank, and checks its dtype and its shape.
+Matrix view_matrix(std::string_view name, const pf_tensor& tensor, const Format& format, int in,
+                   int out);
 
 }  // namespace pf

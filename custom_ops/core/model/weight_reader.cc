@@ -7,9 +7,11 @@ std::string WeightReader::name(const std::string& key) const {
 }
 
 Matrix WeightReader::matrix(const std::string& key, int in, int out) {
-  Matrix matrix = view_matrix(name(key), record_.tensor(key, tensors_), in, out);
-  matrix.byte_inputs = byte_inputs_;
-  return matrix;
+  const Tensor& tensor = record_.tensor(key, tensors_);
+  const std::string label = name(key), field = key + ".format";
+  const Format& format = record_.has(field) ? record_.row_of(field, kFormats)
+                                            : implied_format(label, tensor, byte_inputs_);
+  return view_matrix(label, tensor, format, in, out);
 }
 
 const float* WeightReader::optional_vector(const std::string& key, int size) {

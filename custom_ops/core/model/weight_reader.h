@@ -7,7 +7,7 @@ namespace pf {
 
 class WeightReader {
  public:
-  WeightReader(Record& record, TensorList& tensors, Backend& backend, bool byte_inputs)
+  WeightReader(Record& record, TensorList& tensors, Backend& backend, bool byte_inputs = false)
       : record_(record), tensors_(tensors), backend_(backend), byte_inputs_(byte_inputs) {}
 
   Projection projection(const std::string& key, int in, int out);

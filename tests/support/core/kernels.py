@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from paddle_fast.base._dtypes import DTYPES
 from paddle_fast.engine import _description
+from paddle_fast.weights._formats import FORMATS
 from paddle_fast.weights._packing import pack
 from tests.support import reference
 
@@ -22,7 +22,7 @@ def laid_out(matrix, packed):
 def stored(values, dtype, packed):
     """Returns a matrix's stored tensor, and the values that it stands for by docs/weights.md."""
     if dtype not in INT8:
-        rounded = values.astype(DTYPES[dtype])
+        rounded = values.astype(FORMATS[dtype].dtype)
         return laid_out(rounded, packed), rounded.astype(np.float64)
     (tensor,) = pack([_description.matrix("w", *values.shape)], {"w": values}, "int8")
     return tensor, reference.int8_values(tensor, *values.shape)
@@ -63,7 +63,7 @@ def check_linear(core, shape, dtype, packed, x_scale=1.0, margin=3, **options):
         {"x": with_margin(x, margin), "y": with_margin(before, margin), "weight.bias": bias}
         | {"weight": weight, **norm_tensors},
         {"rows": rows, "inputs": inputs, "outputs": outputs, **norm_fields}
-        | {"byte_inputs": dtype == "int8_dynamic"}
+        | {"weight.format": dtype}
         | {key: o[key] for key in ("activation", "combine", "scale")},
     )["y"]
 
