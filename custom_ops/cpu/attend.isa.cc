@@ -1,215 +1,144 @@
-// The attention kernel. Neighbouring rows that read the same keys (an encoder's tokens, a
-// sentence's beams) are computed four at a time and share each load. A row is summed in the same
-// order by itself and among four.
+// The attention kernel: how rows, heads and keys are divided among threads. Queries that read the
+// same keys (a group of heads, a prompt's tokens, a sentence's beams) share each read of them.
+//
+// A query's softmax is taken in segments of its keys, and their results are merged in the order of
+// the keys. Segments are fixed by position, so it does not change a bit whether one thread computes
+// them all or several share them.
 #include <algorithm>
+#include <vector>
 
+#include "cpu/attend_segment.h"
 #include "cpu/thread_pool.h"
-#include "cpu/vec.h"
 #include "cpu/vector_kernels.h"
 
 namespace pf::cpu::PF_ISA {
 namespace {
 
-constexpr int kTileRows = 4;
+// With this many queries, transposing a segment's keys takes a thirtieth of the time.
+constexpr int kMostQueries = 192;
 
-// One thread's scratch memory. `width` is the head size, rounded up to whole vectors.
-struct ThreadBuffers {
-  int width;
-  int64_t capacity;  // The most keys, rounded up to whole vectors.
-  const float** keys;
-  const float** values;
-  float* queries;  // [kTileRows, width]
-  float* scores;   // [kTileRows, capacity]
-  float* copies;   // [2, capacity, width], for caches that cannot be read in place
-};
+// Up to this many queries for each key, the time goes into reading the cache.
+constexpr int kFewQueries = 24;
 
-bool readable_in_place(const KeyValues& cache) {
-  return cache.has_contiguous_float32_heads() && cache.head_size % kLanes == 0;
+// Returns the starts of the runs of rows whose first key is the same, and the number of rows.
+std::vector<int> runs_of_rows(const Attend& a, int longest) {
+  const auto root = [&](int row) { return a.visible.ancestor(a.visible.sequence[row], 0); };
+  std::vector<int> starts;
+  for (int first = 0, end = 0; first < a.rows; first = end) {
+    while (end < a.rows && root(end) == root(first)) ++end;
+    const Tiling parts(end - first, longest);
+    for (int part = 0; part < parts.tiles; first += parts.rows(part++)) starts.push_back(first);
+  }
+  starts.push_back(a.rows);
+  return starts;
 }
 
-// The positions [begin, end) cover every key that some rows see. `begin` is a multiple of 16, so
-// that a key's lane, and with it the order of a sum, does not depend on the other rows.
-struct KeyRange {
-  int begin, end;
-
-  KeyRange(const Attend& a, int first_row, int last_row) {
-    end = *std::max_element(a.visible.count + first_row, a.visible.count + last_row);
-    begin = a.first_key(first_row);
-    for (int row = first_row; row < last_row; ++row) begin = std::min(begin, a.first_key(row));
-    begin -= begin % 16;
-    if (begin >= end) begin = end = 0;
+bool share_segment(const VisibleKeys& visible, int row, int other, int origin) {
+  if (visible.sequence[row] == visible.sequence[other]) return true;
+  if (visible.count[row] != visible.count[other]) return false;
+  // Beams that part ways never meet again, so the last position decides soonest.
+  for (int j = std::min(visible.count[row], origin + kSegment) - 1; j >= origin; --j) {
+    if (visible.ancestor(visible.sequence[row], j) != visible.ancestor(visible.sequence[other], j))
+      return false;
   }
-};
-
-// Points vectors[j] at position j of the plane, as `width` floats.
-void gather(const Attend& a, const Plane& plane, int sequence, int head, KeyRange keys, int width,
-            const float** vectors, float* copies) {
-  const int size = a.cache.head_size;
-  const bool in_place = readable_in_place(a.cache);
-  for (int j = keys.begin; j < keys.end; ++j) {
-    const int64_t start = plane.start(a.visible.ancestor(sequence, j), head, j);
-    if (in_place) {
-      vectors[j] = static_cast<const float*>(plane.data) + start;
-      for (int i = 0; i < size; i += 16) __builtin_prefetch(vectors[j] + i, 0, 2);
-      continue;
-    }
-    float* copy = copies + int64_t{j} * width;
-    with_type(a.cache.dtype, [&](auto type) {
-      const auto* from = static_cast<const decltype(type)*>(plane.data) + start;
-      for (int i = 0; i < size; i += plane.chunk, from += plane.chunk_stride) {
-        for (int e = 0; e < plane.chunk; ++e) copy[i + e] = widen(from[e]);
-      }
-    });
-    std::fill(copy + size, copy + width, 0.0f);
-    vectors[j] = copy;
-  }
-  for (int j = keys.end; j % kLanes != 0; ++j) vectors[j] = vectors[j - 1];
+  return true;
 }
 
-template <int kRows>
-void score(const Attend& a, const ThreadBuffers& buffers, KeyRange keys) {
-  constexpr int kKeys = kLanes / kRows;
-  for (int j = keys.begin; j < keys.end; j += kKeys) {
-    Vec products[kLanes] = {};
-    for (int i = 0; i < buffers.width; i += kLanes) {
-      PF_UNROLL
-      for (int k = 0; k < kKeys; ++k) {
-        const Vec key = load(buffers.keys[j + k] + i);
-        PF_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          Vec& total = products[r * kKeys + k];
-          total = multiply_add(load(buffers.queries + r * buffers.width + i), key, total);
-        }
-      }
-    }
-    float scores[kLanes];
-    const Vec scaled = sums_of(products) * a.scale;
-    store(scores, a.cap > 0 ? soft_cap(scaled, a.cap) : scaled);
-    PF_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      std::memcpy(buffers.scores + r * buffers.capacity + j, scores + r * kKeys,
-                  kKeys * sizeof(float));
-    }
+Range segments_of(Range keys) {
+  return keys.empty() ? Range{0, 0} : Range{keys.begin / kSegment, ceil_div(keys.end, kSegment)};
+}
+
+template <class Body>
+void for_each_query(Range rows, Range heads, Body body) {
+  for (int row = rows.begin; row < rows.end; ++row) {
+    for (int head = heads.begin; head < heads.end; ++head) body(row, head);
   }
 }
 
-// Turns a row's scores into unnormalised probabilities, which are zero outside the keys that the
-// row sees. Returns the factor that normalises them.
-float softmax(const Attend& a, int row, int head, float* scores, KeyRange keys) {
-  const int visible = std::max(a.visible.count[row], keys.begin);
-  const int first = std::min(a.first_key(row), visible);
-  if (a.bias.data) {
-    for (int j = first; j < visible; ++j) scores[j] += a.bias.at(head, j - a.position[row]);
-  }
-  if (a.visible.mask.data) {
-    const float* mask = a.visible.mask.row(row, head);
-    for (int j = first; j < visible; ++j) scores[j] += mask[j * a.visible.mask.key_stride];
-  }
-  const int padded = round_up(keys.end, kLanes), count = padded - keys.begin;
-  std::fill(scores + keys.begin, scores + first, -kInfinity);
-  std::fill(scores + visible, scores + padded, -kInfinity);
-  const float largest = largest_of(scores + keys.begin, count);
-  const float total = exponentiate(scores + keys.begin, count, largest == -kInfinity ? 0 : largest);
-  return total == 0 ? 0 : 1 / total;
-}
-
-// Writes each row's weighted sum of values from element `first` on, in the widest strips that fit.
-template <int kRows, int kVectors>
-void sum_values(const ThreadBuffers& buffers, KeyRange keys, const float* scales, Rows y, int size,
-                int first) {
-  for (; first + kVectors * kLanes <= buffers.width; first += kVectors * kLanes) {
-    Vec total[kRows][kVectors] = {};
-    for (int j = keys.begin; j < keys.end; ++j) {
-      PF_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const Vec value = load(buffers.values[j] + first + v * kLanes);
-        PF_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          total[r][v] =
-              multiply_add(splat(buffers.scores[r * buffers.capacity + j]), value, total[r][v]);
-        }
-      }
+void attend_segments(const Attend& a, SegmentAttention& attention, Range rows, Range cache_heads,
+                     Range segments, const Partials& partials) {
+  for (int segment = segments.begin; segment < segments.end; ++segment) {
+    const int origin = segment * kSegment;
+    for (int first = rows.begin, end = first; first < rows.end; first = end) {
+      while (end < rows.end && share_segment(a.visible, first, end, origin)) ++end;
+      if (attention.locate({first, end}, origin)) attention.attend(cache_heads, partials);
     }
-    // The results go through `strip`, because a partial store calls memcpy, and a call here would
-    // make the compiler keep the sums out of registers.
-    float strip[kRows][kVectors * kLanes];
-    PF_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      PF_UNROLL
-      for (int v = 0; v < kVectors; ++v) store(strip[r] + v * kLanes, total[r][v] * scales[r]);
-    }
-    for (int r = 0; r < kRows; ++r) {
-      std::copy_n(strip[r], std::min(kVectors * kLanes, size - first), y[r] + first);
-    }
-  }
-  if constexpr (kVectors > 1)
-    sum_values<kRows, kVectors / 2>(buffers, keys, scales, y, size, first);
-}
-
-template <int kRows>
-void attend_rows(const Attend& a, const ThreadBuffers& buffers, int row, int head) {
-  const int size = a.cache.head_size;
-  const KeyRange keys(a, row, row + kRows);
-  float scales[kRows];
-  for (int r = 0; r < kRows; ++r) {
-    const float* query = a.queries[row + r] + head * size;
-    for (int i = 0; i < size; i += kLanes) {
-      store(buffers.queries + r * buffers.width + i, load_first(query + i, size - i));
-    }
-  }
-  score<kRows>(a, buffers, keys);
-  for (int r = 0; r < kRows; ++r) {
-    scales[r] = softmax(a, row + r, head, buffers.scores + r * buffers.capacity, keys);
-  }
-  sum_values<kRows, kRows == 1 ? 8 : kRegisters / 8>(buffers, keys, scales,
-                                                     {a.y[row] + head * size, a.y.stride}, size, 0);
-}
-
-// Computes one head of rows [first, last). Keys are gathered once for each run of one sequence.
-void attend_range(const Attend& a, const ThreadBuffers& buffers, int first, int last, int head) {
-  const int cache_head = a.cache_head(head);
-  for (int row = first; row < last;) {
-    const int sequence = a.visible.sequence[row];
-    int end = row + 1;
-    while (end < last && a.visible.sequence[end] == sequence) ++end;
-    const KeyRange keys(a, row, end);
-    gather(a, a.cache.keys, sequence, cache_head, keys, buffers.width, buffers.keys,
-           buffers.copies);
-    gather(a, a.cache.values, sequence, cache_head, keys, buffers.width, buffers.values,
-           buffers.copies + buffers.capacity * buffers.width);
-    for (; row + kTileRows <= end; row += kTileRows) attend_rows<kTileRows>(a, buffers, row, head);
-    for (; row < end; ++row) attend_rows<1>(a, buffers, row, head);
   }
 }
 
 }  // namespace
 
 void attend(const Attend& a, const Workspace& workspace) {
-  constexpr int kRowsPerItem = 32;
-  const int width = round_up(a.cache.head_size, kLanes);
-  const int keys = *std::max_element(a.visible.count, a.visible.count + a.rows);
-  const int64_t capacity = round_up(keys + 1, 16);
-  const int64_t copies = readable_in_place(a.cache) ? 0 : 2 * capacity * width;
-  const int64_t buffer_bytes =
-      round_up(2 * capacity * sizeof(float*) + 4 * (kTileRows * (width + capacity) + copies), 64);
+  const int size = a.cache.head_size, width = round_up(size, kLanes);
+  const int group = a.heads / a.cache.heads;
+  const Range keys = visible_keys(a, {0, a.rows}), segments = segments_of(keys);
+  const std::vector<int> starts = runs_of_rows(a, ceil_div(kMostQueries, group));
+  const int runs = starts.size() - 1;
+  int longest = 0;
+  for (int run = 0; run < runs; ++run) longest = std::max(longest, starts[run + 1] - starts[run]);
   // The work counts 4-fold: the cache comes from memory or another core, which is the larger cost.
-  const int threads = workspace.threads_for(int64_t{4} * a.rows * a.heads * width * keys);
-  char* memory = workspace.scratch(threads * buffer_bytes);
+  const int threads = workspace.threads_for(int64_t{4} * a.rows * a.heads * width * keys.size());
 
-  const int ranges = ceil_div(a.rows, kRowsPerItem);
-  parallel_for(threads, a.heads * ranges, [&](int item, int thread) {
-    const auto** vectors = reinterpret_cast<const float**>(memory + thread * buffer_bytes);
-    float* queries = reinterpret_cast<float*>(vectors + 2 * capacity);
-    float* scores = queries + kTileRows * width;
-    const ThreadBuffers buffers{.width = width,
-                                .capacity = capacity,
-                                .keys = vectors,
-                                .values = vectors + capacity,
-                                .queries = queries,
-                                .scores = scores,
-                                .copies = scores + kTileRows * capacity};
-    const int first = item % ranges * kRowsPerItem;
-    attend_range(a, buffers, first, std::min(first + kRowsPerItem, a.rows), item / ranges);
+  // An item is a run of rows, some of the cache's heads, and either all segments or one. A slot's
+  // heads lie side by side, so where reading is the cost, they are the last to be divided.
+  const int wanted = threads == 1 ? 1 : 4 * threads;
+  const bool reads = longest * group <= kFewQueries;
+  const bool splits = reads && runs < wanted && segments.size() > 1;
+  const int segment_parts = splits ? segments.size() : 1;
+  const int heads_per_item =
+      reads ? std::clamp<int64_t>(int64_t{a.cache.heads} * runs * segment_parts / wanted, 1,
+                                  a.cache.heads)
+            : 1;
+  const int head_parts = ceil_div(a.cache.heads, heads_per_item);
+
+  // When segments are split, each has partials for all queries. Otherwise a thread has an item's.
+  const Partials largest{nullptr,
+                         width,
+                         {0, splits ? a.rows : longest},
+                         {0, splits ? a.heads : heads_per_item * group}};
+  const int64_t partial_floats = round_up<int64_t>(largest.floats(), 16);
+  const int capacity = std::min(kSegment, round_up(keys.end, kPanel));
+  const int64_t thread_bytes = round_up<int64_t>(SegmentAttention::bytes(width, capacity), kLine);
+  char* memory = workspace.scratch(threads * thread_bytes +
+                                   4 * partial_floats * (splits ? segment_parts : threads));
+  float* partial_memory = reinterpret_cast<float*>(memory + threads * thread_bytes);
+  const auto partials_of_segment = [&](int segment) {
+    Partials partials = largest;
+    partials.data = partial_memory + (segment - segments.begin) * partial_floats;
+    return partials;
+  };
+
+  parallel_for(threads, runs * segment_parts * head_parts, [&](int item, int thread) {
+    // A prompt's last rows cost most and come first, so that the threads finish together.
+    const int run = reads ? item / (segment_parts * head_parts) : runs - 1 - item % runs;
+    const int head = (reads ? item % head_parts : item / runs) * heads_per_item;
+    const int segment = segments.begin + item / head_parts % segment_parts;
+    const Range rows{starts[run], starts[run + 1]};
+    const Range cache_heads{head, std::min(head + heads_per_item, a.cache.heads)};
+    const Range heads{cache_heads.begin * group, cache_heads.end * group};
+    const Partials partials =
+        splits ? partials_of_segment(segment)
+               : Partials{partial_memory + thread * partial_floats, width, rows, heads};
+    for_each_query(rows, heads, [&](int row, int h) { partials.at(row, h).total() = 0; });
+    SegmentAttention attention(a, width, capacity, memory + thread * thread_bytes);
+    attend_segments(a, attention, rows, cache_heads,
+                    splits ? Range{segment, segment + 1} : segments_of(visible_keys(a, rows)),
+                    partials);
+    if (splits) return;
+    for_each_query(rows, heads,
+                   [&](int row, int h) { partials.at(row, h).write(a.y[row] + h * size, size); });
+  });
+  if (!splits) return;
+
+  const int64_t merged = int64_t{a.rows} * a.heads * width * segment_parts;
+  parallel_for(workspace.threads_for(merged), a.heads, [&](int head, int) {
+    for (int row = 0; row < a.rows; ++row) {
+      const Partial whole = partials_of_segment(segments.begin).at(row, head);
+      for (int segment = segments.begin + 1; segment < segments.end; ++segment) {
+        whole.merge(partials_of_segment(segment).at(row, head));
+      }
+      whole.write(a.y[row] + head * size, size);
+    }
   });
 }
 

@@ -19,6 +19,11 @@ inline Vec load(const Half* from) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }
 
+inline Vec load(const BFloat* from) {
+  const __m128i narrow = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  return Vec(_mm256_slli_epi32(_mm256_cvtepu16_epi32(narrow), 16));
+}
+
 inline Ints load_pairs(const int8_t* from) {
   return Ints(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
 }

@@ -20,6 +20,11 @@ inline Vec load(const Half* from) {
   return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 }
 
+inline Vec load(const BFloat* from) {
+  const __m256i narrow = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+  return Vec(Ints(_mm512_maskz_cvtepu16_epi32(0xffff, narrow)) << 16);
+}
+
 inline Ints load_pairs(const int8_t* from) {
   return Ints(_mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))));
 }

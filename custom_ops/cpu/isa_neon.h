@@ -19,6 +19,8 @@ inline Vec load(const Half* from) {
   return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&from->bits)));
 }
 
+inline Vec load(const BFloat* from) { return Vec(vshll_n_u16(vld1_u16(&from->bits), 16)); }
+
 inline Ints load_pairs(const int8_t* from) { return Ints(vmovl_s8(vld1_s8(from))); }
 
 inline Ints add_pair_products(Ints a, Ints b, Ints c) {

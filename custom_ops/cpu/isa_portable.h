@@ -13,7 +13,8 @@ using Ints = int32_t __attribute__((vector_size(16)));
 inline Vec splat(float x) { return Vec{x, x, x, x}; }
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
 
-inline Vec load(const Half* from) {
+template <class Narrow>
+inline Vec load(const Narrow* from) {
   return Vec{widen(from[0]), widen(from[1]), widen(from[2]), widen(from[3])};
 }
 

@@ -1,38 +1,14 @@
 // What the linear kernels for float and for 8-bit weights share. A panel is 64 columns of weights,
-// and a block is some rows of a panel. A tile is the part of the output whose sums stay in
-// registers while a block is read.
+// and a block is some rows of a panel.
 #pragma once
 
 #include <algorithm>
 
 #include "cpu/thread_pool.h"
-#include "cpu/vec.h"
+#include "cpu/tile.h"
 #include "cpu/vector_kernels.h"
 
 namespace pf::cpu::PF_ISA {
-
-constexpr int kLine = 64;
-
-// The width, in vectors, of the widest tile whose sums fit in three quarters of the registers.
-constexpr int tile_vectors(int rows) {
-  int vectors = kPanel / kLanes;
-  while (rows * vectors > kRegisters * 3 / 4) vectors /= 2;
-  return vectors;
-}
-
-// Divides rows into tiles of nearly equal height: a tile of one row costs almost as much as a full
-// one. The first `taller` tiles have one more row.
-struct Tiling {
-  int tiles, height, taller;
-
-  Tiling(int rows, int tallest)
-      : tiles(ceil_div(rows, tallest)), height(rows / tiles), taller(rows % tiles) {}
-  int rows(int tile) const { return height + (tile < taller); }
-  // How many times the tiles walk down one block, each over a strip of its columns.
-  int passes() const { return tiles * kPanel / (tile_vectors(rows(0)) * kLanes); }
-};
-
-inline void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }
 
 // Prefetches the next block evenly while the tiles work through this one.
 struct Prefetcher {

@@ -14,8 +14,7 @@
 namespace pf::cpu::PF_ISA {
 namespace {
 
-// Six rows of four AVX-512 or two AVX2 vectors leave just enough registers for the operands.
-constexpr int kTileRows = 6;
+constexpr int kTileRows = kFloatTileRows;
 
 // Weight rows per block: 16 KB as float32, half of the smallest L1 cache.
 constexpr int kDepth = 64;

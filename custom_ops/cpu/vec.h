@@ -40,6 +40,10 @@ constexpr Bits lane_indices(Index index, std::integer_sequence<uint32_t, kLane..
   return Bits{index(kLane)...};
 }
 
+inline Bits lane_numbers() {
+  return lane_indices([](uint32_t i) { return i; }, std::make_integer_sequence<uint32_t, kLanes>());
+}
+
 // Lane i of the result is lane index(i) of a followed by b.
 template <class Index>
 inline Vec shuffle(Vec a, Vec b, Index index) {
@@ -62,18 +66,6 @@ inline float sum_of(Vec v) {
 }
 
 inline float max_of(Vec v) { return fold(v, max); }
-
-// Lane i is the sum of v[i]'s lanes, added in the same order for every i.
-template <int kCount = kLanes>
-inline Vec sums_of(const Vec* v) {
-  if constexpr (kCount == 1) {
-    return v[0];
-  } else {
-    const Vec a = sums_of<kCount / 2>(v), b = sums_of<kCount / 2>(v + kCount / 2);
-    return shuffle(a, b, [](uint32_t i) { return 2 * i; }) +
-           shuffle(a, b, [](uint32_t i) { return 2 * i + 1; });
-  }
-}
 
 // The result is within 2 ulp, exactly 0 below -87, and capped at e^88. NaN stays NaN.
 inline Vec exp(Vec x) {
