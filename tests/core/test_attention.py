@@ -55,8 +55,8 @@ def attend(core, sequence, visible, heads=3, size=16, layout="bhtd", dtype="floa
     queries = rng.normal(size=(rows, heads, size)).astype(np.float32)
     position = np.maximum(visible - 3, 0)
     ancestry = np.arange(sequences, dtype=np.int32)[:, None].repeat(capacity, 1)
-    if options.get("ancestry"):
-        ancestry = rng.integers(0, sequences, ancestry.shape, np.int32)
+    if (given := options.get("ancestry")) is not None:
+        ancestry = rng.integers(0, sequences, ancestry.shape, np.int32) if given is True else given
     bias = rng.normal(size=(heads, 9)).astype(np.float32) if options.get("bias") else None
     mask, per_batch = options.get("mask"), options.get("queries", 1)
     scale = options.get("scale", size**-0.5)
@@ -64,7 +64,7 @@ def attend(core, sequence, visible, heads=3, size=16, layout="bhtd", dtype="floa
     tensors, fields = cache_arguments(*cache, layout)
     tensors |= {"queries": queries.reshape(rows, -1), "sequence": sequence, "visible": visible}
     tensors |= {"position": position, "distance_bias": bias, "mask": mask}
-    tensors["ancestry"] = ancestry if options.get("ancestry") else None
+    tensors["ancestry"] = None if given is None else ancestry
     tensors["y"] = np.full((rows, heads * size + 4), np.nan, np.float32)
     fields |= {"rows": rows, "heads": heads, "max_keys": capacity, "scale": scale}
     window, cap = options.get("window"), options.get("cap")
@@ -135,6 +135,20 @@ def test_attend_window_in_a_long_cache(core):
     attend(core, [0, 1], [1500, 40], 2, 64, window=700, ancestry=True)
 
 
+@pytest.mark.parametrize("window", [None, 300])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attend_prompt_across_segments(core, dtype, window):
+    options = {"cache_heads": 1, "dtype": dtype, "window": window, "bias": True}
+    attend(core, [0] * 20, range(503, 523), 3, 32, **options)
+
+
+def test_attend_beams_that_share_their_first_segment(core):
+    ancestry = np.arange(3, dtype=np.int32)[:, None].repeat(600, 1)
+    ancestry[:, :300] = 0
+    ancestry[2, 300:520] = 1
+    attend(core, range(3), [600] * 3, 2, 16, ancestry=ancestry)
+
+
 def test_attend_scores_that_would_overflow_exp(core):
     attend(core, *PROMPTS, scale=30.0)
 
@@ -155,3 +169,13 @@ def test_attend_row_has_the_same_bits_alone_and_among_others(cpu_core, window):
     together = attend(cpu_core, [0] * 5, [30, 7, 35, 1, 35], size=48, keys=35, window=window)
     alone = attend(cpu_core, [0, 0], [30, 35], size=48, keys=35, window=window)
     assert together[0].tobytes() == alone[0].tobytes()
+
+
+@pytest.mark.parametrize("window", [None, 400])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attend_step_has_the_bits_of_a_prompts_token(cpu_core, dtype, window):
+    """The step's threads split its keys; the prompt's tiles read copies of them."""
+    options = {"size": 64, "cache_heads": 1, "dtype": dtype, "window": window}
+    prompt = attend(cpu_core, [0] * 12, [700, *range(760, 771)], **options)
+    step = attend(cpu_core, [0, 0], [700, 770], **options)
+    assert prompt[0].tobytes() == step[0].tobytes()

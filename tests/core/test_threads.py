@@ -34,13 +34,13 @@ def linear(rows, dtype="float32", packed=True):
 
 
 def attention(rows, sequences):
-    keys, values = normal(2, sequences, 3, 200, 16)
+    keys, values = normal(2, sequences, 3, 800, 16)
     sequence = np.arange(rows, dtype=np.int32) % sequences
     tensors = {"keys": keys, "values": values, "queries": normal(rows, 9 * 16)}
-    tensors |= {"sequence": sequence, "visible": np.arange(200 - rows, 200, dtype=np.int32)}
+    tensors |= {"sequence": sequence, "visible": np.arange(800 - rows, 800, dtype=np.int32)}
     tensors |= {"position": tensors["visible"] - 1, "y": np.zeros((rows, 9 * 16), np.float32)}
     fields = {"keys.layout": "bhtd", "values.layout": "bhtd", "sequences": sequences, "rows": rows}
-    fields |= {"heads": 9, "cache_heads": 3, "head_size": 16, "max_keys": 200, "scale": 0.25}
+    fields |= {"heads": 9, "cache_heads": 3, "head_size": 16, "max_keys": 800, "scale": 0.25}
     return "attend", tensors, fields
 
 
