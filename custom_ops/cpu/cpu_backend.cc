@@ -52,6 +52,7 @@ class CpuBackend final : public Backend {
   void normalize(const Normalize& a) override { set_.normalize(a, workspace_); }
   void rotate(const Rotate& a) override { set_.rotate(a, workspace_); }
   void linear(const Linear& a) override { set_.linear(a, workspace_); }
+  void append(const Append& a) override { set_.append(a, workspace_); }
   void attend(const Attend& a) override { set_.attend(a, workspace_); }
   void top_k(const TopK& a) override { set_.top_k(a, workspace_); }
   void sample(const Sample& a) override { set_.sample(a, workspace_); }
@@ -125,30 +126,14 @@ class CpuBackend final : public Backend {
     for (int row = 0; row < a.rows; ++row) a.apply(row, 0, 1);
   }
 
-  void append(const Append& a) override {
-    const int size = a.cache.head_size;
-    with_type(a.cache.dtype, [&](auto type) {
-      const auto write = [&](const Plane& plane, const float* from, int row) {
-        for (int head = 0; head < a.cache.heads; ++head) {
-          auto* to = static_cast<decltype(type)*>(plane.data) +
-                     plane.start(a.sequence[row], head, a.position[row]);
-          for (int i = 0; i < size; i += plane.chunk, to += plane.chunk_stride) {
-            for (int e = 0; e < plane.chunk; ++e) narrow(*from++, to[e]);
-          }
-        }
-      };
-      for_rows(a.rows, 2 * a.cache.heads * size, [&](int row) {
-        if (a.sequence[row] < 0) return;
-        write(a.cache.keys, a.keys[row], row);
-        write(a.cache.values, a.values[row], row);
-      });
-    });
-  }
-
   void attention_probabilities(const AttentionProbabilities& w) override {
     const Attend& a = w.attention;
-    for_rows(a.rows, int64_t{a.heads} * a.cache.head_size * a.visible.max_keys, [&](int row) {
-      for (int head = 0; head < a.heads; ++head) head_probabilities(w, row, head, OneThread{});
+    with_type(a.cache.dtype, [&](auto type) {
+      const auto* keys = static_cast<const decltype(type)*>(a.cache.keys.data);
+      const auto key_at = [&](int64_t index) { return widen(keys[index]); };
+      for_rows(a.rows, int64_t{a.heads} * a.cache.head_size * a.visible.max_keys, [&](int row) {
+        for (int h = 0; h < a.heads; ++h) head_probabilities(w, row, h, key_at, OneThread{});
+      });
     });
   }
 

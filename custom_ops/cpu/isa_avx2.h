@@ -24,6 +24,10 @@ inline Vec load(const BFloat* from) {
   return Vec(_mm256_slli_epi32(_mm256_cvtepu16_epi32(narrow), 16));
 }
 
+inline void store(Half* to, Vec v) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
 inline Ints load_pairs(const int8_t* from) {
   return Ints(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
 }

@@ -25,6 +25,11 @@ inline Vec load(const BFloat* from) {
   return Vec(Ints(_mm512_maskz_cvtepu16_epi32(0xffff, narrow)) << 16);
 }
 
+inline void store(Half* to, Vec v) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
+}
+
 inline Ints load_pairs(const int8_t* from) {
   return Ints(_mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))));
 }

@@ -21,6 +21,8 @@ inline Vec load(const Half* from) {
 
 inline Vec load(const BFloat* from) { return Vec(vshll_n_u16(vld1_u16(&from->bits), 16)); }
 
+inline void store(Half* to, Vec v) { vst1_u16(&to->bits, vreinterpret_u16_f16(vcvt_f16_f32(v))); }
+
 inline Ints load_pairs(const int8_t* from) { return Ints(vmovl_s8(vld1_s8(from))); }
 
 inline Ints add_pair_products(Ints a, Ints b, Ints c) {

@@ -18,6 +18,10 @@ inline Vec load(const Narrow* from) {
   return Vec{widen(from[0]), widen(from[1]), widen(from[2]), widen(from[3])};
 }
 
+inline void store(Half* to, Vec v) {
+  for (int i = 0; i < kLanes; ++i) narrow(v[i], to[i]);
+}
+
 // 2 * kLanes values, as two int16 in each lane.
 inline Ints load_pairs(const int8_t* from) {
   int16_t wide[2 * kLanes];

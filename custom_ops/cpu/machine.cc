@@ -14,9 +14,10 @@
 namespace pf::cpu {
 namespace {
 
-#define PF_INSTRUCTION_SET(isa)                                                          \
-  InstructionSet {                                                                       \
-    #isa, isa::normalize, isa::rotate, isa::linear, isa::attend, isa::top_k, isa::sample \
+#define PF_INSTRUCTION_SET(isa)                                                           \
+  InstructionSet {                                                                        \
+    #isa, isa::normalize, isa::rotate, isa::linear, isa::append, isa::attend, isa::top_k, \
+        isa::sample                                                                       \
   }
 
 // The instruction sets that this processor can run, widest first.

@@ -21,6 +21,7 @@ struct Workspace {
   void normalize(const Normalize&, const Workspace&); \
   void rotate(const Rotate&, const Workspace&);       \
   void linear(const Linear&, const Workspace&);       \
+  void append(const Append&, const Workspace&);       \
   void attend(const Attend&, const Workspace&);       \
   void top_k(const TopK&, const Workspace&);          \
   void sample(const Sample&, const Workspace&);       \

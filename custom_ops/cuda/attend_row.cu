@@ -29,8 +29,8 @@ PF_DEVICE float merge_parts(const float* parts, int count, int size, int element
 }
 
 // A lane holds kPerLane elements of a head. The grid is [rows * heads, splits].
-// With `new_keys`, a row reads its own key and value from there, and one block copies them into the
-// cache for later steps, which saves a launch.
+// With `new_keys`, a row's own key and value come from there, rounded as the cache rounds them, and
+// one block stores them for later steps, which saves a launch.
 template <class T, int kPerLane>
 __global__ void __launch_bounds__(kWarps* kWarp, 1)
     by_row(const Attend a, float* splits, const Rows new_keys, const Rows new_values) {
@@ -38,8 +38,11 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
   begin_kernel();
   const int row = blockIdx.x / a.heads, head = blockIdx.x % a.heads, size = a.cache.head_size;
   const int cache_head = a.cache_head(head);
-  const int sequence = a.visible.sequence[row], visible = a.visible.count[row];
+  const int sequence = a.visible.sequence[row], count = a.visible.count[row];
   const int newest = new_keys.data && sequence >= 0 ? a.position[row] : -1;
+  // The loop below counts only the keys that are in the cache already.
+  const bool sees_newest = newest >= 0 && newest < count;
+  const int visible = count - sees_newest;
 
   float query[kPerLane], weighted[kPerLane] = {};
   int key_at[kPerLane], value_at[kPerLane];
@@ -57,17 +60,15 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
   for (int first = a.first_key(row) + (blockIdx.y * kWarps + warp_index()) * kKeys; first < visible;
        first += stride) {
     // Lane k looks up key k for the whole warp. Past the end it takes the last key, at weight 0.
-    const int own = first + lane_index() % kKeys, position = min(own, visible - 1);
+    const int own = first + lane_index() % kKeys, index = min(own, visible - 1);
+    const int position = index + (sees_newest && index >= newest);
     const int ancestor = a.visible.ancestor(sequence, position);
-    const float offset = own < visible ? a.score_offset(row, head, own) : -kInfinity;
-    const auto address = [&](const Plane& plane, Rows appended) {
-      const T* cached =
-          static_cast<const T*>(plane.data) + plane.start(ancestor, cache_head, position);
-      return position == newest ? reinterpret_cast<uint64_t>(appended[row] + cache_head * size)
-                                : reinterpret_cast<uint64_t>(cached);
+    const float offset = own < visible ? a.score_offset(row, head, position) : -kInfinity;
+    const auto address = [&](const Plane& plane) {
+      return reinterpret_cast<uint64_t>(static_cast<const T*>(plane.data) +
+                                        plane.start(ancestor, cache_head, position));
     };
-    const uint64_t key_start = address(a.cache.keys, new_keys);
-    const uint64_t value_start = address(a.cache.values, new_values);
+    const uint64_t key_start = address(a.cache.keys), value_start = address(a.cache.values);
 
     float scores[kKeys], values[kKeys][kPerLane];
 #pragma unroll
@@ -99,17 +100,29 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
     }
   }
 
-  // The last warp appends the new key and value, because it has had the fewest keys to read.
-  if (newest >= 0 && blockIdx.y == 0 && warp_index() == kWarps - 1 &&
-      head % (a.heads / a.cache.heads) == 0) {
-    const auto slot = [&](const Plane& plane) {
-      return static_cast<float*>(plane.data) + plane.start(sequence, cache_head, newest);
+  // The last warp takes the new key and value, because it has had the fewest keys to read.
+  if (newest >= 0 && blockIdx.y == 0 && warp_index() == kWarps - 1) {
+    const bool stores = head % (a.heads / a.cache.heads) == 0;
+    const auto append = [&](const Plane& plane, Rows from, int i) {
+      if (i >= size) return 0.0f;
+      T rounded;
+      narrow(a.cache.storable(from[row][cache_head * size + i]), rounded);
+      if (stores)
+        static_cast<T*>(plane.data)[plane.start(sequence, cache_head, newest) + i] = rounded;
+      return widen(rounded);
     };
-    for (int i = lane_index(); i < size; i += kWarp) {
-      const float key = new_keys[row][cache_head * size + i];
-      const float value = new_values[row][cache_head * size + i];
-      slot(a.cache.keys)[i] = key;
-      slot(a.cache.values)[i] = value;
+    float score = 0, value[kPerLane];
+#pragma unroll
+    for (int e = 0; e < kPerLane; ++e) {
+      score += query[e] * append(a.cache.keys, new_keys, lane_index() + e * kWarp);
+      value[e] = append(a.cache.values, new_values, lane_index() + e * kWarp);
+    }
+    if (sees_newest) {
+      score = soft_capped(warp_reduce(score, Sum()), a.cap) + a.score_offset(row, head, newest);
+      const float shrink = softmax.raise(score), weight = softmax.weight(score);
+      softmax.total += weight;
+#pragma unroll
+      for (int e = 0; e < kPerLane; ++e) weighted[e] = weighted[e] * shrink + weight * value[e];
     }
   }
 

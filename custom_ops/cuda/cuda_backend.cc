@@ -112,7 +112,7 @@ class CudaBackend final : public Backend {
   }
 
   void append_and_attend(const Append& appended, const Attend& a) override {
-    if (!a.visible.one_token_per_sequence || !a.cache.has_contiguous_float32_heads()) {
+    if (!a.visible.one_token_per_sequence || !a.cache.has_contiguous_heads()) {
       return Backend::append_and_attend(appended, a);
     }
     checked_size("rows x heads", {a.rows, a.heads});

@@ -74,7 +74,7 @@ void sort_by_expert(const Routing&, Launcher&);
 void expert_linear(const ExpertLinear&, Launcher&);
 void mix_experts(const MixExperts&, Launcher&);
 
-// Also does `appended`, if given. That needs one_token_per_sequence and contiguous float32 heads.
+// Also does `appended`, if given. That needs one_token_per_sequence and contiguous heads.
 void attend_by_row(const Attend&, Launcher&, const Append* appended = nullptr);
 void attend_by_tile(const Attend&, Launcher&);
 constexpr int kMaxTileHeadSize = 128;

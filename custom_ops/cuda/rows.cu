@@ -71,8 +71,8 @@ __global__ void append_rows(const Append a) {
       return static_cast<T*>(
           plane.data)[plane.start(sequence, i / size, position) + plane.within(i % size)];
     };
-    narrow(key, place(a.cache.keys));
-    narrow(value, place(a.cache.values));
+    narrow(a.cache.storable(key), place(a.cache.keys));
+    narrow(a.cache.storable(value), place(a.cache.values));
   }
 }
 

@@ -39,9 +39,13 @@ __global__ void schedule_beams(const Search s) {
   if (beam < s.total_beams()) fill_row(s, beam, beam);
 }
 
+template <class T>
 __global__ void probabilities_of_heads(const AttentionProbabilities w) {
   begin_kernel();
-  head_probabilities(w, blockIdx.x / w.attention.heads, blockIdx.x % w.attention.heads, Block());
+  const T* keys = static_cast<const T*>(w.attention.cache.keys.data);
+  const auto key_at = [&](int64_t index) { return widen(keys[index]); };
+  const int heads = w.attention.heads;
+  head_probabilities(w, blockIdx.x / heads, blockIdx.x % heads, key_at, Block());
 }
 
 __global__ void process_rows(const Processor processor, const Search s, const Rows logits) {
@@ -73,7 +77,10 @@ void schedule(const Search& s, Launcher& launcher) {
 
 void attention_probabilities(const AttentionProbabilities& w, Launcher& launcher) {
   const Attend& a = w.attention;
-  launcher.launch(probabilities_of_heads, a.rows * a.heads, threads_for(a.visible.max_keys), 0, w);
+  with_type(a.cache.dtype, [&](auto type) {
+    launcher.launch(probabilities_of_heads<decltype(type)>, a.rows * a.heads,
+                    threads_for(a.visible.max_keys), 0, w);
+  });
 }
 
 void process_logits(Processor processor, const Search& s, Rows logits, int rows,

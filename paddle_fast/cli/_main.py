@@ -14,6 +14,7 @@ from typing import NoReturn
 
 import paddle_fast
 
+from ..base._dtypes import DTYPES
 from ..weights._formats import PRECISIONS
 from . import _doctor, _files, _flags, _terminal
 from ._terminal import say
@@ -39,10 +40,10 @@ class _Parser(argparse.ArgumentParser):
 
 def _load(arguments: argparse.Namespace) -> paddle_fast.Model:
     threads = getattr(arguments, "threads", None)
-    names = ("revision", "adapter", *_TRAINING_RUN_FLAGS)
-    files = {name: getattr(arguments, name) for name in names}
+    names = ("cache_precision", "revision", "adapter", *_TRAINING_RUN_FLAGS)
+    keywords = {name: getattr(arguments, name) for name in names}
     return paddle_fast.load(
-        arguments.model, arguments.precision, arguments.device, threads, **files
+        arguments.model, arguments.precision, arguments.device, threads, **keywords
     )
 
 
@@ -110,6 +111,7 @@ def _add_model_arguments(parser: argparse.ArgumentParser, runs: bool = True) -> 
     add("--revision", metavar="R", help="a branch, tag or commit on the hub; default: main")
     add("--adapter", metavar="A", help="a LoRA adapter's folder or Hugging Face name")
     add("--precision", choices=PRECISIONS, default="auto", help="default: auto, which is lossless")
+    add("--cache-precision", choices=list(DTYPES), help="of keys and values; default: float32")
     add("--device", help="cpu, gpu or gpu:N; default: Paddle's")
     if runs:
         add("--threads", type=_flags.positive, metavar="N", help="default: the cores, up to 16")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ._records import record
+from ._records import read_records, record
 
 FORMAT_VERSION = 1
 
@@ -198,6 +198,14 @@ def head(
 ) -> Record:
     fields = {"weight": projection, "vocabulary": sum(projection.weight.outputs)}
     return "head", {**fields, "scale": scale, "soft_cap": soft_cap, "transform": transform}
+
+
+def with_cache_precision(description: str, precision: str) -> str:
+    """The description of the same model, whose own caches have that precision."""
+    first, _, rest = description.partition("\n")
+    ((kind, fields),) = read_records(first)
+    stated = None if precision == "float32" else precision  # So older releases open an export.
+    return f"{record(kind, {**fields, 'cache_precision': stated})}\n{rest}"
 
 
 def _with_joined_qkv(fields: Fields) -> Fields:

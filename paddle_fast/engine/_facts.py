@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
+from ..base._dtypes import DTYPES
 from ._records import read_records
 
 
@@ -15,6 +16,7 @@ class ModelFacts:
     split: bool  # Other ranks hold the rest of the model.
     tensor_ranks: int
     cache_heads: tuple[tuple[int, int], ...]  # each self-attention's cached heads and head size
+    cache_precision: str
     cross_heads: int  # the heads of all cross-attentions together
     memory_width: int | None  # It is None unless the caller brings an encoder's output.
     bidirectional_prompts: bool  # Such a model also has token types.
@@ -25,8 +27,9 @@ class ModelFacts:
 
     @functools.cached_property
     def cache_bytes(self) -> int:
-        """The size of one token's float32 keys and values."""
-        return 2 * 4 * sum(heads * size for heads, size in self.cache_heads)
+        """The size of one token's keys and values."""
+        elements = sum(heads * size for heads, size in self.cache_heads)
+        return 2 * elements * DTYPES[self.cache_precision].itemsize
 
 
 @functools.lru_cache(maxsize=256)
@@ -38,6 +41,9 @@ def read_facts(description: str) -> ModelFacts:
         cross_heads = sum(int(f["heads"]) for kind, f in parts if kind == "cross_attention")
         alone = all(kind != "stack" for kind, _ in records[:start])
         memory_width = int(stack.get("memory_width", stack["width"]))
+        cache_precision = records[0][1].get("cache_precision", "float32")
+        if cache_precision not in DTYPES:
+            raise ValueError(f"cache_precision is {cache_precision}")
         return ModelFacts(
             split="rank" in stack,
             tensor_ranks=int(stack.get("tensor_ranks", 1)),
@@ -46,6 +52,7 @@ def read_facts(description: str) -> ModelFacts:
                 for kind, fields in parts
                 if kind == "self_attention"
             ),
+            cache_precision=cache_precision,
             cross_heads=cross_heads,
             memory_width=memory_width if cross_heads and alone else None,
             bidirectional_prompts="bidirectional_prompts" in stack,

@@ -20,9 +20,9 @@ from ._loaded import Loaded
 class Caches:
     """Zeroed room for `capacity` tokens of each row. On the CPU, memory is taken as it is used."""
 
-    def __init__(self, model: Loaded, batch: int, capacity: int, dtype: str = "float32") -> None:
+    def __init__(self, model: Loaded, batch: int, capacity: int, dtype: str | None = None) -> None:
         self._facts, self._device = model.facts, name_of(model.place)
-        self.batch, self.dtype = batch, dtype
+        self.batch, self.dtype = batch, dtype or model.facts.cache_precision
         self.used = 0  # The owner sets this: only so many slots survive growing and pickling.
         self._allocate(capacity)
         self.planes = [

@@ -14,6 +14,7 @@ from paddle import nn
 from ..base import _checks
 from ..base._config import Config
 from ..base._devices import Place, download, is_cpu, name_of
+from ..base._dtypes import DTYPES
 from ..base._names import right_name, unknown
 from ..base._tensors import to_tensor
 from ..engine import _core, _library, _ranks
@@ -40,6 +41,7 @@ def load(
     tensor_parallel: int = 1,
     pipeline_parallel: int = 1,
     *,
+    cache_precision: str | None = None,
     revision: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
     vocab_file: str | os.PathLike[str] | None = None,
@@ -56,29 +58,41 @@ def load(
     threads: CPU threads, at most one per core; by default the cores, up to 16.
     tensor_parallel, pipeline_parallel: split each layer, or the layers, across the processes of a
         paddle.distributed job; see docs/parallel.md.
+    cache_precision: how keys and values are stored: "float32", "float16" or "bfloat16". By default
+        float32, or what an export was made with.
     revision: a branch, tag or commit of a model on the hub; see docs/hub.md.
     adapter: a LoRA adapter's folder or hub name, to merge into the weights; see docs/adapters.md.
     vocab_file, or src_vocab and trg_vocab: a PaddleNLP model's vocabularies.
     settings: outrank the keys of its YAML, such as init_from_params; see docs/models.md.
     """
     _checks.choice("precision", precision, PRECISIONS)
+    if cache_precision is not None:
+        _checks.choice("cache_precision", cache_precision, DTYPES)
     threads = None if threads is None else _checks.integer("threads", threads, 1)
     split = _ranks.find_split(tensor_parallel=tensor_parallel, pipeline_parallel=pipeline_parallel)
     place = _ranks.own_place(device)
     own = ["precision", "device", "threads", "tensor_parallel", "pipeline_parallel"]
-    own += ["revision", "adapter"]
+    own += ["cache_precision", "revision", "adapter"]
     for key in settings:
         if right_name(key, own):
             raise TypeError(unknown("load", key, own))
     settings.update(vocab_file=vocab_file, src_vocab=src_vocab, trg_vocab=trg_vocab)
     settings = {key: value for key, value in settings.items() if value is not None}
     _require_usable(place)
+    ready = partial(
+        prepare,
+        precision=precision,
+        place=place,
+        threads=threads,
+        split=split,
+        cache_precision=cache_precision,
+    )
     if not isinstance(name, str | os.PathLike):
         refuse_settings("a model in memory", settings)
         if revision is not None:
             raise ValueError(f"revision is {revision!r}; only a model on the hub has revisions")
         merging = None if adapter is None else partial(merge, read_adapter(find_adapter(adapter)))
-        return Model(prepare(read_object(name, merging), precision, place, threads, split))
+        return Model(ready(read_object(name, merging)))
     folder, lora = find_model(name, revision, adapter, check_config)
     if (folder / MANIFEST).exists():
         refuse_settings(folder, settings)
@@ -92,8 +106,10 @@ def load(
                 f"{folder} is an export, whose packed weights cannot be split across ranks; load "
                 "the checkpoint that it was made from"
             )
-        return model_of(_load_exported(folder, precision, place, threads))
-    return Model(prepare(_read(folder, lora, settings), precision, place, threads, split))
+        return model_of(
+            _load_exported(folder, precision, place, threads).caching_in(cache_precision)
+        )
+    return Model(ready(_read(folder, lora, settings)))
 
 
 def _read(folder: Path, adapter: Adapter | None, settings: Mapping[str, object]) -> Checkpoint:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from paddle import Tensor
 
 from ..base._devices import Place, place_of
 from ..base._tensors import Portable, to_tensor
+from ..engine._description import with_cache_precision
 from ..engine._facts import ModelFacts, read_facts
 from ..engine._requests import Input, Sources, TokenTable
 from ..formats._checkpoint import Profile
@@ -34,6 +35,12 @@ class Loaded:
     @property
     def facts(self) -> ModelFacts:
         return read_facts(self.description)
+
+    def caching_in(self, precision: str | None) -> Loaded:
+        """The same model with caches of that precision. None keeps the one that it has."""
+        if precision is None or precision == self.facts.cache_precision:
+            return self
+        return replace(self, description=with_cache_precision(self.description, precision))
 
     def sources(self, source: Input, kept: Input | None = None, *layout: Input | None) -> Sources:
         """Takes ids or embeddings with their mask [B, S], or a memory with its lengths [B].

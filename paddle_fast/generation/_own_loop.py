@@ -46,7 +46,7 @@ class OwnLoop:
         batch, limit = _checks.integer("batch_size", batch_size, 1), self._profile.max_positions
         length = limit if max_seq_len is None else max_seq_len
         capacity = _checks.integer("max_seq_len", length, 1, limit)
-        name = "float32" if dtype is None else _dtype_name(dtype)
+        name = None if dtype is None else _dtype_name(dtype)
         caches = Caches(self._model, batch, capacity, name)
         self._caches, self._written = caches, np.zeros((batch, capacity), bool)
 

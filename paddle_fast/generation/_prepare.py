@@ -18,7 +18,12 @@ from ._loaded import Loaded
 
 
 def prepare(
-    checkpoint: Checkpoint, precision: str, place: Place, threads: int | None, split: Split
+    checkpoint: Checkpoint,
+    precision: str,
+    place: Place,
+    threads: int | None,
+    split: Split,
+    cache_precision: str | None = None,
 ) -> Loaded:
     """`precision` may also be "lossless", which is what "auto" means on the CPU."""
     rule = format_rule(precision)
@@ -27,7 +32,8 @@ def prepare(
     check_names(checkpoint.tensors, needed, checkpoint.spare)
     _library.load_ops()
     if split.world > 1:
-        split = _ranks.connect(split, place, precision=precision, model=description)
+        precisions = {"precision": precision, "cache_precision": cache_precision or "float32"}
+        split = _ranks.connect(split, place, **precisions, model=description)
         description, weights = serialise(share(checkpoint.records, split), format_rule=rule)
     stored = {"auto": "auto" if is_cpu(place) else "16-bit", "lossless": "auto"}.get(
         precision, precision
@@ -35,4 +41,5 @@ def prepare(
     arrays = pack(weights, SlicedArrays(checkpoint.tensors), stored)
     tensors = [to_tensor(array, place) for array in arrays]
     profile = replace(checkpoint.profile, split=split.world > 1)
-    return Loaded(description, tensors, profile, checkpoint.tokenizer, precision, threads)
+    loaded = Loaded(description, tensors, profile, checkpoint.tokenizer, precision, threads)
+    return loaded.caching_in(cache_precision)

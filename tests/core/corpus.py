@@ -124,6 +124,7 @@ def cases(seed, loss=0.0):
         if precision == "int8_dynamic" and rng.random() < 0.5:  # as the first exports said it
             model = model.replace("version=1", "version=1 byte_inputs=1")
             model = re.sub(r" \S+\.format=\w+", "", model)
+        model = d.with_cache_precision(model, str(rng.choice(["float32", "float16", "bfloat16"])))
         stored = {n: floats(*s) for w in weights for n, s in zip(w.names, w.shapes, strict=True)}
         arrays = [array.copy() for array in pack(weights, stored, precision)]
         names, tensors = number_inputs(inputs)

@@ -43,6 +43,29 @@ def test_append(core, layout, dtype):
         np.testing.assert_array_equal(after[name], expected)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_append_rounds_to_nearest_and_stores_nan_beyond_the_range(core, dtype):
+    # Every value of the type, the ties between them, and the float32 on each side of a tie.
+    every = np.arange(2**15, dtype=np.uint16).view(DTYPES[dtype]).astype(np.float32)
+    every = every[np.isfinite(every)].astype(np.float64)
+    ties = (every + np.diff(every, append=2 * every[-1] - every[-2]) / 2).astype(np.float32)
+    near = [every, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), [np.inf, np.nan]]
+    new = np.concatenate(near).astype(np.float32)[:: -29 if core.is_cuda else -1]
+    new = np.resize(np.append([ties[-1]] * 35, new), (len(new) // 490 + 2, 14, 35))
+    rows, empty = len(new), np.zeros((1, 14, len(new), 35), DTYPES[dtype])
+    tensors, fields = cache_arguments(empty, empty, "tbw")
+    tensors |= {"new_keys": new.reshape(rows, -1), "new_values": -new.reshape(rows, -1)}
+    tensors |= {"sequence": np.zeros(rows, np.int32), "position": np.arange(rows, dtype=np.int32)}
+    after = core.kernel("append", tensors, {"rows": rows, **fields})
+
+    with np.errstate(over="ignore"):
+        expected = new.astype(DTYPES[dtype]).astype(np.float32).ravel()
+    assert np.isinf(expected[:35]).all()
+    expected[np.isinf(expected)] = np.nan
+    np.testing.assert_array_equal(after["keys"].astype(np.float32).ravel(), expected)
+    np.testing.assert_array_equal(after["values"].astype(np.float32).ravel(), -expected)
+
+
 def attend(core, sequence, visible, heads=3, size=16, layout="bhtd", dtype="float32", **options):
     """Checks the kernel against the reference and returns its output."""
     rng = np.random.default_rng(size)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from paddle_fast.base._dtypes import DTYPES
 from paddle_fast.engine import _description as d
 from tests.support import reference
 from tests.support.core import models
@@ -64,8 +65,9 @@ RECORDS = [
 ]
 
 
-def model(core):
-    return models.packed(core, RECORDS, STATE)
+def model(core, cache="float32", records=RECORDS):
+    description, weights = models.packed(core, records, STATE)
+    return d.with_cache_precision(description, cache), weights
 
 
 def new_caches(core, batch, capacity, first_input):
@@ -82,7 +84,7 @@ def _normed(x, name):
     return reference.norm(x, "rms", 1e-6, STATE[name])
 
 
-def _attend(x, at, positions, window=np.inf, cap=None):
+def _attend(x, at, positions, cache, window=np.inf, cap=None):
     q, k, v = (
         (_normed(x, f"{at}.before") @ STATE[f"{at}.{name}"]).reshape(len(x), -1, SIZE)
         for name in "qkv"
@@ -91,6 +93,9 @@ def _attend(x, at, positions, window=np.inf, cap=None):
         q, k = _normed(q, "q"), _normed(k, "k")
     turn = np.exp(1j * np.outer(positions, FREQUENCIES))[:, None]
     q, k = ((h[..., : SIZE // 2] + 1j * h[..., SIZE // 2 :]) * turn for h in (q, k))
+    if cache != "float32":
+        real, imaginary, v = (h.astype(DTYPES[cache]).astype(float) for h in (k.real, k.imag, v))
+        k = real + 1j * imaginary
     scores = 0.5 * np.einsum("qhd,khd->hqk", q, k.repeat(2, 1).conj()).real
     scores = cap * np.tanh(scores / cap) if cap else scores
     behind = np.subtract.outer(np.arange(len(x)), np.arange(len(x)))
@@ -102,19 +107,19 @@ def _attend(x, at, positions, window=np.inf, cap=None):
     )
 
 
-def logits(tokens, positions=None, capacity=np.inf):
+def logits(tokens, positions=None, capacity=np.inf, cache="float32"):
     """[len(tokens), vocabulary], uncached."""
     positions = range(len(tokens)) if positions is None else positions
     silu, gelu = reference.ACTIVATIONS["silu"], reference.ACTIVATIONS["gelu"]
     x = 3.0 * STATE["table"].T[list(tokens)].astype(np.float64)
-    y = _attend(x, "a", positions, WINDOW, 2.0)
+    y = _attend(x, "a", positions, cache, WINDOW, 2.0)
     x = x + y + silu(_normed(y, "a.inner") @ STATE["a.in"]) @ STATE["a.back"]
     u = _normed(x, "experts")
     shares = np.exp(reference.log_softmax(u @ STATE["router"]))
     shares[shares == shares.min(1, keepdims=True)] = 0
     shares[np.cumsum(shares > 0, 0) > capacity] = 0
     x = x + sum(shares[:, [e]] * (gelu(u @ STATE[f"up{e}"]) @ STATE[f"down{e}"]) for e in range(3))
-    x = x + _normed(_attend(x, "b", positions), "b.output")
+    x = x + _normed(_attend(x, "b", positions, cache), "b.output")
     u = _normed(x, "f.before")
     y = (silu(u @ STATE["up"]) * (u @ STATE["gate"])) @ STATE["down"]
     x = x + y + _normed(silu(y @ STATE["f.in"]) @ STATE["f.back"], "f.inner")
@@ -125,8 +130,8 @@ PROMPTS = [[4], [9, 2, 2, 17, 5, 11, 3, 8, 20, 6, 1], [7, 13]]
 FIELDS = {"rule": "v1", "fill_id": 0, "pad_id": 0, "max_new_tokens": 5}
 
 
-def log_probabilities(prompt, made):
-    every = reference.log_softmax(logits([*prompt, *made[:-1]])[len(prompt) - 1 :])
+def log_probabilities(prompt, made, cache="float32"):
+    every = reference.log_softmax(logits([*prompt, *made[:-1]], cache=cache)[len(prompt) - 1 :])
     return every[np.arange(len(made)), made]
 
 

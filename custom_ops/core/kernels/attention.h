@@ -16,9 +16,14 @@ struct Plane {
   CacheStrides strides{};
   int chunk = 0;
   int64_t chunk_stride = 0;
+  // A sliding layer's cache may be a ring of so many slots, where a position overwrites an old one.
+  uint32_t ring = UINT32_MAX;
 
+  PF_SHARED bool is_ring() const { return ring != UINT32_MAX; }
   PF_SHARED int64_t start(int sequence, int head, int position) const {
-    return sequence * strides.sequence + head * strides.head + position * strides.position;
+    uint32_t slot = position;
+    if (slot >= ring) slot %= ring;
+    return sequence * strides.sequence + head * strides.head + slot * strides.position;
   }
   PF_SHARED int64_t within(int element) const {
     return element < chunk ? element : element / chunk * chunk_stride + element % chunk;
@@ -30,13 +35,22 @@ struct KeyValues {
   int dtype = PF_FLOAT32;
   int heads = 0, head_size = 0;
 
-  PF_SHARED bool has_contiguous_float32_heads() const {
-    return dtype == PF_FLOAT32 && keys.chunk == head_size && values.chunk == head_size;
+  PF_SHARED bool has_contiguous_heads() const {
+    return keys.chunk == head_size && values.chunk == head_size;
+  }
+
+  // The least magnitude that a 16-bit cache would round to infinity.
+  PF_SHARED float overflow() const { return dtype == PF_FLOAT16 ? 65520.0f : 0x1.ffp127f; }
+
+  // What is rounded and stored for x. An infinite key could get a weight of zero, or a finite score
+  // under a soft cap, and so go unnoticed. A NaN always reaches the logits, where it is an error.
+  PF_SHARED float storable(float x) const {
+    return dtype == PF_FLOAT32 || fabsf(x) < overflow() ? x : NAN;
   }
 };
 
-// Writes row r of keys and values [rows, heads * head_size] at (sequence[r], position[r]). A row
-// whose sequence is negative is skipped.
+// Writes row r of keys and values [rows, heads * head_size] at (sequence[r], position[r]). Each
+// element is made storable, and rounded to nearest. A row whose sequence is negative is skipped.
 struct Append {
   Rows keys, values;
   int rows;
@@ -129,7 +143,7 @@ struct Attend {
   }
 };
 
-// Writes the softmax of an Attend that has contiguous float32 heads and no bias, mask, window or
+// Writes the softmax of an Attend that has contiguous heads and no bias, mask, window or
 // ancestry. Row r's head h goes to row first_row[r] + h * head_stride of `probabilities`.
 struct AttentionProbabilities {
   Attend attention;
@@ -139,19 +153,18 @@ struct AttentionProbabilities {
 };
 
 // Both back ends compute AttentionProbabilities with this, on a ThreadGroup (see search/search.h).
-// It runs only on request, so it is not tuned.
-template <class ThreadGroup>
-PF_SHARED void head_probabilities(const AttentionProbabilities& w, int row, int head,
+// It runs only on request, so it is not tuned. key_at(i) widens element i of the cache's keys.
+template <class KeyAt, class ThreadGroup>
+PF_SHARED void head_probabilities(const AttentionProbabilities& w, int row, int head, KeyAt key_at,
                                   ThreadGroup group) {
   const Attend& a = w.attention;
   const int size = a.cache.head_size, visible = a.visible.count[row];
   float* p = w.probabilities[w.first_row[row] + int64_t{head} * w.head_stride];
   const float* query = a.queries[row] + head * size;
   for (int j = group.rank; j < visible; j += group.size) {
-    const float* key = static_cast<const float*>(a.cache.keys.data) +
-                       a.cache.keys.start(a.visible.sequence[row], a.cache_head(head), j);
+    const int64_t key = a.cache.keys.start(a.visible.sequence[row], a.cache_head(head), j);
     float score = 0;
-    for (int i = 0; i < size; ++i) score += query[i] * key[i];
+    for (int i = 0; i < size; ++i) score += query[i] * key_at(key + i);
     p[j] = soft_capped(score * a.scale, a.cap);
   }
   group.sync();

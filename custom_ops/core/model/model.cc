@@ -12,6 +12,12 @@ constexpr int kFormatVersion = 1;
 // A GPU warp keeps a head in registers.
 constexpr int kMaxHeadSize = 512;
 
+int read_cache_dtype(Record& record) {
+  if (!record.has("cache_precision")) return PF_FLOAT32;
+  constexpr int kDtypes[] = {PF_FLOAT32, PF_FLOAT16, PF_BFLOAT16};
+  return kDtypes[record.choice<int>("cache_precision", {"float32", "float16", "bfloat16"})];
+}
+
 Attention read_attention(Record& record, WeightReader& weights, const Stack& stack) {
   Attention a{};
   a.cross = record.kind() == "cross_attention";
@@ -21,6 +27,7 @@ Attention read_attention(Record& record, WeightReader& weights, const Stack& sta
           a.heads);
   a.head_size = record.integer("head_size", 1, kMaxHeadSize);
   checked_size("heads x head_size", {a.heads, a.head_size});
+  a.cache_dtype = stack.cache_dtype;
   a.scale = record.real("scale");
   if (!a.cross && record.has("qkv")) {
     a.inputs = {weights.projection("qkv", stack.width, a.query_width() + 2 * a.cache_width())};
@@ -141,6 +148,11 @@ bool Stack::has_rotary_sections() const {
   return std::any_of(all.begin(), all.end(), [](auto* a) { return a->height_from != INT32_MAX; });
 }
 
+const char* Stack::cache_advice() const {
+  if (cache_dtype != PF_FLOAT16) return "";
+  return "; or a key or value is beyond 65504, and cache_precision must be bfloat16 or float32";
+}
+
 int Stack::tokens_per_pass(const Backend& backend) const {
   // All ranks must choose the same size, so it cannot depend on the weights that each one holds.
   if (split.world() > 1) return checked_size("a pass", {8, split.stages, split.micro_batch});
@@ -166,6 +178,7 @@ std::vector<Stack> read_model(const pf_call& call, Backend& backend) {
   require(version == kFormatVersion, "the model has format version ", version,
           ", but this paddle_fast reads version ", kFormatVersion, "; upgrade paddle-fast");
   const bool byte_inputs = records[0].flag("byte_inputs");
+  const int cache_dtype = read_cache_dtype(records[0]);
   records[0].require_all_read();
 
   std::vector<Stack> stacks;
@@ -176,6 +189,7 @@ std::vector<Stack> read_model(const pf_call& call, Backend& backend) {
       stack.width = record->size("width");
       stack.memory_width = record->integer("memory_width", 1, kMaxSize, stack.width);
       stack.split = read_split(*record);
+      stack.cache_dtype = cache_dtype;
       stack.bidirectional_prompts = record->flag("bidirectional_prompts");
       stack.final_norm = weights.optional_norm("final_norm", stack.width);
     } else {

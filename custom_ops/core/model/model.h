@@ -17,6 +17,7 @@ struct Projection {
 struct Attention {
   bool cross;
   int heads, cache_heads, head_size;
+  int cache_dtype;  // Of the caches that the engine lays out. A caller's have their own.
   float scale;
   // The query, key and value projections. Self-attention may instead have one that joins all three.
   std::vector<Projection> inputs;
@@ -32,10 +33,10 @@ struct Attention {
   int query_width() const { return heads * head_size; }
   int cache_width() const { return cache_heads * head_size; }
 
-  // Views float32 keys and values as this attention's cache.
-  KeyValues float32_cache(float* keys, float* values, CacheStrides strides) const {
+  KeyValues view(void* keys, void* values, int dtype, CacheStrides strides) const {
     return {.keys = {.data = keys, .strides = strides, .chunk = head_size},
             .values = {.data = values, .strides = strides, .chunk = head_size},
+            .dtype = dtype,
             .heads = cache_heads,
             .head_size = head_size};
   }
@@ -103,6 +104,7 @@ struct Head {
 struct Stack {
   int width, memory_width;  // "Memory" is the encoder output that cross-attention reads.
   Split split;
+  int cache_dtype;
   bool bidirectional_prompts;  // A prompt's tokens see each other, unless the request says not.
   std::optional<Embedding> embedding;
   std::vector<Sublayer> sublayers;
@@ -113,6 +115,8 @@ struct Stack {
   std::vector<const Attention*> attentions() const;
   bool reads_memory() const;
   bool has_rotary_sections() const;
+  // Ends the message about logits that are not finite, if the caches' range may be the cause.
+  const char* cache_advice() const;
   int tokens_per_pass(const Backend& backend) const;
   int vocabulary() const { return head->vocabulary; }
 };

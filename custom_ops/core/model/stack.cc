@@ -240,7 +240,7 @@ void StackRunner::attend(const Attention& a, const Norm& norm, const Pass& pass,
       .heads = a.heads,
       .scale = a.scale,
       .cache =
-          cache ? *cache : a.float32_cache(keys[-first_token_], values[-first_token_], in_place),
+          cache ? *cache : a.view(keys[-first_token_], values[-first_token_], PF_FLOAT32, in_place),
       .visible = a.cross ? pass.memory : pass.self,
       .position = pass.slot,
       .bias = a.bias,

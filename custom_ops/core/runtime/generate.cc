@@ -204,7 +204,8 @@ void generate(const Job& job) {
   if (progress.not_finite) {
     fail(PF_NOT_FINITE,
          "the logits are NaN or infinite: a weight or an input is not finite, or the options ban "
-         "every token");
+         "every token",
+         stacks.back().cache_advice());
   }
   copy.write_outputs();
   if (!returns_state) backend.allocate(PF_STATE, tensor_like(PF_UINT8, {1}));

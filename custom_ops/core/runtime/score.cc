@@ -77,6 +77,7 @@ class Scorer {
   Scorer(Backend& backend, const std::vector<Stack>& stacks, const Sources& sources,
          const Targets& targets, Attentions attentions, std::vector<float>& results)
       : backend_(backend),
+        decoder_(stacks.back()),
         sources_(sources),
         targets_(targets),
         attentions_(attentions),
@@ -91,9 +92,9 @@ class Scorer {
         table_(most_),
         vectors_(sources.has_embedded_prompts() ? sources.vectors(backend) : nullptr) {
     Arena measure;
-    lay_out(stacks.back(), measure);
+    lay_out(measure);
     Arena arena(backend.temporary<char>(measure.used()));
-    lay_out(stacks.back(), arena);
+    lay_out(arena);
     pass_.self.max_keys = targets.longest;
     pass_.memory.max_keys = sources.width;
     pass_.self.is_prefill = pass_.memory.is_prefill = true;
@@ -172,10 +173,10 @@ class Scorer {
  private:
   static constexpr int kLogitFloats = 8 << 20;
 
-  void lay_out(const Stack& decoder, Arena& arena) {
+  void lay_out(Arena& arena) {
     pass_.caches.clear();
     const int memory_rows = sources_.memory_start(sources_.sentences());
-    for (const Attention* a : decoder.attentions()) {
+    for (const Attention* a : decoder_.attentions()) {
       pass_.caches.push_back(lay_out_packed_cache(*a, a->cross ? memory_rows : capacity_, arena));
     }
     logits_.stride = round_up(vocabulary_, kPanel);
@@ -198,13 +199,15 @@ class Scorer {
     const std::vector<float> found = backend_.download(found_, 2 * rows);
     for (int r = 0; r < rows; ++r) {
       if (!std::isfinite(found[r])) {
-        fail(PF_NOT_FINITE, "the logits are NaN or infinite: a weight or an input is not finite");
+        fail(PF_NOT_FINITE, "the logits are NaN or infinite: a weight or an input is not finite",
+             decoder_.cache_advice());
       }
       results_[result_at_[first + r]] = found[rows + r] - found[r];
     }
   }
 
   Backend& backend_;
+  const Stack& decoder_;
   const Sources& sources_;
   const Targets& targets_;
   const Attentions attentions_;
