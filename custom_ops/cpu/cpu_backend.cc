@@ -198,7 +198,8 @@ class CpuBackend final : public Backend {
 
   // The float32 arithmetic of four tokens takes about as long as reading the weights from memory.
   int max_draft_tokens() const override {
-    return std::min(size_from_environment("PADDLE_FAST_TOKENS_PER_STEP", 4), 64) - 1;
+    return std::min(size_from_environment("PADDLE_FAST_TOKENS_PER_STEP", 4), kMostTokensPerStep) -
+           1;
   }
 
   void clear(void* memory, int64_t bytes) override { std::memset(memory, 0, bytes); }

@@ -40,6 +40,16 @@ Finished = dict[int, list[Hypothesis]]  # the hypotheses of some rows, by row
 MakeRequest = Callable[[list[int], int], GenerateRequest]
 
 
+def _cache_bytes(model: Loaded, beams: int, prompt: int, tokens: int) -> int:
+    """About what one beam reserves. A sliding layer may have a ring (runtime/generate.cc)."""
+    on_cpu, total = is_cpu(model.place), 0
+    one_pass = max(min(prompt, 384 if on_cpu else 2048), 64)
+    for window, size in model.facts.token_bytes.items():
+        ring = window + one_pass
+        total += size * (ring if window and ring * (beams if on_cpu else 1) < tokens else tokens)
+    return total
+
+
 def _rows_that_fit(model: Loaded, options: Resolved, longest: int, width: int, share: float) -> int:
     """How many rows fit in a share of the memory, by an estimate of what the core reserves.
 
@@ -54,9 +64,12 @@ def _rows_that_fit(model: Loaded, options: Resolved, longest: int, width: int, s
     # Each beam reserves its prompt and its whole length limit. The beams share a source's cache.
     prompt, source = (longest, 0) if profile.decoder_only else (1, longest)
     tokens = prompt + max(search.max_new_tokens, default=0) + width * search.relative_length
-    tokens = search.num_beams * min(tokens, search.max_positions or tokens) + source
+    tokens = min(tokens, search.max_positions or tokens)
     # The search keeps 32 bytes about each token, and each beam has its logits.
-    size = tokens * (model.facts.cache_bytes + 32) + search.num_beams * 4 * profile.vocabulary
+    beam = (
+        _cache_bytes(model, search.num_beams, prompt, tokens) + 32 * tokens + 4 * profile.vocabulary
+    )
+    size = search.num_beams * beam + source * (sum(model.facts.token_bytes.values()) + 32)
     rows = int(memory * share) // (size * options.copies)
     # The ranks of a split model must cut a batch alike, whatever memory each has.
     return agree({}, proposal=rows) if profile.split else rows

@@ -1,8 +1,9 @@
-"""The engine's own caches: their 16-bit types."""
+"""The engine's own caches: their 16-bit types, and the rings of sliding layers."""
 
 import numpy as np
 import pytest
 
+from paddle_fast.engine._records import record
 from tests.core import varied
 from tests.core.varied import FIELDS, PROMPTS
 from tests.support.core import models
@@ -75,3 +76,96 @@ def test_overflow_of_float16_is_an_error(core, monkeypatch, name, prompt):
 def test_an_unknown_precision_is_named(core):
     with pytest.raises(ValueError, match=r"cache_precision .*int8.*bfloat16"):
         core.generate(varied.model(core, "int8"), {"source": padded(PROMPTS)}, FIELDS)
+
+
+def tokens(*shape):
+    return np.random.default_rng(0).integers(1, varied.VOCABULARY, shape).tolist()
+
+
+def in_slices(core, model, inputs, fields):
+    outputs = core.generate(model, inputs, fields | {"slice_ms": 0})
+    inputs = inputs | {"state": outputs[4]}
+    while outputs[3].read().any():
+        outputs = core.generate(model, inputs, fields | {"slice_ms": 0})
+    return outputs
+
+
+def assert_same_as_in_whole_caches(core, model, inputs, fields, outputs):
+    """A caller's caches hold every position."""
+    batch, width = inputs["source"].shape
+    capacity = width + fields["max_new_tokens"]
+    cache, records = varied.new_caches(core, batch * fields.get("beams", 1), capacity, len(inputs))
+    request = record("generate", fields | {name: i for i, name in enumerate(inputs)}) + records
+    whole = core.call("pf_generate", *model, request, [*inputs.values(), cache])
+    for output in (0, 1, 2, 5):
+        assert outputs[output].read().tobytes() == whole[output].read().tobytes()
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_sliding_layers_memory_is_bounded(core, beams):
+    def growth(window):
+        """What a layer adds to the state when the limit rises by 1,000 tokens."""
+        stack, embedding, (kind, fields), *_, head = varied.RECORDS
+        layers = [[(kind, fields | {"window": window})] * count for count in (1, 2)]
+        (a, b), (c, d) = (
+            [state_bytes(core, model, beams=beams, max_new_tokens=n) for n in (1000, 2000)]
+            for model in (
+                varied.model(core, records=[stack, embedding, *each, head]) for each in layers
+            )
+        )
+        return (d - c) - (b - a)
+
+    assert growth(300) == 0
+    assert growth(None) >= 1000 * beams * 2 * 2 * varied.SIZE * 4
+
+
+@pytest.mark.parametrize(("beams", "sliced"), [(1, False), (2, False), (2, True)])
+def test_generation_far_past_the_window(core, beams, sliced):
+    # The rings have 68 slots. The CPU gives beams rings once all of them are shorter than a row.
+    prompts, count = [PROMPTS[1], tokens(60)], 30 if core.is_cuda else 150
+    model, inputs = varied.model(core), {"source": padded(prompts)}
+    fields = FIELDS | {
+        "beams": beams,
+        "max_new_tokens": count,
+        "no_repeat_ngram_size": 3 * (beams > 1),
+    }
+    outputs = (
+        in_slices(core, model, inputs, fields) if sliced else core.generate(model, inputs, fields)
+    )
+    found, _ = models.hypotheses(outputs)
+    for b, k in np.ndindex(2, beams):
+        expected = varied.log_probabilities(prompts[b], found[b][k])
+        np.testing.assert_allclose(outputs[5].read()[b, k], expected, atol=1e-3)
+    if not core.is_cuda:
+        assert_same_as_in_whole_caches(core, model, inputs, fields, outputs)
+
+
+@pytest.mark.parametrize("bidirectional", [[0, 0, 0], [0, 500, 20]])
+@pytest.mark.parametrize("beams", [1, 2])
+def test_prompts_that_go_round_the_ring(cpu_core, beams, bidirectional):
+    model, fields = varied.model(cpu_core), FIELDS | {"beams": beams}
+    inputs = {"source": padded([tokens(1153), tokens(600), tokens(169)])}  # Five full passes.
+    inputs["bidirectional_lengths"] = np.array(bidirectional)
+    outputs = cpu_core.generate(model, inputs, fields)
+    assert_same_as_in_whole_caches(cpu_core, model, inputs, fields, outputs)
+
+
+def test_the_most_drafts_fit_in_the_ring(cpu_core, monkeypatch):
+    monkeypatch.setenv("PADDLE_FAST_TOKENS_PER_STEP", "64")
+    # The forced text repeats itself for long, and then departs from the drafts.
+    text = tokens(300)
+    inputs = {"source": np.array([[4]]), "prefix": np.array([text + text[:150] + text[:20]])}
+    model = varied.model(cpu_core, records=DENSE)
+    fields = FIELDS | {"prefix_pad_id": 0, "max_new_tokens": 560}
+    outputs = cpu_core.generate(model, inputs, fields)
+    assert_same_as_in_whole_caches(cpu_core, model, inputs, fields, outputs)
+
+
+def test_score_of_short_targets_around_one_that_goes_round_the_ring(cpu_core, one_core):
+    targets = [tokens(n) for n in (200, 150, 900, 300)]
+    inputs = {"source": np.array([[4]]), "target": padded(targets, -1)[None]}
+    found, _ = cpu_core.score(varied.model(cpu_core), inputs, {})
+    for row, target in zip(found[0], targets, strict=True):
+        np.testing.assert_allclose(
+            row[: len(target)], varied.log_probabilities([4], target), atol=1e-3
+        )

@@ -1,6 +1,8 @@
 // The layouts of the caches that the engine owns. Callers' caches are in views.h.
 #pragma once
 
+#include <algorithm>
+
 #include "core/base/arena.h"
 #include "core/model/model.h"
 
@@ -30,6 +32,19 @@ inline KeyValues lay_out_self_cache(const Attention& a, int beams, int positions
   const int64_t all_beams = product({beams, slot}) + (recycled ? 0 : kStridePadding);
   return take_cache(a, product({positions, all_beams}),
                     {.sequence = slot, .head = a.head_size, .position = all_beams}, arena);
+}
+
+// The slots that a sequence of `positions` tokens needs. A pass writes all its tokens, at most
+// `pass_tokens` of one sequence, before its first one reads its window.
+inline int slots_needed(const Attention& a, int positions, int pass_tokens) {
+  if (a.window == 0) return positions;
+  return std::min<int64_t>(positions, int64_t{a.window} + pass_tokens - 1);
+}
+
+// Makes the positions of each sequence wrap around after `slots`.
+inline KeyValues as_ring(KeyValues cache, int slots) {
+  cache.keys.ring = cache.values.ring = slots;
+  return cache;
 }
 
 }  // namespace pf

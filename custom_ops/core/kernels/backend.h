@@ -94,6 +94,7 @@ class Backend {
   // How many draft tokens a step of one token can add at little cost. A back end that returns more
   // than zero keeps its data in host memory, and lets each step issue different kernels.
   virtual int max_draft_tokens() const { return 0; }
+  static constexpr int kMostTokensPerStep = 64;  // Of one sequence, with its drafts.
 
   virtual void clear(void* memory, int64_t bytes) = 0;
 

@@ -233,6 +233,9 @@ void StackRunner::attend(const Attention& a, const Norm& norm, const Pass& pass,
   // Without a cache, the keys are read where they lie, and a sequence starts at any token.
   const CacheStrides in_place{
       .sequence = keys.stride, .head = a.head_size, .position = keys.stride};
+  VisibleKeys visible = a.cross ? pass.memory : pass.self;
+  const bool ring = cache && cache->keys.is_ring(), recycled = pass.stored_slot && !ring;
+  if (ring && pass.ring_ancestry) visible.ancestry = pass.ring_ancestry;
   const Attend attention{
       .queries = wide_,
       .y = attended_,
@@ -241,7 +244,7 @@ void StackRunner::attend(const Attention& a, const Norm& norm, const Pass& pass,
       .scale = a.scale,
       .cache =
           cache ? *cache : a.view(keys[-first_token_], values[-first_token_], PF_FLOAT32, in_place),
-      .visible = a.cross ? pass.memory : pass.self,
+      .visible = visible,
       .position = pass.slot,
       .bias = a.bias,
       .window = a.window,
@@ -250,8 +253,8 @@ void StackRunner::attend(const Attention& a, const Norm& norm, const Pass& pass,
     const Append appended{.keys = keys,
                           .values = values,
                           .rows = pass.tokens,
-                          .sequence = pass.stored_slot ? pass.stored_sequence : pass.self.sequence,
-                          .position = pass.stored_slot ? pass.stored_slot : pass.slot,
+                          .sequence = recycled ? pass.stored_sequence : pass.self.sequence,
+                          .position = recycled ? pass.stored_slot : pass.slot,
                           .cache = *cache};
     backend_.append_and_attend(appended, attention);
   } else {

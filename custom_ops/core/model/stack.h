@@ -20,6 +20,8 @@ struct Pass {
   VisibleKeys self{}, memory{};  // For self-attention and for cross-attention.
   // If set, new keys are stored here instead of at (self.sequence, slot). Only on the CPU.
   const int32_t *stored_sequence = nullptr, *stored_slot = nullptr;
+  // If set, caches that are rings ignore those two, and take this for self.ancestry.
+  const int32_t* ring_ancestry = nullptr;
   // One cache for each attention of the stack. If there are none, self-attention reads the keys of
   // this pass, and self.sequence holds the index of the first token of each token's sequence.
   std::vector<KeyValues> caches{};

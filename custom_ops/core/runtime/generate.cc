@@ -20,6 +20,7 @@ namespace {
 struct State {
   Search search;
   std::vector<KeyValues> caches;
+  int32_t* writers = nullptr;  // See SlotRecycler.
 };
 
 // Whether new keys reuse the slots of abandoned beams. That saves memory only on the CPU, where an
@@ -35,12 +36,24 @@ State lay_out_state(const Job& job, const GenerationRequest& r, const Stack& dec
   State state{.search = lay_out_search(r, arena), .caches = r.caches.list};
   if (!state.caches.empty()) return state;
   const int memory_rows = r.sources.memory_start(r.sources.sentences());
+  const int beams = state.search.total_beams(), positions = r.options.max_length - 1;
+  const int pass_tokens = std::max(most_tokens_of_a_prompt(job.backend, decoder, r.sources),
+                                   Backend::kMostTokensPerStep);
+  const bool recycled = recycles(job, r);
+  bool has_rings = false;
   for (const Attention* a : decoder.attentions()) {
-    state.caches.push_back(a->cross ? lay_out_packed_cache(*a, memory_rows, arena)
-                                    : lay_out_self_cache(*a, state.search.total_beams(),
-                                                         r.options.max_length - 1, recycles(job, r),
-                                                         arena));
+    const int slots = slots_needed(*a, positions, pass_tokens);
+    if (a->cross) {
+      state.caches.push_back(lay_out_packed_cache(*a, memory_rows, arena));
+    } else if (int64_t{slots} * (recycled ? r.options.beams : 1) < positions) {
+      // Each beam fills its own ring, while recycled beams touch about one sequence between them.
+      state.caches.push_back(as_ring(lay_out_self_cache(*a, beams, slots, false, arena), slots));
+      has_rings = true;
+    } else {
+      state.caches.push_back(lay_out_self_cache(*a, beams, positions, recycled, arena));
+    }
   }
+  if (recycled && has_rings) state.writers = arena.take<int32_t>({positions, beams});
   return state;
 }
 
@@ -76,7 +89,7 @@ uint64_t signature_of(const Job& job, const GenerationRequest& r) {
   }
   for (int b = 0; b < r.sources.sentences() && r.sources.capacity == 0; ++b) {
     for (int size :
-         {r.sources.width, r.sources.length[b], r.cached[b],
+         {r.sources.width, r.sources.length[b], r.sources.visible(b, 0), r.cached[b],
           r.sources.continuation(b).next_position, int{r.sources.has_embedded_prompts()}})
       add(size);
   }
@@ -111,7 +124,7 @@ void decode(const Job& job, const GenerationRequest& r, const std::vector<Stack>
   const Processors processors(r.options, r.sentences);
   const float* vectors = r.sources.has_embedded_prompts() ? r.sources.vectors(backend) : nullptr;
   const bool recycled = recycles(job, r);
-  SlotRecycler recycler;
+  SlotRecycler recycler(state.writers);
 
   Pass pass;
   pass.slot = s.rows.slot;

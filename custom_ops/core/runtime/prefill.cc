@@ -69,6 +69,16 @@ void fill_from_sources(Backend& backend, const std::vector<Stack>& stacks, const
   }
 }
 
+int most_tokens_of_a_prompt(const Backend& backend, const Stack& decoder, const Sources& sources) {
+  if (sources.kind != Sources::Kind::kPrompts) return 0;
+  const int pass = decoder.tokens_per_pass(backend);
+  int most = 0;
+  for (int b = 0; b < sources.sentences(); ++b) {
+    most = std::max({most, std::min(sources.length[b], pass), sources.bidirectional[b]});
+  }
+  return most;
+}
+
 void fill_from_prompts(Backend& backend, const Stack& decoder, const Sources& sources,
                        const std::vector<int32_t>& cached, int beams,
                        const std::vector<KeyValues>& caches) {

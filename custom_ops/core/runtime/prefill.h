@@ -19,4 +19,7 @@ void fill_from_prompts(Backend& backend, const Stack& decoder, const Sources& so
                        const std::vector<int32_t>& cached, int beams,
                        const std::vector<KeyValues>& caches);
 
+// The most tokens of one prompt that fill_from_prompts puts in a pass.
+int most_tokens_of_a_prompt(const Backend& backend, const Stack& decoder, const Sources& sources);
+
 }  // namespace pf

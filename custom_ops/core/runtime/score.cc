@@ -109,8 +109,9 @@ class Scorer {
     const auto [prompt, given] = sources_.prompt(b);
     const int64_t* ids = targets_.ids.data() + i * targets_.width;
     const int count = given - 1 + targets_.length[i];
-    // A scored target's keys are not needed again, so a full cache starts over.
-    if (used_ + count > capacity_) {
+    // A scored target's keys are not needed again, so the caches start over with the next pass. A
+    // target that is longer than a pass thus has them to itself, as a ring requires.
+    if (used_ + count > most_) {
       flush();
       used_ = 0;
     }
@@ -177,7 +178,9 @@ class Scorer {
     pass_.caches.clear();
     const int memory_rows = sources_.memory_start(sources_.sentences());
     for (const Attention* a : decoder_.attentions()) {
-      pass_.caches.push_back(lay_out_packed_cache(*a, a->cross ? memory_rows : capacity_, arena));
+      const int slots = a->cross ? memory_rows : slots_needed(*a, capacity_, most_);
+      const KeyValues cache = lay_out_packed_cache(*a, slots, arena);
+      pass_.caches.push_back(a->window > 0 ? as_ring(cache, slots) : cache);
     }
     logits_.stride = round_up(vocabulary_, kPanel);
     logits_.data = arena.take<float>({logit_rows_, logits_.stride});
