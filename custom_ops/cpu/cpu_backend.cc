@@ -1,12 +1,14 @@
 // The CPU back end: the simple kernels, and the dispatch of the others to an instruction set.
 #include <algorithm>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "core/kernels/backend.h"
 #include "core/search/advance.h"
 #include "core/search/logits_processors.h"
 #include "core/search/schedule.h"
+#include "cpu/forecast.h"
 #include "cpu/half.h"
 #include "cpu/machine.h"
 #include "cpu/thread_pool.h"
@@ -51,11 +53,23 @@ class CpuBackend final : public Backend {
 
   void normalize(const Normalize& a) override { set_.normalize(a, workspace_); }
   void rotate(const Rotate& a) override { set_.rotate(a, workspace_); }
-  void linear(const Linear& a) override { set_.linear(a, workspace_); }
   void append(const Append& a) override { set_.append(a, workspace_); }
   void attend(const Attend& a) override { set_.attend(a, workspace_); }
   void top_k(const TopK& a) override { set_.top_k(a, workspace_); }
   void sample(const Sample& a) override { set_.sample(a, workspace_); }
+
+  void linear(const Linear& a) override {
+    // The kernel stages the rows once for both matrices, so they must be of one kind.
+    const auto kind = [](const Matrix& w) {
+      return std::tuple(w.dtype, w.bits, w.packed, w.rounds_inputs);
+    };
+    if (a.gate.data && kind(a.gate) != kind(a.weight)) {
+      linear(a.ungated());
+      return linear(a.gating());
+    }
+    workspace_.upcoming = forecast_.after(a.weight);
+    set_.linear(a, workspace_);
+  }
 
   void embed(const Embed& a) override {
     const int width = a.table.in;
@@ -220,7 +234,8 @@ class CpuBackend final : public Backend {
   }
 
   const InstructionSet& set_;
-  const Workspace workspace_;
+  Workspace workspace_;
+  WeightForecast forecast_;
   std::vector<float> gathered_;
 };
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "cpu/normalize.h"
 #include "cpu/thread_pool.h"
 #include "cpu/tile.h"
 #include "cpu/vector_kernels.h"
@@ -68,59 +69,81 @@ struct Plan {
   int scratch_floats = 0;
 };
 
-// Stages the rows: normalises them and cuts them into Inputs, each the part of a row that is
-// multiplied by one block. Then calls compute(item) on the pool, to cover all rows and panels.
+// Normalises `rows` rows, in `spare`, and cuts them into Inputs [blocks, rows]: each is the part of
+// a row that is multiplied by one block.
+template <class Inputs>
+void stage(const Linear& a, int first, int rows, float* spare, Inputs* staged) {
+  const int width = a.weight.in;
+  // Other cores wrote parts of the rows, and their lines should be on the way together.
+  constexpr int kRowsAhead = 4;
+  const auto request = [&](int row) {
+    for (int k = 0; row < rows && k < width; k += kLine / 4)
+      __builtin_prefetch(a.x[first + row] + k);
+  };
+  for (int row = 0; row < kRowsAhead; ++row) request(row);
+  for (int row = 0; row < rows; ++row) {
+    request(row + kRowsAhead);
+    float* x = a.x[first + row];
+    if (a.norm.kind != NormKind::kNone) {
+      normalize_row(x, spare, width, a.norm);
+      x = spare;
+    }
+    Inputs* to = staged + row;
+    int k = 0;
+    for (; k + Inputs::kSize <= width; k += Inputs::kSize, to += rows)
+      to->set(x + k, Inputs::kSize);
+    if (k < width) to->set(x + k, width - k);
+  }
+}
+
+// Calls compute(product, item) on the pool, to cover all rows and panels. The rows are cut into
+// batches, and a thread stages a batch for itself when it comes to it. That is cheaper than a
+// barrier and another core's cache, and with enough rows each thread has batches of its own.
 template <class Inputs, class Compute>
 void for_each_work_item(const Linear& a, const Workspace& workspace, Plan plan, Compute compute) {
-  const int side_by_side = plan.panels_per_item;
-  // Staged inputs are reread for every panel, so they should stay in the L2 cache.
-  constexpr int64_t kStagedBytes = 256 << 10;
-  constexpr int kFewestRows = 48, kMostRows = 192, kWholeTiles = 12;
+  // Staged inputs are reread for every panel, and weights for every batch.
+  constexpr int64_t kStagedBytes = 768 << 10;
+  constexpr int kFewestRows = 60, kMostRows = 192, kWholeTiles = 6;
   const Matrix& w = a.weight;
+  const int threads = workspace.threads_for(int64_t{w.in} * w.out * std::min(a.rows, 6));
   const int64_t row_bytes = ceil_div(w.in, Inputs::kSize) * sizeof(Inputs);
   const int most_rows = std::clamp<int64_t>(kStagedBytes / row_bytes, kFewestRows, kMostRows);
-  const int batch =
-      std::min(a.rows, round_up(ceil_div(a.rows, ceil_div(a.rows, most_rows)), kWholeTiles));
-  const int threads = workspace.threads_for(int64_t{w.in} * w.out * std::min(a.rows, 6));
-  const int panels = ceil_div(w.out, kPanel);
-  const int rounds = std::max(1, ceil_div(panels - side_by_side, threads * side_by_side));
-  const int items = side_by_side == 1 ? panels : std::min(panels, rounds * threads);
-  const int widest = ceil_div(panels, items);
-  // A thread's scratch holds a normalised row during staging, and later an item's sums.
-  const int64_t per_thread =
-      std::max(widest * batch * kPanel + plan.scratch_floats, round_up(w.in, kPanel));
-  auto* work =
-      reinterpret_cast<float*>(workspace.scratch(4 * threads * per_thread + batch * row_bytes));
-  auto* staged = reinterpret_cast<Inputs*>(work + threads * per_thread);
+  const int fewest_batches = ceil_div(a.rows, most_rows);
+  const int wanted_batches =
+      std::max(fewest_batches, std::min(round_up(fewest_batches, threads), a.rows / kFewestRows));
+  const int batch = std::min(a.rows, round_up(ceil_div(a.rows, wanted_batches), kWholeTiles));
+  const int batches = ceil_div(a.rows, batch);
 
-  for (int first = 0; first < a.rows; first += batch) {
-    const int rows = std::min(batch, a.rows - first);
-    const int staging_threads = std::min(threads, workspace.threads_for(int64_t{rows} * w.in));
-    parallel_for(staging_threads, rows, [&](int row, int thread) {
-      float* x = a.x[first + row];
-      if (a.norm.kind != NormKind::kNone) {
-        float* normalised = work + thread * per_thread;
-        normalize({.x = {x}, .y = {normalised}, .rows = 1, .width = w.in, .norm = a.norm},
-                  {.threads = 1, .scratch = {}});
-        x = normalised;
-      }
-      for (int k = 0; k < w.in; k += Inputs::kSize) {
-        staged[int64_t{k / Inputs::kSize} * rows + row].set(x + k,
-                                                            std::min(w.in - k, Inputs::kSize));
-      }
-    });
-    parallel_for(threads, items, [&](int i, int thread) {
-      const int from = int64_t{panels} * i / items, to = int64_t{panels} * (i + 1) / items;
-      const WorkItem<Inputs> item{.x = staged,
-                                  .y = a.y.from_row(first),
-                                  .rows = rows,
-                                  .first_panel = from,
-                                  .panels = to - from,
-                                  .sums = work + thread * per_thread};
-      std::fill_n(item.sums, item.panels * rows * kPanel, 0.0f);
-      compute(item);
-    });
-  }
+  const int panels = ceil_div(w.out, kPanel), side_by_side = plan.panels_per_item;
+  const int rounds = std::max(1, ceil_div(panels - side_by_side, threads * side_by_side));
+  const int parts = side_by_side == 1 ? panels : std::min(panels, rounds * threads);
+  // A thread's memory holds a normalised row or an item's sums, and then the staged inputs.
+  const int64_t work_floats = std::max(
+      ceil_div(panels, parts) * batch * kPanel + plan.scratch_floats, round_up(w.in, kPanel));
+  const int64_t thread_bytes = round_up(4 * work_floats + batch * row_bytes, 2 * kLine);
+  char* memory = workspace.scratch(threads * thread_bytes);
+
+  const auto run_item = [=](int i, int thread, int previous) {
+    auto* work = reinterpret_cast<float*>(memory + thread * thread_bytes);
+    auto* staged = reinterpret_cast<Inputs*>(work + work_floats);
+    const int first = i / parts * batch, rows = std::min(batch, a.rows - first);
+    if (previous < 0 || previous / parts != i / parts) stage(a, first, rows, work, staged);
+    const int64_t part = i % parts;
+    const int from = panels * part / parts, to = panels * (part + 1) / parts;
+    const WorkItem<Inputs> item{.x = staged,
+                                .y = a.y.from_row(first),
+                                .rows = rows,
+                                .first_panel = from,
+                                .panels = to - from,
+                                .sums = work};
+    const auto multiply = [&](const Linear& product) {
+      std::fill_n(work, item.panels * rows * kPanel, 0.0f);
+      compute(product, item);
+    };
+    multiply(a);
+    if (a.gate.data) multiply(a.gating());
+  };
+  parallel_for(threads, batches * parts, run_item, batches == 1 ? workspace.upcoming : Upcoming{});
 }
 
 void linear_int8(const Linear& a, const Workspace& workspace);

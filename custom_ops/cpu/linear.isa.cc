@@ -265,7 +265,7 @@ void linear(const Linear& a, const Workspace& workspace) {
     const int panels = a.rows > kTileRows ? 1 : streams;
     for_each_work_item<Inputs>(
         a, workspace, {.panels_per_item = panels, .scratch_floats = kDepth * kPanel},
-        [&](const WorkItem<Inputs>& item) { compute<decltype(type)>(a, item); });
+        [](const Linear& product, const auto& item) { compute<decltype(type)>(product, item); });
   });
 }
 

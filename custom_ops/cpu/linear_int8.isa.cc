@@ -161,7 +161,7 @@ template <class Method>
 void multiply(const Linear& a, const Workspace& workspace) {
   for_each_work_item<typename Method::Input>(
       a, workspace, {.panels_per_item = 1},
-      [&](const auto& item) { compute_panel<Method>(a, item); });
+      [](const Linear& product, const auto& item) { compute_panel<Method>(product, item); });
 }
 
 }  // namespace

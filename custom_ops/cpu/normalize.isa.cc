@@ -1,4 +1,6 @@
 // The normalize and rotate kernels, which work on one row at a time.
+#include "cpu/normalize.h"
+
 #include <cmath>
 
 #include "cpu/thread_pool.h"
@@ -6,9 +8,8 @@
 #include "cpu/vector_kernels.h"
 
 namespace pf::cpu::PF_ISA {
-namespace {
 
-void normalize_row(const float* x, float* y, int width, const Norm& norm, bool add = false) {
+void normalize_row(const float* x, float* y, int width, const Norm& norm, bool add) {
   if (norm.kind == NormKind::kNone) {
     if (!add) std::memmove(y, x, width * sizeof(float));
     for (int i = 0; add && i < width; ++i) y[i] += x[i];
@@ -34,6 +35,8 @@ void normalize_row(const float* x, float* y, int width, const Norm& norm, bool a
     store_first(y + i, v, width - i);
   }
 }
+
+namespace {
 
 void rotate_row(const Rotate& a, int row) {
   const int heads = a.query_heads + a.key_heads, half = a.head_size / 2;

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "core/kernels/attention.h"
+#include "cpu/thread_pool.h"
 
 namespace pf::cpu {
 
@@ -11,6 +12,7 @@ namespace pf::cpu {
 struct Workspace {
   int threads;
   std::function<char*(int64_t bytes)> scratch;  // Aligned to 64 bytes; one request per kernel.
+  Upcoming upcoming{};                          // The weights that will probably be read next.
 
   // Handing work to the pool costs about a microsecond, as do 16,384 multiply-adds from memory.
   int threads_for(int64_t work) const { return work < 16384 ? 1 : threads; }

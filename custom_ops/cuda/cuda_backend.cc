@@ -96,6 +96,10 @@ class CudaBackend final : public Backend {
   }
 
   void linear(const Linear& a) override {
+    if (a.gate.data) {
+      linear(a.ungated());
+      return linear(a.gating());
+    }
     require(is_aligned(a.weight) || !a.weight.is_quantised(),
             "quantised weights must be aligned to 16 bytes");
     constexpr int kFewRows = 16;

@@ -115,6 +115,21 @@ struct Linear {
   Combine combine = Combine::kStore;
   float cap = 0;                    // Above 0, the activation is followed by cap * tanh(. / cap).
   bool y_has_whole_panels = false;  // If so, y's padding up to a whole panel may be overwritten.
+  // If given, with kStore: y is then multiplied by norm(x) @ gate + gate_bias.
+  Matrix gate{};
+  const float* gate_bias = nullptr;
+
+  // The two products of a gated Linear.
+  Linear ungated() const {
+    Linear first = *this;
+    first.gate = {};
+    return first;
+  }
+  Linear gating() const {
+    Linear second{x, y, rows, norm, gate, gate_bias};
+    second.combine = Combine::kMultiply;
+    return second;
+  }
 };
 
 // Each row's log-sum-exp and its `count` largest logits, largest first and the lower id on a tie.

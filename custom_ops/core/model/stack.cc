@@ -268,8 +268,8 @@ void StackRunner::feed_forward(const FeedForward& f, const Norm& norm, Rows x, i
                                Target target) {
   Linear up = linear_of(f.up, x, wide_, tokens, norm);
   up.activation = f.activation;
+  if (f.gate) up.gate = f.gate->weight, up.gate_bias = f.gate->bias;
   backend_.linear(up);
-  if (f.gate) backend_.linear(linear_of(*f.gate, x, wide_, tokens, norm, Combine::kMultiply));
   backend_.linear(linear_of(f.down, wide_, target.y, tokens, {}, target.combine));
 }
 
