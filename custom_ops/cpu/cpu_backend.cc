@@ -17,14 +17,12 @@ namespace pf::cpu {
 namespace {
 
 // A token's embedding is stored as one column of a matrix.
-void read_column(const Matrix& matrix, int column, float* to) {
+void read_column(const Matrix matrix, int column, float* to) {
   if (matrix.is_quantised()) {
     for (int first = 0; first < matrix.in; first += kGroup) {
-      const int8_t* values = matrix.value_at(first, column);
       const float scale = widen(BFloat{*matrix.scale_at(first, column)});
-      for (int i = 0; i < kGroup && first + i < matrix.in; ++i) {
-        to[first + i] = values[i / 2 * 2 * kPanel + i % 2] * scale;
-      }
+      const int end = std::min(first + kGroup, matrix.in);
+      for (int row = first; row < end; ++row) to[row] = matrix.value(row, column) * scale;
     }
     return;
   }

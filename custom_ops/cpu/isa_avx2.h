@@ -32,10 +32,21 @@ inline Ints load_pairs(const int8_t* from) {
   return Ints(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
 }
 
+inline Ints look_up_bytes(Ints table, Ints indices) {
+  return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+}
+
+constexpr bool kHasVnni = false;
+
 inline Ints add_pair_products(Ints a, Ints b, Ints c) {
   c += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
   asm("" : "+x"(c));  // g++ would regroup a chain of these sums, and run out of registers.
   return c;
+}
+
+inline Ints add_quad_products(Ints a, Ints b, Ints c) {
+  const __m256i pairs = _mm256_maddubs_epi16(__m256i(b), __m256i(a));
+  return add_pair_products(Ints(pairs), Ints{} + 0x10001, c);
 }
 
 }  // namespace pf::cpu::avx2

@@ -34,22 +34,32 @@ inline Ints load_pairs(const int8_t* from) {
   return Ints(_mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))));
 }
 
+inline Ints look_up_bytes(Ints table, Ints indices) {
+  return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+}
+
 #ifdef __AVX512VNNI__
-#define PF_QUAD_PRODUCTS
+constexpr bool kHasVnni = true;
 
 inline Ints add_pair_products(Ints a, Ints b, Ints c) {
   return Ints(_mm512_dpwssd_epi32(__m512i(c), __m512i(a), __m512i(b)));
 }
 
-// In each lane, c plus the dot product of the four int8 of a and the four uint8 of b.
 inline Ints add_quad_products(Ints a, Ints b, Ints c) {
   return Ints(_mm512_dpbusd_epi32(__m512i(c), __m512i(b), __m512i(a)));
 }
 #else
+constexpr bool kHasVnni = false;
+
 inline Ints add_pair_products(Ints a, Ints b, Ints c) {
   c += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
   asm("" : "+v"(c));  // g++ would regroup a chain of these sums, and run out of registers.
   return c;
+}
+
+inline Ints add_quad_products(Ints a, Ints b, Ints c) {
+  const __m512i pairs = _mm512_maddubs_epi16(__m512i(b), __m512i(a));
+  return add_pair_products(Ints(pairs), Ints{} + 0x10001, c);
 }
 #endif
 

@@ -1,5 +1,5 @@
-// What the linear kernels for float and for 8-bit weights share. A panel is 64 columns of weights,
-// and a block is some rows of a panel.
+// What the linear kernels for float and for quantised weights share. A panel is 64 columns of
+// weights, and a block is some rows of a panel.
 #pragma once
 
 #include <algorithm>
@@ -146,6 +146,6 @@ void for_each_work_item(const Linear& a, const Workspace& workspace, Plan plan, 
   parallel_for(threads, batches * parts, run_item, batches == 1 ? workspace.upcoming : Upcoming{});
 }
 
-void linear_int8(const Linear& a, const Workspace& workspace);
+void linear_quantised(const Linear& a, const Workspace& workspace);
 
 }  // namespace pf::cpu::PF_ISA

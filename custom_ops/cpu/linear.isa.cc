@@ -259,7 +259,7 @@ void compute(const Linear& a, const WorkItem<Inputs>& item) {
 
 void linear(const Linear& a, const Workspace& workspace) {
   const Matrix& w = a.weight;
-  if (w.is_quantised()) return linear_int8(a, workspace);
+  if (w.is_quantised()) return linear_quantised(a, workspace);
   with_type(w.dtype, [&](auto type) {
     const int streams = w.packed ? packed_panels(a.rows, sizeof type) : kPlainPanels;
     const int panels = a.rows > kTileRows ? 1 : streams;

@@ -8,7 +8,7 @@ namespace pf::cuda {
 PF_DEVICE float widen_scale(uint16_t bits) { return __uint_as_float(uint32_t{bits} << 16); }
 
 PF_DEVICE float element_of(const Matrix& w, int row, int column) {
-  if (w.is_quantised()) return *w.value_at(row, column) * widen_scale(*w.scale_at(row, column));
+  if (w.is_quantised()) return w.value(row, column) * widen_scale(*w.scale_at(row, column));
   const int64_t at = w.offset(row, column);
   if (w.dtype == PF_FLOAT16) return widen(static_cast<const __half*>(w.data)[at]);
   if (w.dtype == PF_BFLOAT16) return widen(static_cast<const __nv_bfloat16*>(w.data)[at]);

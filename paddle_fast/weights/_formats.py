@@ -9,30 +9,7 @@ import numpy as np
 
 from ..base._dtypes import DTYPES, STORED_DTYPES
 from ..engine._description import FormatRule
-
-PANEL = 64  # A packed matrix is cut into panels of this many output columns.
-GROUP = 64  # In a quantised matrix, this many inputs of a column share one scale.
-
-
-def _round_into(panel: np.ndarray, columns: slice, values: np.ndarray) -> None:
-    with np.errstate(over="raise"):
-        panel[:, columns] = values.astype(panel.dtype)
-
-
-def _quantise_into(panel: np.ndarray, columns: slice, values: np.ndarray) -> None:
-    """Writes `values` [inputs, columns] and their scales into a panel of an 8-bit matrix."""
-    inputs, width = values.shape
-    groups = np.zeros((width, len(panel), GROUP), np.float32)
-    with np.errstate(over="raise", invalid="ignore"):  # A NaN makes its group's scale NaN.
-        groups.reshape(width, -1)[:, :inputs] = values.T
-        # Rounded to bfloat16, a scale is at most 1/256 smaller, so no value passes 127.5.
-        largest = np.maximum(np.abs(groups).max(axis=2), 1e-30)
-        scales = (largest / 127).astype(DTYPES["bfloat16"])
-        groups /= scales.astype(np.float32)[:, :, None]
-        pairs = np.rint(groups, out=groups).astype(np.int8).view(np.uint16)
-    words = panel.view(np.uint16).reshape(len(panel), GROUP // 2 + 1, PANEL)
-    words[:, :-1, columns] = pairs.transpose(1, 2, 0)
-    words[:, -1, columns] = scales.view(np.uint16).T
+from ._panels import GROUP, PANEL, write_floats, write_int4, write_int8
 
 
 @dataclass(frozen=True)
@@ -50,18 +27,25 @@ class Format:
 
 
 FORMATS = {
-    "float32": Format(DTYPES["float32"], 32, _round_into),
-    "float16": Format(DTYPES["float16"], 16, _round_into),
-    "bfloat16": Format(DTYPES["bfloat16"], 16, _round_into),
-    "bfloat16_dynamic": Format(DTYPES["bfloat16"], 16, _round_into),
-    "int8": Format(STORED_DTYPES["uint8"], 8, _quantise_into),
-    "int8_dynamic": Format(STORED_DTYPES["uint8"], 8, _quantise_into),
+    "float32": Format(DTYPES["float32"], 32, write_floats),
+    "float16": Format(DTYPES["float16"], 16, write_floats),
+    "bfloat16": Format(DTYPES["bfloat16"], 16, write_floats),
+    "bfloat16_dynamic": Format(DTYPES["bfloat16"], 16, write_floats),
+    "int8": Format(STORED_DTYPES["uint8"], 8, write_int8),
+    "int8_dynamic": Format(STORED_DTYPES["uint8"], 8, write_int8),
+    "int4": Format(STORED_DTYPES["uint8"], 4, write_int4),
 }
 PRECISIONS = ("auto", *FORMATS)
+
+# No later layer averages out the errors of these: they make the tokens, the logits or a choice of
+# experts. A 4-bit table would make SmolLM2-135M's divergence from float32 1.6 times as large.
+_SENSITIVE = {"embedding.table", "head.weight", "head.transform", "experts.router"}
 
 
 def format_rule(precision: str | None) -> FormatRule | None:
     """Returns None where each matrix's dtype says all, so that `pack` is free to choose it."""
     if precision not in FORMATS or precision in DTYPES:
         return None
+    if FORMATS[precision].bits < 8:
+        return lambda matrix, uses: "int8_dynamic" if uses & _SENSITIVE else precision
     return lambda matrix, uses: precision

@@ -10,7 +10,8 @@ from ..base._dtypes import DTYPES
 from ..base._slab import Slab
 from ..engine._description import Array, Matrix, Weight
 from ._derived import DerivedName
-from ._formats import FORMATS, PANEL
+from ._formats import FORMATS
+from ._panels import PANEL
 
 # Matrices are converted in chunks of about this many elements, which stay in the cache.
 _CHUNK = 1 << 18

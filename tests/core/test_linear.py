@@ -5,10 +5,10 @@ import pytest
 
 from paddle_fast.base._dtypes import DTYPES
 from tests.support import reference
-from tests.support.core.kernels import INT8, check_linear, check_normalize, stored, with_margin
+from tests.support.core.kernels import QUANTISED, check_linear, check_normalize, stored, with_margin
 
 LAYOUTS = [*((dtype, packed) for dtype in DTYPES for packed in (True, False))]
-LAYOUTS += [(dtype, True) for dtype in INT8]
+LAYOUTS += [(dtype, True) for dtype in QUANTISED]
 
 
 SHAPES = [
@@ -65,11 +65,13 @@ def test_linear_of_deep_matrix_in_row_groups(core, dtype):
 
 
 @pytest.mark.parametrize("rows", [5, 20])
-@pytest.mark.parametrize("dtype", INT8)
-def test_int8_linear_at_the_ends_of_its_range(core, rows, dtype):
+@pytest.mark.parametrize("dtype", QUANTISED)
+def test_quantised_linear_at_the_ends_of_its_range(core, rows, dtype):
     x = np.ones((rows, 130), np.float32)
     x[0], x[1], x[2, 70], x[3, 129] = 0, -1, np.nan, np.inf
-    weight, wide = stored(np.tile([1.0, -1.0, 0.0], (130, 1)), "int8", True)
+    values = np.tile([1.0, -1.0, 0.0], (130, 1))
+    values[1::4, 1] = 0.75  # In 4 bits, this is the level at the other end.
+    weight, wide = stored(values, dtype, True)
     y = core.kernel(
         "linear",
         {"x": x, "y": np.zeros((rows, 3), np.float32), "weight": weight},
@@ -92,7 +94,7 @@ def test_activations_keep_nan_and_survive_extremes(core, activation):
     np.testing.assert_allclose(y, expected, rtol=1e-6, atol=1e-20)
 
 
-@pytest.mark.parametrize("dtype", [*DTYPES, *INT8])
+@pytest.mark.parametrize("dtype", [*DTYPES, *QUANTISED])
 def test_linear_row_has_the_same_bits_in_any_batch_layout_and_thread_count(cpu_core, dtype):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(61, 300)).astype(np.float32)
@@ -128,7 +130,8 @@ def test_embed(core, dtype, packed, with_positions):
         "embed",
         {"y": with_margin(np.full((5, 300), np.nan)), "tokens": tokens, "position": position}
         | {"table": table, "positions": positions if with_positions else None},
-        {"rows": 5, "width": 300, "vocabulary": 137, "scale": 1.5, "zero_id": 5},
+        {"rows": 5, "width": 300, "vocabulary": 137, "scale": 1.5, "zero_id": 5}
+        | {"table.format": dtype},
     )["y"]
     expected = 1.5 * wide.T[tokens] * (tokens != 5)[:, None]
     expected += with_positions * positions[position]

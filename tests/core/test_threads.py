@@ -15,7 +15,7 @@ from paddle_fast.base._dtypes import DTYPES
 from paddle_fast.engine._records import number_inputs, record
 from tests.support import reference
 from tests.support.core import machine, models
-from tests.support.core.kernels import INT8, stored
+from tests.support.core.kernels import QUANTISED, stored
 
 THREADS = (1, 2, 3, 5, 8)
 
@@ -51,7 +51,7 @@ def selection(name, width, tensors, **fields):
 
 
 def kernels():
-    layouts = [*((dtype, False) for dtype in DTYPES), *((d, True) for d in [*DTYPES, *INT8])]
+    layouts = [*((dtype, False) for dtype in DTYPES), *((d, True) for d in [*DTYPES, *QUANTISED])]
     yield from (linear(rows, *layout) for layout in layouts for rows in (1, 4, 50))
     yield from (attention(rows, sequences) for rows, sequences in [(1, 1), (6, 6), (150, 1)])
     yield selection("top_k", [8], {}, count=8)

@@ -155,10 +155,17 @@ def search_v2(model, source, beams, limit, alpha, prefix=(), steps=None, eos=1):
     return finished + live[len(finished) :]
 
 
-def int8_values(tensor, inputs, outputs):
-    """The matrix that an 8-bit tensor stands for (docs/weights.md)."""
+LEVELS = np.array([-55, -41, -31, -23, -16, -10, -5, 0, 5, 10, 16, 22, 30, 39, 52, 72])
+
+
+def quantised_values(tensor, inputs, outputs):
+    """The matrix that an 8-bit or 4-bit tensor stands for (docs/weights.md)."""
     row, column = np.indices((inputs, outputs))
-    panel, group = column // 64, row // 64
-    values = tensor.view(np.int8)[panel, group, row % 64 // 2 * 128 + column % 64 * 2 + row % 2]
-    scales = tensor.view(np.uint16)[panel, group, 2048 + column % 64].astype(np.uint32) << 16
+    panel, group, r, c = column // 64, row // 64, row % 64, column % 64
+    if tensor.shape[2] == 4224:
+        values = tensor.view(np.int8)[panel, group, r // 2 * 128 + c * 2 + r % 2]
+    else:
+        byte = tensor[panel, group, r // 8 * 256 + c * 4 + r % 4]
+        values = LEVELS[np.where(r % 8 < 4, byte % 16, byte // 16)]
+    scales = tensor.view(np.uint16)[panel, group, c - 64].astype(np.uint32) << 16
     return values * scales.view(np.float32).astype(np.float64)

@@ -3,7 +3,7 @@ import pytest
 
 from paddle_fast.engine._description import Matrix, matrix
 from paddle_fast.weights._packing import pack
-from tests.support.reference import int8_values
+from tests.support.reference import quantised_values
 
 
 @pytest.mark.parametrize(
@@ -41,11 +41,11 @@ def test_int8_error_is_half_a_step_of_the_own_column_and_group():
     (packed,) = pack([Matrix(("a", "b"), 150, (70, 61), True)], stored, "int8")
     assert (packed.dtype, packed.shape) == (np.uint8, (3, 3, 4224))
     largest = np.maximum.reduceat(np.abs(values), [0, 64, 128]).repeat(64, axis=0)[:150]
-    assert np.all(np.abs(int8_values(packed, 150, 131) - values) <= largest / 253)
+    assert np.all(np.abs(quantised_values(packed, 150, 131) - values) <= largest / 253)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_int8_does_not_hide_a_weight_that_is_not_finite(value):
     (packed,) = pack([matrix("w", 2, 2)], {"w": np.array([[value, 1], [1, 1]])}, "int8")
     with np.errstate(invalid="ignore"):
-        assert np.isfinite(int8_values(packed, 2, 2)[0]).tolist() == [False, True]
+        assert np.isfinite(quantised_values(packed, 2, 2)[0]).tolist() == [False, True]

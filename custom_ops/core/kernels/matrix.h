@@ -12,10 +12,28 @@ constexpr int kPanel = 64;
 
 // A quantised panel has one block for each group of kGroup input rows. A block holds the values,
 // then a bfloat16 scale per column. 8-bit values are [kGroup / 2, kPanel, 2]: rows are paired.
+// 4-bit codes are bytes [kGroup / 8, kPanel, 4]: four rows in the low halves, four in the high
+// ones.
 constexpr int kGroup = 64;
 constexpr int kBlockValues = kGroup * kPanel;
 
 PF_SHARED constexpr int block_bytes(int bits) { return kBlockValues / 8 * bits + 2 * kPanel; }
+
+// The values of the 4-bit codes. They lie closer together near zero, as weights do.
+inline constexpr int8_t kLevels[] = {-55, -41, -31, -23, -16, -10, -5, 0,
+                                     5,   10,  16,  22,  30,  39,  52, 72};
+
+// The same as the bytes of two integers, since a GPU cannot index an array in registers.
+constexpr uint64_t eight_levels(int first) {
+  uint64_t bytes = 0;
+  for (int i = 0; i < 8; ++i) bytes |= uint64_t{uint8_t(kLevels[first + i])} << 8 * i;
+  return bytes;
+}
+constexpr uint64_t kLowLevels = eight_levels(0), kHighLevels = eight_levels(8);
+
+PF_SHARED int level_of(int code) {
+  return static_cast<int8_t>((code < 8 ? kLowLevels : kHighLevels) >> code % 8 * 8);
+}
 
 // How a matrix is stored and multiplied. A format whose dtype is uint8 is quantised.
 struct Format {
@@ -30,6 +48,7 @@ inline constexpr Format kFormats[] = {
     {"float32", PF_FLOAT32, 32, false},   {"float16", PF_FLOAT16, 16, false},
     {"bfloat16", PF_BFLOAT16, 16, false}, {"bfloat16_dynamic", PF_BFLOAT16, 16, true},
     {"int8", PF_UINT8, 8, false},         {"int8_dynamic", PF_UINT8, 8, true},
+    {"int4", PF_UINT8, 4, true},
 };
 
 // Weights [in, out], in panels of columns. A packed tensor [ceil(out / 64), in, 64] and a plain one
@@ -56,9 +75,15 @@ struct Matrix {
   PF_SHARED const int8_t* block(int panel, int group) const {
     return static_cast<const int8_t*>(data) + (int64_t{panel} * groups() + group) * block_bytes();
   }
+  // The byte that holds an element's value or code.
   PF_SHARED const int8_t* value_at(int row, int column) const {
-    return block(column / kPanel, row / kGroup) + row % kGroup / 2 * 2 * kPanel +
-           column % kPanel * 2 + row % 2;
+    const int r = row % kGroup, c = column % kPanel;
+    return block(column / kPanel, row / kGroup) +
+           (bits == 8 ? (r / 2 * kPanel + c) * 2 + r % 2 : (r / 8 * kPanel + c) * 4 + r % 4);
+  }
+  PF_SHARED int value(int row, int column) const {
+    const int byte = *value_at(row, column);
+    return bits == 8 ? byte : level_of(byte >> (row & 4) & 15);
   }
   PF_SHARED const uint16_t* scale_at(int row, int column) const {
     const int8_t* scales = block(column / kPanel, row / kGroup) + kBlockValues / 8 * bits;

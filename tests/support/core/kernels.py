@@ -8,7 +8,7 @@ from paddle_fast.weights._packing import pack
 from tests.support import reference
 
 WEIGHT_TYPES = ["float32", "float16", "bfloat16", "int8"]
-INT8 = ["int8", "int8_dynamic"]
+QUANTISED = ["int8", "int8_dynamic", "int4"]
 
 
 def laid_out(matrix, packed):
@@ -21,11 +21,11 @@ def laid_out(matrix, packed):
 
 def stored(values, dtype, packed):
     """Returns a matrix's stored tensor, and the values that it stands for by docs/weights.md."""
-    if dtype not in INT8:
+    if dtype not in QUANTISED:
         rounded = values.astype(FORMATS[dtype].dtype)
         return laid_out(rounded, packed), rounded.astype(np.float64)
-    (tensor,) = pack([_description.matrix("w", *values.shape)], {"w": values}, "int8")
-    return tensor, reference.int8_values(tensor, *values.shape)
+    (tensor,) = pack([_description.matrix("w", *values.shape)], {"w": values}, dtype)
+    return tensor, reference.quantised_values(tensor, *values.shape)
 
 
 def with_margin(values, margin=3):
@@ -74,7 +74,7 @@ def check_linear(core, shape, dtype, packed, x_scale=1.0, margin=3, **options):
     steps = {"float32": 0, "float16": 2**-11, "bfloat16": 2**-8}
     rounding = steps.get(dtype, 2**-10) if core.is_cuda else 0
     error = (rounding * (rows > 16) * 1.2 + 1e-6) * (np.abs(normed) @ np.abs(wide)) + 2e-6
-    if dtype in INT8 and not core.is_cuda:  # An input is rounded within its group's range.
+    if dtype in QUANTISED and not core.is_cuda:  # An input is rounded within its group's range.
         bits = 16 if dtype == "int8" else 8
         largest = np.maximum.reduceat(np.abs(normed), range(0, inputs, 64), axis=1)
         error += 1.2 * 2**-bits * largest.repeat(64, axis=1)[:, :inputs] @ np.abs(wide)
