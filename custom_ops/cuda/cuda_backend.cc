@@ -91,7 +91,6 @@ class CudaBackend final : public Backend {
   }
 
   void expert_linear(const ExpertLinear& a) override {
-    require(a.linear.weight.bits != 4, "int4 does not run on a GPU");
     require(is_aligned(a.linear.weight), "the experts' weights must be aligned to 16 bytes");
     cuda::expert_linear(a, launcher_);
   }
@@ -101,7 +100,6 @@ class CudaBackend final : public Backend {
       linear(a.ungated());
       return linear(a.gating());
     }
-    require(a.weight.bits != 4, "int4 does not run on a GPU");
     require(is_aligned(a.weight) || !a.weight.is_quantised(),
             "quantised weights must be aligned to 16 bytes");
     constexpr int kFewRows = 16;

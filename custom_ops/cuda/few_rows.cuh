@@ -12,7 +12,7 @@ constexpr int kMaxStripThreads = 512;
 constexpr int kAcross = 2;
 
 // The two choices of how many weight rows a thread holds. With 12, the inputs of four rows fill the
-// 48 KB of shared memory. For an 8-bit matrix, the count must divide kGroup.
+// 48 KB of shared memory. For a quantised matrix, the count must be whole runs and divide kGroup.
 template <class T>
 constexpr int kShallow = sizeof(T) == 1 ? 8 : 6;
 template <class T>

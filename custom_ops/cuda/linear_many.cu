@@ -1,5 +1,6 @@
 // The linear kernel for many rows: cuBLAS, between a kernel that normalises and narrows its input
-// and one that applies the epilogue. 8-bit weights are widened to float16, some panels at a time.
+// and one that applies the epilogue. Quantised weights are widened to float16, some panels at a
+// time.
 #include "core/kernels/backend.h"
 #include "cuda/blas.h"
 #include "cuda/row_math.cuh"
@@ -35,18 +36,18 @@ __global__ void stage(const Linear a, T* staged, int64_t stride, float* unscale)
   }
 }
 
-constexpr int kWidenedRows = 2;  // Each thread widens one pack of this many rows.
-
-// The grid is [panels * groups]: a thread block widens one 8-bit block of `w` to packed float16.
+// The grid is [panels * groups]: a thread block widens one block of `w` to packed float16, and a
+// thread one run of rows of one pack.
+template <class T>
 __global__ void widen_blocks(const Matrix w, __half* to) {
   begin_kernel();
-  constexpr int kPack = kPackColumns<int8_t>, kAcross = kPanel / kPack;
+  constexpr int kPack = kPackColumns<T>, kAcross = kPanel / kPack;
   const int column = blockIdx.x / w.groups() * kPanel + thread_index() % kAcross * kPack;
-  const int first = blockIdx.x % w.groups() * kGroup + thread_index() / kAcross * kWidenedRows;
-  Fragment<int8_t, kWidenedRows, true> fragment;
+  const int first = blockIdx.x % w.groups() * kGroup + thread_index() / kAcross * T::kRun;
+  Fragment<T, T::kRun, true> fragment;
   fragment.load(w, first, 0, 0, column);
 #pragma unroll
-  for (int i = 0; i < kWidenedRows; ++i) {
+  for (int i = 0; i < T::kRun; ++i) {
     Unpacked<__half, kPack> pack;
 #pragma unroll
     for (int c = 0; c < kPack; ++c) narrow(fragment.at(i, c), pack.values[c]);
@@ -66,8 +67,11 @@ void multiply_widened(const Product& whole, __half* widened, Launcher& launcher)
   const int most = panels_at_a_time(w) * kPanel;
   for (int first = 0; first < w.out; first += most) {
     const Matrix panels = w.columns(first / kPanel, std::min(most, w.out - first));
-    launcher.launch(widen_blocks, ceil_div(panels.out, kPanel) * w.groups(),
-                    kBlockValues / (kWidenedRows * kPackColumns<int8_t>), 0, panels, widened);
+    with_quantised_type(w, [&](auto type) {
+      using T = decltype(type);
+      launcher.launch(widen_blocks<T>, ceil_div(panels.out, kPanel) * w.groups(),
+                      kBlockValues / (T::kRun * kPackColumns<T>), 0, panels, widened);
+    });
     Product part = whole;
     part.weight = panels;
     part.weight.data = widened;

@@ -64,6 +64,12 @@ def test_linear_of_deep_matrix_in_row_groups(core, dtype):
     check_linear(core, (50, 6000, 20), dtype, True, norm="rms")
 
 
+@pytest.mark.parametrize("rows", [1, 4, 20])
+def test_int4_linear_with_a_norm_and_an_epilogue(core, rows):
+    options = {"norm": "rms", "activation": "silu", "combine": "multiply"}
+    check_linear(core, (rows, 200, 75), "int4", True, **options)
+
+
 @pytest.mark.parametrize("rows", [5, 20])
 @pytest.mark.parametrize("dtype", QUANTISED)
 def test_quantised_linear_at_the_ends_of_its_range(core, rows, dtype):

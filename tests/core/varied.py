@@ -70,9 +70,9 @@ def model(core, cache="float32", records=RECORDS):
     return d.with_cache_precision(description, cache), weights
 
 
-def new_caches(core, batch, capacity, first_input):
+def new_caches(core, batch, capacity, first_input, dtype="float32"):
     """Returns a zeroed cache, and the records that describe it as input `first_input`."""
-    tensor = core.put(np.zeros((2, 2, batch, 2, capacity, SIZE), np.float32))
+    tensor = core.put(np.zeros((2, 2, batch, 2, capacity, SIZE), DTYPES[dtype]))
     return tensor, "".join(
         f"\ncache keys={first_input} values={first_input} keys.layout=bhtd values.layout=bhtd "
         f"keys.plane={2 * layer} values.plane={2 * layer + 1}"

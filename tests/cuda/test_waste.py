@@ -1,9 +1,11 @@
-"""What the back end must not spend: waits for the stream, and second reads of weights."""
+"""What the back end must not spend: waits for the stream, and needless reads."""
 
 import numpy as np
 import pytest
 
+from paddle_fast.base._dtypes import DTYPES
 from paddle_fast.engine import _description as d
+from tests.core import varied
 from tests.support.core import models
 from tests.support.core.kernels import WEIGHT_TYPES, check_experts
 from tests.support.core.passes import Decoder
@@ -18,6 +20,18 @@ def test_only_the_first_step_waits_for_its_lengths(gpu, runtime, dtype):
         waits.append(runtime.emulatedWaits() - before)
         np.testing.assert_allclose(y[1, 0], decoder.exact(1, 2)[step], atol=2e-5)
     assert waits == [2, 0, 0]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_step_appends_its_key_without_reading_it_back(gpu, runtime, dtype):
+    def loaded(steps):
+        cache, records = varied.new_caches(gpu, 1, 2, 1, dtype)
+        request = f"generate source=0 rule=v1 fill_id=0 max_new_tokens={steps}{records}"
+        gpu.call("pf_generate", *varied.model(gpu), request, [np.array([[4]]), cache])
+        assert cache.read()[..., :steps, :].all()
+        return runtime.emulatedLoadedBytes(cache.pointer)
+
+    assert loaded(1) == 0 < loaded(2)
 
 
 EXPERTS, WIDTH = 8, 64
@@ -53,8 +67,9 @@ def experts_read(gpu, runtime, choices, precision, inner):
     ],
 )
 def test_each_chosen_expert_is_read_once(gpu, runtime, choices, inner, precision):
-    # The eight threads that share a block of 8-bit rows each load its two bytes of scale.
-    once = (64 + 8 * 2) / (64 + 2) if precision == "int8" else 1
+    # The eight threads that share a group of quantised rows each load its two bytes of scale.
+    values = {"int8": 64, "int4": 32}.get(precision)
+    once = (values + 8 * 2) / (values + 2) if values else 1
     expected = len(np.unique(choices)) * once
     assert experts_read(gpu, runtime, choices, precision, inner) == pytest.approx([expected] * 2)
 

@@ -67,6 +67,14 @@ inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 
+// Each of the selector's four low hexadecimal digits numbers a byte of x followed by y.
+inline unsigned __byte_perm(unsigned x, unsigned y, unsigned selector) {
+  const uint64_t bytes = uint64_t{y} << 32 | x;
+  unsigned picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return picked;
+}
+
 enum cudaError_t {
   cudaSuccess,
   cudaErrorInvalidValue,

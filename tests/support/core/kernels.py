@@ -7,7 +7,7 @@ from paddle_fast.weights._formats import FORMATS
 from paddle_fast.weights._packing import pack
 from tests.support import reference
 
-WEIGHT_TYPES = ["float32", "float16", "bfloat16", "int8"]
+WEIGHT_TYPES = ["float32", "float16", "bfloat16", "int8", "int4"]
 QUANTISED = ["int8", "int8_dynamic", "int4"]
 
 
@@ -109,11 +109,15 @@ def check_experts(core, expert, experts, shape, dtype="float32", combine="add", 
         rng.normal(size=size).astype(np.float32)
         for size in [(rows, inputs), (rows, outputs), (experts, outputs), expert.shape]
     )
+    if dtype == "int4":  # The CPU rounds these inputs to 8 bits, which then loses nothing.
+        x = (32 * x).round().clip(-127, 127) / 32
+        x[:, ::64] = 127 / 32
     logit, total = (np.array(a, np.float32) for a in router or (logit, logit.max(1) + 0.5))
     tensors = {"x": with_margin(x), "y": with_margin(before), "weight": core.put(weight)}
     tensors |= {"weight.bias": bias.ravel(), "expert": expert, "logit": logit, "log_sum_exp": total}
     fields = {"rows": rows, "inputs": inputs, "outputs": outputs, "experts": experts}
     fields |= {"chosen": expert.shape[1], "activation": "relu", "combine": combine}
+    fields["weight.format"] = dtype
     y = core.kernel("experts", tensors, fields)["y"]
 
     every = np.maximum((x @ values).reshape(rows, experts, wide)[..., :outputs] + bias, 0)
