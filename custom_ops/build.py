@@ -26,12 +26,13 @@ NO_CUDA = "no_cuda.txt"  # Why the back end was left out, since pip hides what a
 PADDLE_2_LIBRARIES = ["libcublasLt.so.11", "libcublas.so.11", "libcudnn.so.8"]
 WARNINGS = ["-Wall", "-Wextra"]
 
+_X86 = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
 # By machine, beyond the portable one.
 INSTRUCTION_SETS: dict[str, dict[str, list[str]]] = {
     "x86_64": {
-        "avx2": ["-mavx2", "-mfma", "-mf16c"],
-        "avx512": ["-mavx512f", "-mavx512bw", "-mfma", "-mf16c"],
-        "avx512_vnni": ["-mavx512f", "-mavx512bw", "-mavx512vnni", "-mfma", "-mf16c"],
+        "avx2": _X86,
+        "avx512": [*_X86, "-mavx512f", "-mavx512bw"],
+        "avx512_vnni": [*_X86, "-mavx512f", "-mavx512bw", "-mavx512vnni"],
     },
     "aarch64": {"neon": []},
 }
@@ -111,7 +112,11 @@ def instruction_sets() -> dict[str, list[str]]:
 
 def isa_flags(name: str) -> list[str]:
     header = f"cpu/isa_{name.removesuffix('_vnni')}.h"
-    return [*instruction_sets()[name], f"-DPF_ISA={name}", f'-DPF_ISA_HEADER="{header}"']
+    flags = instruction_sets()[name]
+    # The compiler uses these only where intrinsics ask for them, and cpu/machine.cc guards those.
+    if name == "avx512_vnni" and int(run([*compiler(), "-dumpversion"]).split(".")[0]) >= 10:
+        flags = [*flags, "-mavx512bf16"]
+    return [*flags, f"-DPF_ISA={name}", f'-DPF_ISA_HEADER="{header}"']
 
 
 def cpu_units(with_cuda: bool) -> list[Unit]:

@@ -47,7 +47,9 @@ class CpuBackend final : public Backend {
   CpuBackend(const pf_call& call, int threads)
       : Backend(call),
         set_(chosen_instruction_set()),
-        workspace_{.threads = chosen_threads(threads), .scratch = Scratch(*this)} {}
+        workspace_{.threads = chosen_threads(threads),
+                   .scratch = Scratch(*this),
+                   .bfloat16_products = set_.bfloat16_products} {}
 
   void normalize(const Normalize& a) override { set_.normalize(a, workspace_); }
   void rotate(const Rotate& a) override { set_.rotate(a, workspace_); }

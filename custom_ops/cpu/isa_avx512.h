@@ -63,4 +63,25 @@ inline Ints add_quad_products(Ints a, Ints b, Ints c) {
 }
 #endif
 
+#ifdef __AVX512BF16__
+#define PF_BFLOAT16_PRODUCTS
+
+// In each lane, c plus the dot product of the two bfloat16 of a and those of b.
+inline Vec add_bfloat16_products(Vec a, Vec b, Vec c) {
+  return _mm512_dpbf16_ps(c, __m512bh(a), __m512bh(b));
+}
+
+// The lanes of `first` and then of `second`, each rounded to nearest even.
+inline Vec round_to_bfloat16(Vec first, Vec second) {
+  return Vec(_mm512_cvtne2ps_pbh(second, first));
+}
+
+// Pairs 2 * kLanes elements of a with those of b. Of every eight, two[0] gets the first four.
+inline void interleave(const BFloat* a, const BFloat* b, Vec* two) {
+  const __m512i upper = _mm512_loadu_si512(a), lower = _mm512_loadu_si512(b);
+  two[0] = Vec(_mm512_unpacklo_epi16(upper, lower));
+  two[1] = Vec(_mm512_unpackhi_epi16(upper, lower));
+}
+#endif
+
 }  // namespace pf::cpu::PF_ISA

@@ -11,6 +11,9 @@
 
 namespace pf::cpu::PF_ISA {
 
+// How many bytes ahead weights are asked for, to cover the latency of a busy memory.
+constexpr int kPrefetchDistance = 8192;
+
 // Prefetches the next block evenly while the tiles work through this one.
 struct Prefetcher {
   const char* next;
@@ -23,6 +26,13 @@ struct Prefetcher {
       PF_UNROLL
       for (int line = 1; line < kLines; ++line) prefetch(next + line * kLine);
     }
+    next += step;
+  }
+
+  template <int kLines>
+  void fetch_lines() {
+    PF_UNROLL
+    for (int line = 0; line < kLines; ++line) prefetch(next + line * kLine);
     next += step;
   }
 };
@@ -140,6 +150,11 @@ void for_each_work_item(const Linear& a, const Workspace& workspace, Plan plan, 
       std::fill_n(work, item.panels * rows * kPanel, 0.0f);
       compute(product, item);
     };
+    // Another core has probably read these lines, and must give them up before they are written.
+    for (int r = 0; r < rows; ++r) {
+      for (int c = from * kPanel; c < to * kPanel; c += kLine / 4)
+        __builtin_prefetch(item.y[r] + c, 1);
+    }
     multiply(a);
     if (a.gate.data) multiply(a.gating());
   };

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <type_traits>
 
+#include "cpu/float_weights.h"
 #include "cpu/machine.h"
 
 namespace pf::cpu::PF_ISA {
@@ -16,13 +17,10 @@ namespace {
 
 constexpr int kTileRows = kFloatTileRows;
 
-// Weight rows per block: 16 KB as float32, half of the smallest L1 cache.
-constexpr int kDepth = 64;
-
 // Zen 3 reads a lone row's weights about an eighth faster in short turns of 4 KB over all streams,
 // and in float32 when it is left to prefetch them itself. With more rows it loses by both.
 bool takes_short_turns(int rows) { return rows == 1 && kLanes == 8 && amd_family() == kZen3Or4; }
-constexpr int kShortTurn = 8;
+constexpr int kShortTurn = 8, kTurnRows = 32;
 
 // How many packed panels to read side by side when there is only one tile of rows, which is bound
 // by memory. Zen 3 is faster with several; Zen 5 with AVX2 or AVX-512 takes a tenth less with one.
@@ -34,67 +32,61 @@ int packed_panels(int rows, int element_bytes) {
 // A plain matrix is contiguous along its rows, so wide, shallow blocks give the longest runs.
 constexpr int kPlainPanels = 8, kPlainDepth = 8;
 
-// Whether a 16-bit block that several tiles read is widened once, into the L1 cache. On Zen 5 that
-// gains a sixth with AVX-512, and loses up to as much with AVX2. Zen 4 widens in idle pipes.
-bool widens_once() { return kLanes == 16 && amd_family() != kZen3Or4; }
+// Whether a 16-bit block that several tiles read is widened once, into the L1 cache. AMD's cores
+// widen in pipes that are otherwise idle, and with AVX2 the copy costs more than it saves.
+bool widens_once() { return kLanes == 16 && amd_family() == 0; }
 
-struct Inputs {
-  static constexpr int kSize = kDepth;
-  float values[kSize];
+// The weight rows of a block that several tiles read. It must stay in the L1 cache.
+int block_depth(int element_bytes) {
+  const int bytes = amd_family() == kZen5 ? 32 << 10 : 16 << 10;
+  return std::min(kDepth, bytes / (kPanel * element_bytes));
+}
 
-  void set(const float* x, int count) { std::copy_n(x, count, values); }
+template <class T>
+using Item = WorkItem<typename FloatWeights<T>::Inputs>;
+
+// `depth` consecutive weight rows of one panel.
+template <class T>
+struct Block {
+  const T* data;
+  int64_t stride;
+  int depth;
 };
 
-// Loads two vectors of weights. bfloat16 widens fastest as the even columns and then the odd ones;
-// `in_order` undoes that once the sums are complete.
-template <class T>
-inline void load_pair(const T* from, Vec* pair) {
-  if constexpr (std::is_same_v<T, BFloat>) {
-    Bits both;
-    std::memcpy(&both, from, sizeof both);
-    pair[0] = bit_cast<Vec>(both << 16);
-    pair[1] = bit_cast<Vec>(both & 0xffff0000);
-  } else {
-    pair[0] = load(from);
-    pair[1] = load(from + kLanes);
-  }
-}
-
-template <class T>
-inline Vec in_order(const float* sums, int column) {
-  if constexpr (!std::is_same_v<T, BFloat>) return load(sums + column);
-  const float* pair = sums + column / (2 * kLanes) * 2 * kLanes;
-  const Vec even = load(pair), odd = load(pair + kLanes);
-  if (pair == sums + column)
-    return shuffle(even, odd, [](uint32_t i) { return i % 2 * kLanes + i / 2; });
-  return shuffle(even, odd, [](uint32_t i) { return i % 2 * kLanes + (kLanes + i) / 2; });
-}
-
-// sums[kRows][kVectors * kLanes] += x[kRows][depth] @ weights[depth][kVectors * kLanes].
+// sums[kRows] += x[kRows][depth] @ block, in the kVectors vectors from `column` on. fetch() is
+// called for each weight row.
 // Inlined, and with no path for a depth of 0: otherwise g++ passes the sums through the stack.
 template <int kRows, int kVectors, class T, class Fetch>
-__attribute__((always_inline)) inline void multiply_tile(const float* x, const T* weights,
-                                                         int64_t stride, int depth, float* sums,
-                                                         Fetch fetch) {
-  if (depth < 1) __builtin_unreachable();
+__attribute__((always_inline)) inline void multiply_tile(const float* x, Block<T> block, int column,
+                                                         float* sums, Fetch fetch) {
+  using Weights = FloatWeights<T>;
+  constexpr int kHeld = std::min(kVectors, kRegisters / 8);  // Weights in registers at one time.
+  if (block.depth < 1) __builtin_unreachable();
+  sums += column;
   Vec total[kRows][kVectors];
   PF_UNROLL
   for (int r = 0; r < kRows; ++r) {
     PF_UNROLL
     for (int v = 0; v < kVectors; ++v) total[r][v] = load(sums + r * kPanel + v * kLanes);
   }
+  const T* weights = block.data;
 #pragma GCC unroll 2
-  for (int k = 0; k < depth; ++k, ++x, weights += stride) {
+  for (int k = 0; k < block.depth; ++k, ++x, weights += block.stride) {
     fetch();
     PF_UNROLL
-    for (int v = 0; v < kVectors; v += 2) {
-      Vec pair[2];
-      load_pair(weights + v * kLanes, pair);
+    for (int first = 0; first < kVectors; first += kHeld) {
+      Vec held[kHeld];
+      PF_UNROLL
+      for (int v = 0; v < kHeld; v += 2) {
+        Weights::load(weights, column + (first + v) * kLanes, held + v);
+      }
       PF_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const Vec input = splat(x[r * kDepth]);
-        total[r][v] = multiply_add(input, pair[0], total[r][v]);
-        total[r][v + 1] = multiply_add(input, pair[1], total[r][v + 1]);
+        PF_UNROLL
+        for (int v = 0; v < kHeld; ++v) {
+          total[r][first + v] = Weights::multiply_add(input, held[v], total[r][first + v]);
+        }
       }
     }
   }
@@ -105,69 +97,71 @@ __attribute__((always_inline)) inline void multiply_tile(const float* x, const T
   }
 }
 
-// `depth` consecutive weight rows of one panel.
-template <class T>
-struct Block {
-  const T* data;
-  int64_t stride;
-  int depth;
-};
-
 // Multiplies up to kRows rows by the whole width of a block. With kDense, the block is contiguous
-// and the next one is prefetched in address order; otherwise it is prefetched strip by strip.
+// and later ones are prefetched in address order; otherwise the next is prefetched strip by strip.
 template <bool kDense, int kRows = kTileRows, class T>
 void multiply_rows(int rows, const float* x, Block<T> block, float* sums, Prefetcher& ahead) {
   if constexpr (kRows > 1) {
     if (rows < kRows) return multiply_rows<kDense, kRows - 1>(rows, x, block, sums, ahead);
   }
   constexpr int kVectors = tile_vectors(kRows);
+  if (kDense) block.stride = kPanel;
   Prefetcher own = ahead;
   for (int c = 0; c < kPanel; c += kVectors * kLanes) {
     if (!kDense) own.next = ahead.next + c * sizeof(T);
-    multiply_tile<kRows, kVectors>(
-        x, block.data + c, kDense ? kPanel : block.stride, block.depth, sums + c,
-        [&] { own.fetch<ceil_div(kVectors * kLanes * sizeof(T), kLine)>(); });
+    // The choice is made here, because g++ spills the sums of a loop that has a branch.
+    constexpr int kLines = ceil_div(kVectors * kLanes * sizeof(T), kLine);
+    if (kLines > 1 && (!kDense || own.step > kLine)) {
+      multiply_tile<kRows, kVectors>(x, block, c, sums, [&] { own.fetch_lines<kLines>(); });
+    } else {
+      multiply_tile<kRows, kVectors>(x, block, c, sums, [&] { own.fetch_lines<1>(); });
+    }
   }
   ahead = own;
 }
 
-// Makes a contiguous float32 copy of a block's first `columns`, padded with zeros.
+// Makes a contiguous, widened copy of a block's first `columns`, padded with zeros.
 template <class T>
-Block<float> widen_block(Block<T> block, int columns, float* to) {
+auto widen_block(Block<T> block, int columns, float* to) {
   T padded[kPanel] = {};
   for (int k = 0; k < block.depth; ++k) {
     const T* row = block.data + k * block.stride;
     if (columns < kPanel) row = static_cast<T*>(std::memcpy(padded, row, columns * sizeof(T)));
     PF_UNROLL
     for (int column = 0; column < kPanel; column += 2 * kLanes) {
-      Vec pair[2];
-      load_pair(row + column, pair);
-      store(to + k * kPanel + column, pair[0]);
-      store(to + k * kPanel + column + kLanes, pair[1]);
+      Vec two[2];
+      FloatWeights<T>::load(row, column, two);
+      store(to + k * kPanel + column, two[0]);
+      store(to + k * kPanel + column + kLanes, two[1]);
     }
   }
-  return {to, kPanel, block.depth};
+  using Widened = typename FloatWeights<T>::Widened;
+  return Block<Widened>{reinterpret_cast<const Widened*>(to), kPanel, block.depth};
 }
 
 template <class T>
-void multiply_packed(const Matrix& w, const WorkItem<Inputs>& item) {
+void multiply_packed(const Matrix& w, const Item<T>& item) {
+  using Widened = typename FloatWeights<T>::Widened;
   const Tiling tiling(item.rows, kTileRows);
   const int step = ceil_div(kPanel * sizeof(T), tiling.passes());
   const T* weights = static_cast<const T*>(w.data) + item.first_panel * w.panel_stride();
-  const bool widens = sizeof(T) < sizeof(float) && tiling.tiles > 1 && widens_once();
-  const Inputs* x = item.x;
-  for (int k = 0; k < w.in; k += kDepth, weights += kDepth * kPanel) {
+  const bool widens = !std::is_same_v<T, Widened> && tiling.tiles > 2 && widens_once();
+  const int depth = tiling.tiles == 1 ? kDepth : block_depth(widens ? sizeof(Widened) : sizeof(T));
+  // Several tiles share out the prefetching of one block, so they must be a whole block ahead.
+  const int distance = kPrefetchDistance + (tiling.tiles == 1 ? 0 : depth * kPanel * sizeof(T));
+  for (int k = 0; k < w.in; k += depth, weights += depth * kPanel) {
     const auto multiply_tiles = [&](auto block) {
-      Prefetcher ahead{reinterpret_cast<const char*>(weights + kDepth * kPanel), step};
+      Prefetcher ahead{reinterpret_cast<const char*>(weights) + distance, step};
+      const float* x = item.x[int64_t{k / kDepth} * item.rows].values + k % kDepth;
       float* sums = item.sums;
       for (int tile = 0; tile < tiling.tiles; ++tile) {
         const int rows = tiling.rows(tile);
-        multiply_rows<true>(rows, x->values, block, sums, ahead);
-        x += rows;
+        multiply_rows<true>(rows, x, block, sums, ahead);
+        x += rows * kDepth;
         sums += rows * kPanel;
       }
     };
-    const Block<T> block{weights, kPanel, std::min(kDepth, w.in - k)};
+    const Block<T> block{weights, kPanel, std::min(depth, w.in - k)};
     if (widens) {
       multiply_tiles(widen_block(block, kPanel, item.sums + item.rows * kPanel));
     } else {
@@ -178,8 +172,8 @@ void multiply_packed(const Matrix& w, const WorkItem<Inputs>& item) {
 
 // Multiplies one tile of rows by several packed panels, taking kTurn weight rows of each in turn.
 // Meanwhile the next turn is prefetched, cycling through the panels.
-template <class T, int kRows = kTileRows, int kTurn = kDepth / 2, bool kPrefetches = true>
-void multiply_streams(const Matrix& w, const WorkItem<Inputs>& item) {
+template <class T, int kRows = kTileRows, int kTurn = kTurnRows, bool kPrefetches = true>
+void multiply_streams(const Matrix& w, const Item<T>& item) {
   if constexpr (kRows > 1) {
     if (item.rows < kRows) return multiply_streams<T, kRows - 1>(w, item);
   }
@@ -201,17 +195,17 @@ void multiply_streams(const Matrix& w, const WorkItem<Inputs>& item) {
     for (int p = 0; p < item.panels; ++p) {
       const T* weights = first + p * w.panel_stride() + int64_t{k} * kPanel;
       for (int c = 0; c < kPanel; c += kVectors * kLanes) {
-        float* sums = item.sums + p * kRows * kPanel + c;
-        multiply_tile<kRows, kVectors>(x, weights + c, kPanel, depth, sums, fetch);
+        float* sums = item.sums + p * kRows * kPanel;
+        multiply_tile<kRows, kVectors>(x, Block<T>{weights, kPanel, depth}, c, sums, fetch);
       }
     }
   }
 }
 
 template <class T>
-void multiply_plain(const Matrix& w, const WorkItem<Inputs>& item) {
+void multiply_plain(const Matrix& w, const Item<T>& item) {
   const Tiling tiling(item.rows, kTileRows);
-  const int depth = tiling.tiles == 1 ? kPlainDepth : kDepth;
+  const int depth = tiling.tiles == 1 ? kPlainDepth : block_depth(sizeof(float));
   const int64_t row_bytes = w.row_stride() * sizeof(T);
   float* scratch = item.sums + item.panels * item.rows * kPanel;
   for (int k = 0; k < w.in; k += depth) {
@@ -242,17 +236,32 @@ void multiply_plain(const Matrix& w, const WorkItem<Inputs>& item) {
 }
 
 template <class T>
-void compute(const Linear& a, const WorkItem<Inputs>& item) {
-  if (!a.weight.packed) {
-    multiply_plain<T>(a.weight, item);
+void compute(const Linear& a, const Matrix& w, const Item<T>& item) {
+  if (!w.packed) {
+    if constexpr (std::is_same_v<typename FloatWeights<T>::Widened, float>)
+      multiply_plain<T>(w, item);
   } else if (item.panels > 1 && takes_short_turns(a.rows)) {
-    multiply_streams<T, 1, kShortTurn, sizeof(T) < sizeof(float)>(a.weight, item);
+    multiply_streams<T, 1, kShortTurn, !std::is_same_v<T, float>>(w, item);
   } else if (item.panels > 1) {
-    multiply_streams<T>(a.weight, item);
+    multiply_streams<T>(w, item);
   } else {
-    multiply_packed<T>(a.weight, item);
+    multiply_packed<T>(w, item);
   }
   finish(a, item, [](const float* sums, int column) { return in_order<T>(sums, column); });
+}
+
+template <class T>
+void multiply(const Linear& a, const Workspace& workspace) {
+  using Inputs = typename FloatWeights<T>::Inputs;
+  const int streams = a.weight.packed ? packed_panels(a.rows, sizeof(T)) : kPlainPanels;
+  const int panels = a.rows > kTileRows ? 1 : streams;
+  for_each_work_item<Inputs>(a, workspace,
+                             {.panels_per_item = panels, .scratch_floats = kDepth * kPanel},
+                             [](const Linear& product, const Item<T>& item) {
+                               Matrix w = product.weight;
+                               w.in /= Inputs::kSize / kDepth;  // See TwoRows.
+                               compute<T>(product, w, item);
+                             });
 }
 
 }  // namespace
@@ -260,13 +269,12 @@ void compute(const Linear& a, const WorkItem<Inputs>& item) {
 void linear(const Linear& a, const Workspace& workspace) {
   const Matrix& w = a.weight;
   if (w.is_quantised()) return linear_quantised(a, workspace);
-  with_type(w.dtype, [&](auto type) {
-    const int streams = w.packed ? packed_panels(a.rows, sizeof type) : kPlainPanels;
-    const int panels = a.rows > kTileRows ? 1 : streams;
-    for_each_work_item<Inputs>(
-        a, workspace, {.panels_per_item = panels, .scratch_floats = kDepth * kPanel},
-        [](const Linear& product, const auto& item) { compute<decltype(type)>(product, item); });
-  });
+#ifdef PF_BFLOAT16_PRODUCTS
+  if (w.rounds_inputs && workspace.bfloat16_products && w.in % 2 == 0) {
+    return multiply<TwoRows>(a, workspace);
+  }
+#endif
+  with_type(w.dtype, [&](auto type) { multiply<decltype(type)>(a, workspace); });
 }
 
 }  // namespace pf::cpu::PF_ISA

@@ -26,6 +26,13 @@ const std::vector<InstructionSet>& instruction_sets() {
   static const auto* sets = [] {
     auto* found = new std::vector<InstructionSet>;
 #ifdef __x86_64__
+#if __GNUC__ >= 10  // build.py gives the VNNI kernels bfloat16 products from that version on.
+    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16")) {
+      found->push_back(PF_INSTRUCTION_SET(avx512_vnni));
+      found->back().name = "avx512_bf16";
+      found->back().bfloat16_products = true;
+    }
+#endif
     if (__builtin_cpu_supports("avx512vnni")) found->push_back(PF_INSTRUCTION_SET(avx512_vnni));
     if (__builtin_cpu_supports("avx512bw")) found->push_back(PF_INSTRUCTION_SET(avx512));
     // Every processor with these two also has F16C.

@@ -16,6 +16,7 @@ struct InstructionSet {
   decltype(&portable::attend) attend;
   decltype(&portable::top_k) top_k;
   decltype(&portable::sample) sample;
+  bool bfloat16_products = false;  // See Workspace.
 };
 
 const InstructionSet& chosen_instruction_set();

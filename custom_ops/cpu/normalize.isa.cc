@@ -1,6 +1,7 @@
 // The normalize and rotate kernels, which work on one row at a time.
 #include "cpu/normalize.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "cpu/thread_pool.h"
@@ -38,6 +39,31 @@ void normalize_row(const float* x, float* y, int width, const Norm& norm, bool a
 
 namespace {
 
+// The results are within 2e-7 for angles up to 2^28, since whole quarter turns are taken off in
+// double precision.
+void sine_and_cosine(Vec angle, Vec& sine, Vec& cosine) {
+  float angles[kLanes], rests[kLanes];
+  uint32_t turns[kLanes];
+  store(angles, angle);
+  for (int i = 0; i < kLanes; ++i) {
+    // Adding 1.5 * 2^52 rounds to an integer and leaves that integer in the low bits.
+    const double shifted = angles[i] * M_2_PI + 0x1.8p52;
+    rests[i] = angles[i] - (shifted - 0x1.8p52) * M_PI_2;
+    turns[i] = bit_cast<uint64_t>(shifted);
+  }
+  const Vec x = load(rests), square = x * x;
+  const auto series = [&](std::initializer_list<float> terms) {
+    Vec sum{};
+    for (float term : terms) sum = multiply_add(sum, square, splat(term));
+    return sum * square;
+  };
+  const Vec s = multiply_add(series({1.0f / 362880, -1.0f / 5040, 1.0f / 120, -1.0f / 6}), x, x);
+  const Vec c = 1 + series({-1.0f / 3628800, 1.0f / 40320, -1.0f / 720, 1.0f / 24, -0.5f});
+  const Bits quarter = bit_cast<Bits>(turns);
+  sine = Vec(Bits((quarter & 1) != 0 ? c : s) ^ (quarter & 2) << 30);
+  cosine = Vec(Bits((quarter & 1) != 0 ? s : c) ^ ((quarter + 1) & 2) << 30);
+}
+
 void rotate_row(const Rotate& a, int row) {
   const int heads = a.query_heads + a.key_heads, half = a.head_size / 2;
   for (int h = 0; h < heads; ++h) {
@@ -46,12 +72,13 @@ void rotate_row(const Rotate& a, int row) {
     if (norm.kind != NormKind::kNone) normalize_row(head, head, a.head_size, norm);
   }
   for (int j = 0; a.frequencies && j < half; j += kLanes) {
-    Vec sine{}, cosine{};
-    for (int lane = 0; lane < kLanes && j + lane < half; ++lane) {
-      const float angle = a.position_of(row, j + lane) * a.frequencies[j + lane];
-      sine[lane] = std::sin(angle) * a.scale;
-      cosine[lane] = std::cos(angle) * a.scale;
+    Vec position = splat(a.position[row]);
+    for (int lane = 0; a.height_from < half && lane < std::min(kLanes, half - j); ++lane) {
+      position[lane] = a.position_of(row, j + lane);
     }
+    Vec sine, cosine;
+    sine_and_cosine(position * load_first(a.frequencies + j, half - j), sine, cosine);
+    sine *= a.scale, cosine *= a.scale;
     for (int h = 0; h < heads; ++h) {
       float* pair = a.x[row] + h * a.head_size + j;
       const Vec low = load_first(pair, half - j), high = load_first(pair + half, half - j);

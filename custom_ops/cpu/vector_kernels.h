@@ -12,6 +12,7 @@ namespace pf::cpu {
 struct Workspace {
   int threads;
   std::function<char*(int64_t bytes)> scratch;  // Aligned to 64 bytes; one request per kernel.
+  bool bfloat16_products = false;               // Whether `linear` may use bfloat16 dot products.
   Upcoming upcoming{};                          // The weights that will probably be read next.
 
   // Handing work to the pool costs about a microsecond, as do 16,384 multiply-adds from memory.

@@ -11,6 +11,9 @@ def pytest_generate_tests(metafunc):
     if "core" in metafunc.fixturenames:
         backend = metafunc.config.getoption("backend")
         targets = _core.describe()["isas"].split(",") if backend == "cpu" else [backend]
+        # These two sets differ only in the linear kernel.
+        if "avx512_bf16" in targets and not metafunc.module.__name__.endswith("test_linear"):
+            targets.remove("avx512_vnni")
         metafunc.parametrize("core", targets, indirect=True)
 
 

@@ -1,5 +1,7 @@
 """Conformance of the kernels that read weights: linear, normalize, embed and convert."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -159,3 +161,40 @@ def test_convert_every_16_bit_value_and_the_floats_around_each_tie(core, dtype):
         expected = floats.astype(narrow.dtype).astype(np.float32)
     np.testing.assert_array_equal(convert(narrow, np.float32), wide)
     np.testing.assert_array_equal(convert(floats, narrow.dtype).astype(np.float32), expected)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 13, 130])
+@pytest.mark.parametrize("inputs", [2, 70, 131, 580])
+def test_bfloat16_dynamic_rounds_inputs_where_the_cpu_multiplies_them(cpu_core, rows, inputs):
+    rng = np.random.default_rng(inputs)
+    x = rng.normal(size=(rows, inputs)).astype(np.float32)
+    weight, wide = stored(rng.normal(size=(inputs, 150)), "bfloat16", True)
+
+    def product(name, x):
+        tensors = {"x": x, "y": np.zeros((len(x), 150), np.float32), "weight": weight}
+        fields = {"rows": len(x), "inputs": inputs, "outputs": 150, "weight.format": name}
+        fields |= {"activation": "none", "combine": "store"}
+        return cpu_core.kernel("linear", tensors, fields)["y"]
+
+    y = product("bfloat16_dynamic", x)
+    if os.environ.get("PADDLE_FAST_ISA") != "avx512_bf16" or inputs % 2:
+        assert y.tobytes() == product("bfloat16", x).tobytes()
+        return
+    rounded = x.astype(DTYPES["bfloat16"]).astype(np.float64)
+    assert np.all(np.abs(y - rounded @ wide) <= 1e-6 * np.abs(rounded) @ np.abs(wide))
+    assert y[-1].tobytes() == product("bfloat16_dynamic", x[-1:]).tobytes()
+
+
+@pytest.mark.parametrize("rows", [1, 14])
+@pytest.mark.parametrize("gate_dtype", ["float32", "float16"])
+def test_gated_linear(core, rows, gate_dtype):
+    rng = np.random.default_rng(rows)
+    x, bias = rng.normal(size=(rows, 140)), rng.normal(size=200)
+    up, wide_up = stored(rng.normal(size=(140, 200)) / 12, "float32", True)
+    gate, wide_gate = stored(rng.normal(size=(140, 200)) / 12, gate_dtype, True)
+    tensors = {"x": x, "y": np.full((rows, 200), np.nan), "gate.bias": bias}
+    tensors = {name: array.astype(np.float32) for name, array in tensors.items()}
+    fields = {"rows": rows, "inputs": 140, "outputs": 200, "activation": "silu", "combine": "store"}
+    y = core.kernel("linear", {**tensors, "weight": up, "gate": gate}, fields)["y"]
+    expected = reference.ACTIVATIONS["silu"](x @ wide_up) * (x @ wide_gate + bias)
+    np.testing.assert_allclose(y, expected, atol=2e-5)

@@ -11,7 +11,7 @@ from tests.support.core.kernels import WEIGHT_TYPES, check_experts, with_margin
 @pytest.mark.parametrize(("size", "turned"), [(6, True), (80, True), (256, True), (7, False)])
 def test_rotate(core, size, turned, normed):
     rng = np.random.default_rng(size)
-    position = np.array([0, 1, 257, 2049, 8191], np.int32)
+    position = np.array([0, 1, 257, 8191, 9_999_991], np.int32)
     x = rng.normal(size=(5, 4, size)).astype(np.float32)
     tensors = {"x": with_margin(x.reshape(5, -1)), "position": position}
     fields = {"rows": 5, "heads": 3, "cache_heads": 1, "head_size": size}

@@ -135,6 +135,8 @@ class SingleKernel {
     const int in = request_.size("inputs"), out = request_.size("outputs");
     const Projection p = experts > 0 ? weights_.first_expert("weight", in, out, experts)
                                      : weights_.projection("weight", in, out);
+    const bool gated = experts == 0 && request_.has("gate");
+    const Projection gate = gated ? weights_.projection("gate", in, out) : Projection{};
     return {.x = rows("x", in),
             .y = rows("y", out),
             .rows = rows_,
@@ -144,7 +146,9 @@ class SingleKernel {
             .scale = request_.real("scale", 1),
             .activation = weights_.activation(),
             .combine = request_.choice<Combine>("combine", {"store", "add", "multiply"}),
-            .cap = weights_.soft_cap()};
+            .cap = weights_.soft_cap(),
+            .gate = gate.weight,
+            .gate_bias = gate.bias};
   }
 
   Append append() {
