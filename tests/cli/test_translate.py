@@ -138,7 +138,7 @@ def test_files_as_people_save_them(translate):
         (b"w7", ["--beam-size", "0"], "--num-beams: '0'"),
         (b"w7", ["--top-p", "0.5"], "it needs do_sample=True"),
         (b"w7", ["--bad-words-ids", "4,x"], "'x' is not a whole number"),
-        (b"w7", ["--precision", "int4"], "invalid choice"),
+        (b"w7", ["--precision", "int3"], "invalid choice"),
         (b"w7", ["--input", "/no/such/file"], "/no/such/file"),
         (b"w7", ["--output", "/no/such/file"], "cannot write /no/such/file"),
     ],

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from paddle_fast.engine import _core
+from paddle_fast.engine._description import with_cache_precision
 from paddle_fast.engine._split import Split
 from tests.core import varied
 from tests.core.ranks import Rank, on_every_rank
@@ -13,6 +14,7 @@ from tests.support.core import models
 from tests.support.ids import padded
 
 TOKENS = np.random.default_rng(0).integers(0, varied.VOCABULARY, (3, 9))
+LONG = np.random.default_rng(0).integers(1, varied.VOCABULARY, (1, 72))  # A ring has 68 slots.
 SAMPLES = np.array([[0] * 9, [0] * 4 + [1] * 5, [0] * 7 + [1] * 2])
 STATE = reference.random_state(0, vocabulary=11, width=24, inner=50, layers=3)
 SOURCES = [[3, 4, 5, 6, 7], [8], [9, 2, 2], [4, 10]]
@@ -49,6 +51,20 @@ def test_every_kind_of_sublayer(one_core, tensor, stages):
         np.testing.assert_allclose(scored[b, 0], expected, atol=1e-4)
     # The first stage sent each row on before it began the next.
     assert [size for name, size in log if name == "send"] == [9 * varied.WIDTH] * 3 * (stages - 1)
+
+
+def narrow_rings(rank):
+    description, weights = rank.model(varied.RECORDS, varied.STATE)
+    model, source = (with_cache_precision(description, "bfloat16"), weights), {"source": LONG}
+    outputs = rank.core.generate(model, source, FIELDS)
+    scored, _ = rank.core.score(model, source | {"target": outputs[0].read()}, {})
+    return outputs[0].read()[0, 0], outputs[5].read()[0, 0], scored[0, 0]
+
+
+def test_a_prompt_goes_round_a_16_bit_ring_in_micro_batches(one_core):
+    for made, *found in on_every_rank(one_core, 1, 2, narrow_rings):
+        rounded, exact = (log_probabilities(LONG[0], made, c) for c in ("bfloat16", "float32"))
+        np.testing.assert_allclose(found, [rounded] * 2, atol=np.abs(rounded - exact).max() / 4)
 
 
 def full_experts(rank):

@@ -167,7 +167,7 @@ def test_yaml_that_does_not_fit_is_named(tiny_folder, settings, message):
 
 def test_bad_folders_and_arguments(tiny_folder):
     for options, message in [
-        ({"precision": "int4"}, "precision is 'int4'"),
+        ({"precision": "int3"}, "precision is 'int3'"),
         ({"threads": 0}, "threads is 0"),
         ({"device": "tpu"}, "device is 'tpu'"),
         ({"device": "gpu:99"}, "device is 'gpu:99', but"),
