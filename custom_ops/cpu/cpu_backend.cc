@@ -71,6 +71,11 @@ class CpuBackend final : public Backend {
     set_.linear(a, workspace_);
   }
 
+  void linear_top_k(const Linear& product, const TopK& a) override {
+    workspace_.upcoming = forecast_.after(product.weight);
+    set_.linear_top_k(product, a, workspace_);
+  }
+
   void embed(const Embed& a) override {
     const int width = a.table.in;
     // The work counts 16-fold, because each element of a column is a cache miss.

@@ -41,7 +41,7 @@ struct Prefetcher {
 template <class Inputs>
 struct WorkItem {
   const Inputs* x;  // [blocks, rows]
-  Rows y;
+  Rows y;           // From the item's first column on.
   int rows;
   int first_panel, panels;
   float* sums;  // [panels, rows, kPanel], zeroed, followed by Plan::scratch_floats more.
@@ -60,7 +60,7 @@ inline void finish(const Linear a, const WorkItem<Inputs> item, Read read) {
         if (a.bias) v += load_first(a.bias + first + c, left);
         v = activate(a.activation, v);
         if (a.cap > 0) v = soft_cap(v, a.cap);
-        float* to = item.y[r] + first + c;
+        float* to = item.y[r] + (first - item.first_panel * kPanel) + c;
         if (a.combine == Combine::kAdd) v += load_first(to, left);
         if (a.combine == Combine::kMultiply) v *= load_first(to, left);
         store_first(to, v, left);
@@ -127,9 +127,13 @@ void for_each_work_item(const Linear& a, const Workspace& workspace, Plan plan, 
   const int panels = ceil_div(w.out, kPanel), side_by_side = plan.panels_per_item;
   const int rounds = std::max(1, ceil_div(panels - side_by_side, threads * side_by_side));
   const int parts = side_by_side == 1 ? panels : std::min(panels, rounds * threads);
-  // A thread's memory holds a normalised row or an item's sums, and then the staged inputs.
-  const int64_t work_floats = std::max(
-      ceil_div(panels, parts) * batch * kPanel + plan.scratch_floats, round_up(w.in, kPanel));
+  // A thread's memory holds a normalised row or an item's sums, then an item's outputs if they go
+  // to a reader, and then the staged inputs.
+  const OutputReader* reader = workspace.reader;
+  const int64_t item_floats = ceil_div(panels, parts) * batch * kPanel;
+  const int64_t outputs_at =
+      std::max<int64_t>(item_floats + plan.scratch_floats, round_up(w.in, kPanel));
+  const int64_t work_floats = outputs_at + (reader ? item_floats : 0);
   const int64_t thread_bytes = round_up(4 * work_floats + batch * row_bytes, 2 * kLine);
   char* memory = workspace.scratch(threads * thread_bytes);
 
@@ -140,23 +144,23 @@ void for_each_work_item(const Linear& a, const Workspace& workspace, Plan plan, 
     if (previous < 0 || previous / parts != i / parts) stage(a, first, rows, work, staged);
     const int64_t part = i % parts;
     const int from = panels * part / parts, to = panels * (part + 1) / parts;
-    const WorkItem<Inputs> item{.x = staged,
-                                .y = a.y.from_row(first),
-                                .rows = rows,
-                                .first_panel = from,
-                                .panels = to - from,
-                                .sums = work};
+    const Rows y = reader ? Rows{work + outputs_at, (to - from) * kPanel}
+                          : a.y.from_row(first).from_column(from * kPanel);
+    const WorkItem<Inputs> item{
+        .x = staged, .y = y, .rows = rows, .first_panel = from, .panels = to - from, .sums = work};
     const auto multiply = [&](const Linear& product) {
       std::fill_n(work, item.panels * rows * kPanel, 0.0f);
       compute(product, item);
     };
     // Another core has probably read these lines, and must give them up before they are written.
-    for (int r = 0; r < rows; ++r) {
-      for (int c = from * kPanel; c < to * kPanel; c += kLine / 4)
-        __builtin_prefetch(item.y[r] + c, 1);
+    for (int r = 0; r < rows && !reader; ++r) {
+      for (int c = 0; c < item.panels * kPanel; c += kLine / 4) __builtin_prefetch(y[r] + c, 1);
     }
     multiply(a);
     if (a.gate.data) multiply(a.gating());
+    for (int panel = from; panel < to && reader; ++panel) {
+      reader->read(thread, first, rows, panel, y.from_column((panel - from) * kPanel));
+    }
   };
   parallel_for(threads, batches * parts, run_item, batches == 1 ? workspace.upcoming : Upcoming{});
 }

@@ -17,7 +17,7 @@ namespace {
 #define PF_INSTRUCTION_SET(isa)                                                           \
   InstructionSet {                                                                        \
     #isa, isa::normalize, isa::rotate, isa::linear, isa::append, isa::attend, isa::top_k, \
-        isa::sample                                                                       \
+        isa::linear_top_k, isa::sample                                                    \
   }
 
 // The instruction sets that this processor can run, widest first.

@@ -15,6 +15,7 @@ struct InstructionSet {
   decltype(&portable::append) append;
   decltype(&portable::attend) attend;
   decltype(&portable::top_k) top_k;
+  decltype(&portable::linear_top_k) linear_top_k;
   decltype(&portable::sample) sample;
   bool bfloat16_products = false;  // See Workspace.
 };

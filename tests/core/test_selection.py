@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support import reference
+from tests.support.core.kernels import stored
 
 
 def top_k(core, logits, count, **more):
@@ -54,6 +55,29 @@ def test_top_k_reports_rows_that_are_not_finite(core, vocabulary):
     logits[0, 0] = logits[1, -1] = logits[2] = np.nan
     logits[3, 3], logits[4] = np.inf, -np.inf
     assert np.isfinite(top_k(core, logits, 2)["log_sum_exp"]).tolist() == [False] * 5 + [True]
+
+
+@pytest.mark.parametrize("rows", [1, 4, 130])
+@pytest.mark.parametrize(
+    ("dtype", "packed"), [("float32", False), ("bfloat16", True), ("int8", True)]
+)
+def test_a_product_feeds_top_k_with_the_bits_of_its_stored_logits(core, dtype, packed, rows):
+    rng = np.random.default_rng(rows)
+    weight = rng.normal(size=(20, 1100))
+    weight[:, 1000:] = weight[:, :100]  # Ties between the threads' lists.
+    tensors = {"x": rng.normal(size=(rows, 20)).astype(np.float32)}
+    tensors |= {"y": np.zeros((rows, 1100), np.float32), "weight": stored(weight, dtype, packed)[0]}
+    fields = {"rows": rows, "inputs": 20, "outputs": 1100, "activation": "none", "combine": "store"}
+    logits = core.kernel("linear", tensors, fields)["y"]
+    apart = top_k(core, logits, 8)
+    outputs = {name: np.zeros_like(apart[name]) for name in ("ids", "values", "log_sum_exp")}
+    fused = core.kernel(
+        "linear_top_k", tensors | outputs, fields | {"vocabulary": 1100, "count": 8}
+    )
+    np.testing.assert_array_equal(fused["ids"], np.argsort(-logits, axis=1, kind="stable")[:, :8])
+    for name in outputs:
+        np.testing.assert_array_equal(fused[name], apart[name])
+    assert core.is_cuda or not fused["y"].any()
 
 
 def sample(core, logits, uniform, **fields):

@@ -23,6 +23,7 @@ class SingleKernel {
     if (kernel == "append") return launch(&Backend::append, append());
     if (kernel == "attend") return launch(&Backend::attend, attend());
     if (kernel == "top_k") return launch(&Backend::top_k, top_k());
+    if (kernel == "linear_top_k") return run_linear_top_k();
     if (kernel == "sample") return launch(&Backend::sample, sample());
     if (kernel == "convert") return launch(&Backend::convert, convert());
     fail(PF_INVALID, "there is no kernel '", kernel, "'");
@@ -188,7 +189,7 @@ class SingleKernel {
 
   TopK top_k() {
     const int vocabulary = request_.size("vocabulary"), count = request_.size("count");
-    return {.logits = rows("logits", vocabulary),
+    return {.logits = rows(request_.has("y") ? "y" : "logits", vocabulary),
             .rows = rows_,
             .vocabulary = vocabulary,
             .count = count,
@@ -196,6 +197,13 @@ class SingleKernel {
             .values = floats("values", {rows_, count}),
             .log_sum_exp = floats("log_sum_exp", {rows_}),
             .floors = request_.has("floors") ? floats("floors", {rows_}) : nullptr};
+  }
+
+  void run_linear_top_k() {
+    const Linear product = linear();
+    const TopK top = top_k();
+    job_.require_all_read();
+    job_.backend.linear_top_k(product, top);
   }
 
   Sample sample() {

@@ -19,4 +19,11 @@ PF_SHARED uint64_t sort_key(float score, int index) {
 // The key 0 stands for nothing, and gives -1.
 PF_SHARED int index_of(uint64_t key) { return static_cast<int>(~static_cast<uint32_t>(key)); }
 
+PF_SHARED float score_of(uint64_t key) {
+  const uint32_t ordered = key >> 32, bits = ordered >> 31 ? ordered & 0x7fffffffu : ~ordered;
+  float score;
+  memcpy(&score, &bits, sizeof score);
+  return score;
+}
+
 }  // namespace pf

@@ -80,6 +80,12 @@ class Backend {
     attend(attention);
   }
 
+  // The product stores the TopK's logits, without a gate. A back end may leave them unwritten.
+  virtual void linear_top_k(const Linear& product, const TopK& top) {
+    linear(product);
+    top_k(top);
+  }
+
   // The kernels that run the rules of search/. `schedule` returns the step's number of rows.
   virtual int schedule(const Search&) = 0;
   virtual void process_logits(Processor, const Search&, Rows logits, int rows) = 0;

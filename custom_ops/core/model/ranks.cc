@@ -73,11 +73,11 @@ void Ranks::copy_from_last_stage(Rows x, int rows) const {
   exchange(collectives.broadcast, pipeline(), last ? &x : nullptr, last ? nullptr : &x, rows);
 }
 
-void Ranks::project(Linear head, int vocabulary) const {
+void Ranks::project(Linear head, int vocabulary, const TopK* top) const {
   const int ranks = split_.world(), rows = head.rows;
   if (ranks == 1) {
     head.y_has_whole_panels = head.y.stride % kPanel == 0;
-    return backend_.linear(head);
+    return top ? backend_.linear_top_k(head, *top) : backend_.linear(head);
   }
   const Rows logits = head.y;
   const int widest = ceil_div(vocabulary, ranks);
@@ -90,6 +90,7 @@ void Ranks::project(Linear head, int vocabulary) const {
                         .rows = rows,
                         .width = split_.tokens(vocabulary, rank)});
   }
+  if (top) backend_.top_k(*top);
 }
 
 Deadline end_of_slice(const Split& split, int milliseconds) {

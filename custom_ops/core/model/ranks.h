@@ -40,7 +40,7 @@ class Ranks {
 
   // Runs `head` on this rank's part of the vocabulary, and gathers all ranks' logits in head.y. The
   // padding after each row may be overwritten.
-  void project(Linear head, int vocabulary) const;
+  void project(Linear head, int vocabulary, const TopK* top) const;
 
  private:
   Rows buffer(int rows, int width) const;

@@ -318,7 +318,7 @@ void StackRunner::finish(int tokens, Rows out) {
   normalize(stack_.final_norm, hidden_, tokens, {out});
 }
 
-void StackRunner::project(int first_token, int tokens, Rows logits) {
+void StackRunner::project(int first_token, int tokens, Rows logits, const TopK* top) {
   Rows x = hidden_.from_row(first_token);
   const Norm* norm = &stack_.final_norm;
   if (const auto& transform = stack_.head->transform) {
@@ -331,7 +331,7 @@ void StackRunner::project(int first_token, int tokens, Rows logits) {
   Linear head = linear_of(stack_.head->projection, x, logits, tokens, *norm);
   head.scale = stack_.head->scale;
   head.cap = stack_.head->cap;
-  ranks_.project(head, stack_.vocabulary());
+  ranks_.project(head, stack_.vocabulary(), top);
 }
 
 MemoryWriter::MemoryWriter(Backend& backend, const Stack& decoder, int max_tokens)

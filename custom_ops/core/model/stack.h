@@ -72,7 +72,8 @@ class StackRunner {
   void run(const Pass& pass);
   // These apply the final norm to hidden(), and `project` also applies the head.
   void finish(int tokens, Rows out);
-  void project(int first_token, int tokens, Rows logits);
+  // If `top` is given, it is applied to the logits, which may then be left unwritten.
+  void project(int first_token, int tokens, Rows logits, const TopK* top = nullptr);
 
  private:
   // Where a sublayer's body puts its result.

@@ -150,11 +150,14 @@ void decode(const Job& job, const GenerationRequest& r, const std::vector<Stack>
     if (recycled) recycler.assign(s, pass);
     decoder.embed(tokens, pass, vectors);
     decoder.run(pass);
-    decoder.project(0, pass.tokens, logits);
+    // Drafts' rows wait in the logits until the search comes to them.
+    const auto plain =
+        pass.tokens == scheduled ? plain_selection(s, processors, logits, scheduled) : std::nullopt;
+    decoder.project(0, pass.tokens, logits, plain ? &*plain : nullptr);
     // If the search chooses a draft token, that token's logits are the next step's, bit for bit.
     int row = 0;
     while (true) {
-      select_tokens(backend, s, processors, {logits[row], logit_stride}, scheduled);
+      if (!plain) select_tokens(backend, s, processors, {logits[row], logit_stride}, scheduled);
       backend.advance(s);
       row += scheduled;
       if (row == pass.tokens || s.sentence[0].done || s.live[0].token != tokens[row]) break;

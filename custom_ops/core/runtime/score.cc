@@ -189,16 +189,16 @@ class Scorer {
   }
 
   void score_rows(int first, int rows) {
-    runner_.project(first, rows, logits_);
-    backend_.top_k({.logits = logits_,
-                    .rows = rows,
-                    .vocabulary = vocabulary_,
-                    .count = 0,
-                    .ids = nullptr,
-                    .values = nullptr,
-                    .log_sum_exp = found_,
-                    .wanted = columns_ + first,
-                    .picked = found_ + rows});
+    const TopK top{.logits = logits_,
+                   .rows = rows,
+                   .vocabulary = vocabulary_,
+                   .count = 0,
+                   .ids = nullptr,
+                   .values = nullptr,
+                   .log_sum_exp = found_,
+                   .wanted = columns_ + first,
+                   .picked = found_ + rows};
+    runner_.project(first, rows, logits_, &top);
     const std::vector<float> found = backend_.download(found_, 2 * rows);
     for (int r = 0; r < rows; ++r) {
       if (!std::isfinite(found[r])) {

@@ -3,6 +3,19 @@
 #include "core/search/candidates.h"
 
 namespace pf {
+namespace {
+
+TopK top_k_of(const Search& s, Rows logits, int rows, int count) {
+  return {.logits = logits,
+          .rows = rows,
+          .vocabulary = s.options.vocabulary,
+          .count = count,
+          .ids = s.top_ids,
+          .values = s.top_values,
+          .log_sum_exp = s.log_sum_exp};
+}
+
+}  // namespace
 
 Processors::Processors(const SearchOptions& options,
                        const std::vector<SentenceOptions>& sentences) {
@@ -13,17 +26,18 @@ Processors::Processors(const SearchOptions& options,
   }
 }
 
+std::optional<TopK> plain_selection(const Search& s, Processors processors, Rows logits, int rows) {
+  const SearchOptions& o = s.options;
+  if (processors.penalties || processors.temperature || o.sample || tokens_for_floors(o) > 0)
+    return {};
+  return top_k_of(s, logits, rows, o.candidates);
+}
+
 void select_tokens(Backend& backend, const Search& s, Processors processors, Rows logits,
                    int rows) {
   const SearchOptions& o = s.options;
   const auto process = [&](Processor which) { backend.process_logits(which, s, logits, rows); };
-  TopK top{.logits = logits,
-           .rows = rows,
-           .vocabulary = o.vocabulary,
-           .count = 0,
-           .ids = s.top_ids,
-           .values = s.top_values,
-           .log_sum_exp = s.log_sum_exp};
+  TopK top = top_k_of(s, logits, rows, 0);
 
   if (!s.processes_log_probabilities()) {
     if (processors.penalties) process(Processor::kPenalties);

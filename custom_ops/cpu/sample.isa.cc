@@ -1,72 +1,13 @@
-// From a row of logits to tokens: the best few, or one drawn at random.
+// Draws a token from each row of logits.
 #include <algorithm>
 #include <cmath>
 
-#include "core/base/sort_key.h"
 #include "cpu/thread_pool.h"
 #include "cpu/vec.h"
 #include "cpu/vector_kernels.h"
 
 namespace pf::cpu::PF_ISA {
 namespace {
-
-// Logits are read in chunks that stay in the L1 cache. A chunk's logits are looked at one by one
-// only if its largest would enter the list, which is rare.
-constexpr int kChunk = 256;
-
-// The best tokens of a row so far, as a heap of their sort keys with the worst first.
-struct BestTokens {
-  uint64_t* keys;
-  int capacity;
-  float threshold;  // A later token enters only if its logit is above this.
-  int size = 0;
-
-  void add(const float* logits, int id) {
-    if (size == capacity) std::pop_heap(keys, keys + size--, std::greater());
-    keys[size++] = sort_key(logits[id], id);
-    std::push_heap(keys, keys + size, std::greater());
-    if (size == capacity) threshold = logits[index_of(keys[0])];
-  }
-
-  void write(const float* logits, int32_t* ids, float* values) {
-    std::sort_heap(keys, keys + size, std::greater());
-    std::transform(keys, keys + size, ids, index_of);
-    std::transform(ids, ids + size, values, [&](int id) { return logits[id]; });
-    std::fill(ids + size, ids + capacity, -1);
-    std::fill(values + size, values + capacity, -kInfinity);
-  }
-};
-
-void top_k_row(const TopK& a, int row, uint64_t* keys) {
-  const float* logits = a.logits[row];
-  const float threshold = a.floors ? std::nextafter(a.floors[row], -kInfinity) : -kInfinity;
-  BestTokens best{.keys = keys, .capacity = a.count, .threshold = threshold};
-  float largest = -__FLT_MAX__;
-  Vec total{};
-  for (int first = 0; first < a.vocabulary; first += kChunk) {
-    const float* x = logits + first;
-    const int count = std::min(kChunk, a.vocabulary - first);
-    const float top = largest_of(x, count);
-    if (a.count > 0 && top > best.threshold) {
-      for (int i = 0; i < count; ++i) {
-        if (x[i] > best.threshold) best.add(logits, first + i);
-      }
-    }
-    if (!a.log_sum_exp) continue;
-    if (top > largest) {
-      total *= exp(splat(largest - top));
-      largest = top;
-    }
-    Vec part{};
-    for (int i = 0; i < count; i += kLanes) {
-      part += exp(load_first(x + i, count - i, -kInfinity) - largest);
-    }
-    total += part;
-  }
-  best.write(logits, a.ids + int64_t{row} * a.count, a.values + int64_t{row} * a.count);
-  if (a.log_sum_exp) a.log_sum_exp[row] = largest + std::log(sum_of(total));
-  if (a.wanted) a.picked[row] = logits[a.wanted[row]];
-}
 
 // The unnormalised probabilities of the tokens that sampling may still keep, in id order.
 struct Weights {
@@ -143,14 +84,6 @@ void sample_row(const Sample& a, int row, float* buffer) {
 }
 
 }  // namespace
-
-void top_k(const TopK& a, const Workspace& workspace) {
-  const int threads = std::min(workspace.threads_for(int64_t{a.rows} * a.vocabulary), a.rows);
-  const int64_t stride = round_up(a.count, 8);  // Threads share no cache line.
-  auto* keys = reinterpret_cast<uint64_t*>(workspace.scratch(sizeof(uint64_t) * threads * stride));
-  parallel_for(threads, a.rows,
-               [&](int row, int thread) { top_k_row(a, row, keys + thread * stride); });
-}
 
 void sample(const Sample& a, const Workspace& workspace) {
   const int threads = std::min(workspace.threads_for(int64_t{a.rows} * a.vocabulary), a.rows);
