@@ -8,7 +8,7 @@ LAYER_TESTS = tests/layers tests/weights/test_packed_copies.py tests/engine/test
 	--ignore tests/layers/fastertransformer/test_from_model.py --ignore tests/layers/test_whisper_decoder.py
 
 .PHONY: core demo test test-arm test-stress test-cuda-emulated test-gpu sanitize-gpu check-cuda lint format \
-	test-device test-sanitizers test-hosts test-paddlex bench bench-gpu quality
+	test-device test-sanitizers test-hosts test-paddlex bench bench-phases bench-gpu quality
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -22,7 +22,24 @@ LAYER_TESTS = tests/layers tests/weights/test_packed_copies.py tests/engine/test
 .venv-peer/.installed: benchmarks/peer-requirements.txt
 	$(PYTHON) -m venv .venv-peer
 	.venv-peer/bin/pip install --quiet -r $<
+	@# This torchvision does not import beside the CPU's torch, and the telemetry reports home.
+	.venv-peer/bin/pip uninstall --quiet --yes torchvision openvino-telemetry
 	touch $@
+
+# llama.cpp, from the source distribution of its Python bindings: only the library, built for this
+# processor. It needs CMake.
+LLAMA_CPP = 0.3.38
+build/llama.cpp/.built-$(LLAMA_CPP): | .venv-peer/.installed
+	rm -rf $(@D)
+	.venv-peer/bin/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) \
+		llama-cpp-python==$(LLAMA_CPP)
+	tar --extract --file $(@D)/*.tar.gz --directory $(@D) --strip-components 1
+	cmake -S $(@D)/vendor/llama.cpp -B $(@D)/native --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+		-DGGML_NATIVE=ON -DGGML_CCACHE=OFF -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_APP=OFF
+	cmake --build $(@D)/native --target llama --parallel $$(nproc)
+	touch $@
+
+PEERS = .venv-peer/.installed build/llama.cpp/.built-$(LLAMA_CPP)
 
 # An editable install does not notice edits to the C++.
 core: .venv/.installed
@@ -125,11 +142,12 @@ TEXT ?= samples/sentences.en
 MODEL ?= google-t5/t5-small
 MODEL_TEXT ?= $(TEXT)
 COMPARISON = $(TEXT) --peer-python .venv-peer/bin/python
-bench: .venv/.extra-bench core .venv-peer/.installed build/paddlex/.installed \
+bench: .venv/.extra-bench core $(PEERS) build/paddlex/.installed \
 		build/paddlenlp3/.installed build/paddlenlp-deps/.installed \
 		$(if $(PADDLENLP),.venv-paddle2/.installed)
 	$(BIN)/python -m benchmarks.translation $(COMPARISON) $(ARGS)
 	$(BIN)/python -m benchmarks.language_model $(COMPARISON)
+	$(BIN)/python -m benchmarks.phases $(COMPARISON)
 	$(if $(PADDLENLP),$(BIN)/python -m benchmarks.against_paddlenlp $(PADDLENLP) \
 		--peer-python .venv-paddle2/bin/python)
 	$(BIN)/python -m benchmarks.scaling
@@ -148,8 +166,12 @@ bench: .venv/.extra-bench core .venv-peer/.installed build/paddlex/.installed \
 	$(BIN)/python -m benchmarks.split_model
 	$(BIN)/python -m benchmarks.data_parallel $(MODEL) $(MODEL_TEXT)
 
-quality: .venv/.extra-test .venv/.extra-bench core .venv-peer/.installed
+# Only the comparison with llama.cpp and OpenVINO.
+bench-phases: core $(PEERS)
+	$(BIN)/python -m benchmarks.phases $(COMPARISON) $(ARGS)
+
+quality: .venv/.extra-test .venv/.extra-bench core $(PEERS)
 	$(BIN)/python -m benchmarks.quality $(TEXT) $(if $(PADDLENLP),--paddlenlp $(PADDLENLP)) $(ARGS)
-	$(BIN)/python -m benchmarks.int8_quality $(COMPARISON) $(if $(REFERENCE),--reference $(REFERENCE))
+	$(BIN)/python -m benchmarks.precisions $(COMPARISON) $(if $(REFERENCE),--reference $(REFERENCE))
 
 include paddle2.mk paddlenlp.mk

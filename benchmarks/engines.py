@@ -11,6 +11,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from paddle_fast.engine import _core, _library
 from paddle_fast.formats._locate import find_folder
@@ -41,8 +42,46 @@ class Result:
         return f"{sum(map(list.__eq__, self.ids, other.ids))} of {len(self.ids)}"
 
 
-class Engine:
-    """A running worker process. Engines that share a name differ only in their settings."""
+class Worker:
+    """A process that answers each JSON line with one, and is stopped between requests."""
+
+    def __init__(
+        self,
+        python: str,
+        module: str,
+        kind: str,
+        arguments: object,
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
+        command = [python, "-W", "ignore", "-m", f"benchmarks.{module}", kind]
+        self._process = subprocess.Popen(
+            [*command, json.dumps(arguments, default=str)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env={**os.environ, **(variables or {})},
+        )
+        self.load_seconds: float = self._answer()
+
+    def ask(self, *request: object) -> Any:
+        self._process.send_signal(signal.SIGCONT)
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        return self._answer()
+
+    def _answer(self) -> Any:
+        assert self._process.stdout
+        if not (line := self._process.stdout.readline()):
+            raise RuntimeError(f"the worker {self._process.args!r} ended without an answer")
+        self._process.send_signal(signal.SIGSTOP)  # Its idle threads may spin.
+        return json.loads(line)
+
+    def __del__(self) -> None:
+        self._process.send_signal(signal.SIGCONT)
+        self._process.communicate()
+
+
+class Engine(Worker):
+    """Goes from text to text. Engines that share a name differ only in their settings."""
 
     def __init__(
         self,
@@ -52,34 +91,17 @@ class Engine:
         *arguments: object,
         variables: Mapping[str, str] | None = None,
     ) -> None:
+        super().__init__(python, "worker", kind, arguments, variables)
         self.name = name
-        command = [python, "-W", "ignore", "-m", "benchmarks.worker", kind]
-        self._process = subprocess.Popen(
-            [*command, json.dumps(arguments, default=str)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env={**os.environ, **(variables or {})},
-        )
-        assert self._process.stdout
-        self.load_seconds = float(self._process.stdout.readline())
         self.run([["This sentence warms it up."]], 1, 4, Result())
 
     def run(
         self, batches: list[list[str]], beams: int, limit: int, result: Result, drafts: bool = True
     ) -> None:
-        assert self._process.stdin and self._process.stdout
-        self._process.send_signal(signal.SIGCONT)
-        print(json.dumps([batches, beams, limit, drafts]), file=self._process.stdin, flush=True)
-        outputs, seconds, result.peak = json.loads(self._process.stdout.readline())
+        outputs, seconds, result.peak = self.ask(batches, beams, limit, drafts)
         result.texts += [text for text, _ in outputs]
         result.ids += [ids for _, ids in outputs]
         result.seconds += seconds
-        self._process.send_signal(signal.SIGSTOP)  # Its idle threads may spin.
-
-    def __del__(self) -> None:
-        self._process.send_signal(signal.SIGCONT)
-        self._process.communicate()
 
 
 def take_turns(

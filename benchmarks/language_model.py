@@ -1,12 +1,9 @@
-"""SmolLM2 at batch 1: paddle_fast beside CTranslate2, and llama.cpp if llama-bench is installed."""
+"""SmolLM2 at batch 1: paddle_fast beside CTranslate2."""
 
 from __future__ import annotations
 
-import shutil
-
 import tokenizers
 
-from . import llama_cpp
 from .ceilings import shares_of_ceiling
 from .common import CHAT, LANGUAGE_MODEL, print_table, sample_lines
 from .engines import CAPTION, COLUMNS, Comparison, comparison_parser, result_rows, take_turns
@@ -35,9 +32,6 @@ def main() -> None:
         [*row, f"{2 * PROMPT / reading[row[0]].seconds:.0f}"]
         for row in result_rows(decoding, shares)
     ]
-    for kind in llama_cpp.TYPES if shutil.which("llama-bench") else []:
-        read, made = llama_cpp.speeds(comparison.folder, kind, arguments.threads, PROMPT, STEPS)
-        rows.append([f"llama.cpp {kind}", f"{made:.0f}", "", "", "", "", f"{read:.0f}"])
     print_table(["Engine", *COLUMNS, f"Tokens/s in a prompt of {PROMPT}"], rows, CAPTION)
 
 
