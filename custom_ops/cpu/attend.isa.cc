@@ -14,11 +14,17 @@
 namespace pf::cpu::PF_ISA {
 namespace {
 
-// With this many queries, transposing a segment's keys takes a thirtieth of the time.
-constexpr int kMostQueries = 192;
-
 // Up to this many queries for each key, the time goes into reading the cache.
 constexpr int kFewQueries = 24;
+
+// The most rows of an item. With 400 queries, reading a segment takes a thirtieth of the time. But
+// each thread needs some items, and more where a prompt's rows differ much in their keys.
+int longest_run(const Attend& a, Range keys, int threads) {
+  const int group = a.heads / a.cache.heads;
+  const int items = threads * (keys.size() >= int64_t{4} * a.rows ? 3 : 6);
+  const int64_t queries = ceil_div(int64_t{a.rows} * a.heads, items);
+  return ceil_div(std::clamp<int64_t>(queries, 48, 400), group);
+}
 
 // Returns the starts of the runs of rows whose first key is the same, and the number of rows.
 std::vector<int> runs_of_rows(const Attend& a, int longest) {
@@ -72,12 +78,12 @@ void attend(const Attend& a, const Workspace& workspace) {
   const int size = a.cache.head_size, width = round_up(size, kLanes);
   const int group = a.heads / a.cache.heads;
   const Range keys = visible_keys(a, {0, a.rows}), segments = segments_of(keys);
-  const std::vector<int> starts = runs_of_rows(a, ceil_div(kMostQueries, group));
+  // The work counts 4-fold: the cache comes from memory or another core, which is the larger cost.
+  const int threads = workspace.threads_for(int64_t{4} * a.rows * a.heads * width * keys.size());
+  const std::vector<int> starts = runs_of_rows(a, longest_run(a, keys, threads));
   const int runs = starts.size() - 1;
   int longest = 0;
   for (int run = 0; run < runs; ++run) longest = std::max(longest, starts[run + 1] - starts[run]);
-  // The work counts 4-fold: the cache comes from memory or another core, which is the larger cost.
-  const int threads = workspace.threads_for(int64_t{4} * a.rows * a.heads * width * keys.size());
 
   // An item is a run of rows, some of the cache's heads, and either all segments or one. A slot's
   // heads lie side by side, so where reading is the cost, they are the last to be divided.

@@ -50,13 +50,14 @@ struct Partial {
     if (later.empty()) return;
     if (empty()) return void(std::copy_n(later.sums, width + 2, sums));
     const bool rises = later.largest() > largest();
-    const float fade = exp(splat(-std::fabs(later.largest() - largest())))[0];
-    const float own = rises ? fade : 1, other = rises ? 1 : fade;
+    const float fade = softmax_weight(splat(-std::fabs(later.largest() - largest())))[0];
+    const float factors[] = {1, fade};  // A branch here would often be mispredicted.
+    const float own = factors[rises], other = factors[!rises];
     for (int i = 0; i < width; i += kLanes) {
       store(sums + i, multiply_add(load(sums + i), splat(own), load(later.sums + i) * other));
     }
     total() = total() * own + later.total() * other;
-    if (rises) largest() = later.largest();
+    largest() = std::max(largest(), later.largest());
   }
 
   void write(float* y, int size) const {
@@ -201,10 +202,11 @@ class SegmentAttention {
       keys_ = vectors_at(keys, key_offsets_, head * keys.strides.head);
       values_ = vectors_at(values, value_offsets_, head * values.strides.head);
       // After the last head, the thread most likely goes on with the next segment.
-      next_keys_ = vectors_at(keys, key_offsets_,
-                              head + 1 < heads.end ? (head + 1) * keys.strides.head
-                                                   : heads.begin * keys.strides.head +
-                                                         kSegment * keys.strides.position);
+      const int64_t next_segment = seen_.end == kSegment ? kSegment * keys.strides.position : 0;
+      next_keys_ =
+          vectors_at(keys, key_offsets_,
+                     head + 1 < heads.end ? (head + 1) * keys.strides.head
+                                          : heads.begin * keys.strides.head + next_segment);
       streams_ = tiling.tiles == 1 && in_place;
       if (!in_place) keys_ = copy(keys, keys_, key_copies_);
       if (!streams_) {
@@ -233,7 +235,8 @@ class SegmentAttention {
     return {static_cast<const char*>(plane.data) + element * element_size(dtype), offsets, dtype};
   }
 
-  // Makes neighbouring float32 copies, padded with zeros to whole vectors.
+  // Makes neighbouring float32 copies, padded with zeros to whole vectors. Meanwhile the next keys
+  // are prefetched.
   Vectors copy(const Plane& plane, Vectors from, float* copies) const {
     const int size = a_.cache.head_size, width = width_;
     const Range padded = seen_.whole_vectors();
@@ -242,6 +245,7 @@ class SegmentAttention {
         const auto* vector = reinterpret_cast<const decltype(type)*>(from[j]);
         float* to = copies + j * width;
         if (plane.chunk == width) {
+          for (size_t at = 0; at < width * sizeof type; at += kLine) prefetch(next_keys_[j] + at);
           for (int i = 0; i < width; i += kLanes) store(to + i, load(vector + i));
           continue;
         }
@@ -297,7 +301,14 @@ class SegmentAttention {
     }
   }
 
-  void add_bias_and_mask(int row, int head, float* scores, Range own) const {
+  // Applies the cap, bias and mask to a query's scores, and hides the keys that its row cannot see.
+  void adjust(int row, int head, float* scores, Range own, Range padded) const {
+    if (own.empty()) own = {padded.end, padded.end};
+    for (int j = padded.begin; a_.cap > 0 && j < padded.end; j += kLanes) {
+      store(scores + j, soft_cap(load(scores + j), a_.cap));
+    }
+    std::fill(scores + padded.begin, scores + own.begin, -kInfinity);
+    std::fill(scores + own.end, scores + padded.end, -kInfinity);
     if (a_.bias.data) {
       const int centre = a_.position[row] - origin_, reach = a_.bias.reach;
       const float* bias = a_.bias.data + int64_t{head} * (2 * reach + 1) + reach;
@@ -313,38 +324,40 @@ class SegmentAttention {
     }
   }
 
-  // Turns a query's scores into weights, which are zero outside the keys that its row sees.
-  void softmax(int row, int head, float* scores, Range padded, Partial to) const {
-    for (int j = padded.begin; a_.cap > 0 && j < padded.end; j += kLanes) {
-      store(scores + j, soft_cap(load(scores + j), a_.cap));
-    }
-    const Range own = seen_by({row, row + 1});
-    if (!own.empty()) add_bias_and_mask(row, head, scores, own);
-    Vec top = splat(-__FLT_MAX__), total{};
-    Ints key = Ints(lane_numbers()) + padded.begin;
-    for (int j = padded.begin; j < padded.end; j += kLanes, key += kLanes) {
-      Vec v = load(scores + j);
-      if (j < own.begin || j + kLanes > own.end) {
-        v = key < own.begin ? splat(-kInfinity) : v;
-        store(scores + j, v = key < own.end ? v : splat(-kInfinity));
-      }
-      top = max(v, top);
-    }
-    const float largest = max_of(top);
+  // Turns the tile's scores into weights. The rows go side by side, to hide each other's latency.
+  template <int kRows>
+  void softmax(Range padded, float* const* sums) const {
+    float* const scores = scores_;
+    Vec largest[kRows], total[kRows] = {};
+    for (Vec& each : largest) each = splat(-__FLT_MAX__);
     for (int j = padded.begin; j < padded.end; j += kLanes) {
-      const Vec weights = exp(load(scores + j) - largest);
-      store(scores + j, weights);
-      total += weights;
+      PF_UNROLL
+      for (int r = 0; r < kRows; ++r)
+        largest[r] = max(load(scores + r * kScoreStride + j), largest[r]);
     }
-    to.largest() = largest;
-    to.total() = sum_of(total);
+    PF_UNROLL
+    for (Vec& each : largest) each = splat(max_of(each));
+    for (int j = padded.begin; j < padded.end; j += kLanes) {
+      PF_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const Vec weights = softmax_weight(load(scores + r * kScoreStride + j) - largest[r]);
+        store(scores + r * kScoreStride + j, weights);
+        total[r] += weights;
+      }
+    }
+    PF_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Partial partial{sums[r], width_};
+      partial.largest() = largest[r][0];
+      partial.total() = sum_of(total[r]);
+    }
   }
 
   // A lone tile prefetches the next keys while it reads the values.
   template <int kRows>
-  void sum_values(Range keys, float* const* sums) const {
+  void sum_values(Range keys, const float* scores, float* const* sums) const {
     const float* weights[kRows];
-    for (int r = 0; r < kRows; ++r) weights[r] = scores_ + r * kScoreStride;
+    for (int r = 0; r < kRows; ++r) weights[r] = scores + r * kScoreStride;
     const auto multiply = [&](auto operand) {
       multiply_strips<kRows, tile_vectors(kRows)>(weights, keys, operand, 0, width_, 1, sums);
     };
@@ -362,30 +375,44 @@ class SegmentAttention {
     });
   }
 
+  bool has_nan(const float* sums) const {
+    Vec all{};
+    for (int i = 0; i < width_; i += kLanes) all += load(sums + i);
+    return std::isnan(sum_of(all));
+  }
+
   // The queries of one cache head are numbered by row, and then by their head within its group.
   template <int kRows>
   void attend_tile(int first_query, int group, int cache_head, const Partials& partials) const {
     int rows[kRows], heads[kRows];
     const float* queries[kRows];
-    for (int r = 0; r < kRows; ++r) {
-      rows[r] = rows_.begin + (first_query + r) / group;
-      heads[r] = cache_head * group + (first_query + r) % group;
-      queries[r] = a_.queries[rows[r]] + heads[r] * a_.cache.head_size;
+    Range own[kRows];
+    for (int r = 0, row = rows_.begin + first_query / group, member = first_query % group;
+         r < kRows; ++r) {
+      rows[r] = row;
+      heads[r] = cache_head * group + member;
+      queries[r] = a_.queries[row] + heads[r] * a_.cache.head_size;
+      own[r] = seen_by({row, row + 1});
+      if (++member == group) member = 0, ++row;
     }
-    const Range keys = seen_by({rows[0], rows[kRows - 1] + 1});
+    const Range keys = seen_by({rows[0], rows[kRows - 1] + 1}), padded = keys.whole_vectors();
     if (keys.empty()) return;
-    score<kRows>(queries, keys.whole_vectors());
-    float* sums[kRows];
+    score<kRows>(queries, padded);
+    float *earlier[kRows], *sums[kRows];
     for (int r = 0; r < kRows; ++r) {
-      const Partial earlier = partials.at(rows[r], heads[r]);
-      sums[r] = earlier.empty() ? earlier.sums : later_ + r * Partial::floats(width_);
-      softmax(rows[r], heads[r], scores_ + r * kScoreStride, keys.whole_vectors(),
-              {sums[r], width_});
+      adjust(rows[r], heads[r], scores_ + r * kScoreStride, own[r], padded);
+      const Partial partial = partials.at(rows[r], heads[r]);
+      earlier[r] = partial.sums;
+      sums[r] = partial.empty() ? partial.sums : later_ + r * Partial::floats(width_);
     }
-    sum_values<kRows>(keys, sums);
+    softmax<kRows>(padded, sums);
+    sum_values<kRows>(keys, scores_, sums);
     for (int r = 0; r < kRows; ++r) {
-      const Partial earlier = partials.at(rows[r], heads[r]);
-      if (sums[r] != earlier.sums) earlier.merge({sums[r], width_});
+      // A weight of zero does not cancel a NaN among the values that only the other rows see.
+      if (!own[r].empty() && own[r].size() < keys.size() && has_nan(sums[r])) {
+        sum_values<1>(own[r], scores_ + r * kScoreStride, sums + r);
+      }
+      if (sums[r] != earlier[r]) Partial{earlier[r], width_}.merge({sums[r], width_});
     }
   }
 

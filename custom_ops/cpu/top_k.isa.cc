@@ -64,7 +64,7 @@ void read_panel(const TopK& a, int row, int panel, const float* logits, BestToke
   if (!a.log_sum_exp) return;
   Vec total{};
   PF_UNROLL
-  for (int i = 0; i < kPanel; i += kLanes) total += exp(load(logits + i) - largest);
+  for (int i = 0; i < kPanel; i += kLanes) total += softmax_weight(load(logits + i) - largest);
   sums.largest[panel] = largest;
   sums.totals[panel] = sum_of(total);
 }

@@ -40,10 +40,6 @@ constexpr Bits lane_indices(Index index, std::integer_sequence<uint32_t, kLane..
   return Bits{index(kLane)...};
 }
 
-inline Bits lane_numbers() {
-  return lane_indices([](uint32_t i) { return i; }, std::make_integer_sequence<uint32_t, kLanes>());
-}
-
 // Lane i of the result is lane index(i) of a followed by b.
 template <class Index>
 inline Vec shuffle(Vec a, Vec b, Index index) {
@@ -83,6 +79,21 @@ inline Vec exp(Vec x) {
   }
   const Vec power = bit_cast<Vec>((bit_cast<Bits>(shifted) + 127) << 23);
   return x < -87 ? splat(0) : series * power;
+}
+
+// e^x for x <= 0, in two thirds of the work of exp: a softmax needs small weights less exactly. The
+// result is within 2e-7 of the truth, exactly 1 at 0, and exactly 0 below -87. NaN stays NaN.
+inline Vec softmax_weight(Vec x) {
+  constexpr float kLog2E = 1.44269504f, kRounder = 0x1.8p23f + 127;  // 127 is the exponent's bias.
+  const Vec shifted = multiply_add(x, splat(kLog2E), splat(kRounder));
+  const Vec fraction = multiply_add(x, splat(kLog2E), kRounder - shifted);
+  // The polynomial with the least relative error from 2^fraction, between -1/2 and 1/2.
+  Vec power = splat(0.00132647272f);
+  PF_UNROLL
+  for (float term : {0.00967151281f, 0.0555073374f, 0.240222421f, 0.693146978f, 1.0f}) {
+    power = multiply_add(power, fraction, splat(term));
+  }
+  return x < -87 ? splat(0) : power * Vec(Bits(shifted) << 23);
 }
 
 // The normal distribution's tail is Abramowitz and Stegun 7.1.26, with an error below 1e-7.

@@ -75,6 +75,7 @@ def attend(core, sequence, visible, heads=3, size=16, layout="bhtd", dtype="floa
     cache_heads = options.get("cache_heads", heads)
     cache = rng.normal(size=(2, sequences, cache_heads, capacity, size)).astype(DTYPES[dtype])
     cache[:, :, :, visible.max() :] = np.nan
+    cache[1, :, :, options.get("finite", capacity) :] = np.nan
     queries = rng.normal(size=(rows, heads, size)).astype(np.float32)
     position = np.maximum(visible - 3, 0)
     ancestry = np.arange(sequences, dtype=np.int32)[:, None].repeat(capacity, 1)
@@ -170,6 +171,12 @@ def test_attend_beams_that_share_their_first_segment(core):
     ancestry[:, :300] = 0
     ancestry[2, 300:520] = 1
     attend(core, range(3), [600] * 3, 2, 16, ancestry=ancestry)
+
+
+def test_attend_ignores_a_nan_that_only_later_rows_see(cpu_core):
+    """A rejected draft may overflow a float16 cache."""
+    y = attend(cpu_core, [0] * 4, [18, 19, 20, 21], finite=20)[:, :-4]
+    assert np.isfinite(y).all(axis=1).tolist() == [True, True, True, False]
 
 
 def test_attend_scores_that_would_overflow_exp(core):
