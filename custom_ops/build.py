@@ -6,6 +6,7 @@ python -m custom_ops.build OUTPUT_FOLDER [--strict]
 from __future__ import annotations
 
 import argparse
+import functools
 import hashlib
 import os
 import re
@@ -31,11 +32,14 @@ _X86 = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
 INSTRUCTION_SETS: dict[str, dict[str, list[str]]] = {
     "x86_64": {
         "avx2": _X86,
+        "avx2_vnni": [*_X86, "-mavxvnni"],
         "avx512": [*_X86, "-mavx512f", "-mavx512bw"],
         "avx512_vnni": [*_X86, "-mavx512f", "-mavx512bw", "-mavx512vnni"],
     },
     "aarch64": {"neon": []},
 }
+# AVX-VNNI changes one kernel, which calls another. cpu/machine.cc takes the rest from AVX2.
+AVX_VNNI_SOURCES = ("linear_quantised.isa.cc", "normalize.isa.cc")
 
 
 class BuildError(RuntimeError):
@@ -100,6 +104,14 @@ def cpp_command(flags: list[str]) -> tuple[str, ...]:
     return (*compiler(), *base, "-fno-math-errno", f"-I{SOURCES}", *WARNINGS, *flags)
 
 
+@functools.cache
+def has_avx_vnni(*command: str) -> bool:
+    """It needs g++ 11 and binutils 2.36, and a system may have one without the other."""
+    source = 'asm("{vex} vpdpbusd %ymm0, %ymm1, %ymm2");'
+    trial = [*command, "-mavxvnni", "-x", "c++", "-c", "-", "-o", os.devnull]
+    return subprocess.run(trial, input=source, capture_output=True, text=True).returncode == 0
+
+
 def instruction_sets() -> dict[str, list[str]]:
     """Those of the compiler's target, with their flags.
 
@@ -107,7 +119,10 @@ def instruction_sets() -> dict[str, list[str]]:
     the linker keeps the first copy, which must be the one that every processor can run.
     """
     machine = run([*compiler(), "-dumpmachine"]).split("-")[0]
-    return {"portable": [], **INSTRUCTION_SETS.get(machine, {})}
+    sets = {"portable": [], **INSTRUCTION_SETS.get(machine, {})}
+    if "avx2_vnni" in sets and not has_avx_vnni(*compiler()):
+        del sets["avx2_vnni"]
+    return sets
 
 
 def isa_flags(name: str) -> list[str]:
@@ -121,14 +136,17 @@ def isa_flags(name: str) -> list[str]:
 
 def cpu_units(with_cuda: bool) -> list[Unit]:
     per_set = sorted(SOURCES.glob("cpu/*.isa.cc"))
-    units = []
+    units, sets = [], instruction_sets()
     for source in [*sorted(SOURCES.glob("core/*/*.cc")), *sorted(SOURCES.glob("cpu/*.cc"))]:
         if source not in per_set:
             switch = ["-DPF_WITH_CUDA"] if with_cuda and source.name == "api.cc" else []
+            if "avx2_vnni" in sets and source.name == "machine.cc":
+                switch = ["-DPF_WITH_AVX_VNNI"]
             units.append(Unit(source, cpp_command(switch)))
-    for name in instruction_sets():
+    for name in sets:
         command = cpp_command(isa_flags(name))
-        units += [Unit(source, command) for source in per_set]
+        own = [s for s in per_set if name != "avx2_vnni" or s.name in AVX_VNNI_SOURCES]
+        units += [Unit(source, command) for source in own]
     return units
 
 

@@ -49,6 +49,7 @@ class CpuBackend final : public Backend {
         set_(chosen_instruction_set()),
         workspace_{.threads = chosen_threads(threads),
                    .scratch = Scratch(*this),
+                   .linear_quantised = set_.linear_quantised,
                    .bfloat16_products = set_.bfloat16_products} {}
 
   void normalize(const Normalize& a) override { set_.normalize(a, workspace_); }

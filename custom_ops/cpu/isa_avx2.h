@@ -1,11 +1,11 @@
-// AVX2 with FMA and F16C: the intrinsics that vec.h builds on.
+// AVX2 with FMA and F16C, and with or without AVX-VNNI: the intrinsics that vec.h builds on.
 #pragma once
 
 #include <immintrin.h>
 
 #include "cpu/half.h"
 
-namespace pf::cpu::avx2 {
+namespace pf::cpu::PF_ISA {
 
 constexpr int kLanes = 8;
 constexpr int kRegisters = 16;
@@ -36,6 +36,17 @@ inline Ints look_up_bytes(Ints table, Ints indices) {
   return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
 }
 
+#ifdef __AVXVNNI__
+constexpr bool kHasVnni = true;
+
+inline Ints add_pair_products(Ints a, Ints b, Ints c) {
+  return Ints(_mm256_dpwssd_avx_epi32(__m256i(c), __m256i(a), __m256i(b)));
+}
+
+inline Ints add_quad_products(Ints a, Ints b, Ints c) {
+  return Ints(_mm256_dpbusd_avx_epi32(__m256i(c), __m256i(b), __m256i(a)));
+}
+#else
 constexpr bool kHasVnni = false;
 
 inline Ints add_pair_products(Ints a, Ints b, Ints c) {
@@ -48,5 +59,6 @@ inline Ints add_quad_products(Ints a, Ints b, Ints c) {
   const __m256i pairs = _mm256_maddubs_epi16(__m256i(b), __m256i(a));
   return add_pair_products(Ints(pairs), Ints{} + 0x10001, c);
 }
+#endif
 
-}  // namespace pf::cpu::avx2
+}  // namespace pf::cpu::PF_ISA

@@ -165,6 +165,4 @@ void for_each_work_item(const Linear& a, const Workspace& workspace, Plan plan, 
   parallel_for(threads, batches * parts, run_item, batches == 1 ? workspace.upcoming : Upcoming{});
 }
 
-void linear_quantised(const Linear& a, const Workspace& workspace);
-
 }  // namespace pf::cpu::PF_ISA

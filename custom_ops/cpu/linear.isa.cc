@@ -268,7 +268,7 @@ void multiply(const Linear& a, const Workspace& workspace) {
 
 void linear(const Linear& a, const Workspace& workspace) {
   const Matrix& w = a.weight;
-  if (w.is_quantised()) return linear_quantised(a, workspace);
+  if (w.is_quantised()) return workspace.linear_quantised(a, workspace);
 #ifdef PF_BFLOAT16_PRODUCTS
   if (w.rounds_inputs && workspace.bfloat16_products && w.in % 2 == 0) {
     return multiply<TwoRows>(a, workspace);

@@ -2,7 +2,9 @@
 // scale, so that one instruction does two or four multiply-adds per lane. A group's sum is exact,
 // and the groups are added in order, so a row's bits do not depend on its batch.
 //
-// A Reader turns a block into vectors that hold kDepth rows of a column in each lane.
+// A reader turns the kStep rows of a block at `rows` into vectors that hold kDepth rows of a column
+// in each lane. A column takes kColumnBytes there.
+#include <array>
 #include <limits>
 
 #include "cpu/linear.h"
@@ -12,6 +14,15 @@ namespace {
 
 using Words = uint16_t __attribute__((vector_size(sizeof(Vec))));
 using Bytes = uint8_t __attribute__((vector_size(sizeof(Vec))));
+
+constexpr int kStep = 8;
+
+// Tiles take turns at this many blocks, which stay in the L1 cache beside those that are arriving.
+constexpr int kBlocksAtOnce = 2;
+
+// From this many tiles on, quads are read once into a Copy. Zen 5 gains nothing, since it shuffles
+// in idle pipes, but with 512 bits Intel's cores have only the two pipes that also multiply.
+constexpr int kTilesToCopy = 4;
 
 // Without VNNI a product needs a register on its way to the sum.
 constexpr int kTileRows = kRegisters == 16 && !kHasVnni ? 4 : 6;
@@ -58,14 +69,12 @@ struct Inputs {
 };
 
 // Two vectors, for 2 * kLanes neighbouring columns.
-struct Strip {
-  Ints vectors[2];
-};
+using Strip = std::array<Ints, 2>;
 
 // For the readers whose lanes are in the order of the columns.
 struct InOrder {
-  static void read_scales(const BFloat* from, float* to) {
-    for (int c = 0; c < kPanel; c += kLanes) store(to + c, load(from + c));
+  static Strip read_scales(const BFloat* from) {
+    return {Ints(load(from)), Ints(load(from + kLanes))};
   }
   static Vec read_sums(const float* sums, int column) { return load(sums + column); }
 };
@@ -73,39 +82,33 @@ struct InOrder {
 // 8-bit weights, widened for inputs of 16 bits.
 struct Int8Pairs : InOrder {
   using Input = Inputs<int16_t, 0>;
-  static constexpr int kBits = 8, kDepth = 2, kStep = 2;
+  static constexpr int kBits = 8, kDepth = 2, kColumnBytes = 2;
 
-  static Strip read(const int8_t* rows, int, int column) {
-    return {{load_pairs(rows + 2 * column), load_pairs(rows + 2 * (column + kLanes))}};
+  static Strip read(const int8_t* rows, int row) {
+    return {load_pairs(rows + row * kPanel), load_pairs(rows + row * kPanel + 2 * kLanes)};
   }
 };
 
 // 8-bit weights for inputs of 8 bits. Two pairs of rows are interleaved within each 128 bits, which
-// is the fastest way: of every eight columns, one vector gets the first four and the other the
-// rest.
+// is the fastest way: of every eight columns, one vector gets the first four and one the rest.
 struct Int8Quads {
   using Input = Inputs<int8_t, 128>;
-  static constexpr int kBits = 8, kDepth = 4, kStep = 4;
+  static constexpr int kBits = 8, kDepth = 4, kColumnBytes = 2;
 
   template <uint16_t... kWord>
   static Strip interleave(Words a, Words b, std::integer_sequence<uint16_t, kWord...>) {
     constexpr Words kFirst{uint16_t(kWord % 2 * 2 * kLanes + kWord / 8 * 8 + kWord % 8 / 2)...};
-    return {{Ints(__builtin_shuffle(a, b, kFirst)), Ints(__builtin_shuffle(a, b, kFirst + 4))}};
+    return {Ints(__builtin_shuffle(a, b, kFirst)), Ints(__builtin_shuffle(a, b, kFirst + 4))};
   }
   static Strip interleave(Words a, Words b) {
     return interleave(a, b, std::make_integer_sequence<uint16_t, 2 * kLanes>());
   }
 
-  static Strip read(const int8_t* rows, int, int column) {
-    return interleave(load_as<Words>(rows + 2 * column) ^ 0x8080,
-                      load_as<Words>(rows + 2 * (kPanel + column)) ^ 0x8080);
+  static Strip read(const int8_t* rows, int row) {
+    return interleave(load_as<Words>(rows + row * kPanel) ^ 0x8080,
+                      load_as<Words>(rows + (row + 2) * kPanel) ^ 0x8080);
   }
-  static void read_scales(const BFloat* from, float* to) {
-    for (int c = 0; c < kPanel; c += 2 * kLanes) {
-      const Strip wide = interleave(Words{}, load_as<Words>(from + c));
-      for (int v = 0; v < 2; ++v) store(to + c + v * kLanes, Vec(wide.vectors[v]));
-    }
-  }
+  static Strip read_scales(const BFloat* from) { return interleave(Words{}, load_as<Words>(from)); }
   static Vec read_sums(const float* sums, int column) {
     const float* strip = sums + column / (2 * kLanes) * 2 * kLanes;
     const Vec a = load(strip), b = load(strip + kLanes);
@@ -119,7 +122,7 @@ struct Int8Quads {
 // set multiplies exactly.
 struct Int4Quads : InOrder {
   using Input = Inputs<int8_t, -kLevels[0]>;
-  static constexpr int kBits = 4, kDepth = 4, kStep = 8;
+  static constexpr int kBits = 4, kDepth = 4, kColumnBytes = 4;
   static_assert(kLevels[15] - kLevels[0] < 128);
 
   template <int... kByte>
@@ -127,151 +130,167 @@ struct Int4Quads : InOrder {
     return Bytes{uint8_t(kLevels[kByte % 16] - kLevels[0])...};
   }
 
-  static Strip read(const int8_t* rows, int row, int column) {
+  static Strip read(const int8_t* rows, int row) {
     constexpr Bytes kTable = table(std::make_integer_sequence<int, sizeof(Vec)>());
-    const auto levels = [&](int first) {
-      const Ints codes = load_as<Ints>(rows + 4 * first) >> row;
-      return look_up_bytes(Ints(kTable), codes & 0x0f0f0f0f);
+    const auto levels = [&](const int8_t* codes) {
+      return look_up_bytes(Ints(kTable), load_as<Ints>(codes) >> row & 0x0f0f0f0f);
     };
-    return {{levels(column), levels(column + kLanes)}};
+    return {levels(rows), levels(rows + sizeof(Vec))};
   }
 };
 
-// A copy of what Reader has read, in which a step is one vector after another.
+// An 8-bit block that holds what a reader of quads has read, so that many tiles need not repeat it.
 template <class Reader>
-struct Copy {
-  using Input = typename Reader::Input;
-  static constexpr int kBits = 8, kDepth = 4, kStep = 4;
+struct Copy : Reader {
+  static constexpr int kBits = 8, kColumnBytes = 4;
 
   static void write(const int8_t* block, int8_t* to) {
-    for (int k = 0; k < kGroup;
-         k += Reader::kStep, block += Reader::kStep * kPanel * Reader::kBits / 8) {
+    for (int k = 0; k < kGroup; k += kStep, block += kPanel * Reader::kBits) {
       PF_UNROLL
-      for (int row = 0; row < Reader::kStep; row += kDepth) {
+      for (int row = 0; row < kStep; row += 4) {
         PF_UNROLL
         for (int c = 0; c < kPanel; c += 2 * kLanes) {
-          for (const Ints& vector : Reader::read(block, row, c).vectors) {
+          for (const Ints vector : Reader::read(block + c * Reader::kColumnBytes, row)) {
             std::memcpy(to, &vector, sizeof vector);
             to += sizeof vector;
           }
         }
       }
     }
+    std::memcpy(to, block, kPanel * sizeof(BFloat));
   }
-  static Strip read(const int8_t* rows, int, int column) {
-    return {{load_as<Ints>(rows + 4 * column), load_as<Ints>(rows + 4 * (column + kLanes))}};
+  static Strip read(const int8_t* rows, int row) {
+    return {load_as<Ints>(rows + row * kPanel), load_as<Ints>(rows + row * kPanel + sizeof(Vec))};
   }
 };
 
-// sums[kRows][kVectors * kLanes] += x[kRows] @ a block's columns from `column` on. A step takes
-// Reader::kStep rows of the block.
-template <class Reader, int kRows, int kVectors>
-__attribute__((always_inline)) inline void multiply_tile(const typename Reader::Input* x,
-                                                         const int8_t* block, const float* scales,
-                                                         int column, float* sums,
-                                                         Prefetcher& ahead) {
-  constexpr int kStepBytes = Reader::kStep * kPanel * Reader::kBits / 8;
-  Ints total[kRows][kVectors];
+// Asks for every line of a step, since one that is left out stalls the stream. On Zen 5, decoding
+// is a sixth faster if they go straight to the L1 cache.
+template <int kMostLines>
+inline void fetch(Prefetcher& ahead) {
+  PF_UNROLL
+  for (int line = 0; line < kMostLines; ++line) {
+    if (line > 0 && line * kLine >= ahead.step) break;
+    __builtin_prefetch(ahead.next + line * kLine);
+  }
+  ahead.next += ahead.step;
+}
+
+// A tile's integer and float sums both stay in registers, if there is room for that.
+constexpr int quantised_vectors(int rows) { return std::max(2, tile_vectors(2 * rows)); }
+
+// Some consecutive blocks of a panel, and the inputs that they meet.
+template <class Reader>
+struct Blocks {
+  const int8_t* data;
+  int count;
+  const typename Reader::Input* x;  // [count, rows]
+  int rows;
+};
+
+// sums[kRows][kVectors * kLanes] += the rows from `first_row` on @ the columns from `column` on.
+template <class Reader, int kRows>
+__attribute__((noinline)) void multiply_tile(const Blocks<Reader>& blocks, int first_row,
+                                             int column, float* sums, Prefetcher ahead) {
+  constexpr int kVectors = quantised_vectors(kRows), kBytes = block_bytes(Reader::kBits);
+  // A lone row's few sums would each wait for the last product, so it has two sets of them.
+  constexpr int kSets = kRows == 1 && kRegisters > 16 ? 2 : 1;
+  Vec outputs[kRows][kVectors];
   PF_UNROLL
   for (int r = 0; r < kRows; ++r) {
     PF_UNROLL
-    for (Ints& each : total[r]) each = Ints{} + x[r].start;
+    for (int v = 0; v < kVectors; ++v) outputs[r][v] = load(sums + r * kPanel + v * kLanes);
   }
-#pragma GCC unroll 1
-  for (int k = 0; k < kGroup; k += Reader::kStep, block += kStepBytes) {
-    ahead.fetch<ceil_div(kStepBytes * kVectors * kLanes / kPanel, kLine)>();
+  const auto* x = blocks.x + first_row;
+  const int8_t *block = blocks.data, *end = block + int64_t{blocks.count} * kBytes;
+  do {
+    Ints totals[kSets][kRows][kVectors] = {};
     PF_UNROLL
-    for (int row = 0; row < Reader::kStep; row += Reader::kDepth) {
-      Strip strips[kVectors / 2];
+    for (int r = 0; r < kRows; ++r) {
       PF_UNROLL
-      for (int v = 0; v < kVectors; v += 2)
-        strips[v / 2] = Reader::read(block, row, column + v * kLanes);
+      for (Ints& total : totals[0][r]) total += x[r].start;
+    }
+    const int8_t* rows = block + column * Reader::kColumnBytes;
+#pragma GCC unroll 1
+    for (int k = 0; k < kGroup; k += kStep, rows += kPanel * Reader::kBits) {
+      fetch<ceil_div(kBytes * kVectors * kLanes / kPanel * kStep / kGroup, kLine)>(ahead);
       PF_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const Ints inputs = Ints{} + load_as<int32_t>(x[r].values + k + row);
+      for (int row = 0; row < kStep; row += Reader::kDepth) {
         PF_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          const Ints weights = strips[v / 2].vectors[v % 2];
-          total[r][v] = Reader::kDepth == 2 ? add_pair_products(inputs, weights, total[r][v])
-                                            : add_quad_products(inputs, weights, total[r][v]);
+        for (int v = 0; v < kVectors; v += 2) {
+          const Strip weights = Reader::read(rows + v * kLanes * Reader::kColumnBytes, row);
+          PF_UNROLL
+          for (int r = 0; r < kRows; ++r) {
+            const Ints inputs = Ints{} + load_as<int32_t>(x[r].values + k + row);
+            constexpr auto add = Reader::kDepth == 2 ? add_pair_products : add_quad_products;
+            Ints* total = totals[row / Reader::kDepth % kSets][r] + v;
+            total[0] = add(inputs, weights[0], total[0]);
+            total[1] = add(inputs, weights[1], total[1]);
+          }
         }
       }
     }
-  }
-  PF_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    const Vec scale = splat(x[r].scale);
+    block += kBytes;
+    const auto* scales = reinterpret_cast<const BFloat*>(block) - kPanel + column;
     PF_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      float* sum = sums + r * kPanel + column + v * kLanes;
-      const Vec part = __builtin_convertvector(total[r][v], Vec) * scale;
-      store(sum, multiply_add(part, load(scales + column + v * kLanes), load(sum)));
+      const Vec scale = Vec(Reader::read_scales(scales + v / 2 * 2 * kLanes)[v % 2]);
+      PF_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const Ints total = kSets == 1 ? totals[0][r][v] : totals[0][r][v] + totals[kSets - 1][r][v];
+        outputs[r][v] =
+            multiply_add(__builtin_convertvector(total, Vec) * x[r].scale, scale, outputs[r][v]);
+      }
     }
+    x += blocks.rows;
+  } while (block != end);
+  PF_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    PF_UNROLL
+    for (int v = 0; v < kVectors; ++v) store(sums + r * kPanel + v * kLanes, outputs[r][v]);
   }
 }
 
-// Some consecutive blocks of a panel, and their widened scales.
-struct Blocks {
-  const int8_t* values;
-  const float* scales;
-  int count;
-};
-
-// Multiplies up to kRows rows by the whole width of some blocks. The inputs of one block are
-// `stride` apart from those of the next.
-template <class Reader, int kRows = kTileRows>
-void multiply_rows(int rows, const typename Reader::Input* x, int stride, Blocks blocks,
-                   float* sums, Prefetcher& ahead) {
-  if constexpr (kRows > 1) {
-    if (rows < kRows) return multiply_rows<Reader, kRows - 1>(rows, x, stride, blocks, sums, ahead);
+// Multiplies all rows by some blocks, and meanwhile prefetches as many.
+template <class Reader>
+void multiply_blocks(const Blocks<Reader>& blocks, const Tiling& tiling, float* sums,
+                     Prefetcher ahead) {
+  for (int tile = 0, row = 0; tile < tiling.tiles; row += tiling.rows(tile++)) {
+    with_rows<kTileRows>(tiling.rows(tile), [&](auto rows) {
+      for (int c = 0; c < kPanel; c += quantised_vectors(rows) * kLanes) {
+        multiply_tile<Reader, rows>(blocks, row, c, sums + row * kPanel + c, ahead);
+        ahead.next += ahead.step * blocks.count * (kGroup / kStep);
+      }
+    });
   }
-  constexpr int kVectors = tile_vectors(kRows);
-  Prefetcher own = ahead;
-  for (int b = 0; b < blocks.count; ++b, x += stride) {
-    for (int c = 0; c < kPanel; c += kVectors * kLanes) {
-      multiply_tile<Reader, kRows, kVectors>(x, blocks.values + b * block_bytes(Reader::kBits),
-                                             blocks.scales + b * kPanel, c, sums, own);
-    }
-  }
-  ahead = own;
 }
-
-constexpr int kAtOnce = 4, kCopyFrom = 2, kFar = 4096;
 
 template <class Reader>
-void compute_panel(const Linear& a, const WorkItem<typename Reader::Input>& item, int panel,
-                   float* sums) {
-  constexpr int kBytes = block_bytes(Reader::kBits), kValueBytes = kBytes - 2 * kPanel;
-  const int rows = item.rows, groups = a.weight.groups();
-  const Tiling tiling(rows, kTileRows);
-  const bool copies = Reader::kDepth == 4 && tiling.tiles >= kCopyFrom;
-  const int step = ceil_div(kBytes, tiling.passes() * kGroup / (copies ? 4 : Reader::kStep));
-  const int most = tiling.tiles == 1 ? 1 : kAtOnce;
-  alignas(kLine) float scales[kAtOnce * kPanel];
-  alignas(kLine) int8_t copy[kAtOnce * block_bytes(8)];
-  for (int group = 0; group < groups; group += most) {
-    const Blocks blocks{a.weight.block(panel, group), scales, std::min(most, groups - group)};
-    for (int b = 0; b < blocks.count; ++b) {
-      const int8_t* block = blocks.values + b * kBytes;
-      Reader::read_scales(reinterpret_cast<const BFloat*>(block + kValueBytes),
-                          scales + b * kPanel);
-      if constexpr (Reader::kDepth == 4) {
-        if (copies) Copy<Reader>::write(block, copy + b * block_bytes(8));
+void compute_panel(const Matrix& w, const WorkItem<typename Reader::Input>& item) {
+  constexpr int kBytes = block_bytes(Reader::kBits);
+  const Tiling tiling(item.rows, kTileRows);
+  const auto strips = [](int rows) { return kPanel / kLanes / quantised_vectors(rows); };
+  const int passes = tiling.taller * strips(tiling.height + 1) +
+                     (tiling.tiles - tiling.taller) * strips(tiling.height);
+  const int step = ceil_div(kBytes, passes * (kGroup / kStep));
+  const int most = passes == 1 ? w.groups() : kBlocksAtOnce;
+  const int distance = kPrefetchDistance + (passes == 1 ? 0 : kBytes);
+  for (int group = 0; group < w.groups(); group += most) {
+    const Blocks<Reader> blocks{w.block(item.first_panel, group),
+                                std::min(most, w.groups() - group),
+                                item.x + int64_t{group} * item.rows, item.rows};
+    const Prefetcher ahead{reinterpret_cast<const char*>(blocks.data) + distance, step};
+    if constexpr (Reader::kDepth == 4) {
+      if (tiling.tiles >= kTilesToCopy) {
+        alignas(kLine) int8_t copy[kBlocksAtOnce][block_bytes(8)];
+        for (int b = 0; b < blocks.count; ++b)
+          Copy<Reader>::write(blocks.data + b * kBytes, copy[b]);
+        multiply_blocks<Copy<Reader>>({*copy, blocks.count, blocks.x, blocks.rows}, tiling,
+                                      item.sums, ahead);
+        continue;
       }
     }
-    Prefetcher ahead{reinterpret_cast<const char*>(blocks.values + std::max(kFar, most * kBytes)),
-                     step};
-    for (int tile = 0, row = 0; row < rows; row += tiling.rows(tile++)) {
-      const auto* x = item.x + int64_t{group} * rows + row;
-      if constexpr (Reader::kDepth == 4) {
-        if (copies) {
-          multiply_rows<Copy<Reader>>(tiling.rows(tile), x, rows, {copy, scales, blocks.count},
-                                      sums + row * kPanel, ahead);
-          continue;
-        }
-      }
-      multiply_rows<Reader>(tiling.rows(tile), x, rows, blocks, sums + row * kPanel, ahead);
-    }
+    multiply_blocks(blocks, tiling, item.sums, ahead);
   }
 }
 
@@ -279,9 +298,8 @@ template <class Reader>
 void multiply(const Linear& a, const Workspace& workspace) {
   for_each_work_item<typename Reader::Input>(
       a, workspace, {.panels_per_item = 1}, [](const Linear& product, const auto& item) {
-        compute_panel<Reader>(product, item, item.first_panel, item.sums);
-        finish(product, item,
-               [](const float* sums, int column) { return Reader::read_sums(sums, column); });
+        compute_panel<Reader>(product.weight, item);
+        finish(product, item, [](const float* sums, int c) { return Reader::read_sums(sums, c); });
       });
 }
 

@@ -14,10 +14,10 @@
 namespace pf::cpu {
 namespace {
 
-#define PF_INSTRUCTION_SET(isa)                                                           \
-  InstructionSet {                                                                        \
-    #isa, isa::normalize, isa::rotate, isa::linear, isa::append, isa::attend, isa::top_k, \
-        isa::linear_top_k, isa::sample                                                    \
+#define PF_INSTRUCTION_SET(isa)                                                         \
+  InstructionSet {                                                                      \
+    #isa, isa::normalize, isa::rotate, isa::linear, isa::linear_quantised, isa::append, \
+        isa::attend, isa::top_k, isa::linear_top_k, isa::sample                         \
   }
 
 // The instruction sets that this processor can run, widest first.
@@ -37,6 +37,13 @@ const std::vector<InstructionSet>& instruction_sets() {
     if (__builtin_cpu_supports("avx512bw")) found->push_back(PF_INSTRUCTION_SET(avx512));
     // Every processor with these two also has F16C.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+#ifdef PF_WITH_AVX_VNNI
+      if (__builtin_cpu_supports("avxvnni")) {
+        found->push_back(PF_INSTRUCTION_SET(avx2));
+        found->back().name = "avx2_vnni";
+        found->back().linear_quantised = avx2_vnni::linear_quantised;
+      }
+#endif
       found->push_back(PF_INSTRUCTION_SET(avx2));
     }
 #elif defined(__aarch64__)

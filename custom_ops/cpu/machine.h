@@ -12,6 +12,7 @@ struct InstructionSet {
   decltype(&portable::normalize) normalize;
   decltype(&portable::rotate) rotate;
   decltype(&portable::linear) linear;
+  decltype(&portable::linear_quantised) linear_quantised;
   decltype(&portable::append) append;
   decltype(&portable::attend) attend;
   decltype(&portable::top_k) top_k;

@@ -22,9 +22,10 @@ class OutputReader {
 struct Workspace {
   int threads;
   std::function<char*(int64_t bytes)> scratch;  // Aligned to 64 bytes; one request per kernel.
-  bool bfloat16_products = false;               // Whether `linear` may use bfloat16 dot products.
-  Upcoming upcoming{};                          // The weights that will probably be read next.
-  const OutputReader* reader = nullptr;         // If given, `linear` leaves its y alone.
+  void (*linear_quantised)(const Linear&, const Workspace&) = nullptr;  // `linear` hands on to it.
+  bool bfloat16_products = false;        // Whether `linear` may use bfloat16 dot products.
+  Upcoming upcoming{};                   // The weights that will probably be read next.
+  const OutputReader* reader = nullptr;  // If given, `linear` leaves its y alone.
 
   // Handing work to the pool costs about a microsecond, as do 16,384 multiply-adds from memory.
   int threads_for(int64_t work) const { return work < 16384 ? 1 : threads; }
@@ -35,6 +36,7 @@ struct Workspace {
   void normalize(const Normalize&, const Workspace&);              \
   void rotate(const Rotate&, const Workspace&);                    \
   void linear(const Linear&, const Workspace&);                    \
+  void linear_quantised(const Linear&, const Workspace&);          \
   void append(const Append&, const Workspace&);                    \
   void attend(const Attend&, const Workspace&);                    \
   void top_k(const TopK&, const Workspace&);                       \
@@ -44,6 +46,7 @@ struct Workspace {
 
 PF_DECLARE_VECTOR_KERNELS(portable)
 PF_DECLARE_VECTOR_KERNELS(avx2)
+PF_DECLARE_VECTOR_KERNELS(avx2_vnni)
 PF_DECLARE_VECTOR_KERNELS(avx512)
 PF_DECLARE_VECTOR_KERNELS(avx512_vnni)
 PF_DECLARE_VECTOR_KERNELS(neon)

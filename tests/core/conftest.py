@@ -11,9 +11,10 @@ def pytest_generate_tests(metafunc):
     if "core" in metafunc.fixturenames:
         backend = metafunc.config.getoption("backend")
         targets = _core.describe()["isas"].split(",") if backend == "cpu" else [backend]
-        # These two sets differ only in the linear kernel.
-        if "avx512_bf16" in targets and not metafunc.module.__name__.endswith("test_linear"):
-            targets.remove("avx512_vnni")
+        # These differ from another set only in the linear kernel.
+        if not metafunc.module.__name__.endswith("test_linear"):
+            twins = {"avx2_vnni", "avx512_vnni" if "avx512_bf16" in targets else None}
+            targets = [target for target in targets if target not in twins]
         metafunc.parametrize("core", targets, indirect=True)
 
 
