@@ -13,9 +13,12 @@ from ._dtypes import from_paddle
 
 _T = TypeVar("_T")
 
+# The built-in types come first, since a check against an abstract class is much slower.
+_INTEGERS, _REALS = (int, numbers.Integral), (float, int, numbers.Real)
+
 
 def integer(name: str, value: object, low: int = 0, high: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, _INTEGERS):
         raise TypeError(f"{name} is {value!r}; it must be an integer")
     if int(value) < low or (high is not None and int(value) > high):
         bounds = f"at least {low}" if high is None else f"from {low} to {high}"
@@ -24,7 +27,7 @@ def integer(name: str, value: object, low: int = 0, high: int | None = None) -> 
 
 
 def real(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, _REALS):
         raise TypeError(f"{name} is {value!r}; it must be a number")
     if not math.isfinite(value):
         raise ValueError(f"{name} is {value}; it must be finite")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -120,7 +121,14 @@ def why_no_cuda() -> str:
 
 def limit(kind: str) -> int:
     """The value of PADDLE_FAST_MAX_ and the kind, or its default."""
-    return int(describe()[f"PADDLE_FAST_MAX_{kind}"])
+    variable = f"PADDLE_FAST_MAX_{kind}"
+    return _limit_under(variable, os.environ.get(variable))
+
+
+@functools.lru_cache
+def _limit_under(variable: str, setting: str | None) -> int:
+    """Within a process a limit changes only with its variable, so `setting` keys the cache."""
+    return int(describe()[variable])
 
 
 def check_memory(what: str, size: int) -> None:

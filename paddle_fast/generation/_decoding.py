@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
 from paddle import Tensor
 
 from ..base._devices import download
@@ -29,27 +28,36 @@ class Outputs:
     """A slice's results, on the host. Its rows are the caller's, each with all its copies."""
 
     def __init__(self, decoded: Decoded, copies: int) -> None:
-        status = download(decoded.status)
-        shape = len(status) // copies, copies * status.shape[1]
-        self.running_copies = np.count_nonzero(status[:, 0] == 0)
-        self._status = status.reshape(shape)
-        self._lengths = download(decoded.lengths).reshape(shape)
-        self._scores = download(decoded.scores).reshape(shape)
-        ids, values = download(decoded.ids), download(decoded.log_probabilities)
-        self._ids, self._values = (a.reshape(*shape, a.shape[2]) for a in (ids, values))
+        # A NumPy call takes about 10 microseconds once the op has emptied the processor's caches,
+        # so what is small becomes a list at once.
+        self._status = download(decoded.status).tolist()
+        self._lengths = download(decoded.lengths).tolist()
+        self._scores = download(decoded.scores).tolist()
+        self._ids, self._values = download(decoded.ids), download(decoded.log_probabilities)
+        self._copies = copies
+
+    @property
+    def running_copies(self) -> int:
+        return sum(not reasons[0] for reasons in self._status)
 
     def running(self) -> list[bool]:
-        return (self._status == 0).any(1).tolist()
+        rows = range(len(self._status) // self._copies)
+        return [any(0 in self._status[copy] for copy in self._copies_of(row)) for row in rows]
+
+    def _copies_of(self, row: int) -> range:
+        return range(row * self._copies, (row + 1) * self._copies)
 
     def hypotheses(self, row: int, start: int = 0) -> list[Hypothesis]:
         """The row's hypotheses, best first, without their first `start` tokens."""
-        ids, values = self._ids[row], self._values[row]
-        columns = (array[row].tolist() for array in (self._lengths, self._scores, self._status))
         return [
             Hypothesis(
-                ids[k, start:end].tolist(), values[k, start:end].tolist(), score, FINISH_REASONS[i]
+                self._ids[copy, k, start:end].tolist(),
+                self._values[copy, k, start:end].tolist(),
+                self._scores[copy][k],
+                FINISH_REASONS[self._status[copy][k]],
             )
-            for k, (end, score, i) in enumerate(zip(*columns, strict=True))
+            for copy in self._copies_of(row)
+            for k, end in enumerate(self._lengths[copy])
         ]
 
 

@@ -161,7 +161,7 @@ def read_ids(inputs: object, mask: object, model: Loaded, keywords: Keywords) ->
             rows[i] = _checks.token_ids(name, row, profile.source_vocabulary, profile.pad_id)
             given[i] = np.array(rows[i], np.int64)
         spans[i] = slice(len(rows[i]))
-    for i, span in real_spans(given, profile, tokenizer).items():
+    for i, span in real_spans(given, profile, tokenizer).items() if given else ():
         check_length(f"inputs[{i}]", len(given[i][span]))
         spans[i] = span
     ids, texts = padded(rows, -1), {i: row for i, row in enumerate(rows) if i not in given}

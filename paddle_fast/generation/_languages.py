@@ -43,6 +43,8 @@ def _codes(
 
 def readers(tokenizer: Tokenizer | None, keywords: Keywords, rows: int) -> list[Tokenizer | None]:
     """Returns the tokenizer that reads each row's texts."""
+    if all(keywords.get(name) is None for name in LANGUAGES):
+        return [tokenizer] * rows
     pairs = list(zip(*(_codes(tokenizer, keywords, name, rows) for name in LANGUAGES), strict=True))
     views = {pair: tokenizer and tokenizer.in_languages(*pair) for pair in set(pairs)}
     return [views[pair] for pair in pairs]

@@ -54,7 +54,7 @@ def require_at_most(name: str, lows: PerRow[int], high_name: str, highs: PerRow[
 
 def check_names(profile: Profile, keywords: Keywords) -> None:
     """An option of transformers that generate lacks may be given only to switch it off."""
-    names, lacking = [*OPTIONS, *INPUTS], ALL_LACKING if profile.decoder_only else LACKING
+    lacking = ALL_LACKING if profile.decoder_only else LACKING
     for name, value in keywords.items():
         switched_off = name in lacking and _checks.plain(value) in (None, lacking[name].neutral)
         if name in lacking and name in OPTIONS and not switched_off:
@@ -62,8 +62,8 @@ def check_names(profile: Profile, keywords: Keywords) -> None:
                 f"{name}={value!r} opens the output of a model with an encoder, and this model has "
                 "none; use prefix_ids"
             )
-        if name not in names and not switched_off:
-            raise TypeError(explain(name, names))
+        if name not in OPTIONS and name not in INPUTS and not switched_off:
+            raise TypeError(explain(name, [*OPTIONS, *INPUTS]))
 
 
 class _Values:
@@ -84,9 +84,10 @@ class _Values:
         return self._values[name]
 
     def per_row(self, name: str, check: Callable[[str, object], _T]) -> PerRow[_T]:
-        if isinstance(self[name], list):
-            self.by_row.append(name)
-        return per_row(name, self[name], check, self._rows)
+        if not isinstance(value := self._values[name], list):
+            return (check(name, value),)
+        self.by_row.append(name)
+        return per_row(name, value, check, self._rows)
 
 
 def _word_lists(values: _Values, name: str, vocabulary: int) -> PerRow[Words]:
