@@ -83,8 +83,8 @@ uint64_t signature_of(const Job& job, const GenerationRequest& r) {
   uint64_t hash = std::hash<std::string_view>()(job.call.model);
   const auto add = [&](int64_t value) { hash = random_word(hash, value); };
   const SearchOptions& o = r.options;
-  for (int size : {r.sources.sentences(), o.beams, o.candidates, static_cast<int>(o.rule),
-                   o.max_new_tokens, o.max_length, r.sources.capacity}) {
+  for (int size : {r.sources.sentences(), o.beams, o.returned, o.candidates,
+                   static_cast<int>(o.rule), o.max_new_tokens, o.max_length, r.sources.capacity}) {
     add(size);
   }
   for (int b = 0; b < r.sources.sentences() && r.sources.capacity == 0; ++b) {

@@ -83,7 +83,7 @@ class Reader {
     checked_size("beams x candidates", {o_.beams, o_.beams, candidates_per_beam});
     checked_size("batch x beams", {batch_, o_.beams});
     o_.candidates = o_.beams * candidates_per_beam;
-    r_.returned = request_.integer("returned", 1, o_.beams, o_.beams);
+    o_.returned = request_.integer("returned", 1, o_.beams, o_.beams);
 
     o_.fill_id = request_.integer("fill_id", 0, top_id);
     set(&SentenceOptions::first_id, "first_id", request_.integers("first_id", -1, top_id), -1);

@@ -14,7 +14,6 @@ struct GenerationRequest {
   std::vector<int32_t> words;  // Every Words in the options is a stretch of this list.
   std::vector<uint64_t> seeds;
   TokenTexts token_texts;
-  int returned;         // Hypotheses per sentence in the result.
   bool finish_reasons;  // The result says why each hypothesis ended.
   bool check_only;      // The call returns the length limits and does no work.
 

@@ -123,7 +123,7 @@ void HostSearch::start(int b) {
 
 void HostSearch::write_outputs() const {
   const Search& s = host_;
-  const int beams = s.options.beams, returned = request_.returned;
+  const int beams = s.options.beams, returned = s.options.returned;
   struct Chosen {
     int beam;
     bool finished;

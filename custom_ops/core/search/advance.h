@@ -59,15 +59,21 @@ PF_SHARED Sentence assign_candidates(const Search& s, int b, Sentence sentence) 
     add_finished(s, b, sentence, h);
   };
 
-  int kept = 0;
+  // In v1 a score only falls, unless an option rewards tokens. So a candidate behind as many ended
+  // ones as are wanted can neither be returned nor displace one that is, and it takes no beam. That
+  // saves the last steps.
+  const bool prunes =
+      o.rule == BeamRule::kV1 && own.diversity_rate == 0 && own.presence_penalty >= 0;
+  int kept = 0, ended = 0;
   float best_live = -kInfinity, best = -kInfinity;
   for (int rank = 0; rank < o.candidates; ++rank) {
     const Hypothesis h = s.best[int64_t{b} * o.candidates + rank];
-    if (h.parent < 0) break;
+    if (h.parent < 0 || (prunes && ended == o.returned)) break;
     best = fmaxf(best, h.score);
     if (o.rule == BeamRule::kV1 || !(h.ended || (hugging_face && at_limit))) {
       if (kept == o.beams) continue;
       live[kept++] = h;
+      ended += h.ended;
       if (!h.ended) best_live = fmaxf(best_live, h.score);
     } else if (o.rule == BeamRule::kV2 || rank < o.beams) {
       finish(h);

@@ -46,6 +46,7 @@ struct TokenTexts {
 struct SearchOptions {
   BeamRule rule;
   int beams;
+  int returned;    // How many of a sentence's hypotheses are wanted.
   int candidates;  // How many of a sentence's best candidates a step considers.
   int vocabulary;
   int max_new_tokens;  // The largest limit of any sentence.
