@@ -19,20 +19,11 @@ struct Prefetcher {
   const char* next;
   int64_t step;
 
-  template <int kLines>
+  template <int kLines, bool kIntoL1 = false>
   void fetch() {
-    prefetch(next);
-    if (step > kLine) {
-      PF_UNROLL
-      for (int line = 1; line < kLines; ++line) prefetch(next + line * kLine);
-    }
-    next += step;
-  }
-
-  template <int kLines>
-  void fetch_lines() {
     PF_UNROLL
-    for (int line = 0; line < kLines; ++line) prefetch(next + line * kLine);
+    for (int line = 0; line < kLines; ++line)
+      __builtin_prefetch(next + line * kLine, 0, kIntoL1 ? 3 : 2);
     next += step;
   }
 };

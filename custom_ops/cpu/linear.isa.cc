@@ -36,6 +36,9 @@ constexpr int kPlainPanels = 8, kPlainDepth = 8;
 // widen in pipes that are otherwise idle, and with AVX2 the copy costs more than it saves.
 bool widens_once() { return kLanes == 16 && amd_family() == 0; }
 
+// Zen 5 streams a tenth faster from its L3 cache when the lines are sent all the way.
+bool prefetches_into_l1() { return amd_family() == kZen5; }
+
 // The weight rows of a block that several tiles read. It must stay in the L1 cache.
 int block_depth(int element_bytes) {
   const int bytes = amd_family() == kZen5 ? 32 << 10 : 16 << 10;
@@ -111,10 +114,12 @@ void multiply_rows(int rows, const float* x, Block<T> block, float* sums, Prefet
     if (!kDense) own.next = ahead.next + c * sizeof(T);
     // The choice is made here, because g++ spills the sums of a loop that has a branch.
     constexpr int kLines = ceil_div(kVectors * kLanes * sizeof(T), kLine);
-    if (kLines > 1 && (!kDense || own.step > kLine)) {
-      multiply_tile<kRows, kVectors>(x, block, c, sums, [&] { own.fetch_lines<kLines>(); });
+    if (kDense && kLanes == 16 && own.step > kLine && prefetches_into_l1()) {
+      multiply_tile<kRows, kVectors>(x, block, c, sums, [&] { own.fetch<kLines, true>(); });
+    } else if (kLines > 1 && (!kDense || own.step > kLine)) {
+      multiply_tile<kRows, kVectors>(x, block, c, sums, [&] { own.fetch<kLines>(); });
     } else {
-      multiply_tile<kRows, kVectors>(x, block, c, sums, [&] { own.fetch_lines<1>(); });
+      multiply_tile<kRows, kVectors>(x, block, c, sums, [&] { own.fetch<1>(); });
     }
   }
   ahead = own;

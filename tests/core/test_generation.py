@@ -11,7 +11,7 @@ from tests.support.core import models
 from tests.support.tiny_reference import REFERENCE, STATE, reference_v2
 
 
-def run_case(core, name):
+def run_case(core, name, **more):
     case = tiny.CASES["beam"][name]
     options = case["kwargs"]
     rule = options["beam_search_version"]
@@ -24,7 +24,7 @@ def run_case(core, name):
     if "trg_word" in case:
         inputs["prefix"], fields["prefix_pad_id"] = np.array(case["trg_word"]), 0
     model = models.translator(core, STATE, 4)
-    return case, *models.search(core, model, tiny.SOURCES, inputs, **fields)
+    return case, *models.search(core, model, tiny.SOURCES, inputs, **fields, **more)
 
 
 def names(rule):
@@ -36,6 +36,15 @@ def test_v1_equals_paddlenlp(core, name):
     case, found, scores = run_case(core, name)
     assert found == case["hypotheses"]
     np.testing.assert_allclose(scores, case["scores"], atol=1e-3)
+
+
+@pytest.mark.parametrize("returned", [1, 2])
+@pytest.mark.parametrize("name", names("v1"))
+def test_v1_drops_no_beam_that_paddlenlp_ranks_among_the_returned(core, name, returned):
+    returned = min(returned, tiny.CASES["beam"][name]["kwargs"]["beam_size"])
+    case, found, scores = run_case(core, name, returned=returned)
+    assert found == [row[:returned] for row in case["hypotheses"]]
+    np.testing.assert_allclose(scores, np.array(case["scores"])[:, :returned], atol=1e-3)
 
 
 @pytest.mark.parametrize("name", names("v2"))
