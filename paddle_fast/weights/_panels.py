@@ -74,12 +74,13 @@ def _nearest_codes() -> np.ndarray:
     return np.abs(centres[:, None] - _LEVELS).argmin(axis=1).astype(np.uint8)
 
 
-def _best_targets(relative: np.ndarray) -> np.ndarray:
-    """`relative` is [groups, GROUP], from -1 to 1. One product tries every target on each group."""
+def _best_targets(relative: np.ndarray, width: int) -> np.ndarray:
+    """`relative` is [groups, GROUP], from -1 to 1. A product tries every target on each group."""
     bins = (relative * ((_BINS - 1) / 2) + _BINS / 2).astype(np.intp)
     bins += np.arange(len(bins))[:, None] * _BINS
-    counts = np.bincount(bins.ravel(), minlength=len(bins) * _BINS).reshape(-1, _BINS)
-    return _TARGETS[(counts.astype(np.float32) @ _squared_errors()).argmin(axis=1)]
+    counts = np.bincount(bins.ravel(), minlength=len(bins) * _BINS).astype(np.float32)
+    # OpenBLAS does products this small on one thread. On busy cores its pool is ten times slower.
+    return _TARGETS[(counts.reshape(-1, width, _BINS) @ _squared_errors()).argmin(axis=2).ravel()]
 
 
 def write_int4(panel: np.ndarray, columns: slice, values: np.ndarray) -> None:
@@ -88,11 +89,12 @@ def write_int4(panel: np.ndarray, columns: slice, values: np.ndarray) -> None:
     finite = np.isfinite(largest)
     groups[~finite] = 0
     largest = np.where(finite & (np.abs(largest) > _TINY), largest, np.float32(_TINY))
-    scales = (largest / _best_targets(groups / largest[:, None])).astype(DTYPES["bfloat16"])
+    shape = values.shape[1], len(panel)
+    targets = _best_targets(groups / largest[:, None], shape[0])
+    scales = (largest / targets).astype(DTYPES["bfloat16"])
     groups *= 2 / scales.astype(np.float32)[:, None]
     groups += 2 * _REACH
     quads = _nearest_codes().take(groups.astype(np.intp)).view(np.uint32)
     scales[~finite] = np.nan
-    shape = values.shape[1], len(panel)
     runs = quads[:, ::2] | quads[:, 1::2] << 4
     _write_blocks(panel, columns, runs.reshape(*shape, -1), scales.reshape(shape))

@@ -9,6 +9,7 @@ from benchmarks.driver import Core
 from paddle_fast.engine._core import Collectives
 from paddle_fast.engine._description import serialise
 from paddle_fast.engine._split import Split
+from paddle_fast.weights._formats import format_rule
 from paddle_fast.weights._packing import pack
 from paddle_fast.weights._sharding import SlicedArrays, share
 
@@ -20,10 +21,11 @@ class Rank:
         self._table = Collectives(self._answer)
         self._table.install(core._library)
 
-    def model(self, records, state):
-        description, weights = serialise(share(records, self.split))
+    def model(self, records, state, precision="float32"):
+        own = share(records, self.split)
+        description, weights = serialise(own, format_rule=format_rule(precision))
         return description, [
-            self.core.put(a) for a in pack(weights, SlicedArrays(state), "float32")
+            self.core.put(a) for a in pack(weights, SlicedArrays(state), precision)
         ]
 
     def _answer(self, name, argument):

@@ -1,9 +1,12 @@
 """One pass of a stack, and fingerprints, through the C interface."""
 
+import re
+
 import numpy as np
 import pytest
 
 from tests.core import varied
+from tests.support.core import models
 from tests.support.core.passes import EXACT, Decoder, in_place
 
 
@@ -121,3 +124,16 @@ def test_any_change_alters_the_checksums(core, dtype):
     sums = list(map(bytes, taken.read()))
     assert sums[142] == sums[143]
     assert len(set(sums)) == len(sums) - 1
+
+
+def test_byte_inputs_means_int8_dynamic_for_matrices_that_name_no_format(core):
+    """That is how the first exports say it."""
+    named, weights = models.packed(core, varied.RECORDS, varied.STATE, "int8_dynamic")
+    unnamed, tokens = re.sub(r" \S+\.format=\w+", "", named), np.arange(12).reshape(2, 6)
+
+    def logits(model):
+        return core.call("pf_forward", model, weights, "forward tokens=0", [tokens])[0].read()
+
+    flagged = unnamed.replace("version=1", "version=1 byte_inputs=1")
+    np.testing.assert_array_equal(logits(flagged), logits(named))
+    np.testing.assert_array_equal(logits(unnamed), logits(named.replace("_dynamic", "")))

@@ -61,7 +61,7 @@ def test_linear_inputs_beyond_float16(core, dtype, rows):
     check_linear(core, (rows, 96, 64), dtype, True, x_scale=1e6)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+@pytest.mark.parametrize("dtype", ["bfloat16", *QUANTISED])
 def test_linear_of_deep_matrix_in_row_groups(core, dtype):
     check_linear(core, (50, 6000, 20), dtype, True, norm="rms")
 
@@ -88,6 +88,47 @@ def test_quantised_linear_at_the_ends_of_its_range(core, rows, dtype):
     )["y"]
     np.testing.assert_allclose(y[[0, 1, 4]], x[[0, 1, 4]] @ wide, rtol=1e-3)
     assert not np.isfinite(y[2:4]).any()
+
+
+def plain_product(core, x, weight, outputs, **fields):
+    tensors = {"x": x, "y": np.zeros((len(x), outputs), np.float32), "weight": weight}
+    sizes = {"rows": len(x), "inputs": x.shape[1], "outputs": outputs}
+    fields = {f"weight.{key}": value for key, value in fields.items()}
+    return core.kernel(
+        "linear", tensors, sizes | fields | {"activation": "none", "combine": "store"}
+    )["y"]
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 5, 16, 25])
+@pytest.mark.parametrize("dtype", ["int8_dynamic", "int4"])
+def test_inputs_that_8_bits_hold_lose_nothing(cpu_core, dtype, rows):
+    """Any bytes are valid weights, so every code meets inputs up to both ends of their range."""
+    rng = np.random.default_rng(rows)
+    weight, _ = stored(rng.normal(size=(330, 100)), dtype, True)
+    weight[..., :-128] = rng.integers(0, 256, weight[..., :-128].shape)
+    x = rng.integers(-127, 128, (rows, 330)).astype(np.float32)
+    x[:, ::64], x[-1, :128] = 127, -127
+    x *= 2.0 ** (np.arange(330) // 64)
+    wide = reference.quantised_values(weight, 330, 100)
+    # Without VNNI an 8-bit matrix takes 16-bit inputs, whose steps are not those of x.
+    bound = (2e-7 if dtype == "int4" else 2e-5) * np.abs(x) @ np.abs(wide)
+    assert np.all(np.abs(plain_product(cpu_core, x, weight, 100, format=dtype) - x @ wide) <= bound)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "packed", "named", "message"),
+    [
+        ("int4", True, None, r"is uint8 \[1, 1, 2176\]; its shape must be \[1, 1, 4224\]"),
+        ("int8", True, "int4", r"is uint8 \[1, 1, 4224\]; its shape must be \[1, 1, 2176\]"),
+        ("float16", True, "bfloat16", "is float16 .* cannot hold the format bfloat16"),
+        ("bfloat16", False, "bfloat16_dynamic", r"its shape must be \[1, 8, 64\]"),
+        ("int8", True, "int2", "weight.format is 'int2'; it must be one of float32 .* int4"),
+    ],
+)
+def test_a_format_must_fit_its_tensor(core, dtype, packed, named, message):
+    weight, _ = stored(np.ones((8, 8)), dtype, packed)
+    with pytest.raises(ValueError, match=message):
+        plain_product(core, np.ones((1, 8), np.float32), weight, 8, format=named)
 
 
 @pytest.mark.parametrize("activation", reference.ACTIVATIONS)

@@ -53,6 +53,20 @@ def test_every_kind_of_sublayer(one_core, tensor, stages):
     assert [size for name, size in log if name == "send"] == [9 * varied.WIDTH] * 3 * (stages - 1)
 
 
+def int4_logits(rank):
+    model = rank.model(varied.RECORDS, varied.STATE, "int4")
+    inputs = [TOKENS, np.triu(np.full((3, 1, 9, 9), -np.inf, np.float32), 1)]
+    return rank.core.call("pf_forward", *model, "forward tokens=0 self_mask=1", inputs)[0].read()
+
+
+@pytest.mark.parametrize(("tensor", "stages"), [(2, 1), (1, 2)])
+def test_each_rank_quantises_its_own_share(one_core, tensor, stages):
+    first, second = on_every_rank(one_core, tensor, stages, int4_logits)
+    np.testing.assert_array_equal(first, second)
+    expected = np.array([varied.logits(row) for row in TOKENS])
+    assert 0.01 < np.linalg.norm(first - expected) / np.linalg.norm(expected) < 0.35
+
+
 def narrow_rings(rank):
     description, weights = rank.model(varied.RECORDS, varied.STATE)
     model, source = (with_cache_precision(description, "bfloat16"), weights), {"source": LONG}

@@ -32,7 +32,7 @@ LIBRARIES = ["paddle_fast_ops.so", "libpaddle_fast_core.so"]
         ),
         ("bfloat16_dynamic", {}),
         ("int8", {"num_beams": 2}),
-        ("int8_dynamic", {"num_beams": 3}),
+        ("int4", {"num_beams": 3}),  # Its tables are int8_dynamic.
     ],
 )
 def test_moved_folder_runs_without_the_package(tiny_folder, tmp_path, precision, options):

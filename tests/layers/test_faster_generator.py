@@ -9,6 +9,7 @@ import pytest
 from paddle import nn
 
 import paddle_fast as pf
+from paddle_fast.weights._formats import FORMATS
 from tests.support import stacks
 from tests.support.devices import ON_PLUGIN
 from tests.support.own_models import END, POSITIONS, START, WIDTH, OwnModel, best, memory_of
@@ -114,13 +115,14 @@ def test_a_batch_that_runs_in_turns(monkeypatch):
     assert_equals_plain(model.generator(), model, beams=3)
 
 
-@pytest.mark.parametrize("precision", ["float32", "float16", "bfloat16", "int8", "int8_dynamic"])
+@pytest.mark.parametrize("precision", FORMATS)
 def test_precisions(precision):
     model, target = OwnModel(), [4, 5, 6]
     (found,) = model.generator(precision=precision).score(MEMORY[:1], [target])
     logits = model(MEMORY[:1], [[START, *target[:-1]]])
     expected = nn.functional.log_softmax(logits).numpy()[0, range(3), target]
-    low, high = {"float32": (0, 2e-5), "float16": (2e-5, 1e-2)}.get(precision, (2e-4, 0.1))
+    bounds = {"float32": (0, 2e-5), "float16": (2e-5, 1e-2), "int4": (1e-2, 1)}
+    low, high = bounds.get(precision, (2e-4, 0.1))
     assert low <= np.abs(found - expected).max() <= high
 
 

@@ -48,8 +48,10 @@ def error(found, expected):
         ("auto", 0, 1e-5),
         ("float16", 1e-5, 3e-3),
         ("bfloat16", 1e-4, 3e-2),
+        ("bfloat16_dynamic", 1e-4, 3e-2),
         ("int8", 1e-4, 3e-2),
         ("int8_dynamic", 1e-4, 5e-2),
+        ("int4", 1e-2, 0.3),
     ],
 )
 def test_packed_copies_follow_the_parameters(precision, low, high):

@@ -53,7 +53,7 @@ def test_activations_above_65504(tmp_path):
     assert min(largest) > 65_504
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", [*PRECISIONS, "int4"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_nan_never_comes_back_as_tokens(tmp_path, value, precision):
     theirs = decoders.save("gemma2", tmp_path)  # Its soft caps must not hide anything.
