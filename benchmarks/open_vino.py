@@ -26,6 +26,8 @@ def _converted(folder: str, name: str, weights: str) -> Path:
     shutil.rmtree(partial := path.with_name(f"{path.name}.partial"), ignore_errors=True)
     command = [str(Path(sys.executable).with_name("optimum-cli")), "export", "openvino"]
     options = ["--model", folder, "--task", "text-generation-with-past", "--weight-format", weights]
+    if weights == "int8":
+        options.append("--sym")  # Without zero points its kernels are up to a tenth faster.
     done = subprocess.run(
         [*command, *options, partial], capture_output=True, text=True, check=False
     )

@@ -55,9 +55,11 @@ _BFLOAT16 = [
 ]
 _INT8 = [
     *_llama_cpp("Q8_0"),
-    open_vino("int8", "f32", "u8", DYNAMIC_QUANTIZATION_GROUP_SIZE=32),
-    open_vino("int8", "f32", "f16", DYNAMIC_QUANTIZATION_GROUP_SIZE=64),
-    open_vino("int8", "bf16", "bf16", DYNAMIC_QUANTIZATION_GROUP_SIZE=0),
+    # Inputs are quantised in groups of 64: 32 is slower, and whole rows or none about half as fast.
+    *(
+        open_vino("int8", arithmetic, cache, DYNAMIC_QUANTIZATION_GROUP_SIZE=64)
+        for arithmetic, cache in [("f32", "u8"), ("f32", "f16"), ("bf16", "bf16")]
+    ),
 ]
 _INT4 = [
     *_llama_cpp("Q4_0"),
