@@ -58,6 +58,9 @@ class CpuBackend final : public Backend {
   void attend(const Attend& a) override { set_.attend(a, workspace_); }
   void top_k(const TopK& a) override { set_.top_k(a, workspace_); }
   void sample(const Sample& a) override { set_.sample(a, workspace_); }
+  void quantise(const Quantise& a) override { set_.quantise(a, workspace_); }
+  void sketch(const Sketch& a) override { set_.sketch(a, workspace_); }
+  void shortlist(const Shortlist& a) override { set_.shortlist(a, workspace_); }
 
   void linear(const Linear& a) override {
     // The kernel stages the rows once for both matrices, so they must be of one kind.
@@ -216,9 +219,12 @@ class CpuBackend final : public Backend {
     return std::clamp<int64_t>(30'000'000'000 / (weights + 1), 48, 384);
   }
 
-  // The float32 arithmetic of four tokens takes about as long as reading the weights from memory.
+  // The arithmetic of six tokens with AVX-512, or of four without, takes about as long as reading
+  // the weights from memory. Six rows are also one tile: eight take nearly twice as long.
   int max_draft_tokens() const override {
-    return std::min(size_from_environment("PADDLE_FAST_TOKENS_PER_STEP", 4), kMostTokensPerStep) -
+    const int tokens = set_.name.starts_with("avx512") ? 6 : 4;
+    return std::min(size_from_environment("PADDLE_FAST_TOKENS_PER_STEP", tokens),
+                    kMostTokensPerStep) -
            1;
   }
 

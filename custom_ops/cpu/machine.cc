@@ -14,10 +14,11 @@
 namespace pf::cpu {
 namespace {
 
-#define PF_INSTRUCTION_SET(isa)                                                         \
-  InstructionSet {                                                                      \
-    #isa, isa::normalize, isa::rotate, isa::linear, isa::linear_quantised, isa::append, \
-        isa::attend, isa::top_k, isa::linear_top_k, isa::sample                         \
+#define PF_INSTRUCTION_SET(isa)                                                              \
+  InstructionSet {                                                                           \
+    #isa, isa::normalize, isa::rotate, isa::linear, isa::linear_quantised, isa::append,      \
+        isa::attend, isa::top_k, isa::linear_top_k, isa::sample, isa::quantise, isa::sketch, \
+        isa::shortlist                                                                       \
   }
 
 // The instruction sets that this processor can run, widest first.

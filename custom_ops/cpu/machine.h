@@ -18,6 +18,9 @@ struct InstructionSet {
   decltype(&portable::top_k) top_k;
   decltype(&portable::linear_top_k) linear_top_k;
   decltype(&portable::sample) sample;
+  decltype(&portable::quantise) quantise;
+  decltype(&portable::sketch) sketch;
+  decltype(&portable::shortlist) shortlist;
   bool bfloat16_products = false;  // See Workspace.
 };
 

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "core/kernels/attention.h"
+#include "core/kernels/drafting.h"
 #include "cpu/thread_pool.h"
 
 namespace pf::cpu {
@@ -42,6 +43,9 @@ struct Workspace {
   void top_k(const TopK&, const Workspace&);                       \
   void linear_top_k(const Linear&, const TopK&, const Workspace&); \
   void sample(const Sample&, const Workspace&);                    \
+  void quantise(const Quantise&, const Workspace&);                \
+  void sketch(const Sketch&, const Workspace&);                    \
+  void shortlist(const Shortlist&, const Workspace&);              \
   }
 
 PF_DECLARE_VECTOR_KERNELS(portable)

@@ -42,6 +42,7 @@ def _load(arguments: argparse.Namespace) -> paddle_fast.Model:
     threads = getattr(arguments, "threads", None)
     names = ("cache_precision", "revision", "adapter", *_TRAINING_RUN_FLAGS)
     keywords = {name: getattr(arguments, name) for name in names}
+    keywords["draft"] = getattr(arguments, "draft", None)
     return paddle_fast.load(
         arguments.model, arguments.precision, arguments.device, threads, **keywords
     )
@@ -141,6 +142,7 @@ def _parser() -> argparse.ArgumentParser:
     add = generate.add_argument
     # With nargs="?", argparse would not find a prompt that follows a flag.
     add("prompt", metavar="[PROMPT]", help="default: standard input").required = False
+    add("--draft", metavar="MODEL", help="a smaller model that proposes tokens, for speed")
     add("--chat", action="store_true", help="use the chat template; without PROMPT, a turn a line")
     add("--system", metavar="TEXT", help="the chat's system message; default: the template's")
 

@@ -20,7 +20,15 @@ from ._facts import read_facts
 from ._interruption import run_op
 from ._library import load_ops
 from ._records import number_inputs, record
-from ._requests import Fields, ForwardRequest, GenerateRequest, Plane, ScoreRequest, cache_records
+from ._requests import (
+    DraftModel,
+    Fields,
+    ForwardRequest,
+    GenerateRequest,
+    Plane,
+    ScoreRequest,
+    cache_records,
+)
 
 _MARKED_ERROR = re.compile(r"\[paddle_fast (\d)\] (.*)")
 
@@ -121,10 +129,15 @@ def _generate(
     fields: Fields,
     caches: Sequence[Tensor] = (),
     planes: Sequence[tuple[Plane, Plane]] = (),
+    draft: DraftModel | None = None,
 ) -> Decoded:
     text, tensors = _write("generate", fields, weights[0])
     text += cache_records(planes, range(len(tensors), len(tensors) + len(caches)))
-    inputs = {"Weights@VECTOR": list(weights), "Inputs@VECTOR": [*tensors, *caches]}
+    tensors += caches
+    if draft:
+        text += f"\n{record('draft', {'first_weight': len(tensors)})}\n{draft.description}"
+        tensors += draft.weights
+    inputs = {"Weights@VECTOR": list(weights), "Inputs@VECTOR": tensors}
     with _in_step(description, weights[0], fields):
         attributes = {"model": description, "request": text}
         return Decoded(*_run("fusion_decoding", inputs, attributes, _DECODED))
@@ -138,7 +151,7 @@ def fusion_decoding(
     planes: Sequence[tuple[Plane, Plane]] = (),
 ) -> Decoded:
     """A generation, or a slice of one. `caches` are written in place, so only in eager mode."""
-    return _generate(description, weights, request.fields(), caches, planes)
+    return _generate(description, weights, request.fields(), caches, planes, request.draft)
 
 
 def check_request(
@@ -150,6 +163,15 @@ def check_request(
     """
     fields = {**request.fields(), "check_only": True}
     return download(_generate(description, weights, fields).lengths)
+
+
+def copy_decoder(
+    description: str, weights: Sequence[Tensor], request: GenerateRequest
+) -> Tensor | None:
+    """Makes the `decoder_copy` for later requests. The core only checks this one."""
+    fields = {**request.fields(), "check_only": True, "copy_decoder": True}
+    block = _generate(description, weights, fields).state
+    return block if block.shape[0] > 1 else None
 
 
 def fusion_score(

@@ -21,6 +21,7 @@ class ModelFacts:
     cache_precision: str
     cross_heads: int  # the heads of all cross-attentions together
     memory_width: int | None  # It is None unless the caller brings an encoder's output.
+    has_experts: bool
     bidirectional_prompts: bool  # Such a model also has token types.
 
     def cache_shapes(self, batch: int, capacity: int) -> list[tuple[int, ...]]:
@@ -60,6 +61,7 @@ def read_facts(description: str) -> ModelFacts:
             cache_precision=cache_precision,
             cross_heads=cross_heads,
             memory_width=memory_width if cross_heads and alone else None,
+            has_experts=any(kind == "experts" for kind, _ in parts),
             bidirectional_prompts="bidirectional_prompts" in stack,
         )
     except (KeyError, ValueError) as error:  # An exported folder's description can be edited.

@@ -172,6 +172,13 @@ class Slice(NamedTuple):
         return {"slice_ms": fields.pop("milliseconds"), **fields, "finish_reasons": True}
 
 
+class DraftModel(NamedTuple):
+    """A smaller model. Its description follows the request's lines, and its weights the inputs."""
+
+    description: str
+    weights: Sequence[Tensor]
+
+
 class GenerateRequest(NamedTuple):
     sources: Sources
     options: SearchOptions
@@ -182,6 +189,8 @@ class GenerateRequest(NamedTuple):
     cached: int | None = None  # prompt tokens that the caller's caches hold already
     threads: int | None = None
     slice: Slice | None = None
+    draft: DraftModel | None = None
+    decoder_copy: Tensor | None = None  # what `copy_decoder` returned
 
     def fields(self) -> Fields:
         fields = {**self.sources._asdict(), **self.options.fields()}
@@ -194,6 +203,8 @@ class GenerateRequest(NamedTuple):
             fields |= self.token_table._asdict()
         if self.slice:
             fields |= self.slice.fields()
+        if self.decoder_copy is not None:
+            fields["decoder_copy"] = self.decoder_copy
         return {**fields, "cached": self.cached, "threads": self.threads}
 
 

@@ -91,6 +91,9 @@ class Run:
 
     def advance(self, until: Slice) -> Outputs:
         model, request = self._model, self.request._replace(slice=until._replace(state=self._state))
+        if model.drafter:
+            hurry = self._state is None and until.milliseconds is not None
+            request = model.drafter.add_to(model, request, hurry)
         with naming_the_length(self._options):
             decoded = fusion_decoding(
                 model.description, model.weights, request, self._caches, self._planes

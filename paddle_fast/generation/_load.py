@@ -27,10 +27,14 @@ from ..formats._locate import find_adapter, find_model
 from ..formats._merging import merge
 from ..text._auto_tokenizer import read_folder_tokenizer
 from ..weights._formats import PRECISIONS
+from ._drafts import with_drafts
 from ._loaded import Loaded
 from ._model import Model, model_of
 from ._model_object import read_object
 from ._prepare import prepare
+
+# Rounding costs a smaller model few of its right guesses, and halves its time.
+_DRAFT_PRECISION = "int8_dynamic"
 
 
 def load(
@@ -44,6 +48,7 @@ def load(
     cache_precision: str | None = None,
     revision: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    draft: str | os.PathLike[str] | nn.Layer | Model | bool | None = None,
     vocab_file: str | os.PathLike[str] | None = None,
     src_vocab: str | os.PathLike[str] | None = None,
     trg_vocab: str | os.PathLike[str] | None = None,
@@ -62,6 +67,9 @@ def load(
         float32, or what an export was made with.
     revision: a branch, tag or commit of a model on the hub; see docs/hub.md.
     adapter: a LoRA adapter's folder or hub name, to merge into the weights; see docs/adapters.md.
+    draft: a smaller model, or what `load` takes for one, to propose tokens to a lone sequence. By
+        default a quantised copy of a 16-bit decoder does; True makes one of any decoder, and False
+        none. The results are the same; see docs/generation.md.
     vocab_file, or src_vocab and trg_vocab: a PaddleNLP model's vocabularies.
     settings: outrank the keys of its YAML, such as init_from_params; see docs/models.md.
     """
@@ -72,13 +80,14 @@ def load(
     split = _ranks.find_split(tensor_parallel=tensor_parallel, pipeline_parallel=pipeline_parallel)
     place = _ranks.own_place(device)
     own = ["precision", "device", "threads", "tensor_parallel", "pipeline_parallel"]
-    own += ["cache_precision", "revision", "adapter"]
+    own += ["cache_precision", "revision", "adapter", "draft"]
     for key in settings:
         if right_name(key, own):
             raise TypeError(unknown("load", key, own))
     settings.update(vocab_file=vocab_file, src_vocab=src_vocab, trg_vocab=trg_vocab)
     settings = {key: value for key, value in settings.items() if value is not None}
     _require_usable(place)
+    drafting = _read_draft(draft)
     ready = partial(
         prepare,
         precision=precision,
@@ -92,7 +101,7 @@ def load(
         if revision is not None:
             raise ValueError(f"revision is {revision!r}; only a model on the hub has revisions")
         merging = None if adapter is None else partial(merge, read_adapter(find_adapter(adapter)))
-        return Model(ready(read_object(name, merging)))
+        return Model(with_drafts(ready(read_object(name, merging)), drafting))
     folder, lora = find_model(name, revision, adapter, check_config)
     if (folder / MANIFEST).exists():
         refuse_settings(folder, settings)
@@ -106,10 +115,23 @@ def load(
                 f"{folder} is an export, whose packed weights cannot be split across ranks; load "
                 "the checkpoint that it was made from"
             )
-        return model_of(
-            _load_exported(folder, precision, place, threads).caching_in(cache_precision)
+        exported = _load_exported(folder, precision, place, threads).caching_in(cache_precision)
+        return model_of(with_drafts(exported, drafting))
+    return Model(with_drafts(ready(_read(folder, lora, settings)), drafting))
+
+
+def _read_draft(draft: object) -> Loaded | bool | None:
+    if draft is None or isinstance(draft, bool):
+        return draft
+    if isinstance(draft, Model):
+        return draft._loaded
+    if not isinstance(draft, str | os.PathLike | nn.Layer):
+        raise TypeError(
+            f"draft is a {type(draft).__name__}; it must be a Model, what load takes for one, True "
+            "or False"
         )
-    return Model(ready(_read(folder, lora, settings)))
+    exported = not isinstance(draft, nn.Layer) and Path(draft, MANIFEST).exists()
+    return load(draft, "auto" if exported else _DRAFT_PRECISION, "cpu", draft=False)._loaded
 
 
 def _read(folder: Path, adapter: Adapter | None, settings: Mapping[str, object]) -> Checkpoint:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from paddle import Tensor
@@ -13,10 +13,18 @@ from ..base._devices import Place, place_of
 from ..base._tensors import Portable, to_tensor
 from ..engine._description import with_cache_precision
 from ..engine._facts import ModelFacts, read_facts
-from ..engine._requests import Input, Sources, TokenTable
+from ..engine._requests import GenerateRequest, Input, Sources, TokenTable
 from ..formats._checkpoint import Profile
 from ..text._tokenizer import Tokenizer
 from ._texts import require_tokenizer
+
+
+class Drafter(Protocol):
+    def add_to(self, model: Loaded, request: GenerateRequest, hurry: bool) -> GenerateRequest:
+        """Returns the request with a model to draft, if it can use one.
+
+        With `hurry`, a reader is waiting for the first token.
+        """
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +35,7 @@ class Loaded:
     tokenizer: Tokenizer | None
     precision: str
     threads: int | None
+    drafter: Drafter | None = None
 
     @property
     def place(self) -> Place:
@@ -64,6 +73,7 @@ class Loaded:
             self.tokenizer,
             self.precision,
             self.threads,
+            self.drafter,
         )
 
     @functools.cached_property

@@ -23,6 +23,7 @@ class Case:
     request: str
     inputs: list
     resumes: bool = False  # Its last input is the state of a first slice.
+    copies: bool = False  # Its last input is the copy of its decoder.
     changes: list = field(default_factory=list)
 
 
@@ -116,9 +117,8 @@ def cases(seed, loss=0.0):
     def floats(*shape):
         return rng.normal(0, 0.4, shape).astype(np.float32)
 
-    def case(kind, records, inputs, caches=(), resumes=False, **fields):
+    def packed(records):
         records = [(name, without_some_parts(own)) for name, own in thinned(records)]
-        inputs, fields = (dict(thinned(given.items(), loss / 3)) for given in (inputs, fields))
         precision = str(rng.choice(list(FORMATS)))
         model, weights = d.serialise(records, rng.random() < 0.5, format_rule(precision))
         if precision == "int8_dynamic" and rng.random() < 0.5:  # as the first exports said it
@@ -126,7 +126,10 @@ def cases(seed, loss=0.0):
             model = re.sub(r" \S+\.format=\w+", "", model)
         model = d.with_cache_precision(model, str(rng.choice(["float32", "float16", "bfloat16"])))
         stored = {n: floats(*s) for w in weights for n, s in zip(w.names, w.shapes, strict=True)}
-        arrays = [array.copy() for array in pack(weights, stored, precision)]
+        return model, [array.copy() for array in pack(weights, stored, precision)]
+
+    def case(kind, records, inputs, caches=(), resumes=False, copies=False, draft=(), **fields):
+        inputs, fields = (dict(thinned(given.items(), loss / 3)) for given in (inputs, fields))
         names, tensors = number_inputs(inputs)
         fields = {key.replace("__", "."): value for key, value in fields.items()}
         lines = [record(kind, {**names, **fields, "threads": 2})]
@@ -137,7 +140,11 @@ def cases(seed, loss=0.0):
             ]
             lines.append(" ".join(["cache", *parts]))
             tensors.append(array)
-        return Case(f"pf_{kind}", model, arrays, "\n".join(lines), tensors, resumes)
+        if draft:
+            description, weights = packed(draft)
+            lines += [f"draft first_weight={len(tensors)}", description]
+            tensors += weights
+        return Case(f"pf_{kind}", *packed(records), "\n".join(lines), tensors, resumes, copies)
 
     lengths, mask = np.array([5, 2, 4], np.int32), np.array([[1] * 5, [0, 0, 1, 1, 1], [1] * 5])
     source, both = {"source": ids(BATCH, 5), "source_mask": mask}, _encoder() + _decoder()
@@ -145,6 +152,7 @@ def cases(seed, loss=0.0):
     target = {"target": np.where(np.arange(4) < lengths[:, None, None], ids(BATCH, 2, 4), -1)}
     search = {"start_id": 0, "fill_id": 1, "end_ids": [1, 2], "max_new_tokens": 6}
     prompted = {**search, "start_id": None, "rule": "v1"}
+    lone = {**prompted, "end_ids": None, "max_new_tokens": 11}
     texts = {
         "token_bytes": rng.integers(97, 100, 2 * VOCABULARY).astype(np.uint8),
         "token_starts": np.arange(VOCABULARY + 1, dtype=np.int32) * 2,
@@ -196,6 +204,13 @@ def cases(seed, loss=0.0):
             *("generate", both, source),
             **{**search, "resumes": True, "rule": "v1", "source_capacity": 7, "pause_at_running": 2}
             | {"max_new_tokens": [6, 1, 6]},
+        ),
+        case("generate", _language_model(), {"source": ids(1, 5)}, copies=True, **lone),
+        case("generate", _prefix_model(), {"source": floats(1, 5, WIDTH)}, copies=True, **lone),
+        case("generate", _language_model(), {"source": ids(1, 5)}, draft=_prefix_model(), **lone),
+        case(
+            *("generate", _encoder() + [r for r in _decoder() if r[0] != "experts"]),
+            **{"inputs": {"source": ids(1, 5)}, "draft": both, **lone, "start_id": 0},
         ),
         case("score", both, {**source, **target}, start_id=0, attentions=True),
         case("score", _decoder(7), {**memory, **target}, start_id=[0, 4, 2]),

@@ -9,6 +9,7 @@
 #include "core/base/limit.h"
 #include "core/base/tensor.h"
 #include "core/kernels/attention.h"
+#include "core/kernels/drafting.h"
 #include "core/kernels/experts.h"
 
 namespace pf {
@@ -98,9 +99,13 @@ class Backend {
   virtual int tokens_per_pass(int64_t weights) const = 0;
 
   // How many draft tokens a step of one token can add at little cost. A back end that returns more
-  // than zero keeps its data in host memory, and lets each step issue different kernels.
+  // than zero keeps its data in host memory, lets each step issue different kernels, and has the
+  // kernels of drafting.h.
   virtual int max_draft_tokens() const { return 0; }
   static constexpr int kMostTokensPerStep = 64;  // Of one sequence, with its drafts.
+  virtual void quantise(const Quantise&) {}
+  virtual void sketch(const Sketch&) {}
+  virtual void shortlist(const Shortlist&) {}
 
   virtual void clear(void* memory, int64_t bytes) = 0;
 

@@ -171,9 +171,13 @@ int Stack::tokens_per_pass(const Backend& backend) const {
 }
 
 std::vector<Stack> read_model(const pf_call& call, Backend& backend) {
-  TensorList tensors("weight", call.weights, call.weight_count);
-  std::vector<Record> records = parse_records(call.model);
-  require(records[0].kind() == "model", "a description must start with a 'model' record");
+  return read_model(parse_records(call.model), {"weight", call.weights, call.weight_count},
+                    backend);
+}
+
+std::vector<Stack> read_model(std::vector<Record> records, TensorList tensors, Backend& backend) {
+  require(!records.empty() && records[0].kind() == "model",
+          "a description must start with a 'model' record");
   const int version = records[0].size("version");
   require(version == kFormatVersion, "the model has format version ", version,
           ", but this paddle_fast reads version ", kFormatVersion, "; upgrade paddle-fast");

@@ -123,5 +123,6 @@ struct Stack {
 
 // Returns one stack, or an encoder and then a decoder. Every size is checked against the weights.
 std::vector<Stack> read_model(const pf_call& call, Backend& backend);
+std::vector<Stack> read_model(std::vector<Record> records, TensorList tensors, Backend& backend);
 
 }  // namespace pf

@@ -18,11 +18,8 @@ const int32_t* Drafts::list(Backend& backend, const Search& s, Pass& pass) {
   const Sentence& sentence = s.sentence[0];
   const int most = std::min(most_, s.sentence_options[0].max_new_tokens - sentence.step - 1);
   Sources::Tokens drafts{nullptr, 0};
-  proposer_ = nullptr;
-  for (const auto& source : sources_) {
-    if (most == 0 || proposer_) break;
-    drafts = source->propose(s, most);
-    if (drafts.size > 0) proposer_ = source.get();
+  for (asked_ = 0; most > 0 && drafts.size == 0 && asked_ < sources_.size(); ++asked_) {
+    drafts = sources_[asked_]->propose(s, most);
   }
   const int first = sentence.prompt_length - 1 + sentence.step;
   for (int row = 0; row <= drafts.size; ++row) {
@@ -37,7 +34,7 @@ const int32_t* Drafts::list(Backend& backend, const Search& s, Pass& pass) {
 }
 
 void Drafts::verified(int accepted) {
-  if (proposer_) proposer_->verified(accepted);
+  for (size_t i = 0; i < asked_; ++i) sources_[i]->verified(i + 1 == asked_ ? accepted : 0);
 }
 
 }  // namespace pf

@@ -19,12 +19,14 @@ class DraftSource {
   // before.
   virtual Sources::Tokens propose(const Search& s, int most) = 0;
 
-  // The search has chosen the first `accepted` tokens of the last proposal, which was not empty.
+  // The step has ended, and the search has chosen the first `accepted` tokens of the proposal.
   virtual void verified(int /*accepted*/) {}
 };
 
-// Proposes what followed the history's last tokens earlier, in the history or in the source.
-std::unique_ptr<DraftSource> look_back(const Sources& sources, const std::vector<Stack>& stacks);
+// Proposes what followed the history's last tokens earlier, in the history or in the source, if
+// the match is long enough for `fewest` drafts.
+std::unique_ptr<DraftSource> look_back(const Sources& sources, const std::vector<Stack>& stacks,
+                                       int fewest);
 
 // The most drafts that a step of so many beams verifies.
 int max_drafts(const Backend& backend, int total_beams, const Stack& decoder);
@@ -45,7 +47,7 @@ class Drafts {
  private:
   const int most_;
   std::vector<std::unique_ptr<DraftSource>> sources_;
-  DraftSource* proposer_ = nullptr;
+  size_t asked_ = 0;  // How many of them this step has asked.
   PassTable table_;
 };
 

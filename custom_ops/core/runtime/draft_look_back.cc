@@ -8,7 +8,7 @@ namespace {
 
 class LookBack final : public DraftSource {
  public:
-  explicit LookBack(Sources::Tokens source) : source_(source) {}
+  LookBack(Sources::Tokens source, int fewest) : source_(source), fewest_(fewest) {}
 
   // Finds the longest earlier occurrence of the history's last tokens, and the latest on a tie.
   // On news text, a draft after a match of one token is right a fifth of the time, which barely
@@ -25,7 +25,7 @@ class LookBack final : public DraftSource {
         int matched = 0;
         while (matched < max_match && text[next - 1 - matched] == end[-1 - matched]) ++matched;
         const int count = std::min(matched - 1, size - next);
-        if (count > 0 && count >= best.size) best = {text + next, count};
+        if (count >= fewest_ && count >= best.size) best = {text + next, count};
       }
     }
     return best;
@@ -33,16 +33,18 @@ class LookBack final : public DraftSource {
 
  private:
   const Sources::Tokens source_;
+  const int fewest_;
 };
 
 }  // namespace
 
 // The source's ids mean the same to the decoder only if the two stacks share an embedding table.
-std::unique_ptr<DraftSource> look_back(const Sources& sources, const std::vector<Stack>& stacks) {
+std::unique_ptr<DraftSource> look_back(const Sources& sources, const std::vector<Stack>& stacks,
+                                       int fewest) {
   const bool shared = sources.kind == Sources::Kind::kToEncode && !sources.floats &&
                       stacks[0].embedding->table.data == stacks[1].embedding->table.data &&
                       stacks[0].embedding->vocabulary == stacks[1].embedding->vocabulary;
-  return std::make_unique<LookBack>(shared ? sources.of(0) : Sources::Tokens{nullptr, 0});
+  return std::make_unique<LookBack>(shared ? sources.of(0) : Sources::Tokens{nullptr, 0}, fewest);
 }
 
 }  // namespace pf

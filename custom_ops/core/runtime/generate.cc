@@ -7,7 +7,8 @@
 
 #include "core/base/random.h"
 #include "core/cache/recycler.h"
-#include "core/runtime/draft.h"
+#include "core/runtime/decoder_copy.h"
+#include "core/runtime/draft_model.h"
 #include "core/runtime/prefill.h"
 #include "core/runtime/search_state.h"
 #include "core/search/select.h"
@@ -19,6 +20,7 @@ namespace {
 // caller keeps between slices.
 struct State {
   Search search;
+  DraftState draft;
   std::vector<KeyValues> caches;
   int32_t* writers = nullptr;  // See SlotRecycler.
 };
@@ -33,7 +35,9 @@ bool recycles(const Job& job, const GenerationRequest& r) {
 
 State lay_out_state(const Job& job, const GenerationRequest& r, const Stack& decoder,
                     Arena& arena) {
-  State state{.search = lay_out_search(r, arena), .caches = r.caches.list};
+  State state{.search = lay_out_search(r, arena),
+              .draft = lay_out_draft_state(r, arena),
+              .caches = r.caches.list};
   if (!state.caches.empty()) return state;
   const int memory_rows = r.sources.memory_start(r.sources.sentences());
   const int beams = state.search.total_beams(), positions = r.options.max_length - 1;
@@ -116,7 +120,14 @@ void decode(const Job& job, const GenerationRequest& r, const std::vector<Stack>
   Search s = state.search;
   upload_options(backend, r, s);
   Drafts drafts(max_drafts(backend, s.total_beams(), stack));
-  if (drafts.most() > 0) drafts.add_source(look_back(r.sources, stacks));
+  if (drafts.most() > 0) {
+    if (auto model = run_ahead(backend, r, state.draft, state.caches)) {
+      // After a long match, the text guesses about as well as a model, and costs nothing.
+      drafts.add_source(look_back(r.sources, stacks, 3));
+      drafts.add_source(std::move(model));
+    }
+    drafts.add_source(look_back(r.sources, stacks, 1));
+  }
   const int max_tokens = s.total_beams() + drafts.most();
   StackRunner decoder(backend, stack, max_tokens);
   const int64_t logit_stride = round_up(s.options.vocabulary, kPanel);
@@ -181,7 +192,12 @@ void generate(const Job& job) {
   Backend& backend = job.backend;
   const std::vector<Stack> stacks = read_model(job.call, backend);
   const GenerationRequest r = read_generation_request(job, stacks);
-  if (r.check_only) return write_limits(backend, r);
+  if (r.check_only) {
+    write_limits(backend, r);
+    if (r.copy_decoder) return write_decoder_copy(backend, stacks.back(), PF_STATE);
+    backend.allocate(PF_STATE, tensor_like(PF_UINT8, {1}));
+    return;
+  }
   const Deadline deadline = end_of_slice(stacks.back().split, r.slice_ms);
 
   Arena measure;
@@ -210,6 +226,7 @@ void generate(const Job& job) {
     progress.signature = signature_of(job, r);
     for (int b = 0; b < r.sources.sentences(); ++b) copy.start(b);
   }
+  if (backend.is_host() && (!r.state || !r.restart.empty())) *state.draft.progress = {};
   prefill(backend, stacks, r, state);
   copy.upload();
   if (progress.running > 0) {

@@ -13,7 +13,7 @@ constexpr int kMaxEndIds = 64;
 class Reader {
  public:
   Reader(const Job& job, const std::vector<Stack>& stacks)
-      : job_(job), request_(job.request()), decoder_(stacks.back()) {
+      : job_(job), request_(job.request()), stacks_(stacks), decoder_(stacks.back()) {
     r_.sources = read_sources(job, stacks);
     batch_ = r_.sources.sentences();
     r_.sentences.resize(batch_);
@@ -26,10 +26,12 @@ class Reader {
     read_words();
     read_prefix();
     if (o_.sample) read_sampling();
+    read_drafts();
     read_caches();
     read_slicing();
     r_.finish_reasons = request_.flag("finish_reasons");
     r_.check_only = request_.flag("check_only");
+    r_.copy_decoder = r_.check_only && request_.flag("copy_decoder");
     job_.require_all_read();
     return std::move(r_);
   }
@@ -233,6 +235,38 @@ class Reader {
     }
   }
 
+  // A draft model's records come last, and are taken off the request's.
+  void read_drafts() {
+    std::vector<Record>& records = job_.records;
+    const auto draft = std::find_if(records.begin() + 1, records.end(),
+                                    [](const Record& each) { return each.kind() == "draft"; });
+    if (draft == records.end()) {
+      const Tensor* block = request_.optional_tensor("decoder_copy", job_.inputs);
+      if (block) r_.decoder_copy = view_decoder_copy(decoder_, *block);
+      return;
+    }
+    const int count = job_.inputs.size(), first = draft->integer("first_weight", 0, count);
+    draft->require_all_read();
+    for (int i = first; i < count; ++i) job_.inputs.take(i);
+    r_.draft_model =
+        read_model({draft + 1, records.end()},
+                   {"draft weight", job_.call.inputs + first, count - first}, job_.backend);
+    records.erase(draft, records.end());
+
+    const std::vector<Stack>& own = r_.draft_model;
+    const Sources::Kind kind = r_.sources.kind;
+    require(batch_ == 1 && o_.beams == 1, "a draft model takes one row with one beam");
+    require(kind_of_sources(own) == kind && own[0].split.world() * own.back().split.world() == 1,
+            "the draft model must be whole, and start from the same kind of source as the model");
+    require(own.back().vocabulary() == o_.vocabulary, "the draft model has ",
+            own.back().vocabulary(), " tokens; it must have the model's ", o_.vocabulary);
+    require(kind != Sources::Kind::kToEncode ||
+                own[0].embedding->vocabulary == stacks_[0].embedding->vocabulary,
+            "the draft model's encoder must have the model's vocabulary");
+    require(kind != Sources::Kind::kEncoded || own[0].memory_width == decoder_.memory_width,
+            "the draft model must read a memory of the model's width");
+  }
+
   void read_caches() {
     r_.cached.assign(batch_, 0);
     if (r_.sources.kind != Sources::Kind::kPrompts) {
@@ -273,6 +307,7 @@ class Reader {
 
   const Job& job_;
   Record& request_;
+  const std::vector<Stack>& stacks_;
   const Stack& decoder_;
   GenerationRequest r_{};
   SearchOptions& o_ = r_.options;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/cache/views.h"
+#include "core/runtime/decoder_copy.h"
 #include "core/runtime/sources.h"
 #include "core/search/search.h"
 
@@ -16,6 +17,11 @@ struct GenerationRequest {
   TokenTexts token_texts;
   bool finish_reasons;  // The result says why each hypothesis ended.
   bool check_only;      // The call returns the length limits and does no work.
+  bool copy_decoder;    // But it makes the block for a later request's `decoder_copy`.
+
+  // At most one of these drafts for a lone sequence.
+  std::optional<DecoderCopy> decoder_copy;
+  std::vector<Stack> draft_model;
 
   Caches caches;                // The caller's caches, or none.
   std::vector<int32_t> cached;  // Per sentence: the prompt's tokens that the caches hold already.

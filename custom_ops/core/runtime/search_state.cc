@@ -55,7 +55,7 @@ void write_limits(Backend& backend, const GenerationRequest& r) {
   for (const SentenceOptions& own : r.sentences) limits.push_back(own.max_new_tokens);
   backend.write_output(PF_LENGTHS, tensor_like(PF_INT32, {r.sources.sentences()}), limits);
   // Paddle wants every output of an op, so the others get one unset element.
-  for (int output : {PF_IDS, PF_SCORES, PF_RUNNING, PF_STATE, PF_LOG_PROBABILITIES}) {
+  for (int output : {PF_IDS, PF_SCORES, PF_RUNNING, PF_LOG_PROBABILITIES}) {
     backend.allocate(output, tensor_like(PF_INT32, {1}));
   }
 }

@@ -11,7 +11,8 @@ Search lay_out_search(const GenerationRequest& request, Arena& arena);
 
 void upload_options(Backend& backend, const GenerationRequest& request, Search& search);
 
-// The outputs of a request with check_only: PF_LENGTHS is each sentence's length limit, int32 [B].
+// The outputs of a request with check_only, but for PF_STATE. PF_LENGTHS is each sentence's length
+// limit, int32 [B].
 void write_limits(Backend& backend, const GenerationRequest& request);
 
 // A host copy of what a search carries from step to step. It moves in one transfer.

@@ -132,26 +132,32 @@ void view_memory(const Job& job, const Stack& decoder, Sources& s) {
 
 }  // namespace
 
-Sources read_sources(const Job& job, const std::vector<Stack>& stacks) {
+Sources::Kind kind_of_sources(const std::vector<Stack>& stacks) {
   const Stack& decoder = stacks.back();
   require(decoder.embedding && decoder.head, "the decoder needs an embedding and a head");
   const int vocabulary = decoder.vocabulary();
   require(decoder.embedding->vocabulary >= vocabulary, "the head has ", vocabulary,
           " tokens, but the embedding only ", decoder.embedding->vocabulary);
+  if (stacks.size() == 1) {
+    return decoder.reads_memory() ? Sources::Kind::kEncoded : Sources::Kind::kPrompts;
+  }
+  const Stack& encoder = stacks[0];
+  require(encoder.embedding && !encoder.head && encoder.width == decoder.memory_width,
+          "the encoder needs an embedding, no head, and the decoder's memory width");
+  require(!encoder.reads_memory(), "the encoder cannot have cross-attention");
+  return Sources::Kind::kToEncode;
+}
 
+Sources read_sources(const Job& job, const std::vector<Stack>& stacks) {
   Sources s;
-  if (stacks.size() == 2) {
-    const Stack& encoder = stacks[0];
-    require(encoder.embedding && !encoder.head && encoder.width == decoder.memory_width,
-            "the encoder needs an embedding, no head, and the decoder's memory width");
-    require(!encoder.reads_memory(), "the encoder cannot have cross-attention");
-    s.kind = Sources::Kind::kToEncode;
-    pack_tokens(job, encoder, encoder.embedding->vocabulary, s);
-  } else if (decoder.reads_memory()) {
-    s.kind = Sources::Kind::kEncoded;
+  s.kind = kind_of_sources(stacks);
+  const Stack& decoder = stacks.back();
+  const int vocabulary = decoder.vocabulary();
+  if (s.kind == Sources::Kind::kToEncode) {
+    pack_tokens(job, stacks[0], stacks[0].embedding->vocabulary, s);
+  } else if (s.kind == Sources::Kind::kEncoded) {
     view_memory(job, decoder, s);
   } else {
-    s.kind = Sources::Kind::kPrompts;
     // The penalties look up a prompt's tokens among the logits.
     pack_tokens(job, decoder, vocabulary, s);
   }

@@ -65,7 +65,9 @@ struct Sources {
   int memory_length(int b) const { return kind == Kind::kPrompts ? 0 : length[b]; }
 };
 
-// Reads the request's inputs, and checks that the stacks have the parts that generation needs.
+// Checks that the stacks have the parts that generation needs, and tells what they start from.
+Sources::Kind kind_of_sources(const std::vector<Stack>& stacks);
+
 Sources read_sources(const Job& job, const std::vector<Stack>& stacks);
 
 }  // namespace pf
