@@ -72,80 +72,95 @@ void attend_segments(const Attend& a, SegmentAttention& attention, Range rows, R
   }
 }
 
-}  // namespace
+// How a call is divided. An item is a run of rows, some of the cache's heads, and either all
+// segments or one. Threads get it by value, since each pointer to follow is a wait for another
+// core.
+struct Plan {
+  Attend a;
+  const int* starts;  // [runs + 1]
+  int runs, width, capacity, heads_per_item, head_parts, segment_parts, first_segment;
+  bool reads;   // The time goes into reading the cache.
+  bool splits;  // Each segment has partials for all queries. Otherwise a thread has an item's.
+  char* thread_memory;
+  float* partial_memory;
+  int64_t thread_bytes, partial_floats;
 
-void attend(const Attend& a, const Workspace& workspace) {
-  const int size = a.cache.head_size, width = round_up(size, kLanes);
-  const int group = a.heads / a.cache.heads;
-  const Range keys = visible_keys(a, {0, a.rows}), segments = segments_of(keys);
-  // The work counts 4-fold: the cache comes from memory or another core, which is the larger cost.
-  const int threads = workspace.threads_for(int64_t{4} * a.rows * a.heads * width * keys.size());
-  const std::vector<int> starts = runs_of_rows(a, longest_run(a, keys, threads));
-  const int runs = starts.size() - 1;
-  int longest = 0;
-  for (int run = 0; run < runs; ++run) longest = std::max(longest, starts[run + 1] - starts[run]);
+  Partials of_segment(int part) const {
+    return {partial_memory + part * partial_floats, width, {0, a.rows}, {0, a.heads}};
+  }
 
-  // An item is a run of rows, some of the cache's heads, and either all segments or one. A slot's
-  // heads lie side by side, so where reading is the cost, they are the last to be divided.
-  const int wanted = threads == 1 ? 1 : 4 * threads;
-  const bool reads = longest * group <= kFewQueries;
-  const bool splits = reads && runs < wanted && segments.size() > 1;
-  const int segment_parts = splits ? segments.size() : 1;
-  const int heads_per_item =
-      reads ? std::clamp<int64_t>(int64_t{a.cache.heads} * runs * segment_parts / wanted, 1,
-                                  a.cache.heads)
-            : 1;
-  const int head_parts = ceil_div(a.cache.heads, heads_per_item);
-
-  // When segments are split, each has partials for all queries. Otherwise a thread has an item's.
-  const Partials largest{nullptr,
-                         width,
-                         {0, splits ? a.rows : longest},
-                         {0, splits ? a.heads : heads_per_item * group}};
-  const int64_t partial_floats = round_up<int64_t>(largest.floats(), 16);
-  const int capacity = std::min(kSegment, round_up(keys.end, kPanel));
-  const int64_t thread_bytes = round_up<int64_t>(SegmentAttention::bytes(width, capacity), kLine);
-  char* memory = workspace.scratch(threads * thread_bytes +
-                                   4 * partial_floats * (splits ? segment_parts : threads));
-  float* partial_memory = reinterpret_cast<float*>(memory + threads * thread_bytes);
-  const auto partials_of_segment = [&](int segment) {
-    Partials partials = largest;
-    partials.data = partial_memory + (segment - segments.begin) * partial_floats;
-    return partials;
-  };
-
-  parallel_for(threads, runs * segment_parts * head_parts, [&](int item, int thread) {
+  void operator()(int item, int thread) const {
+    const int size = a.cache.head_size, group = a.heads / a.cache.heads;
     // A prompt's last rows cost most and come first, so that the threads finish together.
     const int run = reads ? item / (segment_parts * head_parts) : runs - 1 - item % runs;
     const int head = (reads ? item % head_parts : item / runs) * heads_per_item;
-    const int segment = segments.begin + item / head_parts % segment_parts;
-    const Range rows{starts[run], starts[run + 1]};
+    const int part = item / head_parts % segment_parts, segment = first_segment + part;
+    const Range rows = runs == 1 ? Range{0, a.rows} : Range{starts[run], starts[run + 1]};
     const Range cache_heads{head, std::min(head + heads_per_item, a.cache.heads)};
     const Range heads{cache_heads.begin * group, cache_heads.end * group};
     const Partials partials =
-        splits ? partials_of_segment(segment)
+        splits ? of_segment(part)
                : Partials{partial_memory + thread * partial_floats, width, rows, heads};
-    for_each_query(rows, heads, [&](int row, int h) { partials.at(row, h).total() = 0; });
-    SegmentAttention attention(a, width, capacity, memory + thread * thread_bytes);
+    for_each_query(rows, heads, [&](int row, int h) {
+      partials.at(row, h).total() = 0;
+      for (int i = 0; reads && i < size; i += kLine / 4) {
+        __builtin_prefetch(a.queries[row] + h * size + i);
+        if (!splits) __builtin_prefetch(a.y[row] + h * size + i, 1);
+      }
+    });
+    SegmentAttention attention(a, width, capacity, thread_memory + thread * thread_bytes);
     attend_segments(a, attention, rows, cache_heads,
                     splits ? Range{segment, segment + 1} : segments_of(visible_keys(a, rows)),
                     partials);
     if (splits) return;
     for_each_query(rows, heads,
                    [&](int row, int h) { partials.at(row, h).write(a.y[row] + h * size, size); });
-  });
-  if (!splits) return;
+  }
 
-  const int64_t merged = int64_t{a.rows} * a.heads * width * segment_parts;
-  parallel_for(workspace.threads_for(merged), a.heads, [&](int head, int) {
+  void merge_segments(int head) const {
     for (int row = 0; row < a.rows; ++row) {
-      const Partial whole = partials_of_segment(segments.begin).at(row, head);
-      for (int segment = segments.begin + 1; segment < segments.end; ++segment) {
-        whole.merge(partials_of_segment(segment).at(row, head));
-      }
-      whole.write(a.y[row] + head * size, size);
+      const Partial whole = of_segment(0).at(row, head);
+      for (int part = 1; part < segment_parts; ++part) whole.merge(of_segment(part).at(row, head));
+      whole.write(a.y[row] + head * a.cache.head_size, a.cache.head_size);
     }
-  });
+  }
+};
+
+}  // namespace
+
+void attend(const Attend& a, const Workspace& workspace) {
+  Plan p{};
+  p.a = a;
+  p.width = round_up(a.cache.head_size, kLanes);
+  const Range keys = visible_keys(a, {0, a.rows}), segments = segments_of(keys);
+  // The work counts 4-fold: the cache comes from memory or another core, which is the larger cost.
+  const int threads = workspace.threads_for(int64_t{4} * a.rows * a.heads * p.width * keys.size());
+  const std::vector<int> starts = runs_of_rows(a, longest_run(a, keys, threads));
+  p.starts = starts.data(), p.runs = starts.size() - 1;
+  int longest = 0;
+  for (int run = 0; run < p.runs; ++run) longest = std::max(longest, starts[run + 1] - starts[run]);
+
+  // A slot's heads lie side by side, so where reading is the cost, they are the last to be divided.
+  const int wanted = threads == 1 ? 1 : 4 * threads, group = a.heads / a.cache.heads;
+  p.reads = longest * group <= kFewQueries;
+  p.splits = p.reads && p.runs < wanted && segments.size() > 1;
+  p.first_segment = segments.begin, p.segment_parts = p.splits ? segments.size() : 1;
+  const int64_t heads_per_item = int64_t{a.cache.heads} * p.runs * p.segment_parts / wanted;
+  p.heads_per_item = p.reads ? std::clamp<int64_t>(heads_per_item, 1, a.cache.heads) : 1;
+  p.head_parts = ceil_div(a.cache.heads, p.heads_per_item);
+
+  const int64_t queries = p.splits ? int64_t{a.rows} * a.heads : longest * p.heads_per_item * group;
+  p.partial_floats = round_up(queries * Partial::floats(p.width), 2 * kLine / 4);
+  p.capacity = std::min(kSegment, round_up(keys.end, kPanel));
+  p.thread_bytes = round_up(SegmentAttention::bytes(p.width, p.capacity), 2 * kLine);
+  p.thread_memory = workspace.scratch(
+      threads * p.thread_bytes + 4 * p.partial_floats * (p.splits ? p.segment_parts : threads));
+  p.partial_memory = reinterpret_cast<float*>(p.thread_memory + threads * p.thread_bytes);
+
+  parallel_for(threads, p.runs * p.segment_parts * p.head_parts, p);
+  if (!p.splits) return;
+  parallel_for(workspace.threads_for(queries * p.width * p.segment_parts), a.heads,
+               [&](int head, int) { p.merge_segments(head); });
 }
 
 }  // namespace pf::cpu::PF_ISA

@@ -73,7 +73,6 @@ struct Partials {
   int width;
   Range rows, heads;
 
-  int64_t floats() const { return int64_t{rows.size()} * heads.size() * Partial::floats(width); }
   Partial at(int row, int head) const {
     const int64_t index = int64_t{row - rows.begin} * heads.size() + head - heads.begin;
     return {data + index * Partial::floats(width), width};

@@ -105,13 +105,15 @@ void for_each_work_item(const Linear& a, const Workspace& workspace, Plan plan, 
   // Staged inputs are reread for every panel, and weights for every batch.
   constexpr int64_t kStagedBytes = 768 << 10;
   constexpr int kFewestRows = 60, kMostRows = 192, kWholeTiles = 6;
+  // With this many rows of its own, a thread's arithmetic hides its reading of all the weights.
+  constexpr int kOwnRows = 24;
   const Matrix& w = a.weight;
   const int threads = workspace.threads_for(int64_t{w.in} * w.out * std::min(a.rows, 6));
   const int64_t row_bytes = ceil_div(w.in, Inputs::kSize) * sizeof(Inputs);
   const int most_rows = std::clamp<int64_t>(kStagedBytes / row_bytes, kFewestRows, kMostRows);
   const int fewest_batches = ceil_div(a.rows, most_rows);
   const int wanted_batches =
-      std::max(fewest_batches, std::min(round_up(fewest_batches, threads), a.rows / kFewestRows));
+      std::max(fewest_batches, std::min(round_up(fewest_batches, threads), a.rows / kOwnRows));
   const int batch = std::min(a.rows, round_up(ceil_div(a.rows, wanted_batches), kWholeTiles));
   const int batches = ceil_div(a.rows, batch);
 
