@@ -40,6 +40,10 @@ class Outputs:
     def running_copies(self) -> int:
         return sum(not reasons[0] for reasons in self._status)
 
+    @property
+    def first_length(self) -> int:
+        return self._lengths[0][0] if self._lengths else 0
+
     def running(self) -> list[bool]:
         rows = range(len(self._status) // self._copies)
         return [any(0 in self._status[copy] for copy in self._copies_of(row)) for row in rows]
@@ -88,19 +92,24 @@ class Run:
         self._model, self._options, self.request = model, options, request
         self._caches, self._planes = (caches.tensors, caches.planes) if caches else ([], [])
         self._state: Tensor | None = None
+        self._made = 0  # the tokens of the first row so far
 
     def advance(self, until: Slice) -> Outputs:
-        model, request = self._model, self.request._replace(slice=until._replace(state=self._state))
-        if model.drafter:
-            hurry = self._state is None and until.milliseconds is not None
-            request = model.drafter.add_to(model, request, hurry)
-        with naming_the_length(self._options):
-            decoded = fusion_decoding(
-                model.description, model.weights, request, self._caches, self._planes
-            )
-        if self._state is None:
-            self._state = decoded.state
-        return Outputs(decoded, self._options.copies)
+        model = self._model
+        while True:
+            request = self.request._replace(slice=(asked := until._replace(state=self._state)))
+            if model.drafter:
+                request = model.drafter.add_to(model, request, self._made)
+            with naming_the_length(self._options):
+                decoded = fusion_decoding(
+                    model.description, model.weights, request, self._caches, self._planes
+                )
+            if self._state is None:
+                self._state = decoded.state
+            outputs = Outputs(decoded, self._options.copies)
+            self._made = outputs.first_length
+            if request.slice is asked or not outputs.running_copies:
+                return outputs
 
     def slices(self, milliseconds: int) -> Iterator[Outputs]:
         while True:

@@ -20,10 +20,10 @@ from ._texts import require_tokenizer
 
 
 class Drafter(Protocol):
-    def add_to(self, model: Loaded, request: GenerateRequest, hurry: bool) -> GenerateRequest:
+    def add_to(self, model: Loaded, request: GenerateRequest, made: int) -> GenerateRequest:
         """Returns the request with a model to draft, if it can use one.
 
-        With `hurry`, a reader is waiting for the first token.
+        Earlier slices have `made` so many tokens. A request for all the rest may get a pause.
         """
 
 

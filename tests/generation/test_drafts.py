@@ -48,6 +48,7 @@ def second_step(monkeypatch):
     monkeypatch.setattr(_stream, "tokens", lambda batch, slices: slices)
 
     def count(model, inputs, **options):
+        next(model.stream([inputs], **options))  # A model's first generation gets no copy.
         slices = itertools.islice(model.stream([inputs], **options), 2)
         first, second = (len(outputs.hypotheses(0)[0].ids) for outputs in slices)
         return second - first
@@ -101,18 +102,23 @@ def test_streams_and_conversations_keep_their_bits(llama, monkeypatch, source, c
     assert found == [run(model)] * 3
 
 
-def test_a_copy_shares_the_rings_of_sliding_layers(tmp_path, monkeypatch):
+def test_a_long_first_generation_gets_a_copy_on_its_way(tmp_path, copies, monkeypatch):
+    """The model has sliding layers, so the copy also writes to rings."""
+    monkeypatch.setattr(_drafts, "_SLICE_MS", 0)
     decoders.save("gemma2", tmp_path)
     model, options = pf.load(tmp_path, draft=True), {"max_new_tokens": 200, "min_new_tokens": 200}
     found = model.generate([[5, 6, 7]], **options)
+    assert len(copies) == 1
+    assert len(found.sequences[0][0]) == 200
     monkeypatch.setenv("PADDLE_FAST_TOKENS_PER_STEP", "1")
     assert found == model.generate([[5, 6, 7]], **options)
 
 
-def test_the_copy_is_made_once_it_is_of_use(llama, copies, monkeypatch):
+def test_a_second_generation_makes_the_copy(llama, copies, monkeypatch):
     model, options = pf.load(llama, draft=True), {"max_new_tokens": 20}
     model.generate(["a", "b"], **options)
     model.generate("a", num_beams=2, **options)
+    model.generate("a", **options)
     model.generate("a", max_new_tokens=1)
     with monkeypatch.context() as patch:
         patch.setenv("PADDLE_FAST_TOKENS_PER_STEP", "1")
@@ -138,7 +144,9 @@ def test_the_copy_is_made_once_it_is_of_use(llama, copies, monkeypatch):
 def test_which_models_get_a_copy(llama, copies, monkeypatch, precision, draft, small, expected):
     if not small:
         monkeypatch.setattr(_drafts, "_FEWEST_BYTES", 0)
-    pf.load(llama, precision, draft=draft).generate("a", max_new_tokens=20)
+    model = pf.load(llama, precision, draft=draft)
+    for _ in range(2):
+        model.generate("a", max_new_tokens=20)
     assert len(copies) == expected
 
 
@@ -146,7 +154,7 @@ def test_a_model_goes_on_without_a_copy_that_does_not_fit(tmp_path, copies, monk
     decoders.save("llama", tmp_path, intermediate_size=1000, num_hidden_layers=16)
     model = pf.load(tmp_path, draft=True)
     monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "1")
-    for _ in range(2):
+    for _ in range(3):
         assert (
             len(model.generate([[5]], max_new_tokens=20, min_new_tokens=20).sequences[0][0]) == 20
         )
