@@ -15,6 +15,7 @@ namespace {
 using Words = uint16_t __attribute__((vector_size(sizeof(Vec))));
 using Bytes = uint8_t __attribute__((vector_size(sizeof(Vec))));
 
+// A 4-bit block stores this many rows of a column together.
 constexpr int kStep = 8;
 
 // Tiles take turns at this many blocks, which stay in the L1 cache beside those that are arriving.
@@ -165,7 +166,7 @@ struct Copy : Reader {
 };
 
 // Asks for every line of a step, since one that is left out stalls the stream. On Zen 5, decoding
-// is a sixth faster if they go straight to the L1 cache.
+// is up to a sixth faster if they go straight to the L1 cache.
 template <int kMostLines>
 inline void fetch(Prefetcher& ahead) {
   PF_UNROLL
@@ -176,7 +177,8 @@ inline void fetch(Prefetcher& ahead) {
   ahead.next += ahead.step;
 }
 
-// A tile's integer and float sums both stay in registers, if there is room for that.
+// A tile is half as wide as one of floats, so that its integer and float sums both fit in
+// registers.
 constexpr int quantised_vectors(int rows) { return std::max(2, tile_vectors(2 * rows)); }
 
 // Some consecutive blocks of a panel, and the inputs that they meet.
@@ -307,6 +309,7 @@ void multiply(const Linear& a, const Workspace& workspace) {
 
 void linear_quantised(const Linear& a, const Workspace& workspace) {
   if (a.weight.bits == 4) return multiply<Int4Quads>(a, workspace);
+  // Without VNNI, moving the weights' signs to 8-bit inputs avoids saturation, but gains no speed.
   if constexpr (kHasVnni) {
     if (a.weight.rounds_inputs) return multiply<Int8Quads>(a, workspace);
   }

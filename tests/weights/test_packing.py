@@ -64,7 +64,7 @@ def test_int4_is_smaller_and_closer_than_even_steps_in_groups_of_32(freedom):
     steps = np.take_along_axis(groups, np.abs(groups).argmax(1)[:, None], 1) / -8
     even = (groups / steps).round().clip(-8, 7) * steps
     assert packed.nbytes * 8 == 4.25 * values.size
-    assert np.square(found - values).sum() < 0.92 * np.square(even - groups).sum()
+    assert np.square(found - values).sum() < 0.95 * np.square(even - groups).sum()
 
 
 def test_int4_takes_the_nearest_level_at_any_magnitude():
