@@ -17,7 +17,7 @@ def main() -> None:
     parser = parser_with_threads(__doc__)
     parser.add_argument("folder", type=Path, help="a model folder that also holds test.bpe.en")
     parser.add_argument("--peer-python", required=True, help="a Python that has paddlenlp")
-    parser.add_argument("--sentences", type=int, default=64)
+    parser.add_argument("--sentences", type=int, default=128)
     arguments = parser.parse_args()
     folder, threads = arguments.folder, arguments.threads
     _library.load_ops()
@@ -30,7 +30,8 @@ def main() -> None:
         for p in ("auto", "int8", "int8_dynamic")
     ]
     lines = sample_lines(folder / "test.bpe.en", arguments.sentences)
-    results = take_turns(engines, lines, 1, BEAMS, LIMIT)
+    # A turn starts with cold caches and a sleeping worker, and our sentences are brief.
+    results = take_turns(engines, lines, 1, BEAMS, LIMIT, lines_per_turn=16)
     base = results["PaddleNLP"]
     print(f"{folder.name}, batch 1, beam {BEAMS}; {processor()}, {threads} threads")
     print_table(

@@ -35,7 +35,7 @@ class Ceilings:
         self._source, self._step = count_weights(folder)
         self._bytes = {name: int(self._step * size) for name, size in BYTES_PER_WEIGHT.items()}
         sizes = sorted(set(self._bytes.values()), reverse=True)
-        isa = _core.describe()["isa"]
+        isa = _core.describe()["isa"].replace("bf16", "vnni")  # Those two are one build.
         command = build.cpp_command(build.isa_flags(isa))
         with tempfile.TemporaryDirectory() as temporary:
             program = f"{temporary}/ceilings"

@@ -93,7 +93,8 @@ class Engine(Worker):
     ) -> None:
         super().__init__(python, "worker", kind, arguments, variables)
         self.name = name
-        self.run([["This sentence warms it up."]], 1, 4, Result())
+        # Twice, since our second generation makes the copy that drafts.
+        self.run([["This sentence warms it up."]] * 2, 1, 16, Result())
 
     def run(
         self, batches: list[list[str]], beams: int, limit: int, result: Result, drafts: bool = True
@@ -111,11 +112,12 @@ def take_turns(
     beams: int,
     limit: int,
     drafts: bool = True,
+    lines_per_turn: int = 4,
 ) -> dict[str, Result]:
     """Returns for each name the result of its fastest engine, with the lowest peak of any."""
     batches = [lines[first : first + batch] for first in range(0, len(lines), batch)]
     results = {engine: Result() for engine in engines}
-    per_turn = max(1, 4 // batch)
+    per_turn = max(1, lines_per_turn // batch)
     for first in range(0, len(batches), per_turn):
         for engine, result in results.items():
             engine.run(batches[first : first + per_turn], beams, limit, result, drafts)

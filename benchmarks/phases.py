@@ -155,7 +155,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--precisions", nargs="+", choices=precisions, default=precisions)
     parser.add_argument("--phases", nargs="+", choices=PHASES, default=list(PHASES))
-    parser.add_argument("--cache-precision", default="float16", help="auto also runs with float32")
+    parser.add_argument("--cache-precision", default="bfloat16", help="auto also runs with float32")
     parser.add_argument("--turns", type=int, default=3, help="the median of so many counts")
     parser.add_argument("--long-turns", type=int, default=1, help="the same, with 4,096 tokens")
     parser.add_argument("--verbose", action="store_true", help="print every setting's speed")

@@ -39,7 +39,10 @@ def perplexity(arguments: argparse.Namespace) -> None:
     ids = text_ids(LANGUAGE_MODEL, arguments.text)[: arguments.passages * PASSAGE + 1]
     passages = [ids[first : first + PASSAGE + 1] for first in range(0, len(ids) - 1, PASSAGE)]
     own = [ours(precision, "float32") for precision in PRECISIONS]
-    own += [ours("auto", "float16"), ours("auto", "bfloat16"), ours("int4", "float16")]
+    own += [ours("auto", "float16"), ours("auto", "bfloat16")]
+    own += [
+        ours(precision, "bfloat16") for precision in ("bfloat16_dynamic", "int8_dynamic", "int4")
+    ]
     rows = []
     for contenders in (own, list(map(llama_cpp, ["BF16", "Q8_0", "Q4_0"]))):
         base = None

@@ -61,13 +61,14 @@ void for_each_query(Range rows, Range heads, Body body) {
   }
 }
 
-void attend_segments(const Attend& a, SegmentAttention& attention, Range rows, Range cache_heads,
-                     Range segments, const Partials& partials) {
+template <bool kRounds>
+void attend_segments(const Attend& a, SegmentAttention<kRounds>& attention, Range rows,
+                     Range cache_heads, Range segments, const Partials& partials) {
   for (int segment = segments.begin; segment < segments.end; ++segment) {
     const int origin = segment * kSegment;
     for (int first = rows.begin, end = first; first < rows.end; first = end) {
       while (end < rows.end && share_segment(a.visible, first, end, origin)) ++end;
-      if (attention.locate({first, end}, origin)) attention.attend(cache_heads, partials);
+      attention.attend({first, end}, cache_heads, origin, partials);
     }
   }
 }
@@ -75,6 +76,7 @@ void attend_segments(const Attend& a, SegmentAttention& attention, Range rows, R
 // How a call is divided. An item is a run of rows, some of the cache's heads, and either all
 // segments or one. Threads get it by value, since each pointer to follow is a wait for another
 // core.
+template <bool kRounds>
 struct Plan {
   Attend a;
   const int* starts;  // [runs + 1]
@@ -108,7 +110,7 @@ struct Plan {
         if (!splits) __builtin_prefetch(a.y[row] + h * size + i, 1);
       }
     });
-    SegmentAttention attention(a, width, capacity, thread_memory + thread * thread_bytes);
+    SegmentAttention<kRounds> attention(a, width, capacity, thread_memory + thread * thread_bytes);
     attend_segments(a, attention, rows, cache_heads,
                     splits ? Range{segment, segment + 1} : segments_of(visible_keys(a, rows)),
                     partials);
@@ -126,10 +128,9 @@ struct Plan {
   }
 };
 
-}  // namespace
-
-void attend(const Attend& a, const Workspace& workspace) {
-  Plan p{};
+template <bool kRounds>
+void attend_all(const Attend& a, const Workspace& workspace) {
+  Plan<kRounds> p{};
   p.a = a;
   p.width = round_up(a.cache.head_size, kLanes);
   const Range keys = visible_keys(a, {0, a.rows}), segments = segments_of(keys);
@@ -152,7 +153,7 @@ void attend(const Attend& a, const Workspace& workspace) {
   const int64_t queries = p.splits ? int64_t{a.rows} * a.heads : longest * p.heads_per_item * group;
   p.partial_floats = round_up(queries * Partial::floats(p.width), 2 * kLine / 4);
   p.capacity = std::min(kSegment, round_up(keys.end, kPanel));
-  p.thread_bytes = round_up(SegmentAttention::bytes(p.width, p.capacity), 2 * kLine);
+  p.thread_bytes = round_up(SegmentAttention<kRounds>::bytes(p.width, p.capacity), 2 * kLine);
   p.thread_memory = workspace.scratch(
       threads * p.thread_bytes + 4 * p.partial_floats * (p.splits ? p.segment_parts : threads));
   p.partial_memory = reinterpret_cast<float*>(p.thread_memory + threads * p.thread_bytes);
@@ -161,6 +162,18 @@ void attend(const Attend& a, const Workspace& workspace) {
   if (!p.splits) return;
   parallel_for(workspace.threads_for(queries * p.width * p.segment_parts), a.heads,
                [&](int head, int) { p.merge_segments(head); });
+}
+
+}  // namespace
+
+void attend(const Attend& a, const Workspace& workspace) {
+#ifdef PF_BFLOAT16_PRODUCTS
+  if (a.rounds_inputs && workspace.bfloat16_products && a.cache.dtype == PF_BFLOAT16 &&
+      a.cache.has_contiguous_heads() && a.cache.head_size % (2 * kLanes) == 0) {
+    return attend_all<true>(a, workspace);
+  }
+#endif
+  attend_all<false>(a, workspace);
 }
 
 }  // namespace pf::cpu::PF_ISA

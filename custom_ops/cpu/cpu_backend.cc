@@ -214,9 +214,9 @@ class CpuBackend final : public Backend {
     }
   }
 
-  // From 48 tokens on, a pass is bound by arithmetic. A small model gets up to half a second of it.
+  // From 48 tokens on, a pass is bound by arithmetic. A small model gets about half a second of it.
   int tokens_per_pass(int64_t weights) const override {
-    return std::clamp<int64_t>(30'000'000'000 / (weights + 1), 48, 384);
+    return std::clamp<int64_t>(60'000'000'000 / (weights + 1), 48, 512);
   }
 
   // The arithmetic of six tokens with AVX-512, or of four without, takes about as long as reading

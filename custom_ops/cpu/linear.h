@@ -41,27 +41,42 @@ struct WorkItem {
 // Applies the epilogue and writes an item's outputs. read(sums, column) loads one vector of a row's
 // sums. `a` and `item` are passed by value, so the compiler knows that no store changes them.
 template <class Inputs, class Read>
-inline void finish(const Linear a, const WorkItem<Inputs> item, Read read) {
+__attribute__((noinline)) void finish(const Linear a, const WorkItem<Inputs> item, Read read) {
+  constexpr int kVectors = kPanel / kLanes;
   const float* sums = item.sums;
-  const auto finish_panel = [&](int first, int columns) __attribute__((always_inline)) {
-    for (int r = 0; r < item.rows; ++r, sums += kPanel) {
-      for (int c = 0; c < columns; c += kLanes) {
-        const int left = columns - c;
-        Vec v = read(sums, c) * a.scale;
-        if (a.bias) v += load_first(a.bias + first + c, left);
-        v = activate(a.activation, v);
-        if (a.cap > 0) v = soft_cap(v, a.cap);
-        float* to = item.y[r] + (first - item.first_panel * kPanel) + c;
-        if (a.combine == Combine::kAdd) v += load_first(to, left);
-        if (a.combine == Combine::kMultiply) v *= load_first(to, left);
-        store_first(to, v, left);
-      }
+  for (int panel = 0; panel < item.panels; ++panel) {
+    // A last panel that is not whole goes through padded copies.
+    const int first = (item.first_panel + panel) * kPanel;
+    const int columns = std::min(kPanel, a.weight.out - first);
+    alignas(kLine) float padded_bias[kPanel], padded_y[kPanel];
+    const float* bias = a.bias ? a.bias + first : nullptr;
+    if (columns < kPanel) {
+      std::fill_n(padded_y, kPanel, 0.0f);
+      if (bias) std::fill(std::copy_n(bias, columns, padded_bias), padded_bias + kPanel, 0.0f);
+      if (bias) bias = padded_bias;
     }
-  };
-  for (int panel = item.first_panel; panel < item.first_panel + item.panels; ++panel) {
-    // With a constant width, a whole panel's loads and stores need no checks.
-    const int first = panel * kPanel, left = a.weight.out - first;
-    left >= kPanel ? finish_panel(first, kPanel) : finish_panel(first, left);
+    for (int r = 0; r < item.rows; ++r, sums += kPanel) {
+      float* const own = item.y[r] + panel * kPanel;
+      float* const y = columns < kPanel ? padded_y : own;
+      if (y != own && a.combine != Combine::kStore) std::copy_n(own, columns, y);
+      // Each choice is made once for a row, whose vectors then hide each other's latency.
+      Vec v[kVectors];
+      const auto apply = [&](auto step) __attribute__((always_inline)) {
+        PF_UNROLL
+        for (int i = 0; i < kVectors; ++i) v[i] = step(v[i], i * kLanes);
+      };
+      PF_UNROLL
+      for (int i = 0; i < kVectors; ++i) v[i] = read(sums, i * kLanes) * a.scale;
+      if (bias) apply([&](Vec x, int c) { return x + load(bias + c); });
+      with_activation(a.activation, [&](auto activate) __attribute__((always_inline)) {
+        apply([&](Vec x, int) { return activate(x); });
+      });
+      if (a.cap > 0) apply([&](Vec x, int) { return soft_cap(x, a.cap); });
+      if (a.combine == Combine::kAdd) apply([&](Vec x, int c) { return x + load(y + c); });
+      if (a.combine == Combine::kMultiply) apply([&](Vec x, int c) { return x * load(y + c); });
+      apply([&](Vec x, int c) { return store(y + c, x), x; });
+      if (y != own) std::copy_n(y, columns, own);
+    }
   }
 }
 
@@ -73,7 +88,8 @@ struct Plan {
 // Normalises `rows` rows, in `spare`, and cuts them into Inputs [blocks, rows]: each is the part of
 // a row that is multiplied by one block.
 template <class Inputs>
-void stage(const Linear& a, int first, int rows, float* spare, Inputs* staged) {
+__attribute__((noinline)) void stage(const Linear& a, int first, int rows, float* spare,
+                                     Inputs* staged) {
   const int width = a.weight.in;
   // Other cores wrote parts of the rows, and their lines should be on the way together.
   constexpr int kRowsAhead = 4;
@@ -104,7 +120,7 @@ template <class Inputs, class Compute>
 void for_each_work_item(const Linear& a, const Workspace& workspace, Plan plan, Compute compute) {
   // Staged inputs are reread for every panel, and weights for every batch.
   constexpr int64_t kStagedBytes = 768 << 10;
-  constexpr int kFewestRows = 60, kMostRows = 192, kWholeTiles = 6;
+  constexpr int kFewestRows = 60, kMostRows = 192;
   // With this many rows of its own, a thread's arithmetic hides its reading of all the weights.
   constexpr int kOwnRows = 24;
   const Matrix& w = a.weight;
@@ -114,7 +130,7 @@ void for_each_work_item(const Linear& a, const Workspace& workspace, Plan plan, 
   const int fewest_batches = ceil_div(a.rows, most_rows);
   const int wanted_batches =
       std::max(fewest_batches, std::min(round_up(fewest_batches, threads), a.rows / kOwnRows));
-  const int batch = std::min(a.rows, round_up(ceil_div(a.rows, wanted_batches), kWholeTiles));
+  const int batch = ceil_div(a.rows, wanted_batches);
   const int batches = ceil_div(a.rows, batch);
 
   const int panels = ceil_div(w.out, kPanel), side_by_side = plan.panels_per_item;

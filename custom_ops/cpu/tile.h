@@ -34,6 +34,19 @@ struct Tiling {
   int passes() const { return tiles * kPanel / (tile_vectors(rows(0)) * kLanes); }
 };
 
+#ifndef PF_BFLOAT16_PRODUCTS
+// Only templates that are never instantiated name these.
+Vec add_bfloat16_products(Vec, Vec, Vec);
+Vec round_to_bfloat16(Vec, Vec);
+#endif
+
+// With kPaired, a lane of x and of w holds two bfloat16.
+template <bool kPaired>
+inline Vec add_products(Vec x, Vec w, Vec sum) {
+  if constexpr (kPaired) return add_bfloat16_products(x, w, sum);
+  return multiply_add(x, w, sum);
+}
+
 // Calls body with `rows`, from 1 to kMost, as a constant.
 template <int kMost, class Body>
 inline void with_rows(int rows, Body body) {

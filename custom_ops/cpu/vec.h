@@ -109,18 +109,22 @@ inline Vec gelu(Vec x) {
   return x * (x < 0 ? tail : 1 - tail);
 }
 
-inline Vec activate(Activation activation, Vec x) {
+// Calls body with the activation as a function of a vector, unless it is kNone.
+template <class Body>
+__attribute__((always_inline)) inline void with_activation(Activation activation, Body body) {
   switch (activation) {
     case Activation::kRelu:
-      return max(splat(0), x);
+      return body([](Vec x) { return max(splat(0), x); });
     case Activation::kGelu:
-      return gelu(x);
+      return body([](Vec x) { return gelu(x); });
     case Activation::kGeluTanh:  // (1 + tanh u) / 2 is the sigmoid of 2u.
-      return x / (1 + exp(-1.59576912f * x * multiply_add(x * x, splat(0.044715f), splat(1))));
+      return body([](Vec x) {
+        return x / (1 + exp(-1.59576912f * x * multiply_add(x * x, splat(0.044715f), splat(1))));
+      });
     case Activation::kSilu:
-      return x / (1 + exp(-x));
-    default:
-      return x;
+      return body([](Vec x) { return x / (1 + exp(-x)); });
+    case Activation::kNone:
+      return;
   }
 }
 

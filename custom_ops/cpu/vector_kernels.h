@@ -24,7 +24,7 @@ struct Workspace {
   int threads;
   std::function<char*(int64_t bytes)> scratch;  // Aligned to 64 bytes; one request per kernel.
   void (*linear_quantised)(const Linear&, const Workspace&) = nullptr;  // `linear` hands on to it.
-  bool bfloat16_products = false;        // Whether `linear` may use bfloat16 dot products.
+  bool bfloat16_products = false;        // Whether the kernels may use bfloat16 dot products.
   Upcoming upcoming{};                   // The weights that will probably be read next.
   const OutputReader* reader = nullptr;  // If given, `linear` leaves its y alone.
 

@@ -37,7 +37,7 @@ class Loaded:
     threads: int | None
     drafter: Drafter | None = None
 
-    @property
+    @functools.cached_property
     def place(self) -> Place:
         return place_of(self.weights[0])
 

@@ -43,7 +43,7 @@ MakeRequest = Callable[[list[int], int], GenerateRequest]
 def _cache_bytes(model: Loaded, beams: int, prompt: int, tokens: int) -> int:
     """About what one beam reserves. A sliding layer may have a ring (runtime/generate.cc)."""
     on_cpu, total = is_cpu(model.place), 0
-    one_pass = max(min(prompt, 384 if on_cpu else 2048), 64)
+    one_pass = max(min(prompt, 512 if on_cpu else 2048), 64)
     for window, size in model.facts.token_bytes.items():
         ring = window + one_pass
         total += size * (ring if window and ring * (beams if on_cpu else 1) < tokens else tokens)

@@ -1,5 +1,7 @@
 """Conformance of the kernels that touch the cache: append and attend."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -93,6 +95,9 @@ def attend(core, sequence, visible, heads=3, size=16, layout="bhtd", dtype="floa
     fields |= {"rows": rows, "heads": heads, "max_keys": capacity, "scale": scale}
     window, cap = options.get("window"), options.get("cap")
     fields |= {"mask.queries": per_batch, "window": window, "soft_cap": cap}
+    fields["rounds_inputs"] = rounds = options.get("rounds", False)
+    if rounds := rounds and os.environ.get("PADDLE_FAST_ISA") == "avx512_bf16":
+        queries = queries.astype(DTYPES["bfloat16"]).astype(np.float32)
     # The hint picks the kernel on a GPU, and either must be right for any rows.
     ys = [core.kernel("attend", tensors, {**fields, "is_prefill": hint})["y"] for hint in (0, 1)]
 
@@ -111,7 +116,8 @@ def attend(core, sequence, visible, heads=3, size=16, layout="bhtd", dtype="floa
             scores += whole[row // per_batch, head, row % per_batch, seen]
         if np.isfinite(scores).any():
             expected[row, head] = np.exp(reference.log_softmax(scores)) @ values
-    tolerance = 1e-5 * max(1, scale * size**0.5)
+    # Each rounded weight is off by up to 2^-9 of itself, and values stay below 4.
+    tolerance = 2**-7 if rounds else 1e-5 * max(1, scale * size**0.5)
     for y in ys:
         np.testing.assert_allclose(y[:, :-4], expected.reshape(rows, -1), atol=tolerance)
         assert np.isnan(y[:, -4:]).all()
@@ -173,10 +179,24 @@ def test_attend_beams_that_share_their_first_segment(core):
     attend(core, range(3), [600] * 3, 2, 16, ancestry=ancestry)
 
 
-def test_attend_ignores_a_nan_that_only_later_rows_see(cpu_core):
-    """A rejected draft may overflow a float16 cache."""
-    y = attend(cpu_core, [0] * 4, [18, 19, 20, 21], finite=20)[:, :-4]
-    assert np.isfinite(y).all(axis=1).tolist() == [True, True, True, False]
+ROUNDED = {"rounds": True, "dtype": "bfloat16", "size": 96}
+
+
+@pytest.mark.parametrize("window", [None, 6])
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_attend_with_rounded_inputs(core, pattern, window):
+    options = {"cache_heads": 1, "window": window, "bias": True, **ROUNDED}
+    y = attend(core, *PATTERNS[pattern], **options)
+    exact = attend(core, *PATTERNS[pattern], **options | {"rounds": False})
+    assert (y.tobytes() != exact.tobytes()) == (os.environ.get("PADDLE_FAST_ISA") == "avx512_bf16")
+
+
+@pytest.mark.parametrize("options", [{}, ROUNDED])
+@pytest.mark.parametrize("finite", [19, 20])
+def test_attend_ignores_a_nan_that_only_later_rows_see(cpu_core, finite, options):
+    """A rejected draft may overflow a 16-bit cache."""
+    y = attend(cpu_core, [0] * 4, range(18, 22), finite=finite, **options)[:, :-4]
+    assert np.isfinite(y).all(axis=1).tolist() == [count <= finite for count in range(18, 22)]
 
 
 def test_attend_scores_that_would_overflow_exp(core):
@@ -202,10 +222,10 @@ def test_attend_row_has_the_same_bits_alone_and_among_others(cpu_core, window):
 
 
 @pytest.mark.parametrize("window", [None, 400])
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_attend_step_has_the_bits_of_a_prompts_token(cpu_core, dtype, window):
+@pytest.mark.parametrize("kind", [*({"dtype": dtype} for dtype in DTYPES), ROUNDED])
+def test_attend_step_has_the_bits_of_a_prompts_token(cpu_core, kind, window):
     """The step's threads split its keys; the prompt's tiles read copies of them."""
-    options = {"size": 64, "cache_heads": 1, "dtype": dtype, "window": window}
-    prompt = attend(cpu_core, [0] * 12, [700, *range(760, 771)], **options)
-    step = attend(cpu_core, [0, 0], [700, 770], **options)
+    options = {"size": 64, "cache_heads": 1, "window": window, **kind}
+    prompt = attend(cpu_core, [0] * 12, [701, *range(760, 771)], **options)
+    step = attend(cpu_core, [0, 0], [701, 770], **options)
     assert prompt[0].tobytes() == step[0].tobytes()

@@ -51,8 +51,8 @@ def switch(tmp_path_factory):
 
 def test_switch_fills_its_experts_anew_for_each_source_and_target(switch):
     folder, theirs = switch
-    # A pass has 384 tokens: some rows share one, and a target goes on in the next.
-    rows = [np.random.default_rng(n).integers(2, 37, n).tolist() for n in (90, 3, 400, 100)]
+    # A pass has 512 tokens: some rows share one, and a target goes on in the next.
+    rows = [np.random.default_rng(n).integers(2, 37, n).tolist() for n in (90, 3, 530, 100)]
     ours = pf.load(folder)
     for source, target, found in zip(rows, rows[::-1], ours.score(rows, rows[::-1]), strict=True):
         expected = target_scores(theirs, source, target)

@@ -184,7 +184,8 @@ class SingleKernel {
             .position = integers("position", {rows_}),
             .bias = weights_.optional_distance_bias(heads),
             .window = request_.integer("window", 1, kMaxSize, 0),
-            .cap = weights_.soft_cap()};
+            .cap = weights_.soft_cap(),
+            .rounds_inputs = request_.flag("rounds_inputs")};
   }
 
   TopK top_k() {

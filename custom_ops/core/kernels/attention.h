@@ -131,6 +131,8 @@ struct Attend {
   DistanceBias bias;
   int window = 0;  // Above 0, a row sees no key before its position - window + 1.
   float cap = 0;   // As in Linear.
+  // With a bfloat16 cache, a CPU may round the queries and the softmax's weights to that type.
+  bool rounds_inputs = false;
 
   PF_SHARED int cache_head(int head) const { return head / (heads / cache.heads); }
   PF_SHARED int first_key(int row) const {

@@ -38,6 +38,11 @@ std::vector<int> micro_batches(const Pass& pass, const Split& split) {
   return ends;
 }
 
+// Whether the pass has done its work once it has written this cache.
+bool ends_at(const Pass& pass, const KeyValues* cache) {
+  return pass.only_fills_caches && cache == &pass.caches.back();
+}
+
 Pass part_of(Pass pass, int first, int end) {
   pass.tokens = end - first;
   for (const int32_t** column :
@@ -189,6 +194,7 @@ void StackRunner::run_sublayers(const Pass& pass) {
     const Target target = for_this_rank(direct ? Target{hidden_, Combine::kAdd} : Target{branch_});
     if (const auto* attention = std::get_if<Attention>(&sublayer.body)) {
       attend(*attention, norm, pass, cache, target);
+      if (ends_at(pass, cache)) return;
       if (cache) ++cache;
     } else if (const auto* experts = std::get_if<Experts>(&sublayer.body)) {
       run_experts(*experts, norm, pass, taken, target);
@@ -248,7 +254,8 @@ void StackRunner::attend(const Attention& a, const Norm& norm, const Pass& pass,
       .position = pass.slot,
       .bias = a.bias,
       .window = a.window,
-      .cap = a.cap};
+      .cap = a.cap,
+      .rounds_inputs = a.out.weight.rounds_inputs};
   if (cache && !a.cross) {
     const Append appended{.keys = keys,
                           .values = values,
@@ -256,6 +263,7 @@ void StackRunner::attend(const Attention& a, const Norm& norm, const Pass& pass,
                           .sequence = recycled ? pass.stored_sequence : pass.self.sequence,
                           .position = recycled ? pass.stored_slot : pass.slot,
                           .cache = *cache};
+    if (ends_at(pass, cache)) return backend_.append(appended);
     backend_.append_and_attend(appended, attention);
   } else {
     backend_.attend(attention);

@@ -25,6 +25,8 @@ struct Pass {
   // One cache for each attention of the stack. If there are none, self-attention reads the keys of
   // this pass, and self.sequence holds the index of the first token of each token's sequence.
   std::vector<KeyValues> caches{};
+  // If so, the pass ends once its last self-attention has stored its keys. Not in a pipeline.
+  bool only_fills_caches = false;
   // If set, this is called after each cross-attention, while its queries are still in memory.
   std::function<void(const Attend&)> on_cross_attention{};
   // The token indices, ascending from 0, at which a pipeline may start a micro-batch. If empty, it

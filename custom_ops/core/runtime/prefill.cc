@@ -99,6 +99,7 @@ void fill_from_prompts(Backend& backend, const Stack& decoder, const Sources& so
   pass.caches = caches;
   pass.self.max_keys = *std::max_element(sources.length.begin(), sources.length.end());
   pass.self.is_prefill = true;
+  pass.only_fills_caches = decoder.split.stages == 1 && !caches.empty();
   const auto run = [&] {
     runner.embed(table.upload(backend, pass), pass, vectors);
     runner.run(pass);
