@@ -168,8 +168,8 @@ def check_request(
 def copy_decoder(
     description: str, weights: Sequence[Tensor], request: GenerateRequest
 ) -> Tensor | None:
-    """Makes the `decoder_copy` for later requests. The core only checks this one."""
-    fields = {**request.fields(), "check_only": True, "copy_decoder": True}
+    """Makes the `decoder_copy` for later requests. This one is only checked, without its caches."""
+    fields = {**request.fields(), "cached": None, "check_only": True, "copy_decoder": True}
     block = _generate(description, weights, fields).state
     return block if block.shape[0] > 1 else None
 

@@ -131,6 +131,17 @@ def test_a_second_generation_makes_the_copy(llama, copies, monkeypatch):
     assert len(copies) == 1
 
 
+@pytest.mark.parametrize("limits", [(20, 20), (150,)])
+def test_a_conversation_makes_the_copy(llama, copies, monkeypatch, limits):
+    def run(draft):
+        chat = pf.load(llama, draft=draft).conversation()
+        return [chat.generate("a", max_new_tokens=n, min_new_tokens=n) for n in limits]
+
+    monkeypatch.setattr(_drafts, "_SLICE_MS", 0)
+    assert run(True) == run(False)
+    assert len(copies) == 1
+
+
 @pytest.mark.parametrize(
     ("precision", "draft", "small", "expected"),
     [
