@@ -130,7 +130,7 @@ def _read_draft(draft: object) -> Loaded | bool | None:
             f"draft is a {type(draft).__name__}; it must be a Model, what load takes for one, True "
             "or False"
         )
-    exported = not isinstance(draft, nn.Layer) and Path(draft, MANIFEST).exists()
+    exported = not isinstance(draft, nn.Layer) and Path(draft, MANIFEST).expanduser().exists()
     return load(draft, "auto" if exported else _DRAFT_PRECISION, "cpu", draft=False)._loaded
 
 

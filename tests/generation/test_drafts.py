@@ -173,7 +173,7 @@ def test_a_model_goes_on_without_a_copy_that_does_not_fit(tmp_path, copies, monk
     assert model._loaded.drafter._copy is None
 
 
-def test_an_export_holds_no_copy(tiny_folder, tmp_path, second_step):
+def test_an_export_holds_no_copy(tiny_folder, tmp_path, second_step, monkeypatch):
     model = pf.load(tiny_folder, draft=True)
     assert max(second_step(model, row) for row in tiny.ROWS) > 1
     pf.export(model, tmp_path / "drafting")
@@ -183,7 +183,8 @@ def test_an_export_holds_no_copy(tiny_folder, tmp_path, second_step):
         for name in ("drafting", "plain")
     ]
     assert sizes[0] == sizes[1] != {}
-    both = pf.load(tmp_path / "plain", draft=tmp_path / "drafting")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    both = pf.load("~/plain", draft="~/drafting")
     assert max(second_step(both, row) for row in tiny.ROWS) > 1
 
 
