@@ -28,18 +28,21 @@ _EQUIVALENTS = {
         "the result's scores and log_probabilities, which are always there"
     ),
     "use_fp16_decoding": 'precision="float16" in load',
+    "assistant_model draft": "draft= in load",
+    "cache_precision": "cache_precision= in load",
+    "prompt_lookup_num_tokens": "nothing: on the CPU a lone sequence drafts from its text anyway",
     "use_cache use_fast use_faster cache_implementation": "nothing: every call is fast and cached",
     "tokenizer": "nothing: the model has its own",
 }
 _ADVICE = {name: ours for names, ours in _EQUIVALENTS.items() for name in names.split()}
 
 _WITHOUT = """
-    assistant_model asynchronous batch_type bos_token_id cache_static_prompt coverage_penalty
+    asynchronous batch_type bos_token_id cache_static_prompt coverage_penalty
     decoder_start_token_id encoder_output encoder_outputs forced_eos_token_id frequency_penalty
     frequency_score generation_config include_prompt_in_result logits_processor logits_processors
     max_batch_size max_input_length negative_prompt_ids output_hidden_states output_logits
     past_key_values patience prefix_allowed_tokens_fn prefix_bias_beta
-    prompt_lookup_num_tokens renormalize_logits replace_unknowns return_alternatives
+    renormalize_logits replace_unknowns return_alternatives
     return_end_token return_logits_vocab min_alternative_expansion_prob seq_len static_prompt
     stopping_criteria synced_gpus tools use_vmap remove_invalid_values
 """

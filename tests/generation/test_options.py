@@ -322,6 +322,7 @@ def test_empty_batches_and_targets(pair):
         ({"inputs_embeds": np.ones((2, 1, 50))}, ValueError, "both given"),
         ({"output_attentions": "yes"}, TypeError, "output_attentions is 'yes'"),
         ({"stop_string": "a"}, TypeError, "did you mean stop_strings"),
+        ({"assistant_model": "a"}, TypeError, "use draft= in load"),
     ],
 )
 def test_bad_option_is_named_and_the_next_call_works(t5, options, error, message):
