@@ -144,7 +144,7 @@ def test_generation_far_past_the_window(core, beams, sliced):
 @pytest.mark.parametrize("beams", [1, 2])
 def test_prompts_that_go_round_the_ring(cpu_core, beams, bidirectional):
     model, fields = varied.model(cpu_core), FIELDS | {"beams": beams}
-    inputs = {"source": padded([tokens(1153), tokens(600), tokens(169)])}  # Five full passes.
+    inputs = {"source": padded([tokens(1537), tokens(800), tokens(226)])}  # Five full passes.
     inputs["bidirectional_lengths"] = np.array(bidirectional)
     outputs = cpu_core.generate(model, inputs, fields)
     assert_same_as_in_whole_caches(cpu_core, model, inputs, fields, outputs)
