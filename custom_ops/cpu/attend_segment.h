@@ -190,9 +190,10 @@ class SegmentAttention {
     }
     softmax<kRows>(padded, sums);
     products_.template sum_values<kRows>(keys, scores_, sums);
+    const Range read = kRounds ? Range{keys.begin & ~1, round_up(keys.end, 2)} : keys;
     for (int r = 0; r < kRows; ++r) {
       // A weight of zero does not cancel a NaN among the values that only the other rows see.
-      if (!own[r].empty() && own[r].size() < keys.size() && has_nan(sums[r])) {
+      if (!own[r].empty() && own[r].size() < read.size() && has_nan(sums[r])) {
         products_.template sum_values<1>(own[r], scores_ + r * kScoreStride, sums + r);
       }
       if (sums[r] != earlier[r]) Partial{earlier[r], width_}.merge({sums[r], width_});

@@ -195,8 +195,8 @@ def test_attend_with_rounded_inputs(core, pattern, window):
 @pytest.mark.parametrize("finite", [19, 20])
 def test_attend_ignores_a_nan_that_only_later_rows_see(cpu_core, finite, options):
     """A rejected draft may overflow a 16-bit cache."""
-    y = attend(cpu_core, [0] * 4, range(18, 22), finite=finite, **options)[:, :-4]
-    assert np.isfinite(y).all(axis=1).tolist() == [count <= finite for count in range(18, 22)]
+    y = attend(cpu_core, [0] * 12, range(14, 26), finite=finite, **options)[:, :-4]
+    assert np.isfinite(y).all(axis=1).tolist() == [count <= finite for count in range(14, 26)]
 
 
 def test_attend_scores_that_would_overflow_exp(core):
