@@ -142,7 +142,9 @@ void attend_all(const Attend& a, const Workspace& workspace) {
   for (int run = 0; run < p.runs; ++run) longest = std::max(longest, starts[run + 1] - starts[run]);
 
   // A slot's heads lie side by side, so where reading is the cost, they are the last to be divided.
-  const int wanted = threads == 1 ? 1 : 4 * threads, group = a.heads / a.cache.heads;
+  // One run's single segment is so little work that each thread takes its part in one item.
+  const bool small = p.runs == 1 && segments.size() == 1;
+  const int wanted = threads == 1 || small ? threads : 4 * threads, group = a.heads / a.cache.heads;
   p.reads = longest * group <= kFewQueries;
   p.splits = p.reads && p.runs < wanted && segments.size() > 1;
   p.first_segment = segments.begin, p.segment_parts = p.splits ? segments.size() : 1;

@@ -56,9 +56,12 @@ void read_panel(const TopK& a, int row, int panel, const float* logits, BestToke
   const float largest = max_of(top);
   // A panel rarely has a token that enters the list.
   if (a.count > 0 && largest >= best.threshold) {
-    for (int i = 0; i < kPanel; ++i) {
-      if (logits[i] >= best.threshold) best.add(sort_key(logits[i], first + i), a.count);
-    }
+    // They are listed without a branch for each, which would be mispredicted.
+    uint8_t above[kPanel];
+    int found = 0;
+    const float threshold = best.threshold;
+    for (int i = 0; i < kPanel; ++i) above[found] = i, found += logits[i] >= threshold;
+    for (int n = 0; n < found; ++n) best.add(sort_key(logits[above[n]], first + above[n]), a.count);
   }
   if (a.wanted && a.wanted[row] / kPanel == panel) a.picked[row] = logits[a.wanted[row] - first];
   if (!a.log_sum_exp) return;

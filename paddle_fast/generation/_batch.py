@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import paddle
@@ -23,6 +24,8 @@ from ._options import LAYOUT, Keywords, Resolved
 # The distance between the seeds of one row's copies. It is huge, so that no copy gets a seed that
 # a person would give to the next row.
 _SEED_STRIDE = np.uint64(0xD1342543DE82EF95)
+
+_LAST_OPTIONS: WeakKeyDictionary[Loaded, tuple[Profile, object, Resolved]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,13 +112,25 @@ def draw_seed(profile: Profile) -> int:
     return agree({"seed": "left out"}, proposal=seed) if profile.split else seed
 
 
+def _resolve(model: Loaded, profile: Profile, keywords: Keywords, rows: int) -> Resolved:
+    """A loop gives the same plain options each time, and a small model would notice their cost."""
+    given = [(name, type(value), value) for name, value in keywords.items()]
+    if not all(kind in (int, float, bool, str) for _, kind, _ in given):
+        return _options.resolve(profile, keywords, rows)
+    key = given, _core.limit("OUTPUT"), _core.limit("MEGABYTES")
+    last = _LAST_OPTIONS.get(model)
+    if last is None or last[0] is not profile or last[1] != key:
+        last = _LAST_OPTIONS[model] = profile, key, _options.resolve(profile, keywords, rows)
+    return last[2]
+
+
 def make_batch(model: Loaded, profile: Profile, sources: Padded, keywords: Keywords) -> Batch:
     """`profile` is the model's, perhaps with other defaults."""
     rows, prefix_ids, seed = len(sources.mask), keywords.get("prefix_ids"), keywords.get("seed")
     keywords, start_ids = _languages.choose_targets(model, keywords, rows)
     if start_ids is not None:
         sources = sources._replace(start_ids=start_ids)
-    options, prefix, seeds = _options.resolve(profile, keywords, rows), None, None
+    options, prefix, seeds = _resolve(model, profile, keywords, rows), None, None
     if prefix_ids is not None:
         prefix = _inputs.read_prefixes(prefix_ids, rows, profile.vocabulary)
     if options.search.method == "sampling":

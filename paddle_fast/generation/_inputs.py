@@ -40,7 +40,8 @@ class Padded(NamedTuple):
         assert source is not None and mask is not None
         if positions is not None:
             positions = np.ascontiguousarray(np.moveaxis(positions, 0, -2))
-        kept = mask.sum(1) if model.facts.memory_width else mask
+        # A tensor fewer is a measurable gain for a small model.
+        kept = mask.sum(1) if model.facts.memory_width else None if mask.all() else mask
         made = model.sources(source, kept, types, positions, whole)
         return made if starts is None else made._replace(start_id=tuple(starts.tolist()))
 

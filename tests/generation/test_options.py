@@ -344,3 +344,10 @@ def test_inputs_that_a_model_cannot_take(t5, llama):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_options_that_are_equal_to_the_last_calls_are_still_checked(t5):
+    ours, _ = t5
+    ours.generate(SOURCES, do_sample=False, max_new_tokens=1)
+    with pytest.raises(TypeError, match="max_new_tokens"):
+        ours.generate(SOURCES, do_sample=False, max_new_tokens=True)
