@@ -93,9 +93,9 @@ struct Plan {
 
   void operator()(int item, int thread) const {
     const int size = a.cache.head_size, group = a.heads / a.cache.heads;
-    // A prompt's last rows cost most and come first, so that the threads finish together.
-    const int run = reads ? item / (segment_parts * head_parts) : runs - 1 - item % runs;
-    const int head = (reads ? item % head_parts : item / runs) * heads_per_item;
+    // Items follow the rows, as those of the products before and after do, so most stay on one
+    // core.
+    const int run = item / (segment_parts * head_parts), head = item % head_parts * heads_per_item;
     const int part = item / head_parts % segment_parts, segment = first_segment + part;
     const Range rows = runs == 1 ? Range{0, a.rows} : Range{starts[run], starts[run + 1]};
     const Range cache_heads{head, std::min(head + heads_per_item, a.cache.heads)};

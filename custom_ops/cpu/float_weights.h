@@ -16,7 +16,9 @@ struct FloatInputs {
   static constexpr int kSize = kDepth;
   float values[kDepth];
 
-  void set(const float* x, int count) { std::copy_n(x, count, values); }
+  void set(const float* x, int count) {
+    for (int i = 0; i < count; i += kLanes) store(values + i, load_first(x + i, count - i));
+  }
 };
 
 // `Widened` is the type of a copy of what `load` gives.

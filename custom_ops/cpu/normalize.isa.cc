@@ -10,6 +10,19 @@
 
 namespace pf::cpu::PF_ISA {
 
+namespace {
+
+// Calls body(first, count) for each vector of a row. The whole ones get a constant count, so their
+// loop has no call to memcpy, which would keep the sums out of registers.
+template <class Body>
+__attribute__((always_inline)) inline void for_each_vector(int width, Body body) {
+  int i = 0;
+  for (; i + kLanes <= width; i += kLanes) body(i, kLanes);
+  if (i < width) body(i, width - i);
+}
+
+}  // namespace
+
 void normalize_row(const float* x, float* y, int width, const Norm& norm, bool add) {
   if (norm.kind == NormKind::kNone) {
     if (!add) std::memmove(y, x, width * sizeof(float));
@@ -19,22 +32,24 @@ void normalize_row(const float* x, float* y, int width, const Norm& norm, bool a
   float mean = 0;
   if (norm.kind == NormKind::kLayer) {
     Vec total{};
-    for (int i = 0; i < width; i += kLanes) total += load_first(x + i, width - i);
+    for_each_vector(width, [&](int i, int count) { total += load_first(x + i, count); });
     mean = sum_of(total) / width;
   }
   Vec squares{};
-  for (int i = 0; i < width; i += kLanes) {
-    const Vec centred = load_first(x + i, width - i, mean) - mean;
+  for_each_vector(width, [&](int i, int count) {
+    const Vec centred = load_first(x + i, count, mean) - mean;
     squares = multiply_add(centred, centred, squares);
-  }
+  });
   const float scale = 1 / std::sqrt(sum_of(squares) / width + norm.epsilon);
-  for (int i = 0; i < width; i += kLanes) {
-    Vec v = (load_first(x + i, width - i) - mean) * scale;
-    if (norm.gain) v *= load_first(norm.gain + i, width - i);
-    if (norm.bias) v += load_first(norm.bias + i, width - i);
-    if (add) v += load_first(y + i, width - i);
-    store_first(y + i, v, width - i);
-  }
+  const float *gain = norm.gain, *bias = norm.bias;
+  const auto write = [&](int i, int count) __attribute__((always_inline)) {
+    Vec v = (load_first(x + i, count) - mean) * scale;
+    if (gain) v *= load_first(gain + i, count);
+    if (bias) v += load_first(bias + i, count);
+    if (add) v += load_first(y + i, count);
+    store_first(y + i, v, count);
+  };
+  for_each_vector(width, write);
 }
 
 namespace {

@@ -139,13 +139,13 @@ def wide_model(core, precision="float32", seed=0, inner=90, sharpness=400.0, pos
     return models.packed(core, records, state, precision)
 
 
-def second_steps(core, model, fields, inputs=None, draft=None):
-    """The first step never drafts, and the second does before any time has been measured."""
+def third_steps(core, model, fields, inputs=None, draft=None):
+    """The first step ends the prompt, the second is timed, and the third drafts in any case."""
     each = ({"source": prompt, **(inputs or {})} for prompt in PROMPTS)
     steps = (step_sizes(core, model, own, FIELDS | fields, draft) for own in each)
-    first, second = zip(*(itertools.islice(sizes, 2) for sizes in steps), strict=True)
-    assert set(first) == {1}
-    return second
+    first, second, third = zip(*(itertools.islice(sizes, 3) for sizes in steps), strict=True)
+    assert {*first, *second} == {1}
+    return third
 
 
 def copy_of(core, model):
@@ -155,8 +155,8 @@ def copy_of(core, model):
 @pytest.mark.parametrize("precision", ["float32", "float16", "bfloat16"])
 def test_a_copy_guesses_its_decoders_tokens(cpu_core, precision):
     model = wide_model(cpu_core, precision)
-    assert set(second_steps(cpu_core, model, {})) == {1}
-    sizes = second_steps(cpu_core, model, {}, {"decoder_copy": copy_of(cpu_core, model)})
+    assert set(third_steps(cpu_core, model, {})) == {1}
+    sizes = third_steps(cpu_core, model, {}, {"decoder_copy": copy_of(cpu_core, model)})
     assert np.mean(sizes) > 2
 
 
@@ -172,25 +172,25 @@ def test_a_damaged_copy_changes_nothing(cpu_core, byte):
 
 def test_a_model_that_drafts_for_itself_is_always_right(cpu_core, monkeypatch):
     model = wide_model(cpu_core)
-    assert np.median(sizes := second_steps(cpu_core, model, {}, draft=model)) == 6
+    assert np.median(sizes := third_steps(cpu_core, model, {}, draft=model)) == 6
     assert min(sizes) > 1
     # So its caches stay right through steps and pauses, and it sees what the search sees.
     monkeypatch.setenv("PADDLE_FAST_TOKENS_PER_STEP", "2")
     sampling = {"sample": True, "temperature": 400.0, "repetition_penalty": 1.5}
     inputs = {"source": PROMPTS[0], "seeds": np.array([3])}
     sizes = list(step_sizes(cpu_core, model, inputs, FIELDS | sampling, model))
-    assert sizes[:2] == [1, 2]
+    assert sizes[:3] == [1, 1, 2]
     assert 2 in sizes[5:]
     monkeypatch.setenv("PADDLE_FAST_TOKENS_PER_STEP", "1")
-    assert set(second_steps(cpu_core, model, {}, draft=model)) == {1}
+    assert set(third_steps(cpu_core, model, {}, draft=model)) == {1}
 
 
-@pytest.mark.parametrize("positions", [3, 5, 6, 20])
+@pytest.mark.parametrize("positions", [3, 6, 7, 20])
 def test_a_draft_model_stops_at_the_end_of_its_positions(cpu_core, positions):
     model, inputs = wide_model(cpu_core), {"source": PROMPTS[0]}
     draft = wide_model(cpu_core, positions=positions)
     sizes = list(step_sizes(cpu_core, model, inputs, FIELDS, draft))
-    assert sizes[1] == np.clip(positions - 3, 1, 6)
+    assert sizes[2] == np.clip(positions - 4, 1, 6)
     assert sum(sizes) == 40
 
 

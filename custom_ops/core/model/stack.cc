@@ -40,7 +40,7 @@ std::vector<int> micro_batches(const Pass& pass, const Split& split) {
 
 // Whether the pass has done its work once it has written this cache.
 bool ends_at(const Pass& pass, const KeyValues* cache) {
-  return pass.only_fills_caches && cache == &pass.caches.back();
+  return pass.part == Pass::Part::kToLastKeys && cache == &pass.caches.back();
 }
 
 Pass part_of(Pass pass, int first, int end) {
@@ -187,7 +187,14 @@ void StackRunner::normalize(const Norm& norm, Rows x, int tokens, Target target)
 void StackRunner::run_sublayers(const Pass& pass) {
   const KeyValues* cache = pass.caches.empty() ? nullptr : pass.caches.data();
   int32_t* taken = taken_;
-  for (const Sublayer& sublayer : stack_.sublayers) {
+  const std::vector<Sublayer>& sublayers = stack_.sublayers;
+  size_t first = 0;
+  if (pass.part == Pass::Part::kFromLastAttention) {
+    first = sublayers.size() - 1, cache = &pass.caches.back();
+    while (!std::holds_alternative<Attention>(sublayers[first].body)) --first;
+  }
+  for (size_t i = first; i < sublayers.size(); ++i) {
+    const Sublayer& sublayer = sublayers[i];
     if (is_interrupted()) fail_interrupted();
     const Norm& norm = sublayer.norm_before;
     const bool direct = sublayer.adds_directly();

@@ -25,8 +25,10 @@ struct Pass {
   // One cache for each attention of the stack. If there are none, self-attention reads the keys of
   // this pass, and self.sequence holds the index of the first token of each token's sequence.
   std::vector<KeyValues> caches{};
-  // If so, the pass ends once its last self-attention has stored its keys. Not in a pipeline.
-  bool only_fills_caches = false;
+  // A prompt's tokens need only fill the caches, so they stop once the last attention has stored
+  // their keys. hidden() is then that sublayer's input, from which the last token can go on. Not in
+  // a pipeline.
+  enum class Part { kWhole, kToLastKeys, kFromLastAttention } part = Part::kWhole;
   // If set, this is called after each cross-attention, while its queries are still in memory.
   std::function<void(const Attend&)> on_cross_attention{};
   // The token indices, ascending from 0, at which a pipeline may start a micro-batch. If empty, it

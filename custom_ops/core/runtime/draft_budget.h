@@ -9,7 +9,7 @@ namespace pf {
 
 class DraftBudget {
  public:
-  // Whether this step drafts. The first does not: it is timed, and nothing delays its token.
+  // Whether this step drafts. The first to ask does not, since it is timed.
   bool begin_step() { return plain_seconds_ > 0 && --pause_left_ < 0; }
 
   // The chance that the search chooses a draft to which its model gives this probability.

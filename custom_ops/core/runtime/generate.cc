@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "core/base/random.h"
 #include "core/cache/recycler.h"
@@ -101,20 +102,22 @@ uint64_t signature_of(const Job& job, const GenerationRequest& r) {
 }
 
 // Fills the caches of every sentence in a first slice, and of the restarted ones in a later slice.
-void prefill(Backend& backend, const std::vector<Stack>& stacks, const GenerationRequest& r,
+// The result is that of fill_from_prompts.
+Rows prefill(Backend& backend, const std::vector<Stack>& stacks, const GenerationRequest& r,
              const State& state) {
-  if (r.state) return fill_from_sources(backend, stacks, r.sources, r.restart, state.caches);
-  if (r.sources.kind == Sources::Kind::kPrompts) {
+  if (!r.state && r.sources.kind == Sources::Kind::kPrompts) {
     return fill_from_prompts(backend, stacks[0], r.sources, r.cached, r.options.beams,
                              state.caches);
   }
   std::vector<int32_t> all(r.sources.sentences());
   std::iota(all.begin(), all.end(), 0);
-  fill_from_sources(backend, stacks, r.sources, all, state.caches);
+  fill_from_sources(backend, stacks, r.sources, r.state ? r.restart : all, state.caches);
+  return {};
 }
 
+// If `begun` has data, the first step's tokens have come as far as the last attention.
 void decode(const Job& job, const GenerationRequest& r, const std::vector<Stack>& stacks,
-            const State& state, Deadline deadline) {
+            const State& state, Rows begun, Deadline deadline) {
   Backend& backend = job.backend;
   const Stack& stack = stacks.back();
   Search s = state.search;
@@ -155,11 +158,20 @@ void decode(const Job& job, const GenerationRequest& r, const std::vector<Stack>
   pass.caches = state.caches;
 
   const auto step = [&] {
-    const int32_t* tokens = drafts.most() > 0 ? drafts.list(backend, s, pass) : s.rows.token;
+    const bool drafting = drafts.most() > 0 && !begun.data;
+    const int32_t* tokens = drafting ? drafts.list(backend, s, pass) : s.rows.token;
     const int scheduled = backend.schedule(s);
-    if (drafts.most() == 0) pass.tokens = scheduled;
+    if (!drafting) pass.tokens = scheduled;
     if (recycled) recycler.assign(s, pass);
-    decoder.embed(tokens, pass, vectors);
+    pass.part = begun.data ? Pass::Part::kFromLastAttention : Pass::Part::kWhole;
+    if (begun.data) {
+      backend.normalize({.x = std::exchange(begun, {}),
+                         .y = decoder.hidden(),
+                         .rows = scheduled,
+                         .width = stack.width});
+    } else {
+      decoder.embed(tokens, pass, vectors);
+    }
     decoder.run(pass);
     // Drafts' rows wait in the logits until the search comes to them.
     const auto plain =
@@ -174,7 +186,7 @@ void decode(const Job& job, const GenerationRequest& r, const std::vector<Stack>
       if (row == pass.tokens || s.sentence[0].done || s.live[0].token != tokens[row]) break;
       backend.schedule(s);
     }
-    drafts.verified(row - scheduled);
+    if (drafting) drafts.verified(row - scheduled);
   };
   const size_t signature = std::hash<std::string_view>()(job.call.model) + s.total_beams();
   repeat(backend, stack.split,
@@ -227,10 +239,10 @@ void generate(const Job& job) {
     for (int b = 0; b < r.sources.sentences(); ++b) copy.start(b);
   }
   if (backend.is_host() && (!r.state || !r.restart.empty())) *state.draft.progress = {};
-  prefill(backend, stacks, r, state);
+  const Rows begun = prefill(backend, stacks, r, state);
   copy.upload();
   if (progress.running > 0) {
-    decode(job, r, stacks, state, deadline);
+    decode(job, r, stacks, state, begun, deadline);
     copy.download();
   }
 

@@ -79,16 +79,20 @@ int most_tokens_of_a_prompt(const Backend& backend, const Stack& decoder, const 
   return most;
 }
 
-void fill_from_prompts(Backend& backend, const Stack& decoder, const Sources& sources,
+Rows fill_from_prompts(Backend& backend, const Stack& decoder, const Sources& sources,
                        const std::vector<int32_t>& cached, int beams,
                        const std::vector<KeyValues>& caches) {
-  const auto end = [&](int b) { return std::max(sources.length[b] - 1, sources.bidirectional[b]); };
+  const bool stops = decoder.split.stages == 1 && !caches.empty();
+  const bool takes_last = stops && backend.is_host() && beams == 1;
+  const auto end = [&](int b) {
+    return std::max(sources.length[b] - !takes_last, sources.bidirectional[b]);
+  };
   int total = 0, together = 0;
   for (int b = 0; b < sources.sentences(); ++b) {
     total += end(b) - cached[b];
     together = std::max(together, sources.bidirectional[b]);
   }
-  if (total == 0) return;
+  if (total == 0) return {};
   // The passes are of equal size: a short last one would read all the weights for a few tokens.
   const int most =
       std::max(ceil_div(total, ceil_div(total, decoder.tokens_per_pass(backend))), together);
@@ -99,11 +103,19 @@ void fill_from_prompts(Backend& backend, const Stack& decoder, const Sources& so
   pass.caches = caches;
   pass.self.max_keys = *std::max_element(sources.length.begin(), sources.length.end());
   pass.self.is_prefill = true;
-  pass.only_fills_caches = decoder.split.stages == 1 && !caches.empty();
+  if (stops) pass.part = Pass::Part::kToLastKeys;
+  const Rows last{
+      backend.temporary<float>(product({takes_last, sources.sentences(), decoder.width})),
+      decoder.width};
+  std::vector<std::pair<int, int>>
+      ending;  // The sentences that end in this pass, and their tokens.
   const auto run = [&] {
     runner.embed(table.upload(backend, pass), pass, vectors);
     runner.run(pass);
+    for (const auto& [b, token] : ending)
+      std::copy_n(runner.hidden()[token], decoder.width, last[b]);
     pass.micro_batch_starts.clear();
+    ending.clear();
   };
   for (int b = 0; b < sources.sentences(); ++b) {
     for (int t = cached[b]; t < end(b); ++t) {
@@ -118,8 +130,10 @@ void fill_from_prompts(Backend& backend, const Stack& decoder, const Sources& so
                  .sequence = b * beams,
                  .visible = sources.visible(b, t)});
     }
+    if (takes_last) ending.emplace_back(b, table.size() - 1);
   }
   run();
+  return last;
 }
 
 }  // namespace pf

@@ -12,10 +12,14 @@ namespace pf {
 void fill_from_sources(Backend& backend, const std::vector<Stack>& stacks, const Sources& sources,
                        const std::vector<int32_t>& sentences, const std::vector<KeyValues>& caches);
 
-// Caches the tokens of prompt b, from cached[b] on, in sequence b * beams. A prompt's last token is
-// left for the first decoding step, so no logits are computed here. If earlier tokens see that
-// token, it is computed in both places.
-void fill_from_prompts(Backend& backend, const Stack& decoder, const Sources& sources,
+// Caches the tokens of prompt b, from cached[b] on, in sequence b * beams. No logits are computed
+// here: a prompt's last token belongs to the first decoding step. If earlier tokens see that token,
+// it is computed in both places.
+//
+// Where a step may differ from the others, the last tokens come along as far as the last attention,
+// which spares that step most of the weights. The result is then their hidden states there,
+// [sentences, width], and otherwise has no data.
+Rows fill_from_prompts(Backend& backend, const Stack& decoder, const Sources& sources,
                        const std::vector<int32_t>& cached, int beams,
                        const std::vector<KeyValues>& caches);
 
