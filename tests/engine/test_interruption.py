@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from tests.support import decoders
 from tests.support import text_folders as t
 from tests.support.encoder_decoders import save_t5
 
@@ -15,7 +14,8 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("interruption")
     save_t5(root / "t5")
     t.save_chat_model(root / "llama")
-    decoders.edit_config(root / "llama", max_position_embeddings=32768)
+    # A prompt is not attended to in the last layer, so one layer would read any prompt at once.
+    t.save_model(root / "llama", "llama", num_hidden_layers=2, max_position_embeddings=32768)
     return root
 
 

@@ -26,7 +26,10 @@ ROWS = [[5, 1]] * 16
 
 
 def during_an_op(action):
-    """Calls `action` once, from a signal handler that has run twice inside the same op."""
+    """Calls `action` once, from a signal handler that has run twice inside the same op.
+
+    Handlers run every 50 ms, so the op must last several times as long on the fastest processor.
+    """
     frames = [None]
 
     def handler(_, frame):
@@ -37,6 +40,10 @@ def during_an_op(action):
 
     signal.signal(signal.SIGALRM, handler)
     signal.setitimer(signal.ITIMER_REAL, 0.02, 0.02)
+
+
+def assert_acted():
+    assert signal.getitimer(signal.ITIMER_REAL)[1] == 0, "the op ended before the action was due"
 
 
 def ctrl_c():
@@ -89,7 +96,8 @@ def own_loop():
         np.testing.assert_array_equal(LLAMA([[8]], input_pos=[3]), expected)
 
     during_an_op(LLAMA.reset_caches)
-    LLAMA(LONG[:, :8000], input_pos=np.arange(8000))
+    LLAMA(LONG[:, :14000], input_pos=np.arange(14000))
+    assert_acted()
     LLAMA([[5, 6]], input_pos=[0, 1])
     np.testing.assert_array_equal(LLAMA([[8]], input_pos=[3]), expected)
 
@@ -99,16 +107,17 @@ def swap():
     plain.eval()
     fused, short = pf.accelerate(plain), paddle.randn([2, 5, 24])
     assert_interrupted(fused, paddle.randn([1, 30000, 24]))
-    assert_handlers_error_ends(ValueError, fused, paddle.randn([1, 10000, 24]))
+    assert_handlers_error_ends(ValueError, fused, paddle.randn([1, 30000, 24]))
     stacks.assert_close(fused(short), plain(short))
 
     # These matrices are so large that freeing one unmaps it.
-    plain = paddle.nn.TransformerEncoder(paddle.nn.TransformerEncoderLayer(256, 4, 40000), 1)
+    plain = paddle.nn.TransformerEncoder(paddle.nn.TransformerEncoderLayer(256, 4, 40000), 2)
     plain.eval()
-    fused, source = pf.accelerate(plain), paddle.randn([1, 600, 256])
+    fused, source = pf.accelerate(plain), paddle.randn([1, 1500, 256])
     expected = fused(source)
     during_an_op(lambda: fused.to(dtype="float16"))
     np.testing.assert_array_equal(fused(source), expected)
+    assert_acted()
 
 
 def exports():
@@ -127,7 +136,7 @@ def exports():
 
 def handlers():
     """A handler that returns lets the call finish, even if it uses the model; any other ends it."""
-    source, found = LONG[:, :7000], []
+    source, found = LONG[:, :14000], []
     expected = T5.generate(source, max_new_tokens=3), T5.generate(ROWS, max_new_tokens=3)
     signal.signal(signal.SIGINT, lambda *_: found.append(T5.generate(ROWS, max_new_tokens=3)))
     during_an_op(ctrl_c)
@@ -145,7 +154,7 @@ def handlers():
 
 def fork():
     """A child that a handler forks may lose the call, but never gets a wrong result."""
-    source, children = LONG[:, :7000], []
+    source, children = LONG[:, :14000], []
     expected = T5.generate(source, max_new_tokens=3)
     during_an_op(lambda: children.append(os.fork()))
     try:

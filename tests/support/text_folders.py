@@ -25,9 +25,9 @@ _SIZES = {
 _SIZES |= {"gemma": _SIZES["llama"], "marian": _SIZES["bart"] | {"pad_token_id": 2}}
 
 
-def save_model(folder, family):
+def save_model(folder, family, **changes):
     start = {} if family in ("llama", "gemma") else {"decoder_start_token_id": 0}
-    sizes = {**_SIZES[family], **start, "vocab_size": VOCABULARY}
+    sizes = {**_SIZES[family], **start, "vocab_size": VOCABULARY, **changes}
     config = transformers.AutoConfig.for_model(family, **sizes)
     kind = transformers.AutoModelForSeq2SeqLM if start else transformers.AutoModelForCausalLM
     model = decoders.randomise(kind.from_config(config))
