@@ -25,11 +25,14 @@ inline KeyValues lay_out_packed_cache(const Attention& a, int slots, Arena& aren
 }
 
 // [position, beam, head, element], so the pages of positions that no beam reaches stay untouched.
-// SlotRecycler needs all slots evenly spaced, so a recycled cache pads each slot by a cache line.
+// Positions that would crowd into few sets of the processor's cache get a cache line between them.
+// SlotRecycler needs all slots evenly spaced, so a recycled cache pads each slot instead.
 inline KeyValues lay_out_self_cache(const Attention& a, int beams, int positions, bool recycled,
                                     Arena& arena) {
-  const int64_t slot = a.cache_width() + int64_t{recycled ? 64 / element_size(a.cache_dtype) : 0};
-  const int64_t all_beams = product({beams, slot}) + (recycled ? 0 : kStridePadding);
+  const int64_t line = 64 / element_size(a.cache_dtype);
+  const int64_t slot = a.cache_width() + (recycled ? line : 0);
+  const int64_t used = product({beams, slot});
+  const int64_t all_beams = used + (used % (4 * line) == 0 && !recycled ? line : 0);
   return take_cache(a, product({positions, all_beams}),
                     {.sequence = slot, .head = a.head_size, .position = all_beams}, arena);
 }
