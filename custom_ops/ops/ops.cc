@@ -7,6 +7,7 @@
 #include <iomanip>
 #include <locale>
 #include <map>
+#include <memory>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -94,7 +95,7 @@ struct Memory : phi::DenseTensor {
   }
 };
 
-// One call into the core, on the device of the weights. The core takes all its memory from Paddle.
+// One call into the core, on the device of the weights. It owns all that the core allocates.
 class Call {
  public:
   Call(const Tensors& weights, const std::string& model, const std::string& request)
@@ -158,9 +159,20 @@ class Call {
     return result;
   }
 
+  // Paddle's CPU allocator is posix_memalign, whose freed blocks never fit a request of the same
+  // size. So every call would fault in new pages, or move on through the heap.
+  void* host_scratch(const pf_tensor& like) {
+    constexpr uintptr_t kLine = 64;
+    size_t bytes = phi::SizeOf(kDtypes[like.dtype]);
+    for (int axis = 0; axis < like.rank; ++axis) bytes *= like.shape[axis];
+    char* block = scratch_.emplace_back(std::unique_ptr<char[]>(new char[bytes + kLine])).get();
+    return block + -reinterpret_cast<uintptr_t>(block) % kLine;
+  }
+
   static void* allocate(void* owner, int32_t output, const pf_tensor* like) {
     Call& self = *static_cast<Call*>(owner);
     try {
+      if (output == PF_SCRATCH && is_cpu(self.device.place)) return self.host_scratch(*like);
       paddle::Tensor tensor = self.device.new_tensor(Shape(like->shape, like->shape + like->rank),
                                                      kDtypes[like->dtype]);
       if (output == PF_SCRATCH) {
@@ -180,6 +192,7 @@ class Call {
   std::vector<pf_tensor> weights_, inputs_;
   Tensors outputs_;
   std::vector<std::shared_ptr<phi::Allocation>> held_;
+  std::vector<std::unique_ptr<char[]>> scratch_;
 };
 
 // ---- fusion_decoding: a whole generation

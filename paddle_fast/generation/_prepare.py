@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from dataclasses import replace
 
 from ..base._devices import Place, is_cpu
@@ -40,6 +41,8 @@ def prepare(
     )
     arrays = pack(weights, SlicedArrays(checkpoint.tensors), stored)
     tensors = [to_tensor(array, place) for array in arrays]
+    # Reading a tokenizer and packing leave megabytes of free pages, which malloc would keep.
+    ctypes.CDLL(None).malloc_trim(0)
     profile = replace(checkpoint.profile, split=split.world > 1)
     loaded = Loaded(description, tensors, profile, checkpoint.tokenizer, precision, threads)
     return loaded.caching_in(cache_precision)

@@ -6,14 +6,17 @@ import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-
-from sentencepiece import SentencePieceProcessor
+from typing import TYPE_CHECKING
 
 from ..base._config import Config
 from ._control_tokens import any_of
+from ._piece_tokenizer import piece_model
 from ._tokenizer import REPLACEMENT, Tokenizer
 from ._tokenizer_classes import SPACE
 from ._tokenizer_settings import TokenizerSettings, number_tokens
+
+if TYPE_CHECKING:
+    from sentencepiece import SentencePieceProcessor
 
 
 class MarianTokenizer(Tokenizer):
@@ -108,6 +111,6 @@ class MarianTokenizer(Tokenizer):
 
 def read_pieces(path: Path) -> SentencePieceProcessor:
     try:
-        return SentencePieceProcessor(model_proto=path.read_bytes())
+        return piece_model(path.read_bytes())
     except RuntimeError as error:
         raise ValueError(f"{path} is not a SentencePiece model: {error}") from None

@@ -15,12 +15,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar
 
 import tokenizers
-from sentencepiece import SentencePieceProcessor
 
 from . import _words
 from ._json_tokenizer import compiled
 from ._languages import M2M100, MBART, MBART_50
-from ._piece_tokenizer import PieceTokenizer
+from ._piece_tokenizer import PieceTokenizer, piece_model
 from ._subword_tokenizer import BYTE_OF
 from ._tokenizer import PromptLayout
 from ._tokenizer_classes import (
@@ -51,7 +50,7 @@ def _lines(content: bytes) -> list[str]:
 
 class _SentencePiece(PieceTokenizer):
     def _load(self, *contents: bytes) -> dict[str, int]:
-        self._model = SentencePieceProcessor(model_proto=contents[-1])
+        self._model = piece_model(contents[-1])
         return _numbered(self._model.id_to_piece(list(range(len(self._model)))))
 
     def _pieces(self, text: str) -> Iterable[str]:
@@ -353,7 +352,7 @@ class _UnifiedTransformer(_Unified):
     output_end, restarts = "sep_token", False
 
     def _load(self, *contents: bytes) -> dict[str, int]:
-        self._model = SentencePieceProcessor(model_proto=contents[1])
+        self._model = piece_model(contents[1])
         rows = enumerate(line.rstrip().split("\t") for line in _lines(contents[0]))
         return {row[0].strip(): int(row[1]) if row[1:] else i for i, row in rows}
 

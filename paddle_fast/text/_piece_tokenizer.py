@@ -10,7 +10,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ._chat import ChatTemplate
 from ._control_tokens import any_of
@@ -18,6 +18,15 @@ from ._subword_tokenizer import SubwordTokenizer
 from ._tokenizer import REPLACEMENT
 from ._tokenizer_classes import Around, asked_ends
 from ._tokenizer_settings import Added, TokenizerSettings
+
+if TYPE_CHECKING:
+    from sentencepiece import SentencePieceProcessor
+
+
+def piece_model(content: bytes) -> SentencePieceProcessor:
+    from sentencepiece import SentencePieceProcessor  # A tokenizer.json does without its 2 MB.
+
+    return SentencePieceProcessor(model_proto=content)
 
 
 class Unsupported(Exception):

@@ -49,7 +49,7 @@ State lay_out_state(const Job& job, const GenerationRequest& r, const Stack& dec
   for (const Attention* a : decoder.attentions()) {
     const int slots = slots_needed(*a, positions, pass_tokens);
     if (a->cross) {
-      state.caches.push_back(lay_out_packed_cache(*a, memory_rows, arena));
+      state.caches.emplace_back();
     } else if (int64_t{slots} * (recycled ? r.options.beams : 1) < positions) {
       // Each beam fills its own ring, while recycled beams touch about one sequence between them.
       state.caches.push_back(as_ring(lay_out_self_cache(*a, beams, slots, false, arena), slots));
@@ -59,6 +59,13 @@ State lay_out_state(const Job& job, const GenerationRequest& r, const Stack& dec
     }
   }
   if (recycled && has_rings) state.writers = arena.take<int32_t>({positions, beams});
+  // These come last, since their size differs from call to call. The allocator hands out the same
+  // block again, and if the other caches moved in it, their unused room would soon all be touched.
+  KeyValues* cache = state.caches.data();
+  for (const Attention* a : decoder.attentions()) {
+    if (a->cross) *cache = lay_out_packed_cache(*a, memory_rows, arena);
+    ++cache;
+  }
   return state;
 }
 
