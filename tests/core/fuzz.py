@@ -131,9 +131,10 @@ def fuzz(core, seed, calls, note):
         if case.copies:
             request = f"{case.request} check_only=1 copy_decoder=1"
             made = core.call(case.function, case.model, case.weights, request, case.inputs)
-            case.request += f" decoder_copy={len(case.inputs)}"
-            case.inputs.append(made[4].read())
-            call(core, case)
+            if (copy := made[4].read()).size > 1:  # A GPU verifies no drafts, and makes none.
+                case.request += f" decoder_copy={len(case.inputs)}"
+                case.inputs.append(copy)
+                call(core, case)
         if case.resumes:
             case.request += f" state={len(case.inputs)}"
             case.request += " restart=1" if "source_capacity" in case.request else ""

@@ -53,8 +53,8 @@ def test_a_narrow_cache_takes_half_the_memory(core, cache):
         small, large = (state_bytes(core, model, max_new_tokens=n) for n in (16, 48))
         return (large - small) / 32
 
-    # Two layers have keys and values, of 2 heads and the padding of a position.
-    elements = 2 * 2 * (2 * varied.SIZE + 64)
+    # Two layers have keys and values, of 2 heads.
+    elements = 2 * 2 * 2 * varied.SIZE
     assert per_token(varied.model(core)) - per_token(varied.model(core, cache)) == 2 * elements
 
 
