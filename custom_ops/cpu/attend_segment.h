@@ -133,8 +133,9 @@ class SegmentAttention {
   template <int kRows>
   void softmax(Range padded, float* const* sums) const {
     float* const scores = scores_;
-    Vec largest[kRows], total[kRows] = {};
-    for (Vec& each : largest) each = splat(-__FLT_MAX__);
+    Vec largest[kRows], total[kRows];
+    PF_UNROLL
+    for (int r = 0; r < kRows; ++r) largest[r] = splat(-__FLT_MAX__), total[r] = Vec{};
     for (int j = padded.begin; j < padded.end; j += kLanes) {
       PF_UNROLL
       for (int r = 0; r < kRows; ++r)
@@ -167,6 +168,7 @@ class SegmentAttention {
   // The queries of one cache head are numbered by row, and then by their head within its group.
   template <int kRows>
   void attend_tile(int first_query, int group, int cache_head, const Partials& partials) const {
+    const int size = a_.cache.head_size;
     int rows[kRows], heads[kRows];
     const float* queries[kRows];
     Range own[kRows];
@@ -174,12 +176,25 @@ class SegmentAttention {
          r < kRows; ++r) {
       rows[r] = row;
       heads[r] = cache_head * group + member;
-      queries[r] = a_.queries[row] + heads[r] * a_.cache.head_size;
+      queries[r] = a_.queries[row] + heads[r] * size;
       own[r] = seen_by({row, row + 1});
       if (++member == group) member = 0, ++row;
     }
     const Range keys = seen_by({rows[0], rows[kRows - 1] + 1}), padded = keys.whole_vectors();
     if (keys.empty()) return;
+    // Among many tiles, the next one's queries and this one's results are far from this core.
+    for (int r = 0; r < kRows && rows[kRows - 1] + 1 < rows_.end; ++r) {
+      const int later = std::min(rows[r] + ceil_div(kRows, group), rows_.end - 1);
+      const float *query = a_.queries[later] + heads[r] * size,
+                  *y = a_.y[rows[r]] + heads[r] * size;
+      const Partial partial = partials.at(rows[r], heads[r]);
+      __builtin_prefetch(&partial.total());
+      for (int i = 0; i < size; i += kLine / 4) {
+        __builtin_prefetch(query + i);
+        __builtin_prefetch(partial.sums + i);
+        if (own[r].end < kSegment) __builtin_prefetch(y + i, 1, 2);
+      }
+    }
     products_.template score<kRows>(queries, padded, scores_);
     float *earlier[kRows], *sums[kRows];
     for (int r = 0; r < kRows; ++r) {
