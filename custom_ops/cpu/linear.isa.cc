@@ -151,9 +151,11 @@ void multiply_packed(const Matrix& w, const Item<T>& item) {
   const int step = ceil_div(kPanel * sizeof(T), tiling.passes());
   const T* weights = static_cast<const T*>(w.data) + item.first_panel * w.panel_stride();
   const bool widens = !std::is_same_v<T, Widened> && tiling.tiles > 2 && widens_once();
-  const int depth = tiling.tiles == 1 ? kDepth : block_depth(widens ? sizeof(Widened) : sizeof(T));
-  // Several tiles share out the prefetching of one block, so they must be a whole block ahead.
-  const int distance = kPrefetchDistance + (tiling.tiles == 1 ? 0 : depth * kPanel * sizeof(T));
+  const bool one_pass = tiling.passes() == 1;
+  const int depth = one_pass ? kDepth : block_depth(widens ? sizeof(Widened) : sizeof(T));
+  // The first pass walks down the whole block while it prefetches only its share of one, so several
+  // passes must be a whole block ahead. With narrow vectors even a lone tile takes several.
+  const int distance = kPrefetchDistance + (one_pass ? 0 : depth * kPanel * sizeof(T));
   for (int k = 0; k < w.in; k += depth, weights += depth * kPanel) {
     const auto multiply_tiles = [&](auto block) {
       Prefetcher ahead{reinterpret_cast<const char*>(weights) + distance, step};
