@@ -61,6 +61,7 @@ _FLAGS = {
     "presence_penalty": _value(float, "X", "is taken from the scores of tokens already seen"),
     "no_repeat_ngram_size": _value(whole, "N", "no N tokens in a row occur twice"),
     "bad_words_ids": _repeated(_ids, "ID,...", "a run of tokens that is never made"),
+    "force_words_ids": _repeated(_ids, "ID,...", "a run of tokens that each output includes"),
     "suppress_tokens": _value(_ids, "ID,...", "tokens that are never made"),
     "begin_suppress_tokens": _value(_ids, "ID,...", "tokens that no output starts with"),
     "forced_bos_token_id": _value(whole, "ID", "the first token of each output"),

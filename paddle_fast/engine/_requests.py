@@ -88,6 +88,7 @@ class SearchOptions:
     no_repeat_ngram_size: PerRow[int] = (0,)
     bad_words: PerRow[Words] = ((),)
     first_bad_words: PerRow[Words] = ((),)  # banned in the first step that is not forced
+    force_words: PerRow[Words] = ((),)  # Each hypothesis of a beam search includes them all.
     stop_words: PerRow[Words] = ((),)
     stop_texts: PerRow[tuple[bytes, ...]] = ((),)
 
@@ -118,7 +119,7 @@ class SearchOptions:
             "returned": self.returned,  # Shape inference reads this field.
             "end_ids": self.end_ids or None,
         }
-        for key in ("bad_words", "first_bad_words", "stop_words", "stop_texts"):
+        for key in ("bad_words", "first_bad_words", "force_words", "stop_words", "stop_texts"):
             if key in fields:
                 fields |= _word_fields(key, fields.pop(key))
         return fields

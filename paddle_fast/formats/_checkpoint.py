@@ -31,6 +31,7 @@ OPTIONS: dict[str, Any] = {
     "presence_penalty": 0.0,
     "no_repeat_ngram_size": 0,
     "bad_words_ids": [],
+    "force_words_ids": [],
     "suppress_tokens": [],
     "begin_suppress_tokens": [],
     "forced_bos_token_id": None,
@@ -38,7 +39,13 @@ OPTIONS: dict[str, Any] = {
     "stop_strings": [],
 }
 # As in transformers, None switches these off. For any other option it means the checkpoint's value.
-SWITCHES = ("begin_suppress_tokens", "forced_bos_token_id", "min_p", "suppress_tokens")
+SWITCHES = (
+    "begin_suppress_tokens",
+    "force_words_ids",
+    "forced_bos_token_id",
+    "min_p",
+    "suppress_tokens",
+)
 
 
 class Lacking(NamedTuple):
@@ -56,7 +63,6 @@ LACKING = {
     "epsilon_cutoff": Lacking(0, "sampling"),
     "eta_cutoff": Lacking(0, "sampling"),
     "exponential_decay_length_penalty": Lacking(None),
-    "force_words_ids": Lacking([]),
     "forced_decoder_ids": Lacking([]),
     "guidance_scale": Lacking(1),
     "max_time": Lacking(None),

@@ -118,6 +118,32 @@ def _bad_words(values: _Values, vocabulary: int, end_ids: tuple[int, ...]) -> Pe
     )
 
 
+def _force_words(
+    profile: Profile, values: _Values, beams: int, banned: PerRow[Words]
+) -> PerRow[Words]:
+    """`banned` has the words that are never made, or that end a hypothesis."""
+    name = "force_words_ids"
+    lists = _word_lists(values, name, profile.vocabulary)
+    if not any(lists):
+        return lists
+    said = (
+        name if name in values.given else f"the model's {profile.defaults_file} has {name}, which"
+    )
+    if name in values.by_row and name not in values.given:
+        raise ValueError(f"{said} holds alternatives; these are not supported, so pass {name}=None")
+    if beams == 1:
+        raise ValueError(f"{said} needs num_beams above 1, and no sampling")
+    for row in range(max(len(lists), len(banned))):
+        bans = set(banned[row % len(banned)])
+        sizes = set(map(len, bans))
+        for word in lists[row % len(lists)]:
+            if found := bans & {word[i : i + n] for n in sizes for i in range(len(word))}:
+                raise ValueError(
+                    f"{said} holds {list(word)}, but {list(min(found))} is banned or an end token"
+                )
+    return lists
+
+
 def _first_ids(values: _Values, vocabulary: int) -> PerRow[int]:
     def check(name: str, value: object) -> int:
         return -1 if value is None else _checks.integer(name, value, 0, vocabulary - 1)
@@ -240,6 +266,8 @@ def resolve(profile: Profile, keywords: Keywords, rows: int | None = None) -> Re
     own_limit = "max_new_tokens" in values.given
     max_new_tokens, max_positions = _length_limit(profile, values)
     end_ids = read_end_ids("eos_token_id", values["eos_token_id"], profile.vocabulary)
+    bad_words = _bad_words(values, profile.vocabulary, end_ids)
+    banned = tuple((*words, *((end,) for end in end_ids)) for words in bad_words)
     search = SearchOptions(
         method=method,
         num_beams=beams,
@@ -265,7 +293,8 @@ def resolve(profile: Profile, keywords: Keywords, rows: int | None = None) -> Re
         repetition_penalty=values.per_row("repetition_penalty", _checks.real),
         presence_penalty=values.per_row("presence_penalty", _checks.real),
         no_repeat_ngram_size=values.per_row("no_repeat_ngram_size", _checks.integer),
-        bad_words=_bad_words(values, profile.vocabulary, end_ids),
+        bad_words=bad_words,
+        force_words=_force_words(profile, values, beams, banned),
         first_bad_words=(_suppressed(values, "begin_suppress_tokens", profile.vocabulary),),
         stop_words=_word_lists(values, "stop_words_ids", profile.vocabulary),
         stop_texts=_stop_texts(values),

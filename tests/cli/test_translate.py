@@ -98,7 +98,8 @@ def test_every_option_has_a_flag():
         "--temperature 2 --top-k 0 --top-p 0.5 --repetition-penalty 2 --presence-penalty 1 "
         "--no-repeat-ngram-size 2 --bad-words-ids 4,5 --bad-words-ids 6 --stop-words-ids 7 "
         "--stop-strings a --stop-strings b --seed 0 --prefix-ids 3 --min-p 0.1 "
-        "--suppress-tokens 4,5 --begin-suppress-tokens 6 --forced-bos-token-id 7"
+        "--suppress-tokens 4,5 --begin-suppress-tokens 6 --forced-bos-token-id 7 "
+        "--force-words-ids 8,9"
     )
     found = _flags.options(_parser().parse_args(["translate", "model", *flags.split()]))
     assert set(found) == {*_options.OPTIONS, "seed", "prefix_ids"}

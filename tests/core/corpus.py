@@ -163,6 +163,7 @@ def cases(seed, loss=0.0):
         case(
             *("generate", _prefix_model(), {**source, **layout, "source": floats(BATCH, 5, WIDTH)}),
             **{**prompted, "rule": "paddlenlp", "beams": 2, "first_id": [3, -1, 4]},
+            **{"force_words": [1, 8, 2, 9, 9], "force_words__sizes": [2, 0, 3]},
             **{"first_bad_words": [1, 5], "repetition_penalty": 1.2, "penalised_id": [-1, 0, 7]},
         ),
         case(

@@ -189,7 +189,7 @@ def test_command_and_export_do_without_a_default(tmp_path):
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
-        ("force_words_ids", "force_words_ids is not supported"),
+        ("constraints", "constraints is not supported"),
         ("diversity_penalty", "diversity_penalty is not supported"),
         ("patience", "patience is not supported"),
         ("decode_strategy", "use do_sample=True to sample, or num_beams"),

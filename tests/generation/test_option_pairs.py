@@ -9,13 +9,19 @@ import paddle_fast as pf
 from tests.support import reference
 from tests.support.encoder_decoders import save_t5
 from tests.support.hugging_face import teacher_forced
+from tests.support.ids import includes
 
 SOURCE = [5, 9, 3, 1]
 MODES = {"greedy": {}, "beam": {"num_beams": 3}, "sample": {"do_sample": True, "seed": 3}}
 NEUTRAL = {"max_new_tokens": 10, "eos_token_id": [1]}
 ONLY_IN = {
     "greedy": {},
-    "beam": {"length_penalty": 2.0, "early_stopping": True, "diversity_rate": -0.5},
+    "beam": {
+        "length_penalty": 2.0,
+        "early_stopping": True,
+        "diversity_rate": -0.5,
+        "force_words_ids": [[27, 28], [29]],
+    },
     "sample": {"temperature": 0.7, "top_k": 3, "top_p": 0.6},
 }
 
@@ -56,6 +62,7 @@ def check(theirs, made, score, mode, o):
     logits = teacher_forced(theirs, SOURCE, made, normalised=False)
     prefix, total, rank = o.get("prefix_ids", []), 0, 0
     assert made[: len(prefix)] == prefix
+    assert all(includes(made, word) for word in o.get("force_words_ids", []))
     for step, token in list(enumerate(made))[len(prefix) :]:
         row = logits[step]
         scores = next_scores(reference.log_softmax(row), row, made[:step], mode == "beam", o)

@@ -13,3 +13,7 @@ def trimmed(ids, lengths):
     """Returns [row][hypothesis] lists from ids [B, K, T] and their lengths [B, K]."""
     rows = zip(np.array(ids).tolist(), np.array(lengths).tolist(), strict=True)
     return [[made[:length] for made, length in zip(*row, strict=True)] for row in rows]
+
+
+def includes(ids, word):
+    return any(ids[i : i + len(word)] == word for i in range(len(ids)))

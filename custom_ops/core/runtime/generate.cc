@@ -256,7 +256,7 @@ void generate(const Job& job) {
   if (progress.not_finite) {
     fail(PF_NOT_FINITE,
          "the logits are NaN or infinite: a weight or an input is not finite, or the options ban "
-         "every token",
+         "every token or a forced word",
          stacks.back().cache_advice());
   }
   copy.write_outputs();

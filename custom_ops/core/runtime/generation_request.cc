@@ -25,6 +25,7 @@ class Reader {
     read_penalties();
     read_words();
     read_prefix();
+    read_forced_words();
     if (o_.sample) read_sampling();
     read_drafts();
     read_caches();
@@ -211,6 +212,24 @@ class Reader {
       for (int t = 0; t < length; ++t) require_token(row[t], o_.vocabulary, "prefix", b, t);
       r_.sentences[b].prefix = keep(std::vector<int32_t>(row, row + length).data(), length);
     }
+  }
+
+  void read_forced_words() {
+    read_word_lists(&SentenceOptions::force_words, "force_words", o_.vocabulary);
+    for (int b = 0; b < batch_; ++b) {
+      SentenceOptions& own = r_.sentences[b];
+      for (int at = own.force_words.first; at < own.force_words.last; at += 1 + r_.words[at]) {
+        ++own.forced_words;
+      }
+      own.forced_tokens = own.force_words.size() - own.forced_words;
+      if (own.forced_words == 0) continue;
+      require(o_.beams > 1, "forced words need more than one beam");
+      const int room = own.max_new_tokens - own.opening() - (o_.last_id >= 0);
+      require(own.forced_tokens <= room, "the forced words of row ", b, " have ", own.forced_tokens,
+              " tokens; the output limit leaves room for ", std::max(room, 0));
+      o_.forced_words = std::max(o_.forced_words, own.forced_words);
+    }
+    checked_size("beams x forced words", {o_.beams, o_.forced_words + o_.candidates});
   }
 
   // A row takes the first random stream of its own seed, or a numbered stream of the shared seed.

@@ -85,6 +85,10 @@ void upload_options(Backend& backend, const GenerationRequest& r, Search& s) {
   s.sentence_options = backend.upload(r.sentences);
   s.words = backend.upload(r.words);
   s.token_texts = r.token_texts;
+  if (s.options.forced_words == 0) return;
+  s.matches = backend.temporary<WordMatch>(product({s.total_beams(), s.options.forced_words}));
+  s.banked = backend.temporary<BankedCandidate>(s.sentences * s.banked_per_sentence());
+  s.banked_keys = backend.temporary<uint64_t>(s.sentences * s.banked_per_sentence());
 }
 
 HostSearch::HostSearch(Backend& backend, const GenerationRequest& request, const Search& search)

@@ -9,6 +9,7 @@ namespace pf {
 // Places the search's state in the arena. The options are no part of it: upload_options sets them.
 Search lay_out_search(const GenerationRequest& request, Arena& arena);
 
+// Also allocates the arrays for forced words, whose number may change from slice to slice.
 void upload_options(Backend& backend, const GenerationRequest& request, Search& search);
 
 // The outputs of a request with check_only, but for PF_STATE. PF_LENGTHS is each sentence's length

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/search/candidates.h"
+#include "core/search/constraints.h"
 #include "core/search/stopping.h"
 
 namespace pf {
@@ -34,7 +35,8 @@ PF_SHARED bool can_stop_early(const Search& s, int b, const Sentence& sentence, 
   const SearchOptions& o = s.options;
   const SentenceOptions& own = s.sentence_options[b];
   const bool v2 = o.rule == BeamRule::kV2;
-  if (sentence.finished < (v2 ? 1 : o.beams)) return false;
+  // Live hypotheses fill the ranks that v2 leaves empty, and they may lack a forced word.
+  if (sentence.finished < (!v2 ? o.beams : own.forced_words > 0 ? o.returned : 1)) return false;
   const float worst = s.finished[b * o.beams + index_of(s.finished_heap[b * o.beams])].score;
   if (v2) return worst > best_live / length_divisor(o, own, own.max_new_tokens);
   if (o.early_stopping == EarlyStopping::kWhenFull) return true;
@@ -75,7 +77,7 @@ PF_SHARED Sentence assign_candidates(const Search& s, int b, Sentence sentence) 
       live[kept++] = h;
       ended += h.ended;
       if (!h.ended) best_live = fmaxf(best_live, h.score);
-    } else if (o.rule == BeamRule::kV2 || rank < o.beams) {
+    } else if (o.rule == BeamRule::kV2 || rank < o.beams || own.forced_words > 0) {
       finish(h);
     }
   }
@@ -125,14 +127,10 @@ PF_SHARED void advance_sentence(const Search& s, int b, ThreadGroup group) {
   const Candidates candidates(s, b, o.candidates);
   const int count = candidates.sort(group);
   for (int rank = group.rank; rank < o.candidates; rank += group.size) {
-    Hypothesis h = candidates.at_rank(rank, count);
-    if (h.parent >= 0 && !h.ended) {
-      const int32_t* earlier = s.history_of(h.parent) + sentence.prompt_length;
-      h.ended = ends_hypothesis(s, s.sentence_options[b], earlier, h.length - 1, h.token);
-    }
-    s.best[int64_t{b} * o.candidates + rank] = h;
+    s.best[int64_t{b} * o.candidates + rank] = with_end(s, b, candidates.at_rank(rank, count));
   }
   group.sync();
+  if (s.sentence_options[b].forced_words > 0) BeamAllocation(s, b, candidates).run(group);
 
   if (group.rank == 0) {
     s.sentence[b] = assign_candidates(s, b, sentence);

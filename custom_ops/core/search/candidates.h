@@ -80,11 +80,6 @@ class Candidates {
     return h.score + diversity_term(o, own_, h.token_rank) * length_divisor(o, own_, h.length);
   }
 
- private:
-  PF_SHARED uint64_t* keys() const {
-    return s_.candidate_keys + int64_t{b_} * s_.options.beams * s_.options.candidates;
-  }
-
   // A beam that has ended is its own only candidate, and a forced token leaves no choice either.
   PF_SHARED int count_of(int beam) const {
     const int row = s_.row_of[beam];
@@ -117,6 +112,26 @@ class Candidates {
     return h;
   }
 
+  // The beam with any token appended. One that is not listed ranks last among its siblings.
+  PF_SHARED Hypothesis extend_by(int beam, int token, float logit) const {
+    const int64_t row = s_.row_of[beam];
+    for (int j = 0; j < listed_; ++j) {
+      if (s_.top_ids[row * listed_ + j] == token) return extend(beam, j);
+    }
+    const float log_probability = logit - s_.log_sum_exp[row];
+    return {.score = s_.live[beam].score + log_probability,
+            .length = s_.live[beam].length + 1,
+            .token = token,
+            .log_probability = log_probability,
+            .parent = beam,
+            .token_rank = listed_ - 1};
+  }
+
+ private:
+  PF_SHARED uint64_t* keys() const {
+    return s_.candidate_keys + int64_t{b_} * s_.options.beams * s_.options.candidates;
+  }
+
   const Search& s_;
   const SentenceOptions& own_;
   int b_, listed_;
@@ -130,9 +145,11 @@ PF_SHARED void set_sentence_floors(const Search& s, int b, ThreadGroup group) {
   const Candidates candidates(s, b, tokens_for_floors(o));
   if (s.sentence[b].done || candidates.forced()) return;
   const Hypothesis last = candidates.at_rank(o.candidates - 1, candidates.sort(group));
-  // A positive diversity rate favours unlikely tokens, so then no token can be left out.
-  const bool rewards_rank = s.sentence_options[b].diversity_rate > 0;
-  const float needed = rewards_rank ? -kInfinity : candidates.selection_score(last);
+  // A positive diversity rate favours unlikely tokens, and forced words unlikely beams, so then no
+  // token can be left out.
+  const SentenceOptions& own = s.sentence_options[b];
+  const bool keeps_all = own.diversity_rate > 0 || own.forced_words > 0;
+  const float needed = keeps_all ? -kInfinity : candidates.selection_score(last);
   for (int beam = b * o.beams + group.rank; beam < (b + 1) * o.beams; beam += group.size) {
     const int row = s.row_of[beam];
     if (row < 0) continue;

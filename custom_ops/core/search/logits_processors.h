@@ -1,7 +1,7 @@
 // The temperature, the penalties and the bans, which change a row's logits in place.
 #pragma once
 
-#include "core/search/search.h"
+#include "core/search/constraints.h"
 
 namespace pf {
 
@@ -53,8 +53,8 @@ PF_SHARED void penalise_row(const Search& s, int row, float* logits, ThreadGroup
   }
 
   ban_words(s, own.bad_words, history, seen, logits, group);
-  const int forced = own.prefix.size() > 0 ? own.prefix.size() : own.first_id >= 0;
-  if (sentence.step == forced) ban_words(s, own.first_bad_words, history, seen, logits, group);
+  if (sentence.step == own.opening())
+    ban_words(s, own.first_bad_words, history, seen, logits, group);
 
   if (sentence.step < own.min_new_tokens) {
     const Words ends = s.options.end_ids;
@@ -69,6 +69,7 @@ PF_SHARED void process_row(Processor processor, const Search& s, int row, float*
                            ThreadGroup group) {
   if (s.rows.beam[row] < 0) return;
   if (processor == Processor::kPenalties) return penalise_row(s, row, logits, group);
+  if (processor == Processor::kForcedWords) return match_forced_words(s, row, logits, group);
   const float temperature = s.rows.draw[row].temperature;
   for (int i = group.rank; i < s.options.vocabulary; i += group.size) logits[i] /= temperature;
 }

@@ -51,6 +51,7 @@ struct SearchOptions {
   int vocabulary;
   int max_new_tokens;  // The largest limit of any sentence.
   int max_length;      // The largest sum of a sentence's prompt and its limit.
+  int forced_words;    // The most that any sentence has.
   Words end_ids;
   int fill_id;
   int last_id;  // The token forced at the limit, or -1.
@@ -74,7 +75,11 @@ struct SentenceOptions {
   Words bad_words, stop_words, stop_texts;
   Words first_bad_words;  // These are banned only in the first step that is not forced.
   Words prefix;           // The forced ids, without a length before them.
+  Words force_words;      // Every hypothesis must include these.
+  int32_t forced_words, forced_tokens;  // How many they are, and how many tokens they have.
 
+  // How many tokens are forced at the start.
+  PF_SHARED int opening() const { return prefix.size() > 0 ? prefix.size() : first_id >= 0; }
   PF_SHARED bool has_penalties() const { return repetition_penalty != 1 || presence_penalty != 0; }
 };
 
@@ -107,6 +112,20 @@ struct TokenEntry {
   int32_t ancestor;  // The ancestry table's entry for the token before.
 };
 
+// How far a beam has come with a forced word.
+struct WordMatch {
+  int32_t
+      matched;   // All its tokens if the beam has the word, and otherwise those that end the beam.
+  int32_t next;  // The token that goes on with it, or -1.
+  float logit;   // That token's.
+};
+
+struct BankedCandidate {
+  Hypothesis hypothesis;
+  int32_t bank;  // How many forced tokens it has.
+  bool allocated;
+};
+
 struct Progress {
   uint64_t signature;  // A hash of the sizes that the state was laid out for.
   int32_t running;     // The number of sentences that are not done.
@@ -121,10 +140,10 @@ struct StepRows {
   float* floor;  // A logit below this cannot give one of the sentence's best candidates.
 };
 
-// What may be done to a step's logits before tokens are chosen.
-enum class Processor { kPenalties, kTemperature };
+// What may be done with a step's logits before tokens are chosen. kForcedWords only reads them.
+enum class Processor { kPenalties, kTemperature, kForcedWords };
 
-// In the shapes, N is max_new_tokens, L is max_length and C is candidates.
+// In the shapes, N is max_new_tokens, L is max_length, C is candidates and W is forced_words.
 struct Search {
   SearchOptions options;
   int sentences;
@@ -154,6 +173,9 @@ struct Search {
   Hypothesis* best;          // [B, C]: the best candidates, in order
   float* penalised;          // [rows, L]
   TokenEntry* inherited;     // [B * K, N]: the histories on their way to new beams
+  WordMatch* matches;        // [rows, W]
+  BankedCandidate* banked;   // [B, C + K * (1 + W)]: the candidates that compete for beams
+  uint64_t* banked_keys;     // The same shape.
 
   PF_SHARED int total_beams() const { return sentences * options.beams; }
   PF_SHARED int32_t* history_of(int beam) const {
@@ -161,6 +183,13 @@ struct Search {
   }
   PF_SHARED int32_t* ancestry_of(int beam) const {
     return ancestry + int64_t{beam} * options.max_length;
+  }
+
+  PF_SHARED WordMatch* matches_of(int row) const {
+    return matches + int64_t{row} * options.forced_words;
+  }
+  PF_SHARED int64_t banked_per_sentence() const {
+    return options.candidates + options.beams * (1 + options.forced_words);
   }
 
   // The index of a beam's new token t in an array [B * K, N].

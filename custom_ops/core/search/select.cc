@@ -28,7 +28,8 @@ Processors::Processors(const SearchOptions& options,
 
 std::optional<TopK> plain_selection(const Search& s, Processors processors, Rows logits, int rows) {
   const SearchOptions& o = s.options;
-  if (processors.penalties || processors.temperature || o.sample || tokens_for_floors(o) > 0)
+  if (processors.penalties || processors.temperature || o.sample || tokens_for_floors(o) > 0 ||
+      o.forced_words > 0)
     return {};
   return top_k_of(s, logits, rows, o.candidates);
 }
@@ -60,6 +61,7 @@ void select_tokens(Backend& backend, const Search& s, Processors processors, Row
                            .log_sum_exp = s.log_sum_exp,
                            .untempered = o.mean_scores});
   }
+  if (o.forced_words > 0) process(Processor::kForcedWords);
   if (top.count = tokens_for_floors(o); top.count > 0) {
     backend.top_k(top);
     backend.set_floors(s);
