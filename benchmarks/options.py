@@ -112,8 +112,8 @@ def refill_cases(lines: list[str], threads: int) -> Iterator[Case]:
         return [model.generate(sources[i : i + 32], num_beams=beams) for i in starts]
 
     def refilled(beams: int) -> object:
-        lines = dict(enumerate(sources))
-        return list(_scheduler.decode_lines(model._loaded, lines, {"num_beams": beams}))
+        rows = [_scheduler.Source("a line", ids) for ids in sources]
+        return list(_scheduler.decode_sources(model._loaded, rows, {"num_beams": beams}))
 
     for beams in (1, 4):
         name = f"Refilling: t5-small, {len(lines)} lines, beam {beams}"

@@ -21,6 +21,7 @@ _MODULES = {
     "Model": ".generation._model",
     "Generation": ".generation._results",
     "Token": ".generation._stream",
+    "Translation": ".generation._translation",
     "export": ".layers._export",
     "FasterGenerator": ".layers._faster_generator",
     "accelerate": ".layers._swap",
@@ -67,6 +68,7 @@ if TYPE_CHECKING:
     from .generation._model import Model as Model
     from .generation._results import Generation as Generation
     from .generation._stream import Token as Token
+    from .generation._translation import Translation as Translation
     from .layers._export import export as export
     from .layers._faster_generator import FasterGenerator as FasterGenerator
     from .layers._swap import accelerate as accelerate

@@ -14,7 +14,8 @@ from typing import Any
 import yaml
 
 import paddle_fast as pf
-from paddle_fast.cli._files import open_output, read_lines
+from paddle_fast.cli._input import read_lines
+from paddle_fast.cli._output import open_output
 
 # The flags that outrank a setting of the model, by their types.
 SETTINGS = {
@@ -78,11 +79,11 @@ def main() -> None:
     source, target = setting("src_lang", "en"), setting("trg_lang", "de")
     path = (flags.test_file or [flags.data_dir / f"test.{source}-{target}.{source}"])[0]
     lines = read_lines(path, "utf-8")
-    with open_output(Path(setting("output_file", "predict.txt"))) as output:
+    with open_output(Path(setting("output_file", "predict.txt"))) as write:
         # In the file's order, since use_rel_len counts from the longest line of a batch.
         for first in range(0, len(lines), size):
             for best in model.generate(lines[first : first + size]).texts or []:
-                output.write("".join(f"{line}\n" for line in best).encode())
+                write("".join(f"{line}\n" for line in best))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import tempfile
 import threading
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import IO
 
 # These errors mean that the folder takes no new file, or that the old file is a mount point.
 _CANNOT_RENAME = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY)
@@ -98,30 +99,34 @@ def _copy_permissions(new: Path, old: Path) -> bool:
     return same_group and got.st_uid == wanted.st_uid
 
 
-def _overwrite(path: Path, data: bytes) -> None:
-    def fill(content: bytes) -> None:
-        with path.open("r+b") as file:
-            file.write(content)
-            file.truncate()
-        _sync(path)
+def _fill(path: Path, mode: str, data: IO[bytes]) -> None:
+    data.seek(0)
+    with path.open(mode) as file:
+        shutil.copyfileobj(data, file)
+        file.truncate()
+    _sync(path)
 
-    before = path.read_bytes()
-    try:
-        fill(data)
-    except BaseException:
-        fill(before)
-        raise
+
+def _overwrite(path: Path, data: IO[bytes]) -> None:
+    with tempfile.TemporaryFile() as before:
+        with path.open("rb") as old:
+            shutil.copyfileobj(old, before)
+        before.flush()
+        try:
+            _fill(path, "r+b", data)
+        except BaseException:
+            _fill(path, "r+b", before)
+            raise
 
 
 @_uninterrupted()
-def write_file(path: Path, data: bytes) -> None:
+def write_file(path: Path, data: IO[bytes]) -> None:
     """Writes by an atomic rename, or in place if that would lose the file's owner or hard links."""
     path = path.resolve()
     try:
         with staging(path.parent) as folder:
             new = folder / path.name
-            new.write_bytes(data)
-            _sync(new)
+            _fill(new, "wb", data)
             if not path.exists() or (_copy_permissions(new, path) and path.stat().st_nlink == 1):
                 new.replace(path)
                 return

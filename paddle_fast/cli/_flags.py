@@ -67,8 +67,10 @@ _FLAGS = {
     "forced_bos_token_id": _value(whole, "ID", "the first token of each output"),
     "stop_words_ids": _repeated(_ids, "ID,...", "a run of tokens that ends an output"),
     "stop_strings": _repeated(str, "TEXT", "a text that ends an output"),
-    "source_language": _value(str, "CODE", "the inputs' language, for a multilingual model"),
-    "target_language": _value(str, "CODE", "the outputs' language, for a multilingual model"),
+    "source_language": _value(str, "CODE", "the inputs' language"),
+    "target_language": _value(
+        str, "CODE", "the outputs' language; T5 translates to de unless told"
+    ),
 }
 # These flags belong to one call, so `export` does not take them.
 _OF_ONE_CALL = {
@@ -81,16 +83,26 @@ _OF_ONE_CALL = {
 }
 _ALIASES = {
     "source_language": ["--from"],
+    "target_language": ["--to"],
     "num_beams": ["--beam-size"],
     "num_return_sequences": ["--n-best"],
 }
 
 
+def _add(group: argparse._ActionsContainer, name: str, settings: dict[str, Any]) -> None:
+    flags = [*_ALIASES.get(name, []), f"--{name.replace('_', '-')}"]
+    group.add_argument(*flags, dest=name, **settings)
+
+
+def add_languages(parser: argparse.ArgumentParser) -> None:
+    for name in ("source_language", "target_language"):
+        _add(parser, name, _FLAGS[name])
+
+
 def add_options(parser: argparse.ArgumentParser, one_call: bool = True) -> None:
     group = parser.add_argument_group("generation options", "The defaults are the model's.")
     for name, settings in (_FLAGS | _OF_ONE_CALL if one_call else _FLAGS).items():
-        flags = [*_ALIASES.get(name, []), f"--{name.replace('_', '-')}"]
-        group.add_argument(*flags, dest=name, **settings)
+        _add(group, name, settings)
     meaning = "a setting of the model's, to do without"
     group.add_argument(
         "--without", choices=sorted({*ALL_LACKING, *SWITCHES}), **_repeated(str, "SETTING", meaning)
@@ -101,4 +113,4 @@ def options(arguments: argparse.Namespace) -> dict[str, object]:
     """The options whose flags were given, as generate's keywords."""
     values = {name: getattr(arguments, name, None) for name in _FLAGS | _OF_ONE_CALL}
     given = {name: value for name, value in values.items() if value is not None}
-    return given | dict.fromkeys(arguments.without or [])
+    return given | dict.fromkeys(getattr(arguments, "without", None) or [])

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import math
 import os
 import re
 import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
-from ._files import is_replaced
+from ._output import is_replaced
 
 _HEADING = b"The progress of paddle-fast translate"
 
@@ -22,9 +23,33 @@ def _open_safely(path: str | Path, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
 
 
+class _Record(NamedTuple):
+    """Some entries, and the first and last line of the chunk that they belong to."""
+
+    first: int
+    last: int
+    entries: dict[str, Any]
+
+
+def _reopened(file: BinaryIO) -> BinaryIO:
+    """Returns a file at the same place, which stays open when `file` is closed."""
+    copy = open(os.dup(file.fileno()), "rb")  # noqa: SIM115
+    copy.seek(len(_HEADING))
+    return copy
+
+
+def _records(file: BinaryIO) -> Iterator[_Record]:
+    with file:
+        for line in file:
+            with contextlib.suppress(ValueError, TypeError):  # A kill can cut a line short.
+                first, last, entries = json.loads(line)
+                yield _Record(int(first), int(last), entries)
+
+
 class Journal:
     """Each process appends to a new file of its own, and reads all that its user has there.
 
+    A file's chunks are in order, so only those around the current chunk are held in memory.
     Nothing is kept without an output file, or where its folder takes no other file.
     """
 
@@ -35,6 +60,7 @@ class Journal:
         has_name = len(os.fsencode(self._output.name)) < 240  # A name may have 255 bytes.
         self.is_kept = has_room and has_name and is_replaced(output)
         self._own: tuple[Path, int] | None = None
+        self._earlier: list[tuple[Iterator[_Record], list[_Record]]] | None = None
 
     def _files(self) -> Iterator[tuple[Path, BinaryIO]]:
         """Yields this user's journals of the output, each open and positioned after its heading."""
@@ -55,20 +81,25 @@ class Journal:
             with contextlib.suppress(FileExistsError):
                 return path, _open_safely(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
 
-    def read(self) -> dict[str, Any]:
+    def read(self, first: int = 1, last: float = math.inf) -> dict[str, Any]:
+        """Returns earlier jobs' entries for these lines, and perhaps more. Calls go in order."""
+        if self._earlier is None:
+            self._earlier = [(_records(_reopened(file)), []) for _, file in self._files()]
         entries: dict[str, Any] = {}
-        for _, file in self._files():
-            for line in file:
-                with contextlib.suppress(ValueError):  # A kill can cut a line short.
-                    entries |= json.loads(line)
+        for records, held in self._earlier:
+            held[:] = [record for record in held if record.last >= first]
+            while not (held and held[-1].first > last) and (following := next(records, None)):
+                held.append(following)
+            for record in held:
+                entries |= record.entries
         return entries
 
-    def add(self, entries: Mapping[str, object]) -> None:
+    def add(self, first: int, last: int, entries: Mapping[str, object]) -> None:
         if self.is_kept and entries:
             heading = b"" if self._own else _HEADING
             self._own = self._own or self._create()
             with open(self._own[1], "wb", closefd=False) as file:
-                file.write(heading + b"\n" + json.dumps(entries).encode())
+                file.write(heading + b"\n" + json.dumps([first, last, entries]).encode())
 
     def remove(self) -> None:
         paths = [path for path, _ in self._files()]

@@ -16,7 +16,7 @@ import paddle_fast
 
 from ..base._dtypes import DTYPES
 from ..weights._formats import PRECISIONS
-from . import _doctor, _files, _flags, _terminal
+from . import _doctor, _flags, _input, _terminal
 from ._terminal import say
 
 # These keywords of `load` are flags too. Each has its placeholder and its help.
@@ -24,13 +24,13 @@ _TRAINING_RUN_FLAGS = {
     "vocab_file": ("F", "the vocabulary of both languages"),
     "src_vocab": ("F", "the source's vocabulary"),
     "trg_vocab": ("F", "the target's vocabulary"),
+    "bpe_codes": ("F", "the merges that --raw applies; default: the folder's bpe.codes"),
     "init_from_params": ("PATH", "the checkpoint or its folder; default: the YAML's"),
     "bos_token": ("TOKEN", "default: <s>"),
     "eos_token": ("TOKEN", "default: <e> or </s>"),
     "unk_token": ("TOKEN", "default: <unk>"),
     "pad_token": ("TOKEN", "as in training; needed if the files do not show it"),
 }
-_LINES_NAMED = 10  # A report of a problem names at most this many lines.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -48,33 +48,18 @@ def _load(arguments: argparse.Namespace) -> paddle_fast.Model:
     )
 
 
-def _some_lines(numbers: list[int]) -> str:
-    more = f" and {len(numbers) - _LINES_NAMED} more" if len(numbers) > _LINES_NAMED else ""
-    return f"line(s) {', '.join(map(str, numbers[:_LINES_NAMED]))}{more}"
-
-
 def _run_translate(arguments: argparse.Namespace) -> None:
     paddle_fast._require_paddle()
-    from ..engine import _ranks
-    from . import _job, _translate
+    from . import _translate
 
-    rank, world = _ranks.join()
-    if world > 1 and not (arguments.input and arguments.output):
-        raise ValueError(f"a job of {world} ranks needs --input and --output")
-    lines = _files.read_lines(arguments.input, arguments.encoding)
-    model = _load(arguments)._loaded
-    prefix, options = _translate.with_target(model, arguments.to, _flags.options(arguments))
-    report = _job.run(model, lines, prefix, options, arguments.output)
-    if rank > 0:
-        return
-    if report.resumed:
-        say(f"{report.resumed} of the {len(lines)} lines were finished by an earlier run")
-    for problem, numbers in report.problems.items():
-        if numbers:
-            say(_translate.PROBLEMS[problem].format(_some_lines(numbers)))
-    if arguments.speed:
-        speed = report.tokens / report.seconds
-        say(f"{report.tokens} tokens in {report.seconds:.2f} s, {speed:.0f} tokens/s")
+    _translate.run(arguments, lambda: _load(arguments))
+
+
+def _run_score(arguments: argparse.Namespace) -> None:
+    paddle_fast._require_paddle()
+    from . import _score
+
+    _score.run(arguments, lambda: _load(arguments))
 
 
 def _run_generate(arguments: argparse.Namespace) -> None:
@@ -86,7 +71,7 @@ def _run_generate(arguments: argparse.Namespace) -> None:
         _terminal.chat(_load(arguments), opening, options, arguments.encoding)
         return
     if prompt is None:
-        prompt = "\n".join(_files.read_lines(None, arguments.encoding))
+        prompt = "\n".join(_input.read_lines(None, arguments.encoding))
     _terminal.reply(_load(arguments), opening if arguments.chat else None, prompt, options)
 
 
@@ -120,7 +105,14 @@ def _add_model_arguments(parser: argparse.ArgumentParser, runs: bool = True) -> 
     group = parser.add_argument_group("a PaddleNLP model's files and tokens")
     for name, (metavar, meaning) in _TRAINING_RUN_FLAGS.items():
         group.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=meaning)
-    _flags.add_options(parser, one_call=runs)
+
+
+def _add_text_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--output", type=Path, metavar="F", help="written as UTF-8; default: standard output")
+    add("--format", choices=["text", "jsonl"], default="text", help="jsonl gives more detail")
+    add("--prefix", metavar="TEXT", help="goes before each sentence, in place of a language's")
+    add("--raw", action="store_true", help="for a PaddleNLP model: the text is not BPE text")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -130,15 +122,31 @@ def _parser() -> argparse.ArgumentParser:
     translate = commands.add_parser("translate", help="translate text, one line for each line")
     translate.set_defaults(run=_run_translate)
     _add_model_arguments(translate)
+    _flags.add_options(translate)
     add = translate.add_argument
     add("--input", type=Path, metavar="F", help="default: standard input")
-    add("--output", type=Path, metavar="F", help="written as UTF-8; default: standard output")
-    add("--to", metavar="LANGUAGE", help="a language code; for T5, de (default), fr, ro or none")
+    _add_text_arguments(translate)
+    add("--split", choices=["sentences", "none"], help="default: sentences, except in BPE text")
+    add("--glossary", type=Path, metavar="F", help="two columns: terms and their translations")
+    add("--glossary-encoding", default="utf-8", metavar="E", help="default: utf-8")
+    add("--avoid-unknown", action="store_true", help="never write the unknown token")
+    add("--strict", action="store_true", help="fail if a line has a problem")
     add("--speed", action="store_true", help="report the output tokens per second")
+
+    score = commands.add_parser("score", help="give the log-probability of each translation")
+    score.set_defaults(run=_run_score)
+    _add_model_arguments(score)
+    _flags.add_languages(score)
+    add = score.add_argument
+    meaning = "a source, a tab and a target on each line; default: standard input"
+    add("--input", "--source", type=Path, metavar="F", help=meaning)
+    add("--target", type=Path, metavar="F", help="the targets, if the input has only the sources")
+    _add_text_arguments(score)
 
     generate = commands.add_parser("generate", help="continue a prompt, or chat")
     generate.set_defaults(run=_run_generate)
     _add_model_arguments(generate)
+    _flags.add_options(generate)
     add = generate.add_argument
     # With nargs="?", argparse would not find a prompt that follows a flag.
     add("prompt", metavar="[PROMPT]", help="default: standard input").required = False
@@ -149,6 +157,7 @@ def _parser() -> argparse.ArgumentParser:
     export = commands.add_parser("export", help="write a static graph with all that it needs")
     export.set_defaults(run=_run_export)
     _add_model_arguments(export, runs=False)
+    _flags.add_options(export, one_call=False)
     add = export.add_argument
     add("folder", type=Path, metavar="FOLDER", help="new, empty, or an earlier export")
 

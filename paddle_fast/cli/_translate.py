@@ -1,101 +1,66 @@
-"""Translates lines of text."""
+"""`paddle-fast translate`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+import argparse
+from collections.abc import Callable
 
-from ..engine import _core
-from ..generation import _languages, _scheduler, _texts
-from ..generation._decoding import Hypothesis
-from ..generation._loaded import Loaded
-
-# The warning for each problem that a line can have; the numbers of those lines fill the gap.
-PROBLEMS = {
-    "input": "the model cannot read some characters of {}",
-    "output": "the model wrote an unknown token in {}",
-    "blank": "the model wrote nothing for {}",
-    "length": "the length limit cut off {}; raise it with --max-new-tokens",
-}
+from ..engine import _ranks
+from ..generation._model import Model
+from ..generation._task import Task
+from ..generation._translation import Translation, Translator
+from . import _flags, _report
+from ._glossary_file import read_glossary
+from ._input import open_input
+from ._job import Job
+from ._output import open_output
+from ._terminal import say
 
 
-@dataclass(frozen=True)
-class Translation:
-    """The translation of one line."""
-
-    texts: list[str]  # best first, each without line breaks
-    tokens: int
-    problems: list[str]  # keys of PROBLEMS
+def _as_text(_: int, line: Translation) -> str:
+    return "".join(f"{text}\n" for text in line.texts)
 
 
-def _task_prefix(model: Loaded, language: str | None) -> str:
-    """What goes before each line. A model that has prefixes translates to German unless told."""
-    prefixes = model.profile.task_prefixes
-    if language == "none" or (language is None and not prefixes):
-        return ""
-    if language is None:
-        return prefixes.get("de", next(iter(prefixes.values())))
-    if language not in prefixes:
-        known = f"it must be one of {', '.join(prefixes)} or none"
-        rule = known if prefixes else "this model has no task prefixes, so leave it out"
-        raise ValueError(f"--to is {language!r}; {rule}")
-    return prefixes[language]
+def _as_json(number: int, line: Translation) -> str:
+    pairs = zip(line.texts, map(_report.number, line.scores), strict=True)
+    n_best = [{"text": text, "score": score} for text, score in pairs]
+    return _report.json_line(line=number, **n_best[0], n_best=n_best, problems=line.problems)
 
 
-def with_target(
-    model: Loaded, language: str | None, options: dict[str, Any]
-) -> tuple[str, dict[str, Any]]:
-    """Returns the task prefix and the options that make the model write `language`."""
-    if not (model.tokenizer and (languages := model.tokenizer.languages)):
-        return _task_prefix(model, language), options
-    if language is not None and options.setdefault("target_language", language) != language:
-        raise ValueError(
-            f"--to is {language!r}, but --target-language is another; give one of them"
-        )
-    if languages.target is None and _languages.lacks_target(model, languages, options):
-        raise ValueError(
-            f"this model writes {len(languages.ids)} languages; choose one with --to, such as "
-            f"--to {next(iter(languages.ids))}"
-        )
-    return "", options
+def run(arguments: argparse.Namespace, load: Callable[[], Model]) -> None:
+    rank, world = _ranks.join()
+    if world > 1 and not (arguments.input and arguments.output):
+        raise ValueError(f"a job of {world} ranks needs --input and --output")
+    options, show = _flags.options(arguments), {"text": _as_text, "jsonl": _as_json}
+    with open_input(arguments.input, arguments.encoding) as source:
+        model = load()._loaded
+        task, glossary = Task(model, options, arguments.prefix, arguments.raw), None
+        if arguments.glossary:
+            glossary = read_glossary(arguments.glossary, arguments.glossary_encoding, task.language)
+        translator = Translator(task, glossary, arguments.split, arguments.avoid_unknown)
+        own = {name: getattr(arguments, name) for name in ("split", "raw", "avoid_unknown")}
+        settings = {"the task prefix": task.prefix, "the glossary": glossary, **own, **options}
+        job, summary = Job(model, settings, arguments.output), _report.Summary()
+        with open_output(arguments.output if rank == 0 else None) as write:
+            for chunk in job.run(translator, source):
+                for number, line in chunk.items():
+                    summary.add(number, line.problems)
+                if rank == 0:
+                    write("".join(map(show[arguments.format], chunk, chunk.values())))
+            if rank == 0:
+                _tell(job, summary, arguments.speed)
+            if arguments.strict and summary.lines_with_problems:
+                raise ValueError(
+                    f"{summary.lines_with_problems} of the {summary.lines} lines have problems, "
+                    "which --strict makes a failure"
+                )
+    job.finish()
 
 
-def translate(
-    model: Loaded, lines: Mapping[int, str], prefix: str, options: Mapping[str, Any]
-) -> Iterator[dict[int, Translation]]:
-    """Yields the lines, by their numbers, as they finish. Blank lines stay blank."""
-    profile = model.profile
-    (reader,) = _languages.readers(model.tokenizer, options, 1)
-    tokenizer = _texts.require_tokenizer(reader, "it cannot read text")
-    options = {"num_return_sequences": 1, **options}
-    literal = _texts.is_literal(options.get("split_special_tokens"), usual=True)
-    check_length = _core.length_check("SOURCE")
-
-    def read(name: str, line: str) -> list[int]:
-        ids = tokenizer.encode(prefix + _core.check_text("SOURCE", name, line), literal)
-        check_length(name, len(ids))
-        if len(ids) > (profile.max_positions or len(ids)):
-            raise ValueError(
-                f"{name} has {len(ids)} tokens; the model has positions for "
-                f"{profile.max_positions}, so split the line"
-            )
-        return ids
-
-    def translation(source: list[int], hypotheses: list[Hypothesis]) -> Translation:
-        prompt, outputs = source if profile.decoder_only else [], [each.ids for each in hypotheses]
-        texts = [" ".join(tokenizer.decode(ids, prompt).splitlines()) for ids in outputs]
-        found = {
-            "input": tokenizer.source_has_unknown(source),
-            "output": any(map(tokenizer.has_unknown, outputs)),
-            "blank": not texts[0].strip(),
-            "length": any(each.finish_reason == "length" for each in hypotheses),
-        }
-        return Translation(texts, sum(map(len, outputs)), [key for key in found if found[key]])
-
-    sources = {n: read(f"line {n}", line) for n, line in lines.items() if line.strip()}
-    decoded = _scheduler.decode_lines(model, sources, options)
-    blank = Translation([""] * options["num_return_sequences"], 0, [])
-    yield {number: blank for number in lines if number not in sources}
-    for finished in decoded:
-        yield {n: translation(sources[n], hypotheses) for n, hypotheses in finished.items()}
+def _tell(job: Job, summary: _report.Summary, speed: bool) -> None:
+    if job.resumed:
+        say(f"{job.resumed} of the {summary.lines} lines were finished by an earlier run")
+    summary.show()
+    if speed:
+        rate = job.tokens and job.tokens / job.seconds
+        say(f"{job.tokens} tokens in {job.seconds:.2f} s, {rate:.0f} tokens/s")

@@ -29,7 +29,7 @@ class Architecture(NamedTuple):
     records: list[Record]
     spare: Collection[str]  # stored names that the records may leave unused
     max_positions: int | None = None
-    task_prefixes: Mapping[str, str] = {}  # by target language
+    task_prefixes: Mapping[str, str] = {}  # as Profile has them
     token_types: int = 0
     roles: int = 0  # the speakers that role_ids tell apart
 

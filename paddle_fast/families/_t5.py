@@ -57,7 +57,7 @@ def scales_logits(config: Config) -> bool:
 
 def task_prefixes(config: Config) -> dict[str, str]:
     return {
-        task.rpartition("_to_")[2]: settings["prefix"]
+        task.removeprefix("translation_"): settings["prefix"]
         for task, settings in config.get("task_specific_params", {}).items()
         if task.startswith("translation_") and "prefix" in settings
     }

@@ -14,7 +14,13 @@ from ..engine._description import Record
 from ..engine._requests import BeamRule, Method, idle_options
 from ..formats._checkpoint import Checkpoint, Profile
 from ..formats._pdparams import read_pdparams
-from ..formats._training_run import RunConfig, find_checkpoint, find_vocabularies, read_config
+from ..formats._training_run import (
+    RunConfig,
+    find_checkpoint,
+    find_vocabularies,
+    read_codes,
+    read_config,
+)
 from ..formats._vocabulary import SpecialIds, read_vocabulary, special_ids, stated_ids
 from ..text._word_tokenizer import WordTokenizer
 from . import _transformer as t
@@ -76,10 +82,11 @@ def _stacks(config: Config) -> tuple[list[Record], list[Record]]:
 
 
 def _words(
-    config: RunConfig, paths: tuple[Path, Path] | None, embeddings: list[np.ndarray], shared: bool
+    config: RunConfig, checkpoint: Path, in_folder: bool, embeddings: list[np.ndarray], shared: bool
 ) -> tuple[SpecialIds, WordTokenizer | None]:
     rows = [len(embedding) for embedding in embeddings]
-    if paths is None:
+    if (paths := find_vocabularies(config, checkpoint, in_folder)) is None:
+        config.refuse(["bpe_codes", "src_lang", "trg_lang"], "it needs a vocabulary, as vocab_file")
         return stated_ids(config, embeddings[0], rows[1]), None
     source, target = (read_vocabulary(*both, config) for both in zip(paths, rows, strict=True))
     if shared and source.words != target.words:
@@ -87,7 +94,11 @@ def _words(
             f"{source.path} and {target.path} differ; with weight_sharing they must be the same"
         )
     ids = special_ids(config, source, target, embeddings[0])
-    return ids, WordTokenizer(source.words, target.words, *ids)
+    # YAML reads Norwegian's code, no, as False.
+    pair = [config.get(key, None) for key in ("src_lang", "trg_lang")]
+    pair = ["no" if code is False else code and str(code) for code in pair]
+    codes = read_codes(config, checkpoint, paths[0])
+    return ids, WordTokenizer(source.words, target.words, *ids, pair, codes)
 
 
 def _strategy(config: Config) -> tuple[BeamRule, dict[str, float]]:
@@ -139,8 +150,7 @@ def load(location: Path, settings: Mapping[str, object]) -> Checkpoint:
             f"{config.name('weight_sharing')} is true, or left out, but the two embeddings in "
             f"{path} differ; set it to false"
         )
-    vocabularies = find_vocabularies(config, path, location.is_dir())
-    ids, tokenizer = _words(config, vocabularies, embeddings, shared)
+    ids, tokenizer = _words(config, path, location.is_dir(), embeddings, shared)
 
     rule, sampling = _strategy(config)
     fused = config.get("decoding_strategy", None) is not None

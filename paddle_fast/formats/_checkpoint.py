@@ -92,7 +92,7 @@ class Profile:
     last_id: int | None = None  # forced at the length limit
     relative_length: bool = False  # The default limit counts from the source's width.
     renormalize: bool = False  # Beam search normalises again after bans and penalties.
-    task_prefixes: dict[str, str] = field(default_factory=dict)  # by target language
+    task_prefixes: dict[str, str] = field(default_factory=dict)  # by "en_to_de", or by "de"
     max_length: int | None = None  # The default limit of a prompt and its output together.
     split: bool = False  # Other ranks hold the rest of the model.
     bos_id: int | None = None

@@ -22,7 +22,7 @@ from ..text._marian_tokenizer import MarianTokenizer
 from ..text._piece_classes import BY_KIND
 from ..text._tokenizer import Languages, Tokenizer
 from ..text._tokenizer_settings import TokenizerSettings
-from ..text._word_tokenizer import WordTokenizer, read_words
+from ..text._word_tokenizer import CODES, WordTokenizer, read_words
 from ._checkpoint import ALL_LACKING, LACKING, Profile
 
 MANIFEST = "paddle_fast.json"
@@ -96,7 +96,8 @@ def _read_tokenizer(folder: Path, kind: str, **settings: Any) -> Tokenizer:
         return BY_KIND[kind].read(folder, TokenizerSettings(folder).chat(), **settings)
     if kind == "words":
         source, target = (read_words(folder / f"{side}_vocab.txt") for side in ("src", "trg"))
-        return WordTokenizer(source, target, **settings)
+        codes = (folder / CODES).read_bytes() if (folder / CODES).is_file() else None
+        return WordTokenizer(source, target, codes=codes, **settings)
     if kind == "marian":
         return MarianTokenizer(folder, **settings)
     definition, chat = read_text(folder / DEFINITION).encode(), TokenizerSettings(folder).chat()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..base._config import Config
 from ..base._names import right_name, unknown
+from ..text._word_tokenizer import CODES
 
 YAML_SUFFIXES = (".yaml", ".yml")
 _CHECKPOINT = "transformer.pdparams"
@@ -20,7 +21,7 @@ _KEYS = """
     beam_size n_best max_out_len alpha use_rel_len diversity_rate decoding_strategy
     beam_search_version topk topp
     bos_idx eos_idx unk_idx pad_idx bos_token eos_token unk_token pad_token special_token pad_factor
-    init_from_params vocab_file src_vocab trg_vocab
+    init_from_params vocab_file src_vocab trg_vocab bpe_codes src_lang trg_lang
 """.split()  # noqa: SIM905
 
 
@@ -117,3 +118,10 @@ def find_vocabularies(
         if (one := folder / "vocab.txt").exists():
             return one, one
     return None
+
+
+def read_codes(config: RunConfig, checkpoint: Path, vocabulary: Path) -> bytes | None:
+    """Reads the BPE codes that are named, or else those beside the model or its vocabulary."""
+    beside = (path.with_name(CODES) for path in (config.path, checkpoint, vocabulary))
+    path = config.find("bpe_codes") or next(filter(Path.is_file, beside), None)
+    return path.read_bytes() if path else None

@@ -9,5 +9,6 @@ _scheduler.py  decides which rows run together
 _decoding.py   runs a request through engine/_calls.py, and reads its hypotheses
 _results.py    puts the hypotheses in order, as a `Generation`
 
+`Model.translate` and the command go from text to text, through _translation.py.
 A static graph holds the whole search as one op instead: see _graph.py.
 """

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from typing import Any
 
 from paddle import Tensor
@@ -21,6 +21,8 @@ from ._loaded import Loaded
 from ._own_loop import OwnLoop
 from ._results import Generation, collect, require_room_for_attentions
 from ._scheduler import decode_batch
+from ._task import Task
+from ._translation import LINES_AT_ONCE, Translation, Translator
 
 
 class Model:
@@ -67,6 +69,35 @@ class Model:
         batch.check()  # A bad argument is refused now, and not when the first token is read.
         run = Run(model, batch.options, batch.request())
         return _stream.tokens(batch, run.slices(_stream.SLICE_MS))
+
+    def translate(
+        self,
+        texts: object,
+        target_language: str | None = None,
+        source_language: str | None = None,
+        glossary: Mapping[str, str] | None = None,
+        *,
+        split: str | None = None,
+        prefix: str | None = None,
+        raw: bool = True,
+        avoid_unknown: bool = False,
+        **options: object,
+    ) -> list[Translation]:
+        """Translates each text sentence by sentence, and keeps its layout, markup and addresses.
+
+        `options` are generate's; docs/translation.md explains the rest.
+        """
+        rows = [texts] if isinstance(texts, str) else _checks.sequence("texts", texts)
+        options |= {"target_language": target_language, "source_language": source_language}
+        task = Task(self._loaded, options, prefix, _checks.flag("raw", raw))
+        translator = Translator(task, glossary, split, avoid_unknown)
+        found: dict[int, Translation] = {}
+        # Texts are numbered as the command numbers its lines, so that they sample alike.
+        for first in range(0, len(rows), LINES_AT_ONCE):
+            lines = dict(enumerate(rows[first : first + LINES_AT_ONCE], first + 1))
+            for finished in translator.translate(lines, lambda n: f"texts[{n - 1}]"):
+                found |= finished
+        return [found[number] for number in sorted(found)]
 
     def conversation(self, messages: object = ()) -> Conversation:
         """A chat that starts from `messages`, and keeps its cache from turn to turn."""

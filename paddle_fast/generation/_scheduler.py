@@ -6,6 +6,7 @@ import bisect
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import paddle
 
@@ -23,7 +24,7 @@ from ._options import Keywords, Resolved
 # The most live beams of a generate call on the CPU. Beyond about 128 a step is bound by arithmetic,
 # and only memory grows; this leaves room for many cores, and runs ordinary batches in one piece.
 _GENERATE_BEAMS = 512
-# The most live beams of the translate command, whose small steps save its progress often.
+# The most live beams of a translation, whose small steps let the command save its progress often.
 _TRANSLATE_BEAMS = 128
 # The cross-attention caches get room for this many source tokens for each of those beams.
 _TOKENS_PER_BEAM = 32
@@ -180,35 +181,52 @@ def decode_batch(batch: Batch) -> Iterator[Finished]:
     )
 
 
-def decode_lines(
-    model: Loaded, lines: Mapping[int, Sequence[int]], keywords: Keywords
+class Source(NamedTuple):
+    """A sentence to translate."""
+
+    name: str  # for an error
+    ids: Sequence[int]
+    seed: int | None = None
+    force_words: Sequence[Sequence[int]] = ()
+
+
+def decode_sources(
+    model: Loaded, sources: Sequence[Source], keywords: Keywords
 ) -> Iterator[Finished]:
-    """Yields the ids of a file's lines, by their numbers, as they finish.
+    """Yields the sources, by their indices, as they finish. No option may differ by row.
 
-    Only live lines are padded, so a file may be of any size. A line samples with the seed plus its
-    number, so the other lines make no difference to it.
+    Only live rows are padded, and a row's result does not depend on the others.
     """
-    options, seed = _options.resolve(model.profile, keywords), keywords.get("seed")
-    if (sample := options.search.method == "sampling") and seed is None:
-        seed = _batch.draw_seed(model.profile)
+    profile = model.profile
+    shared = _options.resolve(profile, keywords).search
 
-    def make_batch(numbers: list[int], longest: int) -> Batch:
-        # PaddleNLP's relative limit counts from the width, which must not change between slices.
-        sources = _inputs.pad_texts([lines[n] for n in numbers], model, longest)
-        seeds = [(seed + n) % 2**64 for n in numbers] if sample and isinstance(seed, int) else seed
-        own = {**keywords, "seed": seeds}
-        return _batch.make_batch(model, model.profile, sources, own)
+    def keywords_of(rows: Sequence[int]) -> Keywords:
+        own, chosen = dict(keywords), [sources[row] for row in rows]
+        if shared.method == "sampling":
+            own["seed"] = [source.seed for source in chosen]
+        if any(source.force_words for source in chosen):
+            own["force_words_ids"] = [[*shared.force_words[0], *s.force_words] for s in chosen]
+        if shared.relative_length:  # It would count from the longest source of a batch.
+            limits = (shared.max_new_tokens[0] + len(source.ids) for source in chosen)
+            own["max_new_tokens"] = [min(limit, profile.max_positions or limit) for limit in limits]
+        return own
 
-    def make_request(numbers: list[int], longest: int) -> GenerateRequest:
-        return make_batch(numbers, longest).request()
+    def make_batch(rows: list[int], longest: int) -> Batch:
+        padded = _inputs.pad_texts([sources[row].ids for row in rows], model, longest)
+        return _batch.make_batch(model, profile, padded, keywords_of(rows))
 
-    lengths = {number: len(ids) for number, ids in lines.items()}
-    # A prompt may leave no room for the output. The core would name its row, and not its line.
-    if lines and model.profile.decoder_only:
-        number = max(lengths, key=lambda n: lengths[n])
-        batch = make_batch([number], lengths[number])
+    def make_request(rows: list[int], longest: int) -> GenerateRequest:
+        return make_batch(rows, longest).request()
+
+    lengths = {row: len(source.ids) for row, source in enumerate(sources)}
+    # The longest prompt leaves the least room. The core would name its row, and not its source.
+    if sources and profile.decoder_only:
+        row = max(lengths, key=lambda row: lengths[row])
+        batch = make_batch([row], lengths[row])
         try:
             batch.check()
         except ValueError as error:
-            raise ValueError(f"cannot run line {number}, the longest: {error}") from None
+            raise ValueError(f"cannot run {sources[row].name}, the longest: {error}") from None
+    limited = keywords_of(list(lengths)) if shared.relative_length and sources else keywords
+    options = _options.resolve(profile, limited)
     return _run_in_turn(model, options, lengths, make_request, _TRANSLATE_BEAMS)

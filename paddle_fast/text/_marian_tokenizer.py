@@ -31,7 +31,9 @@ class MarianTokenizer(Tokenizer):
         end: str = "</s>",
         unknown: str = "<unk>",
         separate_vocabs: bool = True,
+        language_pair: Sequence[str | None] = (None, None),
     ) -> None:
+        self.language_pair = language_pair
         self._source, self._target = (
             read_pieces(folder / f"{s}.spm") for s in ("source", "target")
         )
@@ -60,7 +62,11 @@ class MarianTokenizer(Tokenizer):
             settings.names().get("eos_token", "</s>"),
             settings.names().get("unk_token", "<unk>"),
             settings.flag("separate_vocabs", True),
+            [settings.get(f"{side}_lang", None) for side in ("source", "target")],
         )
+
+    def task_prefixes(self) -> dict[str, str]:
+        return {token[2:-2]: f"{token} " for token in self._ids if re.fullmatch(">>.+<<", token)}
 
     def _encode(
         self, text: str, literal: bool, model: SentencePieceProcessor, ids: Mapping[str, int]
@@ -106,7 +112,8 @@ class MarianTokenizer(Tokenizer):
         for name, ids in [("vocab.json", self._ids), ("target_vocab.json", self._target_ids)]:
             (folder / name).write_text(json.dumps(ids))
         settings = {"added": self._added, "special": self._special, "clean_up": self.clean_up}
-        return {"kind": "marian", **settings, "end": self._end, "unknown": self._unknown}
+        settings |= {"end": self._end, "unknown": self._unknown}
+        return {"kind": "marian", **settings, "language_pair": self.language_pair}
 
 
 def read_pieces(path: Path) -> SentencePieceProcessor:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from ..base._config import read_text
 from ._tokenizer import Tokenizer
+
+CODES = "bpe.codes"
 
 
 class WordTokenizer(Tokenizer):
@@ -20,11 +22,17 @@ class WordTokenizer(Tokenizer):
         eos_id: int,
         unk_id: int,
         pad_id: int | None = None,
+        language_pair: Sequence[str | None] = (None, None),
+        codes: bytes | None = None,  # subword-nmt's merges, which only raw text needs
     ) -> None:
         self._source, self._target = source, target
+        self.language_pair, self.codes = language_pair, codes
         self._bos_id, self._eos_id, self._unk_id, self.pad_id = bos_id, eos_id, unk_id, pad_id
         self._ids = {word: index for index, word in enumerate(source)}
         self._target_ids = {word: index for index, word in enumerate(target)}
+
+    def words(self, is_source: bool) -> Collection[str]:
+        return self._ids if is_source else self._target_ids
 
     def _encode(self, text: str, literal: bool, ids: Mapping[str, int]) -> list[int]:
         controls = (self._bos_id, self._eos_id, self.pad_id) if literal else ()
@@ -57,8 +65,10 @@ class WordTokenizer(Tokenizer):
     def save(self, folder: Path) -> dict[str, object]:
         for side, words in [("src", self._source), ("trg", self._target)]:
             (folder / f"{side}_vocab.txt").write_text("".join(f"{w}\n" for w in words), "utf-8")
+        if self.codes is not None:
+            (folder / CODES).write_bytes(self.codes)
         ids = {"bos_id": self._bos_id, "eos_id": self._eos_id, "unk_id": self._unk_id}
-        return {"kind": "words", **ids, "pad_id": self.pad_id}
+        return {"kind": "words", **ids, "pad_id": self.pad_id, "language_pair": self.language_pair}
 
 
 def read_words(path: Path) -> list[str]:

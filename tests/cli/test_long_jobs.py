@@ -10,6 +10,7 @@ import pytest
 from benchmarks.launcher import COMMAND, launch
 from paddle_fast.cli import _job
 from paddle_fast.cli._main import main
+from paddle_fast.generation._translation import Translator
 from tests.support import tiny
 from tests.support.faults import OTHER_USER, needs_root, ordinary_user
 from tests.support.tiny import JOB_LINES, JOB_TRANSLATIONS
@@ -30,7 +31,7 @@ def output(folder):
 @pytest.fixture
 def run(job, monkeypatch):
     """Runs the job here, interrupted after `stop_after` lines. Returns the lines' numbers."""
-    translate = _job.translate
+    translate = Translator.translate
 
     def run(*flags, stop_after=None):
         numbers = []
@@ -43,7 +44,7 @@ def run(job, monkeypatch):
                     numbers.append(number)
                     yield {number: line}
 
-        monkeypatch.setattr(_job, "translate", watched)
+        monkeypatch.setattr(Translator, "translate", watched)
         try:
             main([*job, *flags])
         except SystemExit as stop:
@@ -150,7 +151,7 @@ def test_no_progress_is_kept_in_what_cannot_be_entered(make, mode):
     with ordinary_user() as folder:
         make(folder / "results", mode)
         journal = _job.Journal(folder / "results/out", 1)
-        journal.add({"key": "entry"})
+        journal.add(1, 1, {"key": "entry"})
         assert (journal.is_kept, journal.read()) == (False, {})
 
 
@@ -161,8 +162,8 @@ from paddle_fast.cli._main import main
 from paddle_fast.cli import _journal
 from paddle_fast.generation import _scheduler
 
-def add(journal, entries, add=_journal.Journal.add):
-    add(journal, entries)
+def add(journal, first, last, entries, add=_journal.Journal.add):
+    add(journal, first, last, entries)
     if os.environ["PADDLE_TRAINER_ID"] == "1" and len(entries) > 1:
         pathlib.Path("killed").touch()
         os.kill(os.getpid(), signal.SIGKILL)

@@ -1,5 +1,6 @@
-"""What `translate` takes for a line, and what it does to the file that `--output` names."""
+"""What `translate` does to the file that `--output` names."""
 
+import io
 import os
 import runpy
 import struct
@@ -7,7 +8,8 @@ import sys
 
 import pytest
 
-from paddle_fast.cli import _files
+from paddle_fast.base import _replacing
+from paddle_fast.cli import _output
 from paddle_fast.cli._journal import Journal
 from paddle_fast.cli._main import main
 from tests.support import SAMPLES
@@ -21,9 +23,9 @@ from tests.support.faults import (
 )
 
 
-def write(path, data=b"new\n"):
-    with _files.open_output(path) as stream:
-        stream.write(data)
+def write(path, text="new\n"):
+    with _output.open_output(path) as add:
+        add(text)
 
 
 @pytest.fixture
@@ -37,19 +39,6 @@ def translate(tiny_folder, tmp_path):
     (tmp_path / "in").write_text("w7\n")
     command = ["translate", str(tiny_folder), "--input", str(tmp_path / "in"), "--output"]
     return lambda output: main([*command, str(output)])
-
-
-@pytest.mark.parametrize(
-    ("data", "lines"),
-    [
-        (b"Good\rmorning.\nThank you.\n", ["Good\rmorning.", "Thank you."]),
-        (b"a\r\r\nb\rc\r\n\r\nd", ["a", "b\rc", "", "d"]),
-        (b"a\r\rb\r", ["a", "", "b"]),
-    ],
-)
-def test_lone_cr_ends_a_line_only_where_there_is_no_lf(out, data, lines):
-    out.write_bytes(data)
-    assert _files.read_lines(out, "utf-8") == lines
 
 
 @needs_root
@@ -99,21 +88,23 @@ def test_links_to_the_output_stay_links(out):
 
 def test_new_text_is_never_where_others_can_read_it(out, monkeypatch):
     out.chmod(0o600)
-    write_bytes, seen = type(out).write_bytes, []
+    sync, seen = _replacing._sync, []
 
-    def watched(path, data):
-        write_bytes(path, data)
+    def watched(path):
+        sync(path)
         steps = (step for step in [path, *path.parents] if out.parent in step.parents)
         seen.append(all(step.stat().st_mode & 0o077 for step in steps))
 
-    monkeypatch.setattr(type(out), "write_bytes", watched)
+    monkeypatch.setattr(_replacing, "_sync", watched)
     write(out)
     assert seen == [False]
 
 
 def test_full_disk_keeps_the_old_output(out):
     with pytest.raises(OSError, match=r"cannot write .*out: File too large"), files_limited_to(20):
-        write(out, b"x" * 21)
+        write(out, "x" * 21)
+    with pytest.raises(OSError, match="File too large"), files_limited_to(20):
+        _replacing.write_file(out, io.BytesIO(b"x" * 21))
     assert contents(out.parent) == {"out": b"old text\n"}
 
 
@@ -138,9 +129,9 @@ def test_writable_output_in_a_read_only_folder():
         (folder / "out").write_text("old text\n")
         folder.chmod(0o500)
         with pytest.raises(OSError, match="File too large"), files_limited_to(20):
-            write(folder / "out", b"x" * 21)
+            _replacing.write_file(folder / "out", io.BytesIO(b"x" * 21))
         assert contents(folder) == {"out": b"old text\n"}
-        Journal(folder / "out", 0).add({"line": 1})
+        Journal(folder / "out", 0).add(1, 1, {"line": 1})
         write(folder / "out")
         assert contents(folder) == {"out": b"new\n"}
 
@@ -148,7 +139,7 @@ def test_writable_output_in_a_read_only_folder():
 def test_read_only_output_is_refused_before_any_work():
     with ordinary_user() as folder:
         (folder / "out").touch(0o400)
-        with pytest.raises(OSError, match="is read-only"), _files.open_output(folder / "out"):
+        with pytest.raises(OSError, match="is read-only"), _output.open_output(folder / "out"):
             pytest.fail("the work was begun")
 
 

@@ -62,8 +62,8 @@ def test_lines_that_take_turns_get_their_own_answers(
 def test_lines_take_turns_under_a_relative_limit(translate, tiny_folder, monkeypatch):
     tiny.write_folder(tiny_folder, use_rel_len=True, max_out_len=2)
     monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", 8)
-    expected = pf.load(tiny_folder).generate(LINES).texts
-    assert translate("\n".join(LINES)) == [text for (text,) in expected]
+    model = pf.load(tiny_folder)
+    assert translate("\n".join(LINES)) == [model.generate(line).texts[0][0] for line in LINES]
 
 
 def test_finished_rows_are_replaced_while_others_run(translate, monkeypatch):

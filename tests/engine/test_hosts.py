@@ -182,7 +182,7 @@ def leave_progress(disk, monkeypatch, *flags):
             if count == 1:
                 raise KeyboardInterrupt
 
-    monkeypatch.setattr(host_job._job, "translate", interrupted)
+    monkeypatch.setattr(host_job.Translator, "translate", interrupted)
     monkeypatch.setattr(host_job._scheduler, "_TRANSLATE_BEAMS", 8)
     with pytest.raises(SystemExit):
         translate_alone(disk, *flags)

@@ -230,7 +230,8 @@ def test_job_resumes_only_with_the_same_weights(base, lora, tmp_path, monkeypatc
     monkeypatch.setattr(_job.Journal, "remove", lambda _: None)  # As if each job were killed.
 
     def resumes(*flags):
-        translated("org/base", "ab\ncd", tmp_path, "--max-new-tokens", "2", *map(str, flags))
+        flags = "--prefix", "", "--max-new-tokens", "2", *map(str, flags)
+        translated("org/base", "ab\ncd", tmp_path, *flags)
         return "finished by an earlier run" in capsys.readouterr().err
 
     with serving(monkeypatch, tmp_path / "cache") as hub:

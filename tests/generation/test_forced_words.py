@@ -5,8 +5,8 @@ import pytest
 import paddle_fast as pf
 from paddle_fast.generation import _scheduler
 from tests.support import tiny
-from tests.support.encoder_decoders import save_t5
 from tests.support.decoders import edit_config
+from tests.support.encoder_decoders import save_t5
 from tests.support.ids import includes
 
 BY_ROW = [[[20 + row, 21 + row], [50]][: row % 3] for row in range(len(tiny.ROWS))]

@@ -141,7 +141,7 @@ def test_long_default_length_under_a_small_limit(chat_folder, monkeypatch, capfd
     assert model.generate(["a"] * 40, prefix_ids=[3 + ord("x"), 2]).texts == [["x"]] * 40
     (chat_folder / "in").write_text("a\n" * 40)
     flags = ["--input", str(chat_folder / "in"), "--prefix-ids", f"{3 + ord('x')},2"]
-    main(["translate", str(chat_folder), *flags])
+    main(["translate", str(chat_folder), "--prefix", "", *flags])
     assert capfd.readouterr().out == "x\n" * 40
 
 
@@ -165,5 +165,5 @@ def test_huge_text_is_not_tokenised(chat_folder, capsys):
             call()
     (chat_folder / "in").write_text(f"a\n{text}\n")
     with pytest.raises(SystemExit):
-        main(["translate", str(chat_folder), "--input", str(chat_folder / "in")])
+        main(["translate", str(chat_folder), "--prefix", "", "--input", str(chat_folder / "in")])
     assert "line 2 has 2000000 characters" in capsys.readouterr().err

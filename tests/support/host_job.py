@@ -7,12 +7,12 @@ are not blank, it makes the file `held`, and waits for as long as there is a fil
 import time
 from pathlib import Path
 
-from paddle_fast.cli import _job
 from paddle_fast.cli._main import main
 from paddle_fast.generation import _scheduler
+from paddle_fast.generation._translation import Translator
 
 
-def watched(*arguments, translate=_job.translate):
+def watched(*arguments, translate=Translator.translate):
     for finished in translate(*arguments):
         with open("made", "a") as made:
             made.writelines(f"{number}\n" for number in finished)
@@ -23,5 +23,5 @@ def watched(*arguments, translate=_job.translate):
 
 
 if __name__ == "__main__":
-    _job.translate, _scheduler._TRANSLATE_BEAMS = watched, 8
+    Translator.translate, _scheduler._TRANSLATE_BEAMS = watched, 8
     main()

@@ -1,38 +1,20 @@
-"""The command's input and output."""
+"""The command's output."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
-import io
 import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from ..base import _replacing
 
-
-def read_lines(path: Path | None, encoding: str) -> list[str]:
-    """Reads the file, or standard input. A lone CR ends a line only in text that has no LF."""
-    data = path.read_bytes() if path else sys.stdin.buffer.read()
-    try:
-        text = data.decode(encoding)
-    except (UnicodeError, LookupError) as error:
-        raise ValueError(
-            f"cannot read {path or 'standard input'} ({error}); name its encoding with --encoding"
-        ) from None
-    if "\0" in text:
-        raise ValueError(
-            f"{path or 'standard input'} holds NUL characters, so it is not {encoding} text; name "
-            "its encoding with --encoding"
-        )
-    # Otherwise the lines would differ from those that wc, paste and a scorer count.
-    lines = io.StringIO(text.removeprefix("\ufeff"), "\n" if "\n" in text else None)
-    return [line.rstrip("\r\n") for line in lines]
+Write = Callable[[str], None]
 
 
 def _descriptor(path: Path) -> tuple[int, int] | None:
@@ -70,23 +52,44 @@ def _writing(path: Path) -> Iterator[None]:
         raise OSError(f"cannot write {path}: {error.strerror}") from None
 
 
+def _writer(stream: BinaryIO) -> Write:
+    def write(text: str) -> None:
+        stream.write(text.encode())
+        stream.flush()
+
+    return write
+
+
 @contextlib.contextmanager
-def open_output(path: Path | None) -> Iterator[BinaryIO]:
+def _replacing_file(path: Path) -> Iterator[Write]:
+    """Gathers the text in a file that has no name, so that a kill leaves nothing behind."""
+    folder = path.resolve().parent
+    with _writing(path):  # A refusal must come before the work.
+        if path.exists() and not os.access(path, os.W_OK, effective_ids=True):
+            raise OSError(errno.EACCES, "it is read-only")
+        is_closed = path.exists() and not os.access(folder, os.W_OK, effective_ids=True)
+        spool = tempfile.TemporaryFile(buffering=0, dir=None if is_closed else folder)  # noqa: SIM115
+
+    def write(text: str) -> None:
+        with _writing(path), open(spool.fileno(), "wb", closefd=False) as buffered:
+            buffered.write(text.encode())
+
+    with spool:
+        yield write
+        with _writing(path):
+            _replacing.write_file(path, spool)
+
+
+@contextlib.contextmanager
+def open_output(path: Path | None) -> Iterator[Write]:
     """Opens the file, or standard output. A file is replaced only when the block has succeeded."""
     if path is None:
-        yield sys.stdout.buffer
-        sys.stdout.buffer.flush()
+        yield _writer(sys.stdout.buffer)
     elif is_replaced(path):
-        with _writing(path):  # A refusal must come before the work.
-            if not path.exists():
-                tempfile.TemporaryFile(dir=path.resolve().parent).close()
-            elif not os.access(path, os.W_OK, effective_ids=True):
-                raise OSError(errno.EACCES, "it is read-only")
-        yield (buffer := io.BytesIO())
-        with _writing(path):
-            _replacing.write_file(path, buffer.getvalue())
+        with _replacing_file(path) as write:
+            yield write
     else:
         with _writing(path):
             stream = _open_stream(path)
         with stream:
-            yield stream
+            yield _writer(stream)
