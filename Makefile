@@ -173,5 +173,7 @@ bench-phases: core $(PEERS)
 quality: .venv/.extra-test .venv/.extra-bench core $(PEERS)
 	$(BIN)/python -m benchmarks.quality $(TEXT) $(if $(PADDLENLP),--paddlenlp $(PADDLENLP)) $(ARGS)
 	$(BIN)/python -m benchmarks.precisions $(COMPARISON) $(if $(REFERENCE),--reference $(REFERENCE))
+	$(if $(REFERENCE),$(BIN)/python -m benchmarks.documents $(TEXT) $(REFERENCE) \
+		$(if $(PADDLENLP),--paddlenlp $(PADDLENLP)))
 
 include paddle2.mk paddlenlp.mk

@@ -216,7 +216,7 @@ class Translator:
         return work
 
     def _retry(self, part: _Part) -> list[_Part]:
-        """Returns what to decode next, if a result has lost a stand-in or may have lost a clause."""
+        """Returns what to decode next, if a result lacks a stand-in or may lack a clause."""
         work, sentence = part.work, part.sentence
         if not (work.line and self._forcing):
             return []

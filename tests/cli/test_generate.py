@@ -44,14 +44,18 @@ def test_translate_takes_each_line_as_a_prompt(tmp_path, monkeypatch):
     model = pf.load(folder := byte_llama.save(tmp_path / "model"))
     monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", 2)
     lines = ["a", "a longer one", "größe", "b", "last"]
-    expected = [" ".join(t.splitlines()) for (t,) in model.generate(lines, max_new_tokens=5).texts]
-    assert translated(folder, "\n".join(lines), tmp_path, "--max-new-tokens", "5") == expected
+    texts = model.generate([f"Say: {line}" for line in lines], max_new_tokens=5).texts
+    found = translated(folder, "\n".join(lines), tmp_path, "--max-new-tokens=5", "--prefix=Say: ")
+    assert found == [" ".join(text.splitlines()).strip() for (text,) in texts]
+    with pytest.raises(ValueError, match="would continue each line.*--prefix"):
+        model.translate(lines)
 
 
 def test_translate_names_the_line_that_leaves_no_room(tmp_path, capsys):
     folder = byte_llama.save(tmp_path / "model")
+    flags = "--max-new-tokens", "50", "--prefix", "", "--split", "none"
     with pytest.raises(SystemExit):
-        translated(folder, "a\n\n" + "x" * 390, tmp_path, "--max-new-tokens", "50")
+        translated(folder, "a\n\n" + "x" * 390, tmp_path, *flags)
     error = capsys.readouterr().err
     assert "line 3" in error and "391 tokens" in error
 

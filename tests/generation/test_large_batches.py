@@ -109,4 +109,4 @@ def test_a_bad_row_is_named_before_any_work(model, take_turns, beams):
 
 def test_an_idle_seed_of_a_file_is_named_as_given(model):
     with pytest.raises(ValueError, match="seed=7 would have no effect"):
-        model.translate(["w7"], seed=7)
+        model.translate(["w7"], prefix="", seed=7)

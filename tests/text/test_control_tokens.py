@@ -113,12 +113,12 @@ def test_t5_piece_that_is_also_a_control_token(tmp_path, end):
 def test_translate_keeps_every_sentence_and_reports_losses(tmp_path, capsys):
     lines = ["The house is small.</s> The dog is big.", "Austria is a small country."]
     found = translated("google-t5/t5-small", "\n".join([*lines, *["缓存"] * 12]), tmp_path)
-    assert "Haus" in found[0] and "Hund" in found[0]
+    assert found[0] == "Das Haus ist klein.</s> Der Hund ist groß."
     assert found[1] == "\ufffdsterreich ist ein kleines Land."
     report = capsys.readouterr().err
-    named = "line(s) 1, 3, 4, 5, 6, 7, 8, 9, 10, 11 and 3 more"
+    named = "line(s) 3, 4, 5, 6, 7, 8, 9, 10, 11, 12 and 2 more"
     assert f"cannot read some characters of {named}" in report
-    assert "wrote an unknown token in line(s) 1, 2" in report
+    assert "wrote an unknown token in line(s) 2;" in report
     assert report.count("paddle-fast:") <= 4
 
 
