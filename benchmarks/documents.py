@@ -118,7 +118,7 @@ def term_rows(model: pf.Model, pairs: list[tuple[str, str]], turns: int) -> Iter
     """Each term is a word of the reference, keyed by a source word that no other line has."""
     draw, pairs = random.Random(0), pairs[:: max(1, len(pairs) // TERM_SENTENCES)]
     everything = re.findall(r"\w+", " ".join(line for line, _ in pairs).lower())
-    glossary, cases = {}, []
+    glossary, cases = dict[str, str](), []
     for line, reference in pairs:
         keys = [w for w in re.findall(r"\b[a-z]{4,}\b", line) if everything.count(w) == 1]
         words = list(dict.fromkeys(re.findall(r"\b[^\W\d]{5,}\b", reference)))

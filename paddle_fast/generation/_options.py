@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, TypeVar
@@ -118,6 +118,12 @@ def _bad_words(values: _Values, vocabulary: int, end_ids: tuple[int, ...]) -> Pe
     )
 
 
+def banned_part(word: Sequence[int], banned: Words) -> list[int] | None:
+    """Returns a banned word that lies within `word`, if there is one."""
+    parts = {tuple(word[i : i + n]) for n in set(map(len, banned)) for i in range(len(word))}
+    return min(map(list, parts.intersection(banned)), default=None)
+
+
 def _force_words(
     profile: Profile, values: _Values, beams: int, banned: PerRow[Words]
 ) -> PerRow[Words]:
@@ -134,12 +140,10 @@ def _force_words(
     if beams == 1:
         raise ValueError(f"{said} needs num_beams above 1, and no sampling")
     for row in range(max(len(lists), len(banned))):
-        bans = set(banned[row % len(banned)])
-        sizes = set(map(len, bans))
         for word in lists[row % len(lists)]:
-            if found := bans & {word[i : i + n] for n in sizes for i in range(len(word))}:
+            if found := banned_part(word, banned[row % len(banned)]):
                 raise ValueError(
-                    f"{said} holds {list(word)}, but {list(min(found))} is banned or an end token"
+                    f"{said} holds {list(word)}, but {found} is banned or an end token"
                 )
     return lists
 

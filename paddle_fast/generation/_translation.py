@@ -177,15 +177,15 @@ class Translator:
         return len(text) <= _TOKEN_CHARACTERS * most and len(self._task.encode(text)) <= most
 
     def _phrases(self, texts: Sequence[str], source: Sequence[int]) -> list[list[int]]:
-        """The ids of as many as the length limit has room for. The rest become problems."""
+        """The ids of those that the bans and the length limit allow. The rest become problems."""
         search = self._options.search
         room: float = search.max_new_tokens[0] + len(source) * search.relative_length
         room = min(room, (search.max_positions or math.inf) - len(source))
         room -= 2 + sum(map(len, search.force_words[0]))
         room -= len(_options.listed(_checks.plain(self._keywords.get("prefix_ids") or [])))
-        phrases = []
+        banned, phrases = (*search.bad_words[0], *((end,) for end in search.end_ids)), []
         for ids in map(self._task.phrase, filter(self._task.can_write, texts)):
-            if (room := room - len(ids)) >= 0:
+            if not _options.banned_part(ids, banned) and (room := room - len(ids)) >= 0:
                 phrases.append(ids)
         return phrases
 

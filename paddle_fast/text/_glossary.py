@@ -10,11 +10,12 @@ from typing import NamedTuple
 import regex
 
 from ..base import _checks
+from ._sentences import SIGN
 from ._spans import LETTER
 
 # Terms are compared word by word, so their spacing does not matter. A sign counts as a word, and
 # so does each character of a script that has no spaces.
-_WORD = regex.compile(rf"(?:{LETTER}|_)+|(?!\s)\X")
+_WORD = regex.compile(rf"(?:{LETTER}|_)+|{SIGN}")
 
 
 class Term(NamedTuple):

@@ -12,7 +12,7 @@ from ._word_tokenizer import CODES, WordTokenizer
 
 _JOINT = "@@"  # ends a piece that its word goes on after
 _MERGE = re.compile(r"(\S+ \S+)(?: \d+)?")  # fastBPE adds a count.
-_CACHED_WORDS = 100_000
+_CACHED_WORDS, _LONGEST_PIECE = 100_000, 64
 
 
 def _read_merges(codes: bytes) -> str:
@@ -40,7 +40,6 @@ class RawText:
         self._words = tokenizer.words(is_source)
         ordinary = [word for word in self._words if not re.fullmatch(r"<.+>|\[.+\]|_\w+", word)]
         self.is_lower = all(word == word.lower() for word in ordinary)
-        self._has_pieces = any(word.endswith(_JOINT) for word in ordinary)
         # Moses escapes these signs unless it is told not to.
         self._escapes = any(re.match("&(?:quot|apos|amp);", word) for word in ordinary)
 
@@ -71,7 +70,11 @@ class RawText:
 
     @functools.cached_property
     def _plain_bpe(self) -> Any:
-        return self._new_bpe(None)
+        """None without sound codes, which BPE text does not need."""
+        try:
+            return self._new_bpe(None)
+        except ValueError:
+            return None
 
     def _tokens(self, text: str) -> list[str]:
         normalizer, tokenizer, _ = self._moses
@@ -89,8 +92,9 @@ class RawText:
         tokens = self._tokens(text)
         if self._codes is not None:
             return " ".join(self._split(self._bpe, tokens))
-        for word in tokens:
-            if self._has_pieces and word not in self._words and f"{word[0]}{_JOINT}" in self._words:
+        for word in (token for token in tokens if token not in self._words):
+            starts = range(1, min(len(word), _LONGEST_PIECE))
+            if any(word[:size] + _JOINT in self._words for size in starts):
                 raise ValueError(
                     f"{word!r} must be split into BPE pieces, but the model has no {CODES}; put "
                     "that file in its folder, or name it as bpe_codes, or with --bpe-codes"
@@ -111,7 +115,7 @@ class RawText:
         for word in () if f"{_JOINT} " in text else text.split():
             if word not in self._words:
                 tokens = self._tokens(word)
-                pieces = tokens if self._codes is None else self._split(self._plain_bpe, tokens)
+                pieces = self._split(self._plain_bpe, tokens) if self._plain_bpe else tokens
                 if pieces and all(piece in self._words for piece in pieces):
                     return word
         return None

@@ -9,6 +9,7 @@ import numpy as np
 import regex
 
 from ._segments import Placed, Sentence
+from ._sentences import SIGN
 from ._spans import LETTER, Kind
 
 Range = tuple[int, int]  # of characters
@@ -17,7 +18,7 @@ Range = tuple[int, int]  # of characters
 Align = Callable[[Sequence[Range], Sequence[Range]], np.ndarray]
 
 # Marks go between these units of the translation: words, numbers and single signs.
-_UNIT = regex.compile(rf"{LETTER}+(?:[-'\u2019.,:]{LETTER}+)*|(?!\s)\X")
+_UNIT = regex.compile(rf"{LETTER}+(?:[-'\u2019.,:]{LETTER}+)*|{SIGN}")
 # A word goes between two tags if this share of it comes from between them. It is over a half,
 # since a model already looks at a noun while it writes the small words before it.
 _INSIDE = 0.55

@@ -18,6 +18,9 @@ from ._spans import Kind, Span
 # A model copies an unknown acronym, and builds its sentence around it as around any name. These
 # are in no common word, and need no sign that a vocabulary might lack.
 _STAND_INS = ("QX", "QY", "QZ", "QJ", "QK", "QV", "QW")
+# A placeholder for a count gets a number instead, so that its noun takes the plural.
+_NUMBERS = ("37", "58", "76", "89")
+_COUNT = regex.compile(r"(?i)%(?:\(\w+\))?[\d$.l]*[diuf]|\$?\{+ ?(?:n|num\w*|\w*count) ?\}+")
 
 # A line's outline is the line with each span overwritten by its kind's character.
 _FILLERS = {Kind.BREAK: "\n", Kind.WORD: "\ufffc", Kind.MARK: " ", Kind.OPEN: " ", Kind.CLOSE: " "}
@@ -70,10 +73,13 @@ def _start(item: Span | Term) -> int:
     return item.start
 
 
-def _stand_ins(text: str) -> Iterator[str]:
-    names = itertools.chain(_STAND_INS, (f"ZX{number}Q" for number in itertools.count(1)))
-    upper = text.upper()
-    return (name for name in names if name not in upper)
+def _stand_ins(text: str) -> tuple[Iterator[str], Iterator[str]]:
+    """Returns the names and the numbers that are free, since the text does not hold them."""
+    upper, taken = text.upper(), set(regex.findall(r"ZX\d+Q", text.upper()))
+    more = (f"ZX{number}Q" for number in itertools.count(1))
+    names = (name for name in _STAND_INS if name not in upper)
+    numbers = (number for number in _NUMBERS if number not in text)
+    return itertools.chain(names, itertools.filterfalse(taken.__contains__, more)), numbers
 
 
 class Line:
@@ -214,11 +220,13 @@ class Line:
 
     def _sentence(self, start: int, end: int) -> Sentence:
         text, placed, at = "", [], start
-        names = _stand_ins(self.text[start:end])
+        names, numbers = _stand_ins(self.text[start:end])
         for span in self._spans_in(start, end):
             between = self.text[at : span.start]
             text += between.lstrip() if text[-1:].isspace() or not text else between
-            name, at = next(names) if span.kind is Kind.WORD else "", span.end
+            name, at = "", span.end
+            if span.kind is Kind.WORD:
+                name = (_COUNT.fullmatch(span.text) and next(numbers, "")) or next(names)
             placed.append(Placed(span, len(text), len(text) + len(name), name))
             # A sign between two words parts them, and an invisible one or a tag does not.
             parts = span.kind is Kind.MARK and span.text[0].isprintable() and text[-1:].isalnum()

@@ -9,10 +9,15 @@ import sentencex
 
 # These scripts put no spaces between words.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+# One character as a reader sees it, apart from a space. The library's \X takes quadratic time.
+SIGN = (
+    r"(?:\p{Regional_Indicator}{2}|\S)"
+    r"(?:[\p{M}\p{Emoji_Modifier}\U000e0020-\U000e007f]|\u200d\p{Extended_Pictographic}?)*+"
+)
 
 # sentencex never splits between quotes or brackets, but a model drops sentences there as it does
 # anywhere. So they are hidden from it, apart from the apostrophes within words.
-_QUOTE = regex.compile(r"""(?!(?<=\w)['\u2019]\w)["'\p{Ps}\p{Pe}\p{Pi}\p{Pf}]""")
+_QUOTE = regex.compile(r"""(?!(?<=\w)['\u2019]\w)["'`\p{Ps}\p{Pe}\p{Pi}\p{Pf}]""")
 _OPENING = regex.compile(r"(?r)(?<=\s)\S+|[\p{Ps}\p{Pi}]*")
 _FIRST_WORD = regex.compile(r"[\W_]*(\w*)")
 _TITLE = regex.compile(r"(?r)\b(?:Ms|Mx|Messrs)\.\s*")  # sentencex's lists lack these.
@@ -27,7 +32,7 @@ _BOUNDARIES = [
         r",\s+|[\uff0c\u3001]",
         r"\s+",
         rf"[\p{{P}}{UNSPACED}]\p{{M}}*",
-        r"\X",
+        SIGN,
     )
 ]
 

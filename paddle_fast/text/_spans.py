@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import regex
 
-from ._sentences import UNSPACED
+from ._sentences import SIGN, UNSPACED
 
 
 class Kind(enum.Enum):
@@ -31,7 +31,7 @@ class Span:
 
 # A letter or digit of a script that has spaces. Every repeat below is bounded or possessive, and
 # starts at a word's edge, so that the time is linear in the line's length.
-LETTER = rf"(?:(?![{UNSPACED}])[\p{{L}}\p{{N}}]\p{{M}}*)"
+LETTER = rf"(?:(?![{UNSPACED}])[\p{{L}}\p{{N}}]\p{{M}}{{0,8}}+)"
 _EDGE = rf"(?<!{LETTER})"
 _WIDE = r"\u3000-\u303f\uff01-\uff20"  # Chinese and Japanese punctuation
 _IN_URL = rf"[^\s<>\"`()\[\]\u201c\u201d\xab\xbb{_WIDE}{UNSPACED}\p{{Emoji_Presentation}}]"
@@ -46,7 +46,7 @@ _EXTENSIONS = (
 )
 _WORDS = [
     r"<(?P<verbatim>code|kbd|samp|pre|script|style)\b[^<>]*+>.{0,2000}?</(?P=verbatim)>",
-    r"<!--.{0,2000}?-->|<[!?][^<>]++>|(?<!`)(?P<ticks>`{1,3})(?![\s`])[^`]++(?<!\s)(?P=ticks)",
+    r"<!--(?:(?!<!--).){0,2000}?-->|<[!?][^<>]++>|(?<!`)(?P<ticks>`{1,3})(?![\s`])[^`]++(?<!\s)(?P=ticks)",
     rf"{_EDGE}(?:[a-z][a-z\d+]{{1,15}}://|mailto:|www\.){_URL_REST}",
     rf"{_EDGE}(?:{LETTER}|[._%+'-]){{1,64}}+@(?:{LETTER}|-)++(?:\.(?:{LETTER}|-)++)+",
     # Paths: Windows's, whose folders may have spaces, then Unix's, then relative ones.
@@ -67,7 +67,7 @@ _MARKDOWN = (
     r"|(?P<strong>(?<![\w*])\*\*(?=[^\s*])|(?<=[^\s*])\*\*(?![\w*]))"
 )
 _BREAK = r"[\t\n\v\f\x1c-\x1e\x85\u2028\u2029]|\\[nN]|\\[rt](?!\p{Ll})"
-_EMOJI = r"(?=\p{Emoji_Presentation}|.\ufe0f|\p{Emoji_Modifier_Base}\p{Emoji_Modifier})\X"
+_EMOJI = r"(?=\p{Emoji_Presentation}|.\ufe0f|\p{Emoji_Modifier_Base}\p{Emoji_Modifier})" + SIGN
 _SPAN = regex.compile(
     rf"(?P<word>{'|'.join(_WORDS)})|(?P<tag>{_TAG})|{_MARKDOWN}|(?P<break>{_BREAK})|{_EMOJI}",
     regex.IGNORECASE,
@@ -80,7 +80,7 @@ _BLOCKS = regex.compile(
 )
 _VOID = regex.compile(r"(?i)<(?:img|input)\b.*|.*/>")
 
-_UNIT = regex.compile(rf"{LETTER}(?:{LETTER}|[\u200c\u200d])*+|(?!\s)\X")
+_UNIT = regex.compile(rf"{LETTER}(?:{LETTER}|[\u200c\u200d])*+|{SIGN}")
 _BEFORE, _AFTER = (regex.compile(rf"{way}(?:{LETTER}|_)*") for way in ("(?r)", ""))
 _AS_MARK = regex.compile(rf"[\p{{P}}\p{{C}}]|(?<!{LETTER})\p{{So}}|\p{{So}}(?!{LETTER})")
 
@@ -89,7 +89,7 @@ def _span(match: regex.Match[str]) -> Span:
     text, name, end = match[0], "", match.end()
     if match["word"]:
         # A full stop after a path ends the sentence.
-        kind, text = Kind.WORD, regex.sub(r"(?r)(?<=[^./\\])\.+$", "", text)
+        kind, text = Kind.WORD, regex.sub(r"(?r)(?<=[^./\\])\.+$|(?<=\w[/\\])\.$", "", text)
         end = match.start() + len(text)
     elif match["break"] or (match["tag"] and _BLOCKS.fullmatch(match["name"])):
         kind = Kind.BREAK

@@ -47,7 +47,7 @@ def test_translate_takes_each_line_as_a_prompt(tmp_path, monkeypatch):
     texts = model.generate([f"Say: {line}" for line in lines], max_new_tokens=5).texts
     found = translated(folder, "\n".join(lines), tmp_path, "--max-new-tokens=5", "--prefix=Say: ")
     assert found == [" ".join(text.splitlines()).strip() for (text,) in texts]
-    with pytest.raises(ValueError, match="would continue each line.*--prefix"):
+    with pytest.raises(ValueError, match=r"would continue each line.*--prefix"):
         model.translate(lines)
 
 

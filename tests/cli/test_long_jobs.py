@@ -64,11 +64,13 @@ def test_no_finished_line_is_done_again(run, tmp_path, capsys):
     assert output(tmp_path) == JOB_TRANSLATIONS
 
 
-def test_resumed_sampling_equals_an_unbroken_run(run, tmp_path):
+def test_resumed_sampling_equals_an_unbroken_run(run, tmp_path, monkeypatch):
     flags = ["--do-sample", "--temperature", "3", "--seed", "5", "--n-best", "2"]
     run(*flags)
     unbroken = output(tmp_path)
+    monkeypatch.setattr(_job, "LINES_AT_ONCE", 7)
     run(*flags, stop_after=20)
+    monkeypatch.setattr(_job, "LINES_AT_ONCE", 4)  # Another number of ranks has other chunks.
     assert len(run(*flags)) == len(JOB_LINES) - 20
     assert output(tmp_path) == unbroken
 
@@ -81,7 +83,7 @@ def test_edited_line_is_done_again(run, tmp_path):
     assert output(tmp_path) == [*JOB_TRANSLATIONS[:edited], "w6", *JOB_TRANSLATIONS[edited + 1 :]]
 
 
-@pytest.mark.parametrize("flags", [["--beam-size", "2"], ["--precision", "int8"]])
+@pytest.mark.parametrize("flags", [["--beam-size", "2"], ["--precision", "int8"], ["--raw"]])
 def test_other_options_start_again(run, flags):
     run(stop_after=20)
     assert len(run(*flags)) == len(JOB_LINES)
@@ -159,7 +161,7 @@ def test_no_progress_is_kept_in_what_cannot_be_entered(make, mode):
 KILLED = """
 import os, pathlib, signal
 from paddle_fast.cli._main import main
-from paddle_fast.cli import _journal
+from paddle_fast.cli import _job, _journal
 from paddle_fast.generation import _scheduler
 
 def add(journal, first, last, entries, add=_journal.Journal.add):
@@ -168,7 +170,7 @@ def add(journal, first, last, entries, add=_journal.Journal.add):
         pathlib.Path("killed").touch()
         os.kill(os.getpid(), signal.SIGKILL)
 
-_journal.Journal.add, _scheduler._TRANSLATE_BEAMS = add, 24
+_journal.Journal.add, _scheduler._TRANSLATE_BEAMS, _job.LINES_AT_ONCE = add, 24, 10
 main()
 """
 
