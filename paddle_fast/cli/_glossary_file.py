@@ -29,7 +29,13 @@ _CODES = {name: each.split()[0] for each in _LANGUAGES.split(",") for name in ea
 
 class _Row(NamedTuple):
     line: int
-    cells: list[str]  # those that are not empty
+    cells: dict[int, str]  # those that are not empty, by column
+
+
+class _Term(NamedTuple):
+    line: int
+    source: str
+    target: str
 
 
 def _rows(lines: list[str], delimiter: str) -> list[_Row] | str:
@@ -40,7 +46,7 @@ def _rows(lines: list[str], delimiter: str) -> list[_Row] | str:
     rows, line = [], 1
     try:
         for row in reader:
-            if cells := [" ".join(cell.split()) for cell in row if cell.strip()]:
+            if cells := {i: " ".join(cell.split()) for i, cell in enumerate(row) if cell.strip()}:
                 rows.append(_Row(line, cells))
             line = reader.line_num + 1
     except csv.Error as error:
@@ -62,30 +68,40 @@ def _role(cell: str) -> str | None:
     return languages[0] if languages else None
 
 
-def _is_reversed(cells: list[str], language: str | None) -> bool | None:
-    """Says whether a header puts the target first. Returns None for a row that is no header."""
-    first, second = map(_role, cells) if len(cells) == 2 else (None, None)
-    if not (first and second) or first == second:
+def _columns(cells: dict[int, str], language: str | None) -> tuple[int, int] | None:
+    """Returns the source's and the target's column, if the row is a header that names just two."""
+    roles = {column: role for column, cell in cells.items() if (role := _role(cell))}
+    if len(roles) != 2 or len(names := set(roles.values())) != 2:
         return None
-    return first == "target" or second in ("source", _CODES.get(language or ""))
+    (first, first_role), (second, second_role) = roles.items()
+    own = _CODES.get(language or "")
+    if own and names.isdisjoint({"source", "target", own}):  # "it,es" is an English term.
+        return None
+    is_reversed = first_role == "target" or second_role in ("source", own)
+    return (second, first) if is_reversed and first_role != "source" else (first, second)
 
 
-def _terms(rows: list[_Row] | str, language: str | None) -> list[_Row] | str:
-    """Returns the rows of terms, or what is wrong with them. Titles may lie above a header."""
+def _terms(rows: list[_Row] | str, language: str | None) -> list[_Term] | str:
+    """Returns the terms, or what is wrong with them. Titles may lie above a header."""
     if isinstance(rows, str):
         return rows
     first = next((i for i, row in enumerate(rows) if len(row.cells) > 1), 0)
-    is_reversed = _is_reversed(rows[first].cells, language) if rows else None
-    if is_reversed is not None:
-        header = rows[first].cells
+    header = rows[first].cells if rows else {}
+    if columns := _columns(header, language):
         rows = [row for row in rows[first + 1 :] if row.cells != header]
+    terms = []
     for line, cells in rows:
-        if len(cells) != 2:
+        # Under a header, further columns hold notes. A cell without a heading was split off.
+        wanted = columns if columns and cells.keys() <= header.keys() else list(cells)
+        found = [cells[column] for column in wanted if column in cells]
+        if len(found) != 2 or (columns and wanted is not columns):
             return (
-                f"line {line} has {len(cells)} cell(s), {', '.join(map(repr, cells[:4]))}; a row "
-                "must have a term and its translation, and quotes around a cell with the separator"
+                f"line {line} has {len(cells)} cell(s), {str(list(cells.values()))[1:-1]:.80}; a row "
+                "must have a term and its translation in their columns, further columns need a "
+                "header such as source,target,note, and a cell with the separator needs quotes"
             )
-    return [_Row(line, cells[::-1] if is_reversed else cells) for line, cells in rows]
+        terms.append(_Term(line, *found))
+    return terms
 
 
 def _count_pairs(rows: list[_Row] | str) -> int:
@@ -94,7 +110,7 @@ def _count_pairs(rows: list[_Row] | str) -> int:
 
 def _read_terms(
     lines: list[str], delimiters: Collection[str], language: str | None
-) -> list[_Row] | str:
+) -> list[_Term] | str:
     tables = {delimiter: _rows(lines, delimiter) for delimiter in delimiters}
     readings = {delimiter: _terms(rows, language) for delimiter, rows in tables.items()}
     good = {d: terms for d, terms in readings.items() if terms and not isinstance(terms, str)}
@@ -117,14 +133,14 @@ def read_glossary(path: Path, encoding: str, language: str | None) -> dict[str, 
     delimiters = list(_DELIMITERS)
     if stated := re.fullmatch('"?sep=(.)"?', lines[0] if lines else ""):  # as Excel reads it
         lines[0], delimiters = "", [stated[1]]
-    if isinstance(rows := _read_terms(lines, delimiters, language), str):
-        raise ValueError(f"cannot read the glossary {path}: {rows}")
-    seen: dict[tuple[str, ...], _Row] = {}
-    for row in rows:
-        earlier = seen.setdefault(words_of(row.cells[0]), row)
-        if earlier.cells[1] != row.cells[1]:
+    if isinstance(terms := _read_terms(lines, delimiters, language), str):
+        raise ValueError(f"cannot read the glossary {path}: {terms}")
+    seen: dict[tuple[str, ...], _Term] = {}
+    for term in terms:
+        earlier = seen.setdefault(words_of(term.source), term)
+        if earlier.target != term.target:
             raise ValueError(
-                f"the glossary {path} gives {row.cells[0]!r} as {earlier.cells[1]!r} on line "
-                f"{earlier.line}, and as {row.cells[1]!r} on line {row.line}; keep one of them"
+                f"the glossary {path} gives {term.source!r} as {earlier.target!r} on line "
+                f"{earlier.line}, and as {term.target!r} on line {term.line}; keep one of them"
             )
-    return {row.cells[0]: row.cells[1] for row in seen.values()}
+    return {term.source: term.target for term in seen.values()}

@@ -17,6 +17,7 @@ ALL = (UNREAD, UNKNOWN, CUT, FORCED, SHORT, TERM)
 _LEAST_SHARE, _LEAST_SOURCE = 0.5, 30
 # One of these says about as much as three letters.
 _DENSE = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}]")
+_LONGEST_NAME = 20  # More letters in a row that a model cannot read are a passage, not a name.
 
 
 def said(problem: str) -> str:
@@ -26,6 +27,12 @@ def said(problem: str) -> str:
 
 def size(text: str) -> int:
     return len(text) + 2 * len(_DENSE.findall(text))
+
+
+def is_unread(source: str, runs: list[str]) -> bool:
+    """Says whether these runs of letters, which were copied, needed translating."""
+    is_most = bool(runs) and 2 * sum(map(len, runs)) > sum(map(str.isalpha, source))
+    return is_most or any(size(run) > _LONGEST_NAME for run in runs)
 
 
 def is_short(

@@ -79,7 +79,7 @@ class Task:
         else:
             source, target = self._check_pair(source, target, bool(words and raw))
         # The first part of "zh_CN" or "deu_Latn" is the language.
-        self.language = re.split("[-_]", source or "en")[0].lower()
+        self.language = re.split("[-_]", source)[0].lower() if source else None
         self._raw = words and (RawText(words, True, source), RawText(words, False, target))
         self.start_ids = _languages.choose_targets(model, self.keywords, 1)[1]
         self._kept: dict[str, bool] = {}  # whether the tokenizer keeps each character

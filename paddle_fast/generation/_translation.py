@@ -120,7 +120,7 @@ class Translator:
         self._forcing = self._forcing_keywords()
         if glossary and (self._forcing is None or task.keywords.get("num_beams") == 1):
             raise ValueError("a glossary needs num_beams above 1, and no sampling")
-        language = task.language if splits else None
+        language = (task.language or "en") if splits else None
         self._rules = Rules(
             language, task.literal, terms, task.can_read, task.can_write, self._fits
         )
@@ -275,7 +275,7 @@ class Translator:
     def _result(self, work: _Work) -> Translation:
         line, problems = work.line, set[str]()
         parts = [chosen for part in work.parts for chosen in part.chosen()]
-        if line and 2 * line.unread_letters > sum(map(str.isalpha, work.text)):
+        if line and _problems.is_unread(work.text, line.unread_letters()):
             problems.add(_problems.UNREAD)
 
         def joined(k: int) -> str:

@@ -91,9 +91,7 @@ class Line:
         self._terms: list[Term] = []
         spans = sorted(spans + list(self._find_terms(spans)), key=_start)
         lost = list(_spans.unreadable(_overwritten(text, spans, " "), rules.can_read))
-        self.unread_letters = sum(
-            c.isalpha() and not rules.can_read(c) for span in lost for c in span.text
-        )
+        self._unread = [(span.start, span.text) for span in lost]
         self._spans = self._joined(sorted(spans + lost, key=_start))
         self._outline = _overwritten(text, self._spans)
         if rules.language:
@@ -154,6 +152,14 @@ class Line:
 
     def copy(self, start: int, end: int) -> str:
         return self._with_spans(start, end, self._spans_in(start, end))
+
+    def unread_letters(self) -> list[str]:
+        """Returns, for each span that has any, the letters that the model cannot read."""
+        runs: dict[int, list[str]] = {}
+        for start, text in self._unread:
+            run = runs.setdefault(bisect.bisect_right(self._spans, start, key=_start), [])
+            run += (c for c in text if c.isalpha() and not self._rules.can_read(c))
+        return ["".join(run) for run in runs.values()]
 
     def _with_whole_terms(self) -> str:
         """The outline, in which words and terms look like plain words, so that none is cut."""

@@ -67,9 +67,10 @@ _MARKDOWN = (
     r"|(?P<strong>(?<![\w*])\*\*(?=[^\s*])|(?<=[^\s*])\*\*(?![\w*]))"
 )
 _BREAK = r"[\t\n\v\f\x1c-\x1e\x85\u2028\u2029]|\\[nN]|\\[rt](?!\p{Ll})"
+_COLOUR = r"\x1b\[[\d;]*+m"  # a terminal's code
 _EMOJI = r"(?=\p{Emoji_Presentation}|.\ufe0f|\p{Emoji_Modifier_Base}\p{Emoji_Modifier})" + SIGN
 _SPAN = regex.compile(
-    rf"(?P<word>{'|'.join(_WORDS)})|(?P<tag>{_TAG})|{_MARKDOWN}|(?P<break>{_BREAK})|{_EMOJI}",
+    rf"(?P<word>{'|'.join(_WORDS)})|(?P<tag>{_TAG})|{_MARKDOWN}|(?P<break>{_BREAK})|{_COLOUR}|{_EMOJI}",
     regex.IGNORECASE,
 )
 # Most lines have no span, and this finds that out many times as fast.

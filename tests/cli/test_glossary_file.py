@@ -30,6 +30,7 @@ def read(tmp_path):
         f"Our terms,\n\nEnglish,German\n{COMMAS}{COMMAS}",
         f"en-US;de-DE\n{SEMICOLONS}".replace("\n", "\r"),
         ',house , Gebäude,\n,"red,\nbig car", "der ""Wagen""",\n',
+        'id;source;note;target\n1;house;;Gebäude\n2;red, big car;a noun;der "Wagen"',
         'Deutsch;English\nGebäude;house\nder "Wagen";red, big car',
         'target\tsource\nGebäude\thouse\nder "Wagen"\tred, big car',
     ],
@@ -44,7 +45,7 @@ def test_other_encodings(read):
         read(COMMAS.encode("cp1252"))
 
 
-@pytest.mark.parametrize("first", ["source,Quelle", "German,Deutsch", "word,Wort", "to,zu"])
+@pytest.mark.parametrize("first", ["source,Quelle", "German,Deutsch", "word,Wort", "it,es"])
 def test_a_first_term_is_not_taken_for_a_header(read, first):
     assert list(read(f"{first}\n{COMMAS}")) == [first.split(",")[0], *TERMS]
 
@@ -54,6 +55,9 @@ def test_a_first_term_is_not_taken_for_a_header(read, first):
     [
         ("a,b;c\n", "semicolons or by commas; add a header"),
         ("a,b\nc,d,e\n", "line 2 has 3 cell"),
+        ("source,target\nc,d,e\n", "line 2 has 3 cell"),
+        ("source,target,note\nc,,e\n", "line 2 has 2 cell.* in their columns"),
+        ("en,de,fr\na,b,c\n", "line 1 has 3 cell"),
         ("a;b\nc;\n", "line 2 has 1 cell"),
         ("a b\n", "line 1 has 1 cell"),
         ('a,b\n"c,d\ne,f\n', "line 2 is badly quoted"),

@@ -83,7 +83,9 @@ def test_edited_line_is_done_again(run, tmp_path):
     assert output(tmp_path) == [*JOB_TRANSLATIONS[:edited], "w6", *JOB_TRANSLATIONS[edited + 1 :]]
 
 
-@pytest.mark.parametrize("flags", [["--beam-size", "2"], ["--precision", "int8"], ["--raw"]])
+@pytest.mark.parametrize(
+    "flags", [["--beam-size", "2"], ["--precision", "int8"], ["--avoid-unknown"]]
+)
 def test_other_options_start_again(run, flags):
     run(stop_after=20)
     assert len(run(*flags)) == len(JOB_LINES)

@@ -9,7 +9,8 @@ from tests.support import tiny
 from tests.support.commands import translated
 
 PIECES = ["the", "do@@", "g", "&apos;s", "bowl", ".", "s"]
-CODES = "#version: 0.2\nt h\nth e</w>\nd o\nb o\nbo w\nbow l</w>\n& a\n&a p\n&ap o\n&apo s\n&apos ;\n&apos; s</w>\n"
+CODES = "#version: 0.2\nt h\nth e</w>\nd o\nb o\nbo w\nbow l</w>\n"
+CODES += "& a\n&a p\n&ap o\n&apo s\n&apos ;\n&apos; s</w>\n"
 
 
 @pytest.fixture

@@ -94,6 +94,7 @@ def test_problems(t5):
     assert one(t5, SENTENCES[0], max_new_tokens=3)[1] == said(_problems.CUT)
     assert one(t5, f"It is so: {text}", stop_strings=":")[1] == said(_problems.SHORT)
     assert one(t5, "这是一个句子。") == ("这是一个句子。", said(_problems.UNREAD))
+    assert one(t5, f"{SENTENCES[0]} 这是一个很长的句子。")[1] == said(_problems.UNREAD)
     glossary = {"house": "Einfamilienhaus mit Garten"}
     assert said(_problems.TERM)[0] in one(t5, SENTENCES[0], glossary=glossary, max_new_tokens=4)[1]
 
