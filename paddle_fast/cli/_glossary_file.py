@@ -71,6 +71,8 @@ def _role(cell: str) -> str | None:
 def _columns(cells: dict[int, str], language: str | None) -> tuple[int, int] | None:
     """Returns the source's and the target's column, if the row is a header that names just two."""
     roles = {column: role for column, cell in cells.items() if (role := _role(cell))}
+    if {"source", "target"} <= set(roles.values()):  # Beside these, "id" is no language.
+        roles = {column: role for column, role in roles.items() if role in ("source", "target")}
     if len(roles) != 2 or len(names := set(roles.values())) != 2:
         return None
     (first, first_role), (second, second_role) = roles.items()
@@ -96,8 +98,8 @@ def _terms(rows: list[_Row] | str, language: str | None) -> list[_Term] | str:
         found = [cells[column] for column in wanted if column in cells]
         if len(found) != 2 or (columns and wanted is not columns):
             return (
-                f"line {line} has {len(cells)} cell(s), {str(list(cells.values()))[1:-1]:.80}; a row "
-                "must have a term and its translation in their columns, further columns need a "
+                f"line {line} has {len(cells)} cell(s), {str(list(cells.values()))[1:-1]:.80}; a "
+                "row must have a term and its translation in their columns, further columns need a "
                 "header such as source,target,note, and a cell with the separator needs quotes"
             )
         terms.append(_Term(line, *found))
