@@ -21,7 +21,7 @@ _MODULES = {
     "Model": ".generation._model",
     "Generation": ".generation._results",
     "Token": ".generation._stream",
-    "Translation": ".generation._translation",
+    "Translation": ".generation._assembly",
     "export": ".layers._export",
     "FasterGenerator": ".layers._faster_generator",
     "accelerate": ".layers._swap",
@@ -63,12 +63,12 @@ def _require_paddle() -> None:
 
 if TYPE_CHECKING:
     from .engine._library import load_ops as load_ops
+    from .generation._assembly import Translation as Translation
     from .generation._conversation import Conversation as Conversation
     from .generation._load import load as load
     from .generation._model import Model as Model
     from .generation._results import Generation as Generation
     from .generation._stream import Token as Token
-    from .generation._translation import Translation as Translation
     from .layers._export import export as export
     from .layers._faster_generator import FasterGenerator as FasterGenerator
     from .layers._swap import accelerate as accelerate

@@ -14,15 +14,16 @@ from ._input import read_lines
 _DELIMITERS = "\t;,"
 
 # A header's cells are made of these words. Each language's names start with its code.
-_SOURCE = {"source", "src", "from", "original", "term", "word", "phrase"}
-_TARGET = {"target", "tgt", "trg", "to", "translation", "translated"}
+_SOURCE = {"source", "src", "from", "original", "term", "word", "phrase", "原文"}
+_TARGET = {"target", "tgt", "trg", "to", "translation", "translated", "译文"}
 _NEUTRAL = {"term", "terms", "text", "word", "words", "phrase", "language", "lang"}
 _LANGUAGES = """
-    ar ara arabic, cs ces czech, da dan danish, de deu german deutsch, el ell greek,
-    en eng english, es spa spanish español, fi fin finnish, fr fra french français, he heb hebrew,
+    ar ara arabic, cs ces czech, da dan danish, de deu german deutsch allemand, el ell greek,
+    en eng english englisch anglais inglés 英文 英语, es spa spanish español, fi fin finnish,
+    fr fra french français französisch, he heb hebrew, zh zho chinese 中文,
     hi hin hindi, hu hun hungarian, id ind indonesian, it ita italian italiano, ja jpn japanese,
     ko kor korean, nl nld dutch, pl pol polish, pt por portuguese, ro ron romanian, ru rus russian,
-    sv swe swedish, th tha thai, tr tur turkish, uk ukr ukrainian, vi vie vietnamese, zh zho chinese
+    sv swe swedish, th tha thai, tr tur turkish, uk ukr ukrainian, vi vie vietnamese
 """
 _CODES = {name: each.split()[0] for each in _LANGUAGES.split(",") for name in each.split()}
 
@@ -71,8 +72,8 @@ def _role(cell: str) -> str | None:
 def _columns(cells: dict[int, str], language: str | None) -> tuple[int, int] | None:
     """Returns the source's and the target's column, if the row is a header that names just two."""
     roles = {column: role for column, cell in cells.items() if (role := _role(cell))}
-    if {"source", "target"} <= set(roles.values()):  # Beside these, "id" is no language.
-        roles = {column: role for column, role in roles.items() if role in ("source", "target")}
+    if len(roles) > 2:  # Then "id" is no language.
+        roles = {column: role for column, role in roles.items() if cells[column].lower() != "id"}
     if len(roles) != 2 or len(names := set(roles.values())) != 2:
         return None
     (first, first_role), (second, second_role) = roles.items()

@@ -18,9 +18,10 @@ from tqdm import tqdm
 
 from ..base import _digests
 from ..engine import _collectives, _ranks
+from ..generation._assembly import Translation
 from ..generation._loaded import Loaded
 from ..generation._texts import require_tokenizer
-from ..generation._translation import LINES_AT_ONCE, Translation, Translator
+from ..generation._translation import LINES_AT_ONCE, Translator
 from ._input import Input
 from ._journal import Journal
 from ._output import is_replaced

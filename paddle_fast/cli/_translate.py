@@ -6,9 +6,10 @@ import argparse
 from collections.abc import Callable
 
 from ..engine import _ranks
+from ..generation._assembly import Translation
 from ..generation._model import Model
 from ..generation._task import Task
-from ..generation._translation import Translation, Translator
+from ..generation._translation import Translator
 from . import _flags, _report
 from ._glossary_file import read_glossary
 from ._input import open_input

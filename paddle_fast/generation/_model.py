@@ -14,6 +14,7 @@ from ..base._names import unknown
 from ..engine._calls import fusion_score
 from ..engine._requests import ScoreRequest
 from . import _inputs, _languages, _options, _stream, _texts
+from ._assembly import Translation
 from ._batch import read_batch, read_sources
 from ._conversation import Conversation
 from ._decoding import Run
@@ -22,7 +23,7 @@ from ._own_loop import OwnLoop
 from ._results import Generation, collect, require_room_for_attentions
 from ._scheduler import decode_batch
 from ._task import Task
-from ._translation import LINES_AT_ONCE, Translation, Translator
+from ._translation import LINES_AT_ONCE, Translator
 
 
 class Model:

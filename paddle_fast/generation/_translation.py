@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 
 import regex
 
@@ -13,11 +12,8 @@ from ..engine import _core
 from ..text import _restoring
 from ..text._glossary import Glossary
 from ..text._segments import Line, Rules, Sentence
-from ..text._sentences import UNSPACED
 from . import _batch, _options, _problems
-from ._alignment import Alignment
-from ._decoding import Hypothesis
-from ._options import Keywords
+from ._assembly import Part, Translation, Work, assemble
 from ._scheduler import Source, decode_sources
 from ._task import Task
 
@@ -32,73 +28,10 @@ _LEAST_ROOM = 8  # With less room beside a long prefix, a line is refused and no
 _TOKEN_CHARACTERS = 32  # A text with more than so many for each token needs no tokenising.
 # A result with less than this share of a source of so many characters is tried again in halves.
 _SUSPECT = 0.7, 80
-_HALVES_GAIN = 1.25  # Halving does not make a translation that was whole this much longer.
+# A term whose log-probability is below minus this is tried again, with its target in the source.
+_RESISTED = 10
 _SENTENCE_STRIDE = 0x9E3779B97F4A7C15  # between the seeds of one line's sentences
-_ELLIPSIS = "\u2026"
 _LANGUAGE_TOKEN = regex.compile(r"\s*(>>[^\s<>]+<<)\s*")
-_UNSPACED = regex.compile(rf"[{UNSPACED}\u3000-\u303f\uff01-\uff20]")
-
-
-@dataclass(frozen=True)
-class Translation:
-    """The translation of one text."""
-
-    texts: list[str]
-    """One for each of num_return_sequences, best first."""
-
-    scores: list[float]
-    """For each of those, generate's scores of its sentences, added up."""
-
-    problems: list[str]
-    """What may have been lost. It is empty when nothing was."""
-
-    tokens: int = field(repr=False)
-    """The number of tokens that the model wrote for all the texts."""
-
-    @property
-    def text(self) -> str:
-        return self.texts[0]
-
-    @property
-    def score(self) -> float:
-        return self.scores[0]
-
-
-@dataclass(eq=False)
-class _Work:
-    """A line that is being translated."""
-
-    name: str
-    number: int
-    prefix: str
-    text: str
-    line: Line | None  # None for BPE text, which is neither cut nor protected
-    waiting: int = 0  # sentences
-    parts: list[_Part] = field(default_factory=list)
-
-
-@dataclass(eq=False)
-class _Part:
-    """A sentence of a line."""
-
-    work: _Work
-    sentence: Sentence
-    source: Source
-    hypotheses: list[Hypothesis] = field(default_factory=list)
-    texts: list[str] = field(default_factory=list)
-    is_retried: bool = False
-    halves: list[_Part] = field(default_factory=list)  # a second try, if the result was short
-
-    def chosen(self) -> list[_Part]:
-        """The halves replace the whole only if they show that it lacked something."""
-        size = sum(_problems.size(half.texts[0]) for half in self.halves)
-        return self.halves if size > _HALVES_GAIN * _problems.size(self.texts[0]) else [self]
-
-
-def _spaced(before: str, after: str) -> str:
-    """Chinese sentences have no space between them, but their translations may need one."""
-    both = before[-1:] + after[:1]
-    return " " * (len(both.strip()) == 2 and not _UNSPACED.search(both))
 
 
 class Translator:
@@ -110,15 +43,18 @@ class Translator:
         if _checks.flag("avoid_unknown", avoid_unknown):
             self._ban_unknown()
         self._check_options()
-        self._seed, self._most_tokens = self._first_seed(), self._longest_sentence()
+        self._seed, positions = self._first_seed(), task.model.profile.max_positions
+        most = min(positions or math.inf, _core.limit("SOURCE"))
+        # A decoder-only model's output shares the positions.
+        self._most_source_tokens = int(most) // (2 if task.model.profile.decoder_only else 1)
+        self._most_tokens = self._longest_sentence()
         if split is not None:
             _checks.choice("split", split, SPLITS)
         if task.is_bpe_text and (glossary is not None or split == "sentences"):
             raise ValueError("sentences and a glossary need ordinary text; give --raw, or raw=True")
         splits = split == "sentences" or (split is None and not task.has_own_prompts)
         terms = Glossary({} if glossary is None else glossary)
-        self._forcing = self._forcing_keywords()
-        if glossary and (self._forcing is None or task.keywords.get("num_beams") == 1):
+        if glossary and (self._seed is not None or task.keywords.get("num_beams") == 1):
             raise ValueError("a glossary needs num_beams above 1, and no sampling")
         language = (task.language or "en") if splits else None
         self._rules = Rules(
@@ -152,9 +88,7 @@ class Translator:
         (least, most), task, profile = _SENTENCE_TOKENS, self._task, self._task.model.profile
         limit = profile.defaults.get("max_new_tokens", profile.max_length) or 2 * most
         # Two more allow for a language's token, and for a word that the prefix changes.
-        room = min(profile.max_positions or math.inf, _core.limit("SOURCE"))
-        room = int(room) - len(task.encode("", task.prefix)) - 2
-        room //= 2 if profile.decoder_only else 1  # Its output shares the positions.
+        room = self._most_source_tokens - len(task.encode("", task.prefix)) - 2
         return max(min(max(least, limit // 2), most, room), _LEAST_ROOM)
 
     def _first_seed(self) -> int | None:
@@ -163,14 +97,6 @@ class Translator:
         if (seed := self._keywords.get("seed")) is None:
             return _batch.draw_seed(self._task.model.profile)
         return _checks.integer("seed", seed, high=2**64 - 1)
-
-    def _forcing_keywords(self) -> Keywords | None:
-        """The options for sentences with forced words, or None if the search cannot force any."""
-        search = self._options.search
-        if search.method == "sampling":
-            return None
-        more = {"num_beams": _FORCING_BEAMS, "do_sample": False}
-        return self._keywords | more if search.num_beams == 1 else self._keywords
 
     def _fits(self, text: str) -> bool:
         most = self._most_tokens
@@ -189,58 +115,94 @@ class Translator:
                 phrases.append(ids)
         return phrases
 
-    def _part(self, work: _Work, sentence: Sentence, is_retried: bool = False) -> _Part:
-        ids = self._task.encode(sentence.text, work.prefix)
+    def _source(self, work: Work, sentence: Sentence, stand_ins: Sequence[str] = ()) -> Source:
+        ids, seed = self._task.encode(sentence.text, work.prefix), self._seed
         self._task.check_length(work.name, ids)
-        seed = self._seed
         if seed is not None:
             seed = (seed + work.number + len(work.parts) * _SENTENCE_STRIDE) % 2**64
-        phrases = self._phrases(sentence.terms, ids) if sentence.terms else []
-        work.waiting += 1
-        return _Part(work, sentence, Source(work.name, ids, seed, phrases), is_retried=is_retried)
+        forced = [*sentence.terms, *stand_ins]
+        return Source(work.name, ids, seed, self._phrases(forced, ids) if forced else ())
 
-    def _read(self, name: str, number: int, text: str) -> _Work:
+    def _part(self, work: Work, sentence: Sentence, is_half: bool = False) -> Part:
+        work.waiting += 1
+        return Part(work, sentence, self._source(work, sentence), may_halve=not is_half)
+
+    def _read(self, name: str, number: int, text: str) -> Work:
         task, prefix = self._task, self._task.prefix
         task.check_line(name, text)
         token = task.language_tokens and _LANGUAGE_TOKEN.match(text)
         if token and token[1] in task.language_tokens:
             prefix, text = f"{token[1]} ", text[token.end() :]
         if task.is_bpe_text:
-            work, text = _Work(name, number, prefix, "", None), text.strip()
+            work, text = Work(name, number, prefix, "", None), text.strip()
             sentences = [Sentence(0, 0, text)] if text else []
         else:
-            work = _Work(name, number, prefix, text, line := Line(text, self._rules))
+            work = Work(name, number, prefix, text, line := Line(text, self._rules))
             sentences = line.sentences
         for sentence in sentences:
             work.parts.append(self._part(work, sentence))
         return work
 
-    def _retry(self, part: _Part) -> list[_Part]:
-        """Returns what to decode next, if a result lacks a stand-in or may lack a clause."""
-        work, sentence = part.work, part.sentence
-        if not (work.line and self._forcing):
-            return []
-        has_ended = part.hypotheses[0].finish_reason == "end"
-        may_halve = self._rules.language and has_ended and not part.is_retried
-        if may_halve and _problems.is_short(sentence.text, part.texts[0], *_SUSPECT):
-            part.halves = [self._part(work, half, True) for half in work.line.halves(sentence)]
-            if part.halves:
-                return part.halves
-        found = [_restoring.find_stand_ins(sentence, text) for text in part.texts]
-        if not all(all(each.values()) for each in found):
-            phrases = self._phrases([*sentence.terms, *found[0]], part.source.ids)
-            if len(phrases) > len(part.source.force_words):
-                part.source, part.is_retried = part.source._replace(force_words=phrases), True
-                return [part]
-        return []
+    def _resisted(self, part: Part) -> list[str]:
+        """The terms that the model had to be pushed to write, each apart from any longer one."""
+        ids, values, *_ = part.hypotheses[0]
+        ids, terms = list(ids), []
+        for term in sorted(part.sentence.terms, key=len, reverse=True):
+            size = len(phrase := self._task.phrase(term))
+            starts = (i for i in range(len(ids)) if ids[i : i + size] == phrase)
+            cost, at = min(((-sum(values[i : i + size]), i) for i in starts), default=(math.inf, 0))
+            if cost > _RESISTED:
+                terms.append(term)
+            else:
+                ids[at : at + size] = [-1] * size
+        return terms
 
-    def _decode(self, parts: list[_Part]) -> Iterator[list[_Part]]:
+    def _show_terms(self, part: Part, line: Line) -> list[Part]:
+        """Search alone tends to add an unlikely term beside the word that it should replace."""
+        if part.has_targets or part.is_forced or not (terms := self._resisted(part)):
+            return []
+        sentence = line.with_targets(part.sentence, terms)
+        ids = self._task.encode(sentence.text, part.work.prefix)
+        if sentence.text == part.sentence.text or len(ids) > self._most_source_tokens:
+            return []
+        part.sentence, part.source = sentence, self._source(part.work, sentence)
+        part.has_targets = True
+        return [part]
+
+    def _halve(self, part: Part, line: Line) -> list[Part]:
+        """A short result may lack a clause."""
+        has_ended = part.hypotheses[0].finish_reason == "end"
+        may_halve = part.may_halve and has_ended and self._rules.language
+        if may_halve and _problems.is_short(part.sentence.text, part.texts[0], *_SUSPECT):
+            part.halves = [self._part(part.work, half, True) for half in line.halves(part.sentence)]
+        return part.halves
+
+    def _force_stand_ins(self, part: Part) -> list[Part]:
+        found = [_restoring.find_stand_ins(part.sentence, text) for text in part.texts]
+        if part.is_forced or all(all(each.values()) for each in found):
+            return []
+        source = self._source(part.work, part.sentence, list(found[0]))
+        if len(source.force_words) <= len(part.source.force_words):
+            return []
+        part.source, part.is_forced, part.may_halve = source, True, False
+        return [part]
+
+    def _retry(self, part: Part) -> list[Part]:
+        """Returns what to decode next to mend a result. A sampled one is left as drawn."""
+        if not (line := part.work.line) or self._seed is not None:
+            return []
+        return (
+            self._show_terms(part, line) or self._halve(part, line) or self._force_stand_ins(part)
+        )
+
+    def _decode(self, parts: list[Part]) -> Iterator[list[Part]]:
         """Yields the parts as they finish, with their hypotheses."""
         task, is_greedy = self._task, self._options.search.method == "greedy"
-        for is_forced, keywords in [(False, self._keywords), (True, self._forcing)]:
+        beams = self._options.search.num_beams
+        forcing = {"num_beams": _FORCING_BEAMS if beams == 1 else beams, "do_sample": False}
+        for is_forced in sorted({bool(part.source.force_words) for part in parts}):
             group = [part for part in parts if bool(part.source.force_words) == is_forced]
-            if not (group and keywords):
-                continue
+            keywords = self._keywords | (forcing if is_forced else {})
             for finished in decode_sources(task.model, [part.source for part in group], keywords):
                 for row, found in finished.items():
                     if is_forced and is_greedy:  # The scores of one call must be alike.
@@ -250,55 +212,14 @@ class Translator:
                     part.texts = [task.decode(each.ids, part.source.ids) for each in found]
                 yield [group[row] for row in finished]
 
-    def _finish(self, part: _Part, k: int, problems: set[str]) -> str:
-        """Returns a sentence's hypothesis `k` as the user gets it, and adds its problems."""
-        task, work, sentence = self._task, part.work, part.sentence
-        hypothesis, text, source = part.hypotheses[k], part.texts[k], list(part.source.ids)
-        for term in () if task.writes_capitals else sentence.terms:
-            spelt = rf"(?<!\w){regex.escape(term.lower())}"
-            text = regex.sub(spelt, term.replace("\\", r"\\"), text)
-        if _ELLIPSIS in sentence.text and "..." not in sentence.text:  # Normalisers spell it out.
-            text = text.replace("...", _ELLIPSIS)
-        found = {
-            _problems.UNREAD: task.tokenizer.source_has_unknown(source),
-            _problems.UNKNOWN: task.tokenizer.has_unknown(hypothesis.ids),
-            _problems.CUT: hypothesis.finish_reason == "length",
-            _problems.SHORT: not text or _problems.is_short(sentence.text, text),
-            _problems.TERM: not all(term in text for term in sentence.terms),
-        }
-        if sentence.spans:
-            align = Alignment(task, work.prefix, sentence.text, source, hypothesis.ids)
-            text, found[_problems.FORCED] = _restoring.restore(work.text, sentence, text, align)
-        problems.update(problem for problem in found if found[problem])
-        return text
-
-    def _result(self, work: _Work) -> Translation:
-        line, problems = work.line, set[str]()
-        parts = [chosen for part in work.parts for chosen in part.chosen()]
-        if line and _problems.is_unread(work.text, line.unread_letters()):
-            problems.add(_problems.UNREAD)
-
-        def joined(k: int) -> str:
-            pieces, at = list[str](), 0
-            for part in parts:
-                text, start = self._finish(part, k, problems), part.sentence.start
-                gap = line.copy(at, start) if line else ""
-                pieces += gap or _spaced(pieces[-1] if pieces else "", text), text
-                at = part.sentence.end
-            return "".join(pieces) + (line.copy(at, len(work.text)) if line else "")
-
-        texts = [joined(k) for k in range(self._count)]
-        scores = [sum((p.hypotheses[k].score for p in parts), 0.0) for k in range(self._count)]
-        tokens = sum(len(each.ids) for part in parts for each in part.hypotheses)
-        said = [_problems.said(problem) for problem in _problems.ALL if problem in problems]
-        return Translation(texts, scores, said, tokens)
-
     def translate(
         self, lines: Mapping[int, str], name: Callable[[int], str] = "line {}".format
     ) -> Iterator[dict[int, Translation]]:
         """Yields the lines, by their numbers, as they finish. No line affects another's result."""
         works = [self._read(name(n), n, text) for n, text in lines.items()]
-        yield {work.number: self._result(work) for work in works if not work.parts}
+        yield {
+            work.number: assemble(self._task, work, self._count) for work in works if not work.parts
+        }
         waiting = [part for work in works for part in work.parts]
         while waiting:
             parts, waiting = waiting, []
@@ -308,5 +229,5 @@ class Translator:
                     waiting += (again := self._retry(part))
                     part.work.waiting -= part not in again
                     if not part.work.waiting:
-                        results[part.work.number] = self._result(part.work)
+                        results[part.work.number] = assemble(self._task, part.work, self._count)
                 yield results

@@ -61,6 +61,10 @@ class Glossary:
         closest = max(fitting, key=lambda own: sum(map(str.isupper, "".join(own))), default=None)
         return None if closest is None else spellings[closest]
 
+    def target_of(self, text: str) -> str | None:
+        """Returns the translation of a text that is one term."""
+        return self._target(words_of(text)) if self._lengths else None
+
     def find(self, text: str) -> Iterator[Term]:
         """Yields terms that do not overlap: the first, and the longest that starts there."""
         matches = list(_WORD.finditer(text)) if self._lengths else []

@@ -22,6 +22,7 @@ _UNIT = regex.compile(rf"{LETTER}+(?:[-'\u2019.,:]{LETTER}+)*|{SIGN}")
 # A word goes between two tags if this share of it comes from between them. It is over a half,
 # since a model already looks at a noun while it writes the small words before it.
 _INSIDE = 0.55
+_MOST_NESTED = 100  # More marks in a sentence just keep their order, which also keeps them nested.
 
 
 @dataclass
@@ -36,6 +37,8 @@ class _Node:
 
 def _tree(spans: Sequence[Placed]) -> list[_Node]:
     """A tag whose partner is in another sentence holds all the words on that side of it."""
+    if len(spans) > _MOST_NESTED:
+        return [_Node(placed, is_pair=False) for placed in spans]
     stack = [_Node(None)]
     for placed in spans:
         span = placed.span
@@ -87,6 +90,8 @@ class _Placer:
         is_word = span.kind is Kind.WORD
         if not units:
             return within[0], span.text
+        if span.kind is Kind.SPACE:
+            return units[max(gap - 1, 0)][1], span.text
         if gap == 0 or (gap < len(units) and left.isspace() and right.isalnum() and not is_word):
             return units[gap][0], span.text + " " * (is_word or right.isspace())
         return units[gap - 1][1], " " * (is_word or left.isspace()) + span.text
@@ -105,11 +110,13 @@ class _Placer:
         """Yields each text with its offset. Those at one offset are yielded in their order."""
         units = [unit for unit in self._units if within[0] <= unit[0] < within[1]]
         free, placed = np.ones(len(units), bool), list[tuple[Range, int, list[tuple[int, str]]]]()
+        earliest = within[0]  # Single marks keep their order, as {% if %} and {% endif %} must.
         # A tag without its partner has to reach the edge, so it chooses first.
         for index, node in sorted(enumerate(nodes), key=lambda n: bool(n[1].first and n[1].last)):
             if node.first and not node.is_pair:
-                point = self._point(node.first, units, within)
-                placed.append(((point[0], point[0]), index, [point]))
+                offset, text = self._point(node.first, units, within)
+                earliest = max(earliest, offset)
+                placed.append(((earliest, earliest), index, [(earliest, text)]))
                 continue
             start, end = self._pair(node, units, free, within)
             found = [(start, node.first.span.text)] if node.first else []
@@ -143,8 +150,10 @@ def restore(line: str, sentence: Sentence, text: str, align: Align) -> tuple[str
         placer = _Placer(line, sentence.text, text, align)
         edits += [(at, at, mark) for at, mark in placer.insertions(_tree(marks), (0, len(text)))]
         forced |= placer.forced
+    spaces = {placed.span.text for placed in marks if placed.span.kind is Kind.SPACE}
+    escapes = {ord(c): way for c, way in sentence.escapes.items() if len(c) == 1}
     parts, at = list[str](), 0
     for start, end, new in sorted(edits, key=lambda edit: edit[:2]):
-        parts += text[at:start], new
-        at = max(at, end)
-    return "".join(parts) + text[at:], forced
+        parts += text[at:start].translate(escapes), new
+        at = max(at, end + (new in spaces and text[end : end + 1] == " "))
+    return "".join(parts) + text[at:].translate(escapes), forced

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ import regex
 
 from . import _spans
 from ._glossary import Glossary, Term
+from ._markup import marked_up
 from ._sentences import best_cut, sentence_ranges
 from ._spans import Kind, Span
 
@@ -22,8 +23,8 @@ _STAND_INS = ("QX", "QY", "QZ", "QJ", "QK", "QV", "QW")
 _NUMBERS = ("37", "58", "76", "89")
 _COUNT = regex.compile(r"(?i)%(?:\(\w+\))?[\d$.l]*[diuf]|\$?\{+ ?(?:n|num\w*|\w*count) ?\}+")
 
-# A line's outline is the line with each span overwritten by its kind's character.
-_FILLERS = {Kind.BREAK: "\n", Kind.WORD: "\ufffc", Kind.MARK: " ", Kind.OPEN: " ", Kind.CLOSE: " "}
+# A line's outline is the line with each span overwritten by a character: a space for a mark.
+_FILLERS = {Kind.BREAK: "\n", Kind.WORD: "\ufffc"}
 _LIST_MARKER = regex.compile(
     r"(?m)^[^\S\n]*+(?:(?:[-*+>\u2013\u2014\u2022\u25e6]|#{1,6}|\d{1,3}[.)]|\[[ x]\]) ++)++"
 )
@@ -47,6 +48,7 @@ class Sentence:
     text: str  # as the model reads it
     spans: list[Placed] = field(default_factory=list)
     terms: list[str] = field(default_factory=list)  # the glossary's targets, to be forced
+    escapes: dict[str, str] = field(default_factory=dict)  # how the line writes some characters
 
 
 @dataclass(frozen=True)
@@ -64,13 +66,24 @@ class Rules:
 def _overwritten(text: str, spans: Iterable[Span], filler: str | None = None) -> str:
     parts, end = list[str](), 0
     for span in spans:
-        parts += text[end : span.start], (filler or _FILLERS[span.kind]) * (span.end - span.start)
+        own = span.name if span.kind is Kind.ESCAPE else _FILLERS.get(span.kind, " ")
+        parts += text[end : span.start], (filler or own) * (span.end - span.start)
         end = span.end
     return "".join(parts) + text[end:]
 
 
 def _start(item: Span | Term) -> int:
     return item.start
+
+
+def _parts_words(mark: Span, before: str, after: str) -> bool:
+    """Says whether the model reads a space for a mark that lies between these characters."""
+    if mark.kind is Kind.SPACE or not before.strip():
+        return bool(before.strip())
+    if mark.kind is Kind.MARK and mark.text[0].isprintable():
+        return before.isalnum() and after.isalnum()
+    # A tag or an invisible sign may lie within a word, but not before its capital.
+    return after.isupper() and (before.islower() or before in ".,:;!?")
 
 
 def _stand_ins(text: str) -> tuple[Iterator[str], Iterator[str]]:
@@ -87,12 +100,17 @@ class Line:
 
     def __init__(self, text: str, rules: Rules) -> None:
         self.text, self._rules = text, rules
-        spans = _spans.marked_up(text, rules.literal)
+        spans = marked_up(text, rules.literal)
+        for span in spans:
+            if span.kind is Kind.ESCAPE and not rules.can_read(span.name):
+                span.kind = Kind.WORD
+            if span.kind is Kind.WORD:  # A term may look like an address, as Node.js does.
+                span.text = rules.glossary.target_of(span.text) or span.text
         self._terms: list[Term] = []
         spans = sorted(spans + list(self._find_terms(spans)), key=_start)
         lost = list(_spans.unreadable(_overwritten(text, spans, " "), rules.can_read))
         self._unread = [(span.start, span.text) for span in lost]
-        self._spans = self._joined(sorted(spans + lost, key=_start))
+        self._spans = _spans.joined(text, sorted(spans + lost, key=_start))
         self._outline = _overwritten(text, self._spans)
         if rules.language:
             self._outline = _LIST_MARKER.sub(lambda found: "\n" * len(found[0]), self._outline)
@@ -112,46 +130,12 @@ class Line:
             else:
                 yield Span(term.start, term.end, Kind.WORD, term.target)
 
-    def _joined(self, spans: list[Span]) -> list[Span]:
-        """Makes one word of neighbouring words, and of a pair of tags around no other text."""
-        text, joined = self.text, list[Span]()
-        for span, following in itertools.zip_longest(spans, spans[1:]):
-            first = len(joined)
-            if span.kind is Kind.CLOSE and span.partner in joined[-2:]:
-                opening = joined.index(span.partner, max(first - 2, 0))
-                inside = [*joined[opening:], span]
-                gaps = (text[a.end : b.start] for a, b in itertools.pairwise(inside))
-                is_plain = len(inside) == 2 or inside[1].kind is Kind.WORD
-                first = opening if is_plain and not any(map(_LETTER.search, gaps)) else first
-            if first < len(joined):
-                span = self._merged([*joined[first:], span])
-                del joined[first:]
-            if span.kind is Kind.WORD:
-                high = following.start if following else len(text)
-                _spans.widen(text, span, joined[-1].end if joined else 0, high)
-                last = joined[-1] if joined else None
-                if last and last.kind is Kind.WORD and not text[last.end : span.start].strip():
-                    span = self._merged([joined.pop(), span])
-            joined.append(span)
-        return joined
-
-    def _merged(self, spans: list[Span]) -> Span:
-        start, end = spans[0].start, spans[-1].end
-        return Span(start, end, Kind.WORD, self._with_spans(start, end, spans))
-
-    def _with_spans(self, start: int, end: int, spans: Iterable[Span]) -> str:
-        parts: list[str] = []
-        for span in spans:
-            parts += self.text[start : span.start], span.text
-            start = span.end
-        return "".join(parts) + self.text[start:end]
-
     def _spans_in(self, start: int, end: int) -> list[Span]:
         first, last = (bisect.bisect_left(self._spans, at, key=_start) for at in (start, end))
         return self._spans[first:last]
 
     def copy(self, start: int, end: int) -> str:
-        return self._with_spans(start, end, self._spans_in(start, end))
+        return _spans.copied(self.text, start, end, self._spans_in(start, end))
 
     def unread_letters(self) -> list[str]:
         """Returns, for each span that has any, the letters that the model cannot read."""
@@ -178,7 +162,8 @@ class Line:
         trimmed = _TRIMMED.search(self._outline, start, end)
         if not (trimmed and (_LETTER.search(trimmed[0]) or self._terms_in(start, end))):
             return
-        sentence = self._sentence(*self._with_edge_tags(*trimmed.span()))
+        bounds = self._with_edge_tags(*trimmed.span())
+        sentence = self._sentence(*bounds, self._spans_in(*bounds))
         fits = not self._rules.language or (
             sum(bool(placed.stand_in) for placed in sentence.spans) <= len(_STAND_INS)
             and self._rules.is_short(sentence.text)
@@ -224,20 +209,32 @@ class Line:
                 high = max(high, partner.end)
         return low, high
 
-    def _sentence(self, start: int, end: int) -> Sentence:
-        text, placed, at = "", [], start
-        names, numbers = _stand_ins(self.text[start:end])
-        for span in self._spans_in(start, end):
+    def with_targets(self, sentence: Sentence, targets: Container[str]) -> Sentence:
+        """Returns the sentence with these targets in place of their terms, to be copied."""
+        spans = self._spans_in(sentence.start, sentence.end)
+        for start, end, target in self._terms_in(sentence.start, sentence.end):
+            if target in targets and not self._spans_in(start, end):
+                kind = Kind.ESCAPE if self._rules.can_read(target) else Kind.WORD
+                spans.append(Span(start, end, kind, target, target))
+        return self._sentence(sentence.start, sentence.end, sorted(spans, key=_start))
+
+    def _sentence(self, start: int, end: int, spans: list[Span]) -> Sentence:
+        terms = list(dict.fromkeys(term.target for term in self._terms_in(start, end)))
+        sentence, text, at = Sentence(start, end, "", terms=terms), "", start
+        names, numbers = _stand_ins(" ".join([self.text[start:end], *terms]))
+        for span in spans:
             between = self.text[at : span.start]
             text += between.lstrip() if text[-1:].isspace() or not text else between
             name, at = "", span.end
+            if span.kind is Kind.ESCAPE:
+                text += span.name
+                sentence.escapes[span.name] = span.text
+                continue
             if span.kind is Kind.WORD:
                 name = (_COUNT.fullmatch(span.text) and next(numbers, "")) or next(names)
-            placed.append(Placed(span, len(text), len(text) + len(name), name))
-            # A sign between two words parts them, and an invisible one or a tag does not.
-            parts = span.kind is Kind.MARK and span.text[0].isprintable() and text[-1:].isalnum()
-            text += " " if parts and self.text[at : at + 1].isalnum() else name
+                sentence.terms = [term for term in sentence.terms if term != span.name]
+            sentence.spans.append(Placed(span, len(text), len(text) + len(name), name))
+            text += name or " " * _parts_words(span, text[-1:], self.text[at : at + 1])
         rest = self.text[at:end]
-        text += rest.lstrip() if text[-1:].isspace() or not text else rest
-        terms = [term.target for term in self._terms_in(start, end)]
-        return Sentence(start, end, text.rstrip(), placed, list(dict.fromkeys(terms)))
+        sentence.text = (text + (rest.lstrip() if text[-1:].isspace() else rest)).rstrip()
+        return sentence

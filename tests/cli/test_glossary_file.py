@@ -31,7 +31,7 @@ def read(tmp_path):
         f"en-US;de-DE\n{SEMICOLONS}".replace("\n", "\r"),
         ',house , Gebäude,\n,"red,\nbig car", "der ""Wagen""",\n',
         'id;source;note;target\n1;house;;Gebäude\n2;red, big car;a noun;der "Wagen"',
-        'Deutsch;English\nGebäude;house\nder "Wagen";red, big car',
+        'Deutsch;Englisch\nGebäude;house\nder "Wagen";red, big car',
         'target\tsource\nGebäude\thouse\nder "Wagen"\tred, big car',
     ],
 )

@@ -4,11 +4,11 @@ import pytest
 import transformers
 
 import paddle_fast as pf
-from paddle_fast.generation import _problems, _translation
+from paddle_fast.generation import _assembly, _problems
 from tests.support import text_folders
 from tests.support.vocabularies import write
 
-T5 = "google-t5/t5-small"
+T5, GERMAN = "google-t5/t5-small", "translate English to German: "
 SENTENCES = ["The house is wonderful.", "We bought a red car.", "Thank you!"]
 
 
@@ -22,7 +22,7 @@ def reference():
     model = transformers.T5ForConditionalGeneration.from_pretrained(T5)
     tokenizer = transformers.AutoTokenizer.from_pretrained(T5)
 
-    def translate(*texts, prefix="translate English to German: "):
+    def translate(*texts, prefix=GERMAN):
         inputs = tokenizer([prefix + text for text in texts], padding=True, return_tensors="pt")
         made = model.generate(**inputs, max_new_tokens=80)
         return tokenizer.batch_decode(made, skip_special_tokens=True)
@@ -62,6 +62,7 @@ def test_layout_is_kept(t5, reference):
             "Sie können die Datei <i>später</i> <b>speichern</b>.",
         ),
         ("I love pizza 🍕 and my cat 🐈.", "Ich liebe Pizza 🍕 und meine Katze 🐈."),
+        ("The&nbsp;house is&nbsp;red.", "Das&nbsp;Haus ist&nbsp;rot."),
         ("The room has 30 m²…", "Das Zimmer hat 30 m²…"),
     ],
 )
@@ -72,7 +73,9 @@ def test_spans_go_to_their_words(t5, text, expected):
 def test_a_lost_stand_in_is_forced_by_the_search_and_else_put_back(t5, reference):
     assert "QX" not in reference("Thank QX you very much!")[0]
     found, problems = one(t5, "Thank {x} you very much!")
-    assert (found.count("{x}"), problems) == (1, [])
+    forced = {"num_beams": 4, "force_words_ids": [t5.encode("QX")]}
+    (searched,) = t5.generate(GERMAN + "Thank QX you very much!", **forced).texts[0]
+    assert (found, problems) == (searched.replace("QX", "{x}"), said(_problems.FORCED))
     found, problems = one(t5, "Please call {x} today.", bad_words_ids=[t5.encode("Q")])
     assert (found.count("{x}"), problems) == (1, said(_problems.FORCED))
 
@@ -109,10 +112,19 @@ def test_glossary(t5, reference):
     assert "Ägypten" in found[3].text
 
 
+def test_an_unlikely_term_replaces_its_word(t5):
+    glossary = {"mouse": "Zeigegerät", "car": "Auto", "carpet": "Autoteppich"}
+    mouse, car = t5.translate(
+        ["Use the mouse.", "The car is red and the carpet is blue."], glossary=glossary
+    )
+    assert mouse.text == "Benutzen Sie das Zeigegerät."
+    assert (car.text.count("Auto"), "Teppich" in car.text) == (2, False)
+
+
 def test_n_best_joins_the_sentences_hypotheses(t5):
     options = {"num_beams": 3, "num_return_sequences": 2}
     (found,) = t5.translate(" ".join(SENTENCES[:2]), **options)
-    parts = t5.generate([f"translate English to German: {s}" for s in SENTENCES[:2]], **options)
+    parts = t5.generate([GERMAN + s for s in SENTENCES[:2]], **options)
     assert found.texts == [" ".join(texts) for texts in zip(*parts.texts, strict=True)]
     assert found.scores == pytest.approx([sum(each) for each in zip(*parts.scores, strict=True)])
 
@@ -151,8 +163,8 @@ def test_marian_takes_its_own_codes(tmp_path):
 
 
 def test_chinese_sentences_gain_a_space_only_in_a_script_that_has_spaces():
-    assert _translation._spaced("One.", "Two.") == " "
-    assert _translation._spaced("一。", "二。") == _translation._spaced("", "Two.") == ""
+    assert _assembly._spaced("One.", "Two.") == " "
+    assert _assembly._spaced("一。", "二。") == _assembly._spaced("", "Two.") == ""
 
 
 @pytest.mark.parametrize(

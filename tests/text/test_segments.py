@@ -71,7 +71,17 @@ def test_sentences(marked):
         "%1$s",
         "%(total)s",
         "%1",
-        "&nbsp;",
+        "AT&amp;T",
+        "$(name)",
+        "<%= name %>",
+        "%d%%",
+        "19%d",
+        "user_name",
+        r"data\reports",
+        ".env",
+        "example.de",
+        "tel:+123",
+        "Acme™",
         "`ls -l`",
         "<code>a = b</code>",
         '<img src="a>b.png">',
@@ -106,6 +116,12 @@ def test_prose_is_no_span(text):
         ("Name\tAge<br>City\\nTown\r\nLand", ["Name", "Age", "City", "Town", "Land"]),
         ("A <b>red</b>, un<i>us</i>ual 🚗 [car](http://a.b)", ["A red, unusual car"]),
         ("%d of {count}, not 37 or %s", ["58 of 76, not 37 or QX"]),
+        ('A&nbsp;b<sup>1</sup> don&#39;t \\"c\\"', ['A b don\'t "c"']),
+        ('{\\an8}<i class="x"></i>One{% if a %} <img src="b">two', ["One two"]),
+        ("<b>Name:</b>Jo <a>one</a><a>two</a><main>Three", ["Name: Jo one", "two", "Three"]),
+        ("See http://a.b\\nC:\\c\\nThen:\\tmore", ["See QX", "Then:", "more"]),
+        ('***A*** _b_ [c](d "e") [f][g] 5* h', ["A b c f 5* h"]),
+        ("A\n<script>\nvar b;\n</script>\n```py\nprint(c)\n```\nD", ["A", "D"]),
         ("QX has {a} and {b} {c}", ["QX has QY and QZ"]),
         ("00:01,000 --> 00:03,500", []),
         ("<p>{a}: http://a.b</p>", []),
@@ -135,6 +151,8 @@ def test_terms():
     assert terms("Let us concatenate cats at /a/cat.") == [[]]
     assert terms("Cat  <b>food</b> in the US. A CAT's bowl.") == [["Futter", "USA"], ["Katze"]]
     assert terms("We saw St. Ives and 一只猫") == [["Ives", "chat"]]
+    assert written(cut("Use Node.js", {"Node.js": "NodeJS"}), str, None) == "Use NodeJS"
+    assert read("%d in a hall", glossary={"hall": "Halle 37"}) == ["58 in a hall"]
     line = cut("To Łódź or Austria.\tŁódź", {"Łódź": "Lodsch", "Austria": "Österreich"})
     assert written(line, str.lower, None) == "to Lodsch or Österreich.\tLodsch"
 
@@ -153,6 +171,17 @@ def test_each_stand_in_comes_back_once(made, expected, forced):
 
     line = cut("%s and %c.")
     assert restore(line.text, *line.sentences, made, in_order) == (expected, forced)
+
+
+def test_a_quote_comes_out_escaped_as_it_went_in():
+    assert written(cut(r"Don\'t say &quot;{a}&quot;"), lambda _: 'l\'x "QX"', None) == (
+        r"l\'x &quot;{a}&quot;"
+    )
+
+
+def test_very_many_tags_keep_their_order():
+    text = "a " + "<b>" * 2000 + "b" + "</b>" * 2000 + " c"
+    assert written(cut(text), str, lambda units, ranges: np.zeros((3, 2))).count("<b></b>") == 1
 
 
 def generated(draw, numbers, depth=0):
@@ -192,6 +221,9 @@ PIECES = [
     "</b>",
     "**",
     "No. ",
+    "&nbsp;",
+    "_",
+    "\\n",
     "QX",
 ]
 
