@@ -114,7 +114,8 @@ class RawText:
         """Returns a word that shows the text to be raw: it is known only once it is prepared."""
         for word in () if f"{_JOINT} " in text else text.split():
             if word not in self._words:
-                tokens = self._tokens(word)
+                plain = [word.lower() if self.is_lower else word]  # This spares loading Moses.
+                tokens = plain if word.isalnum() else self._tokens(word)
                 pieces = self._split(self._plain_bpe, tokens) if self._plain_bpe else tokens
                 if pieces and all(piece in self._words for piece in pieces):
                     return word
