@@ -8,7 +8,7 @@ import regex
 
 from ..text import _restoring
 from ..text._segments import Line, Sentence
-from ..text._sentences import UNSPACED
+from ..text._sentences import UNSPACED, WIDE
 from . import _problems
 from ._alignment import Alignment
 from ._decoding import Hypothesis
@@ -17,7 +17,7 @@ from ._task import Task
 
 _HALVES_GAIN = 1.25  # Halving does not make a translation that was whole this much longer.
 _ELLIPSIS = "\u2026"
-_UNSPACED = regex.compile(rf"[{UNSPACED}\u3000-\u303f\uff01-\uff20]")
+_UNSPACED = regex.compile(rf"[{UNSPACED}{WIDE}]")
 
 
 @dataclass(frozen=True)

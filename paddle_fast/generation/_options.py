@@ -118,16 +118,16 @@ def _bad_words(values: _Values, vocabulary: int, end_ids: tuple[int, ...]) -> Pe
     )
 
 
-def banned_part(word: Sequence[int], banned: Words) -> list[int] | None:
-    """Returns a banned word that lies within `word`, if there is one."""
+def banned_part(word: Sequence[int], bad_words: Words, end_ids: Sequence[int]) -> list[int] | None:
+    """Returns a banned word or an end token that lies within `word`, if there is one."""
+    banned = {*bad_words, *((end,) for end in end_ids)}
     parts = {tuple(word[i : i + n]) for n in set(map(len, banned)) for i in range(len(word))}
-    return min(map(list, parts.intersection(banned)), default=None)
+    return min(map(list, parts & banned), default=None)
 
 
 def _force_words(
-    profile: Profile, values: _Values, beams: int, banned: PerRow[Words]
+    profile: Profile, values: _Values, beams: int, banned: PerRow[Words], end_ids: Sequence[int]
 ) -> PerRow[Words]:
-    """`banned` has the words that are never made, or that end a hypothesis."""
     name = "force_words_ids"
     lists = _word_lists(values, name, profile.vocabulary)
     if not any(lists):
@@ -141,7 +141,7 @@ def _force_words(
         raise ValueError(f"{said} needs num_beams above 1, and no sampling")
     for row in range(max(len(lists), len(banned))):
         for word in lists[row % len(lists)]:
-            if found := banned_part(word, banned[row % len(banned)]):
+            if found := banned_part(word, banned[row % len(banned)], end_ids):
                 raise ValueError(
                     f"{said} holds {list(word)}, but {found} is banned or an end token"
                 )
@@ -271,7 +271,6 @@ def resolve(profile: Profile, keywords: Keywords, rows: int | None = None) -> Re
     max_new_tokens, max_positions = _length_limit(profile, values)
     end_ids = read_end_ids("eos_token_id", values["eos_token_id"], profile.vocabulary)
     bad_words = _bad_words(values, profile.vocabulary, end_ids)
-    banned = tuple((*words, *((end,) for end in end_ids)) for words in bad_words)
     search = SearchOptions(
         method=method,
         num_beams=beams,
@@ -298,7 +297,7 @@ def resolve(profile: Profile, keywords: Keywords, rows: int | None = None) -> Re
         presence_penalty=values.per_row("presence_penalty", _checks.real),
         no_repeat_ngram_size=values.per_row("no_repeat_ngram_size", _checks.integer),
         bad_words=bad_words,
-        force_words=_force_words(profile, values, beams, banned),
+        force_words=_force_words(profile, values, beams, bad_words, end_ids),
         first_bad_words=(_suppressed(values, "begin_suppress_tokens", profile.vocabulary),),
         stop_words=_word_lists(values, "stop_words_ids", profile.vocabulary),
         stop_texts=_stop_texts(values),

@@ -10,7 +10,7 @@ import regex
 
 from ..base import _checks
 from ..engine import _core
-from ..text._raw_text import RawText
+from ..text._raw_text import raw_text
 from ..text._sentences import UNSPACED
 from ..text._tokenizer import Languages, Tokenizer
 from ..text._word_tokenizer import WordTokenizer
@@ -63,7 +63,7 @@ class Task:
         words = self.tokenizer if isinstance(self.tokenizer, WordTokenizer) else None
         self.is_bpe_text = bool(words) and not raw
         # A Marian line may open with the token of its own target language.
-        self.language_tokens = {token.strip() for token in self.tokenizer.task_prefixes().values()}
+        self.language_tokens = {token.strip() for token in self.tokenizer.task_prefixes.values()}
 
         if model.profile.decoder_only and prefix is None:
             raise ValueError(
@@ -80,7 +80,7 @@ class Task:
             source, target = self._check_pair(source, target, bool(words and raw))
         # The first part of "zh_CN" or "deu_Latn" is the language.
         self.language = re.split("[-_]", source)[0].lower() if source else None
-        self._raw = words and (RawText(words, True, source), RawText(words, False, target))
+        self._raw = words and (raw_text(words, True, source), raw_text(words, False, target))
         self.start_ids = _languages.choose_targets(model, self.keywords, 1)[1]
         self._kept: dict[str, bool] = {}  # whether the tokenizer keeps each character
         self._last: tuple[str, list[int]] | None = None  # Most lines are checked twice as one text.
@@ -111,7 +111,7 @@ class Task:
             raise ValueError(f"{_SOURCE} is {source!r}; it must be a language code, such as en")
         if target in (None, NO_PREFIX):
             target = own_target
-        elif tokens := self.tokenizer.task_prefixes():
+        elif tokens := self.tokenizer.task_prefixes:
             _require_known(_TARGET, target, sorted(tokens))
             self.prefix = tokens[target]
         elif own_target:

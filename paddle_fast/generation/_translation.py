@@ -109,9 +109,10 @@ class Translator:
         room = min(room, (search.max_positions or math.inf) - len(source))
         room -= 2 + sum(map(len, search.force_words[0]))
         room -= len(_options.listed(_checks.plain(self._keywords.get("prefix_ids") or [])))
-        banned, phrases = (*search.bad_words[0], *((end,) for end in search.end_ids)), []
+        phrases = []
         for ids in map(self._task.phrase, filter(self._task.can_write, texts)):
-            if not _options.banned_part(ids, banned) and (room := room - len(ids)) >= 0:
+            is_banned = _options.banned_part(ids, search.bad_words[0], search.end_ids)
+            if not is_banned and (room := room - len(ids)) >= 0:
                 phrases.append(ids)
         return phrases
 

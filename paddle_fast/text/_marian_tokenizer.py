@@ -39,6 +39,8 @@ class MarianTokenizer(Tokenizer):
         )
         self._ids, own = Config(folder / "vocab.json").values, folder / "target_vocab.json"
         self._target_ids = Config(own).values if separate_vocabs and own.exists() else self._ids
+        tokens = filter(re.compile(">>.+<<").fullmatch, self._ids)
+        self.task_prefixes = {token[2:-2]: f"{token} " for token in tokens}
         self._added = dict(
             added or {name: self._ids[name] for name in special if name in self._ids}
         )
@@ -64,9 +66,6 @@ class MarianTokenizer(Tokenizer):
             settings.flag("separate_vocabs", True),
             [settings.get(f"{side}_lang", None) for side in ("source", "target")],
         )
-
-    def task_prefixes(self) -> dict[str, str]:
-        return {token[2:-2]: f"{token} " for token in self._ids if re.fullmatch(">>.+<<", token)}
 
     def _encode(
         self, text: str, literal: bool, model: SentencePieceProcessor, ids: Mapping[str, int]

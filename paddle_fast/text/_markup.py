@@ -7,7 +7,7 @@ import itertools
 
 import regex
 
-from ._sentences import SIGN, UNSPACED
+from ._sentences import SIGN, UNSPACED, WIDE
 from ._spans import LETTER, Kind, Span
 
 
@@ -20,8 +20,7 @@ def _not_after(pattern: str) -> str:
 # in the line's length.
 _EDGE, _NAME_EDGE = _not_after(LETTER), _not_after(r"[\w&]")
 _ROOT_EDGE, _PATH_EDGE = _not_after(f"{LETTER}|[/<]"), _not_after(r"[\w./\\-]")
-_WIDE = r"\u3000-\u303f\uff01-\uff20"  # Chinese and Japanese punctuation
-_IN_URL = rf"[^\s<>\"`\\()\[\]\u201c\u201d\xab\xbb{_WIDE}{UNSPACED}\p{{Emoji_Presentation}}]"
+_IN_URL = rf"[^\s<>\"`\\()\[\]\u201c\u201d\xab\xbb{WIDE}{UNSPACED}\p{{Emoji_Presentation}}]"
 _URL_REST = (
     rf"(?:{_IN_URL}|\({_IN_URL}*+\)|\[{_IN_URL}*+\]|(?<=[/=#_])[{UNSPACED}]++)+"
     r"(?<![.,;:!?'*\u2019\u2026])"

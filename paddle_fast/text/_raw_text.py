@@ -7,6 +7,7 @@ import io
 import re
 from collections.abc import Collection
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ._word_tokenizer import CODES, WordTokenizer
 
@@ -85,7 +86,7 @@ class RawText:
     @staticmethod
     def _split(bpe: Any, tokens: list[str]) -> list[str]:
         if len(bpe.cache) > _CACHED_WORDS:
-            bpe.cache.clear()
+            bpe.cache = {}  # Another thread may be reading the old one.
         return bpe.segment_tokens(tokens)
 
     def to_pieces(self, text: str) -> str:
@@ -120,3 +121,15 @@ class RawText:
                 if pieces and all(piece in self._words for piece in pieces):
                     return word
         return None
+
+
+_KEPT: WeakKeyDictionary[WordTokenizer, dict[tuple[bool, str | None], RawText]]
+_KEPT = WeakKeyDictionary()
+
+
+def raw_text(tokenizer: WordTokenizer, is_source: bool, language: str | None) -> RawText:
+    """Returns a kept one, since reading the vocabulary and the codes outlasts a short call."""
+    kept = _KEPT.setdefault(tokenizer, {})
+    if (is_source, language) not in kept:
+        kept[is_source, language] = RawText(tokenizer, is_source, language)
+    return kept[is_source, language]

@@ -6,7 +6,7 @@ import bisect
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import regex
 
@@ -15,6 +15,8 @@ from ._glossary import Glossary, Term
 from ._markup import marked_up
 from ._sentences import best_cut, sentence_ranges
 from ._spans import Kind, Span
+
+_Item = TypeVar("_Item", Span, Term)
 
 # A model copies an unknown acronym, and builds its sentence around it as around any name. These
 # are in no common word, and need no sign that a vocabulary might lack.
@@ -76,6 +78,12 @@ def _start(item: Span | Term) -> int:
     return item.start
 
 
+def _starting_in(items: list[_Item], start: int, end: int) -> list[_Item]:
+    """The items must be in order."""
+    first, last = (bisect.bisect_left(items, at, key=_start) for at in (start, end))
+    return items[first:last]
+
+
 def _parts_words(mark: Span, before: str, after: str) -> bool:
     """Says whether the model reads a space for a mark that lies between these characters."""
     if mark.kind is Kind.SPACE or not before.strip():
@@ -88,7 +96,7 @@ def _parts_words(mark: Span, before: str, after: str) -> bool:
 
 def _stand_ins(text: str) -> tuple[Iterator[str], Iterator[str]]:
     """Returns the names and the numbers that are free, since the text does not hold them."""
-    upper, taken = text.upper(), set(regex.findall(r"ZX\d+Q", text.upper()))
+    taken = set(regex.findall(r"ZX\d+Q", upper := text.upper()))
     more = (f"ZX{number}Q" for number in itertools.count(1))
     names = (name for name in _STAND_INS if name not in upper)
     numbers = (number for number in _NUMBERS if number not in text)
@@ -131,8 +139,7 @@ class Line:
                 yield Span(term.start, term.end, Kind.WORD, term.target)
 
     def _spans_in(self, start: int, end: int) -> list[Span]:
-        first, last = (bisect.bisect_left(self._spans, at, key=_start) for at in (start, end))
-        return self._spans[first:last]
+        return _starting_in(self._spans, start, end)
 
     def copy(self, start: int, end: int) -> str:
         return _spans.copied(self.text, start, end, self._spans_in(start, end))
@@ -196,8 +203,7 @@ class Line:
         return [*self._sentences(sentence.start, cut), *self._sentences(cut, sentence.end)]
 
     def _terms_in(self, start: int, end: int) -> list[Term]:
-        first, last = (bisect.bisect_left(self._terms, at, key=_start) for at in (start, end))
-        return self._terms[first:last]
+        return _starting_in(self._terms, start, end)
 
     def _with_edge_tags(self, start: int, end: int) -> tuple[int, int]:
         """Takes in a tag at the edge whose partner is within, since its words may move."""

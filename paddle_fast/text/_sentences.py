@@ -9,6 +9,7 @@ import sentencex
 
 # These scripts put no spaces between words.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+WIDE = r"\u3000-\u303f\uff01-\uff20"  # Chinese and Japanese punctuation
 # One character as a reader sees it, apart from a space. The library's \X takes quadratic time.
 SIGN = (
     r"(?:\p{Regional_Indicator}{2}|\S)"

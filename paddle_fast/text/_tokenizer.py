@@ -45,6 +45,7 @@ class Tokenizer(abc.ABC):
     split_special_tokens = False  # whether a plain prompt is literal unless the caller says
     languages: Languages | None = None
     language_pair: Sequence[str | None] = (None, None)  # of a bilingual model, if its files say
+    task_prefixes: Mapping[str, str] = {}  # tokens that choose the target language, by its code
 
     def in_languages(self, source: str | None, target: str | None) -> Tokenizer:
         """Returns a view that marks texts with these codes. None keeps the folder's default."""
@@ -53,10 +54,6 @@ class Tokenizer(abc.ABC):
         view, own = copy.copy(self), self.languages
         view.languages = own._replace(source=source or own.source, target=target or own.target)
         return view
-
-    def task_prefixes(self) -> dict[str, str]:
-        """Returns the tokens that open a source to choose the target language, by its code."""
-        return {}
 
     def layout(self, ids: Sequence[int]) -> PromptLayout | None:
         """Returns None if a prompt is read from left to right, and has no token types."""
