@@ -165,7 +165,7 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("text", type=Path, help="English sentences of documents, one per line")
     parser.add_argument("reference", type=Path, help="the same in German")
     parser.add_argument("--paddlenlp", type=Path, help="as for benchmarks.quality, with bpe.codes")
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=5)
     return parser.parse_args()
 
 

@@ -10,6 +10,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,6 +23,7 @@ from ..generation._assembly import Translation
 from ..generation._loaded import Loaded
 from ..generation._texts import require_tokenizer
 from ..generation._translation import LINES_AT_ONCE, Translator
+from ._code_blocks import CodeBlocks
 from ._input import Input
 from ._journal import Journal
 from ._output import is_replaced
@@ -68,6 +70,7 @@ class Job:
 
     def __init__(self, model: Loaded, settings: Mapping[str, object], output: Path | None) -> None:
         self.rank, self.world = _ranks.join()
+        self.blocks = CodeBlocks()
         self.resumed = 0  # lines that an earlier job had finished
         self.tokens, self.seconds = 0, 0.0  # of this job's own work
         self._output, self._journal = output, Journal(output, self.rank)
@@ -108,6 +111,15 @@ class Job:
         self.resumed += len(lines) - len(waiting)
         return found
 
+    def _run_around_code(
+        self, translator: Translator, chunk: dict[int, str], progress: tqdm[NoReturn]
+    ) -> dict[int, Translation]:
+        code, lines = dict.fromkeys(chunk, ""), {n: s.replace("\r", " ") for n, s in chunk.items()}
+        for n in chunk if translator.splits else ():
+            code[n], lines[n] = self.blocks.split(n, lines[n])
+        found = self._run_chunk(translator, lines, progress)
+        return {n: replace(t, texts=[code[n] + s for s in t.texts]) for n, t in found.items()}
+
     def run(self, translator: Translator, source: Input) -> Iterator[dict[int, Translation]]:
         """Yields the translations in order, a chunk of lines at a time."""
         _warn_of_unkept_progress(self._journal, self._output, self.rank, self.world)
@@ -122,8 +134,7 @@ class Job:
                 if self.world > 1:
                     _collectives.agree({"the input": (source.count, chunk)})
                 if chunk:
-                    lines = {n: line.replace("\r", " ") for n, line in chunk.items()}
-                    yield self._run_chunk(translator, lines, progress)
+                    yield self._run_around_code(translator, chunk, progress)
 
     def finish(self) -> None:
         _merge_ranks({}, self.world)  # No rank may delete its journal before the output is written.

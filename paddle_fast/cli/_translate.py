@@ -55,6 +55,8 @@ def run(arguments: argparse.Namespace, load: Callable[[], Model]) -> None:
                     f"{summary.lines_with_problems} of the {summary.lines} lines have problems, "
                     "which --strict makes a failure"
                 )
+            if arguments.strict and job.blocks.opened_at:
+                raise ValueError("a block of code never ends, which --strict makes a failure")
     job.finish()
 
 
@@ -62,6 +64,11 @@ def _tell(job: Job, summary: _report.Summary, speed: bool) -> None:
     if job.resumed:
         say(f"{job.resumed} of the {summary.lines} lines were finished by an earlier run")
     summary.show()
+    if job.blocks.opened_at:
+        say(
+            f"line {job.blocks.opened_at} opens a block of code that never ends, so the rest was "
+            "copied; close it, or give --split none"
+        )
     if speed:
         rate = job.tokens and job.tokens / job.seconds
         say(f"{job.tokens} tokens in {job.seconds:.2f} s, {rate:.0f} tokens/s")

@@ -21,8 +21,10 @@ _KEYS = """
     beam_size n_best max_out_len alpha use_rel_len diversity_rate decoding_strategy
     beam_search_version topk topp
     bos_idx eos_idx unk_idx pad_idx bos_token eos_token unk_token pad_token special_token pad_factor
-    init_from_params vocab_file src_vocab trg_vocab bpe_codes src_lang trg_lang
+    init_from_params vocab_file src_vocab trg_vocab
 """.split()  # noqa: SIM905
+# Only translate reads these, so a YAML's key that is merely like one is no error.
+_TEXT_KEYS = ("bpe_codes", "src_lang", "trg_lang")
 
 
 class RunConfig(Config):
@@ -31,11 +33,11 @@ class RunConfig(Config):
     def __init__(self, path: Path, given: Mapping[str, object]) -> None:
         super().__init__(path)
         for key in map(str, self.values):
-            if key not in _KEYS and (right := right_name(key, _KEYS)):
+            if key not in (*_KEYS, *_TEXT_KEYS) and (right := right_name(key, _KEYS)):
                 raise ValueError(f"{path} has the setting {key!r}; its name is {right}")
         for key in given:
-            if key not in _KEYS:
-                raise TypeError(unknown("load", key, _KEYS))
+            if key not in (known := [*_KEYS, *_TEXT_KEYS]):
+                raise TypeError(unknown("load", key, known))
         # PaddleNLP's YAMLs write an empty value as None, which YAML reads as a string.
         stored = {key: value for key, value in self.values.items() if value not in ("None", "")}
         self.given, self.values = given, {**stored, **given}

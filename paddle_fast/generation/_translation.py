@@ -56,6 +56,7 @@ class Translator:
         terms = Glossary({} if glossary is None else glossary)
         if glossary and (self._seed is not None or task.keywords.get("num_beams") == 1):
             raise ValueError("a glossary needs num_beams above 1, and no sampling")
+        self.splits = splits and not task.is_bpe_text
         language = (task.language or "en") if splits else None
         self._rules = Rules(
             language, task.literal, terms, task.can_read, task.can_write, self._fits

@@ -109,7 +109,13 @@ class Line:
     def __init__(self, text: str, rules: Rules) -> None:
         self.text, self._rules = text, rules
         spans = marked_up(text, rules.literal)
+        bare = set(_overwritten(text, spans, " ")) if spans else set()
         for span in spans:
+            # Where a character also stands bare, as a string's own quotes do, not all are escaped.
+            if span.kind is Kind.ESCAPE and span.name in bare:
+                within = text[span.start - 1 : span.start] + text[span.end : span.end + 1]
+                is_word = span.name.isalpha() or (len(within) == 2 and within.isalpha())
+                span.kind = Kind.WORD if is_word else Kind.MARK
             if span.kind is Kind.ESCAPE and not rules.can_read(span.name):
                 span.kind = Kind.WORD
             if span.kind is Kind.WORD:  # A term may look like an address, as Node.js does.

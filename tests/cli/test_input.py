@@ -94,6 +94,20 @@ def test_progress_is_read_a_chunk_at_a_time(tmp_path):
     assert not os.listdir(tmp_path)
 
 
+def test_blocks_of_code_are_copied(tiny_folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(_job, "LINES_AT_ONCE", 2)
+    text = (
+        "{0}\n````py\nw7\n```\n````\n{0}\n  <Script src=a>\nw7\n</script> {0}\n<pre>w7</pre>\n{0}"
+    )
+    found = translated(tiny_folder, text.format("w7"), tmp_path, "--raw", "--strict")
+    assert found == text.format("w6").split("\n")
+    assert translated(tiny_folder, "w7\n```\nw7", tmp_path, "--raw") == ["w6", "```", "w7"]
+    assert "line 2 opens a block of code that never ends" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="1"):
+        translated(tiny_folder, "```\nw7", tmp_path, "--raw", "--strict")
+    assert translated(tiny_folder, "```\nw7", tmp_path, "--raw", "--split", "none") == ["```", "w6"]
+
+
 def test_json_lines(tiny_folder, tmp_path):
     flags = "--format", "jsonl", "--n-best", "2"
     found = translated(tiny_folder, f"{LINES[0]}\n\nw7 zebra", tmp_path, *flags)

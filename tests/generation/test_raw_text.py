@@ -88,6 +88,11 @@ def test_text_in_the_other_form_is_refused(folder, tmp_path, capsys, text, flags
     assert re.search(message, capsys.readouterr().err)
 
 
+def test_a_training_key_that_is_like_a_languages_is_not_read(tiny_folder):
+    model = pf.load(tiny.write_folder(tiny_folder, tgt_lang="de"))
+    assert model.generate(tiny.LINES[0]).texts == [tiny.TRANSLATIONS[:1]]
+
+
 def test_the_yamls_languages(tiny_folder):
     model = pf.load(tiny.write_folder(tiny_folder, src_lang="en", trg_lang="de"))
     assert model.translate(tiny.LINES[0], "de", "en")[0].text == tiny.TRANSLATIONS[0]

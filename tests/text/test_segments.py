@@ -179,6 +179,14 @@ def test_a_quote_comes_out_escaped_as_it_went_in():
     )
 
 
+@pytest.mark.parametrize("text", [r'"Say \"hi\" now"', r"'Don\'t'", "caf&eacute; or café"])
+def test_a_bare_character_stays_bare_beside_an_escaped_one(text):
+    def in_place(units, ranges):
+        return np.array([[a <= start < b for a, b in ranges] for start, _ in units], float)
+
+    assert written(cut(text, knows=bool), str, in_place) == text
+
+
 def test_very_many_tags_keep_their_order():
     text = "a " + "<b>" * 2000 + "b" + "</b>" * 2000 + " c"
     assert written(cut(text), str, lambda units, ranges: np.zeros((3, 2))).count("<b></b>") == 1
