@@ -161,6 +161,7 @@ bench: .venv/.extra-bench core $(PEERS) build/paddlex/.installed \
 	$(WITH_PADDLENLP3) $(BIN)/python -m benchmarks.paddlenlp_generate $(TEXT)
 	$(BIN)/python -m benchmarks.experts
 	$(BIN)/python -m benchmarks.threads
+	$(BIN)/python -m benchmarks.serving $(TEXT)
 	$(BIN)/python -m benchmarks.export
 	$(BIN)/python -m benchmarks.large_model
 	$(BIN)/python -m benchmarks.split_model

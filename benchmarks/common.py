@@ -30,6 +30,11 @@ def use_drafts(on: bool) -> None:
     os.environ["PADDLE_FAST_TOKENS_PER_STEP"] = "" if on else "1"
 
 
+def share_prefixes(on: bool) -> None:
+    """Turn this off where prompts are repeated, or their reading would not be timed."""
+    os.environ["PADDLE_FAST_PREFIX_MEGABYTES"] = "" if on else "0"
+
+
 def processor() -> str:
     """Names the processor with its family, since a virtual machine may give only the brand."""
     found = dict(re.findall(r"(model name|cpu family)\s*: (.*)", Path("/proc/cpuinfo").read_text()))

@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from .common import timed, use_drafts
+from .common import share_prefixes, timed, use_drafts
 
 
 class Decoder:
@@ -23,6 +23,7 @@ class Decoder:
         from paddle_fast import load
 
         use_drafts(False)
+        share_prefixes(False)
         self._model = load(folder, device="cpu", threads=threads, **options)
 
     def generate(self, prompts: list[list[int]], steps: int) -> None:

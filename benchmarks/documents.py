@@ -12,7 +12,7 @@ import sacrebleu
 import sacremoses
 
 import paddle_fast as pf
-from paddle_fast.generation._scheduler import Source, decode_sources
+from paddle_fast.generation._sources import Source, decode_sources
 
 from .common import T5_PREFIX, TRANSLATOR, medians_in_turn, parser_with_threads, print_table
 

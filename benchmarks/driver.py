@@ -18,19 +18,16 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from custom_ops import build, toolkit
-from paddle_fast.base._dtypes import DTYPES
 from paddle_fast.engine._core import Call
 from paddle_fast.engine._description import Record, serialise
 from paddle_fast.engine._records import number_inputs, record
+from paddle_fast.engine._session import CORE_DTYPES
 from paddle_fast.weights._formats import format_rule
 from paddle_fast.weights._packing import pack
 
 # A description and its weights.
 PackedModel = tuple[str, list["Buffer"]]
 Named = Mapping[str, Any]
-
-# The list is indexed by pf_dtype.
-_DTYPES = [*DTYPES.values(), np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.uint8)]
 
 # As a float of any width these bytes are NaN, and as an index they are -1.
 POISON = 0xFF
@@ -45,7 +42,7 @@ class _Tensor(ctypes.Structure):
     )
 
 
-_Allocate = ctypes.CFUNCTYPE(
+Allocate = ctypes.CFUNCTYPE(
     ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32, ctypes.POINTER(_Tensor)
 )
 
@@ -61,7 +58,7 @@ class Buffer(abc.ABC):
 
     @functools.cached_property
     def tensor(self) -> _Tensor:
-        return _Tensor(self.pointer, _DTYPES.index(self.dtype), len(self.shape), self.shape)
+        return _Tensor(self.pointer, CORE_DTYPES.index(self.dtype), len(self.shape), self.shape)
 
     @abc.abstractmethod
     def write(self, array: np.ndarray) -> None: ...
@@ -157,7 +154,7 @@ class Core:
 
         def allocate(output: int, dtype: int, shape: list[int]) -> int | None:
             try:
-                made.append(self.empty(shape, _DTYPES[dtype]))
+                made.append(self.empty(shape, CORE_DTYPES[dtype]))
             except MemoryError:
                 return None
             outputs[output] = made[-1]
@@ -171,21 +168,13 @@ class Core:
     def _run(
         self, function: str, model: str, weights: list, request: str, inputs: list, allocate: Any
     ) -> None:
-        @_Allocate
+        @Allocate
         def callback(owner: int, output: int, like: Any) -> int | None:
             return allocate(output, like[0].dtype, like[0].shape[: like[0].rank])
 
-        lists = [(_Tensor * len(t))(*(b.tensor for b in t)) for t in (weights, inputs)]
-        Call(
-            model=model.encode(),
-            request=request.encode(),
-            weights=ctypes.addressof(lists[0]),
-            inputs=ctypes.addressof(lists[1]),
-            weight_count=len(weights),
-            input_count=len(inputs),
-            device=0 if self.is_cuda else -1,
-            allocate=ctypes.cast(callback, ctypes.c_void_p),
-        ).run(self._library, function)
+        call = call_of(self, model, weights, request, inputs)
+        call.allocate = ctypes.cast(callback, ctypes.c_void_p)
+        call.run(self._library, function)
 
     def kernel(self, name: str, tensors: Named, fields: Named) -> dict[str, np.ndarray]:
         """Runs one kernel and returns its tensors as they are afterwards."""
@@ -204,6 +193,13 @@ class Core:
         names, tensors = number_inputs(inputs)
         outputs = self.call("pf_score", *model, record("score", {**names, **fields}), tensors)
         return [buffer.read() for buffer in outputs]
+
+
+def call_of(core: Core, model: str, weights: list, request: str, inputs: list) -> Call:
+    lists = [(_Tensor * len(t))(*(b.tensor for b in t)) for t in (weights, inputs)]
+    pointers = [ctypes.cast(each, ctypes.c_void_p) for each in lists]  # The call keeps these alive.
+    device = 0 if core.is_cuda else -1
+    return Call(model.encode(), request.encode(), *pointers, len(weights), len(inputs), device)
 
 
 def packed(

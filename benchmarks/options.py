@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import paddle_fast as pf
-from paddle_fast.generation import _scheduler
+from paddle_fast.generation import _sources
 
 from . import large_model
 from .common import (
@@ -24,6 +24,7 @@ from .common import (
     print_table,
     processor,
     sample_lines,
+    share_prefixes,
     timed,
     use_drafts,
 )
@@ -112,8 +113,8 @@ def refill_cases(lines: list[str], threads: int) -> Iterator[Case]:
         return [model.generate(sources[i : i + 32], num_beams=beams) for i in starts]
 
     def refilled(beams: int) -> object:
-        rows = [_scheduler.Source("a line", ids) for ids in sources]
-        return list(_scheduler.decode_sources(model._loaded, rows, {"num_beams": beams}))
+        rows = [_sources.Source("a line", ids) for ids in sources]
+        return list(_sources.decode_sources(model._loaded, rows, {"num_beams": beams}))
 
     for beams in (1, 4):
         name = f"Refilling: t5-small, {len(lines)} lines, beam {beams}"
@@ -148,6 +149,7 @@ def main() -> None:
     arguments = parser.parse_args()
     lines = sample_lines(arguments.text, arguments.lines)
     use_drafts(False)
+    share_prefixes(False)
 
     def rows() -> Iterator[list[str]]:
         for cases, target in map(GROUPS.__getitem__, arguments.only):

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .common import megabytes, reset_peak, use_drafts
+from .common import megabytes, reset_peak, share_prefixes, use_drafts
 
 # An engine takes lines, a beam size and a length limit. It returns each line's text and its new
 # ids, which include the end token.
@@ -23,6 +23,7 @@ Generate = Callable[[list[str], int, int], list[Output]]
 def start_ours(folder: str, precision: str, threads: int, early_stopping: bool = False) -> Generate:
     from paddle_fast import load
 
+    share_prefixes(False)
     model = load(folder, precision, "cpu", threads)
 
     def generate(lines: list[str], beams: int, limit: int) -> list[Output]:

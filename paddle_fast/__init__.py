@@ -15,6 +15,7 @@ from .engine._saved_graphs import watch_loaders as _watch_loaders
 
 # Each name is imported on first use, so that the command's help and diagnosis work without Paddle.
 _MODULES = {
+    "BusyError": ".engine._core",
     "load_ops": ".engine._library",
     "Conversation": ".generation._conversation",
     "load": ".generation._load",
@@ -62,6 +63,7 @@ def _require_paddle() -> None:
 
 
 if TYPE_CHECKING:
+    from .engine._core import BusyError as BusyError
     from .engine._library import load_ops as load_ops
     from .generation._assembly import Translation as Translation
     from .generation._conversation import Conversation as Conversation

@@ -32,9 +32,10 @@ void write_chunk(const KeyValues& cache, const float* from, BFloat* to, int size
 
 template <class T>
 void write_row(const Append& a, const Plane& plane, const float* from, int row) {
-  const int64_t start = plane.start(a.sequence[row], 0, a.position[row]);
+  const int slot = a.slots.find(a.sequence[row], a.position[row]);
+  const int64_t start = plane.start(slot, 0, a.position[row]), stride = plane.head_stride(slot);
   for (int head = 0; head < a.cache.heads; ++head) {
-    T* to = static_cast<T*>(plane.data) + start + head * plane.strides.head;
+    T* to = static_cast<T*>(plane.data) + start + head * stride;
     for (int i = 0; i < a.cache.head_size; i += plane.chunk) {
       write_chunk(a.cache, from, to, plane.chunk);
       from += plane.chunk;

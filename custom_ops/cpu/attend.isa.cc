@@ -28,7 +28,7 @@ int longest_run(const Attend& a, Range keys, int threads) {
 
 // Returns the starts of the runs of rows whose first key is the same, and the number of rows.
 std::vector<int> runs_of_rows(const Attend& a, int longest) {
-  const auto root = [&](int row) { return a.visible.ancestor(a.visible.sequence[row], 0); };
+  const auto root = [&](int row) { return a.visible.slots.find(a.visible.sequence[row], 0); };
   std::vector<int> starts;
   for (int first = 0, end = 0; first < a.rows; first = end) {
     while (end < a.rows && root(end) == root(first)) ++end;
@@ -44,7 +44,8 @@ bool share_segment(const VisibleKeys& visible, int row, int other, int origin) {
   if (visible.count[row] != visible.count[other]) return false;
   // Beams that part ways never meet again, so the last position decides soonest.
   for (int j = std::min(visible.count[row], origin + kSegment) - 1; j >= origin; --j) {
-    if (visible.ancestor(visible.sequence[row], j) != visible.ancestor(visible.sequence[other], j))
+    if (visible.slots.find(visible.sequence[row], j) !=
+        visible.slots.find(visible.sequence[other], j))
       return false;
   }
   return true;

@@ -139,23 +139,26 @@ class SegmentProducts {
     const Range padded = seen.whole_vectors();
     for (int j = padded.begin; j < padded.end; ++j) {
       const int position = origin + std::clamp(j, seen.begin, seen.end - 1);
-      const int ancestor = a_.visible.ancestor(sequence, position);
-      key_offsets_[j] = a_.cache.keys.start(ancestor, 0, position) * size;
-      value_offsets_[j] = a_.cache.values.start(ancestor, 0, position) * size;
+      const int slot = a_.visible.slots.find(sequence, position);
+      key_offsets_[j] = a_.cache.keys.start(slot, 0, position) * size;
+      value_offsets_[j] = a_.cache.values.start(slot, 0, position) * size;
       copy_offsets_[j] = j * width_ * sizeof(float);
     }
+    const int slot = a_.visible.slots.find(sequence, origin + seen.begin);
+    key_head_stride_ = a_.cache.keys.head_stride(slot);
+    value_head_stride_ = a_.cache.values.head_stride(slot);
   }
 
   // Turns to one of the `heads` that the thread reads in order. Several tiles share copies of it.
   void open(int head, Range heads, int tiles) {
     const Plane &keys = a_.cache.keys, &values = a_.cache.values;
-    keys_ = vectors_at(keys, key_offsets_, head * keys.strides.head);
-    values_ = vectors_at(values, value_offsets_, head * values.strides.head);
+    keys_ = vectors_at(keys, key_offsets_, head * key_head_stride_);
+    values_ = vectors_at(values, value_offsets_, head * value_head_stride_);
     // After the last head, the thread most likely goes on with the next segment.
     const int64_t next_segment = seen_.end == kSegment ? kSegment * keys.strides.position : 0;
     next_keys_ = vectors_at(keys, key_offsets_,
-                            head + 1 < heads.end ? (head + 1) * keys.strides.head
-                                                 : heads.begin * keys.strides.head + next_segment);
+                            head + 1 < heads.end ? (head + 1) * key_head_stride_
+                                                 : heads.begin * key_head_stride_ + next_segment);
     const bool in_place = keys.chunk == width_ && values.chunk == width_;
     streams_ = tiles == 1 && in_place;
     if (streams_) return;
@@ -319,6 +322,7 @@ class SegmentProducts {
   float *const panels_, *const value_copies_, *const key_copies_;            // [capacity * width]
 
   Range seen_{};
+  int64_t key_head_stride_ = 0, value_head_stride_ = 0;
   Vectors keys_{}, values_{}, next_keys_{};
   bool streams_ = false;  // One tile reads the cache in place.
 };

@@ -78,7 +78,7 @@ class SegmentAttention {
         products_(a, width, capacity, memory + own_bytes(width)) {}
 
   // Merges the segment that starts at `origin` into the partials of the queries that read the
-  // cache's `heads`. The rows must have the same ancestors there.
+  // cache's `heads`. The rows must have the same slots there.
   void attend(Range rows, Range heads, int origin, const Partials& partials) {
     rows_ = rows, origin_ = origin;
     const Range seen = seen_by(rows);

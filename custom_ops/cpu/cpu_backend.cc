@@ -44,8 +44,8 @@ struct OneThread {
 
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(const pf_call& call, int threads)
-      : Backend(call),
+  CpuBackend(Allocator& allocator, int threads)
+      : Backend(allocator),
         set_(chosen_instruction_set()),
         workspace_{.threads = chosen_threads(threads),
                    .scratch = Scratch(*this),
@@ -86,7 +86,7 @@ class CpuBackend final : public Backend {
     for_rows(a.rows, 16 * width, [&](int row) {
       const int token = a.tokens[row];
       float* y = a.y[row];
-      if (const float* given = a.vector_of(token)) {
+      if (const float* given = a.vector_of(row)) {
         std::copy_n(given, width, y);
       } else if (a.column_of(token) < 0) {
         std::fill_n(y, width, 0.0f);
@@ -183,35 +183,30 @@ class CpuBackend final : public Backend {
   }
 
   // A beam with nothing to compute gets no row.
-  int schedule(const Search& s) override {
+  int schedule(const SearchBatch& batch) override {
     int rows = 0;
-    for (int beam = 0; beam < s.total_beams(); ++beam) {
-      s.row_of[beam] = -1;
-      if (needs_row(s, beam)) fill_row(s, beam, rows++);
+    for (int b = 0; b < batch.count; ++b) {
+      const Search s = batch[b];
+      for (int beam = 0; beam < s.options.beams; ++beam) {
+        s.row_of[beam] = -1;
+        if (needs_row(s, beam)) fill_row(s, beam, rows++);
+      }
     }
     return rows;
   }
 
-  void process_logits(Processor processor, const Search& s, Rows logits, int rows) override {
-    const int work =
-        processor == Processor::kTemperature ? s.options.vocabulary : s.options.max_length;
-    for_rows(rows, work,
-             [&](int row) { process_row(processor, s, row, logits[row], OneThread{}); });
+  void process_logits(Processor processor, const SearchBatch& batch, Rows logits,
+                      int rows) override {
+    for_rows(rows, batch.work_of(processor),
+             [&](int row) { process_row(processor, batch, row, logits[row], OneThread{}); });
   }
 
-  void set_floors(const Search& s) override {
-    for (int b = 0; b < s.sentences; ++b) set_sentence_floors(s, b, OneThread{});
+  void set_floors(const SearchBatch& batch) override {
+    for (int b = 0; b < batch.count; ++b) set_sentence_floors(batch[b], OneThread{});
   }
 
-  void advance(const Search& s) override {
-    for (int b = 0; b < s.sentences; ++b) advance_sentence(s, b, OneThread{});
-  }
-
-  void repeat(const Loop& loop) override {
-    for (int step = 0; step < loop.max_steps; ++step) {
-      loop.step();
-      if (*loop.running <= loop.pause_at_running || loop.deadline.passed()) break;
-    }
+  void advance(const SearchBatch& batch) override {
+    for (int b = 0; b < batch.count; ++b) advance_sentence(batch[b], OneThread{});
   }
 
   // From 48 tokens on, a pass is bound by arithmetic. A small model gets about half a second of it.
@@ -256,8 +251,8 @@ class CpuBackend final : public Backend {
 
 namespace pf {
 
-std::unique_ptr<Backend> make_cpu_backend(const pf_call& call, int threads) {
-  return std::make_unique<cpu::CpuBackend>(call, threads);
+std::unique_ptr<Backend> make_cpu_backend(Allocator& allocator, int threads) {
+  return std::make_unique<cpu::CpuBackend>(allocator, threads);
 }
 
 }  // namespace pf

@@ -21,7 +21,7 @@ namespace pf::cpu {
 namespace {
 
 constexpr int kMaxThreads = 256;
-constexpr int kClosureBytes = 448;
+constexpr int kClosureBytes = 512;
 
 // A worker spins this long before it sleeps, which outlasts the serial gaps inside a step and
 // between the calls of a Python loop. Waking a sleeper takes as long as several small kernels.

@@ -62,11 +62,11 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
     // Lane k looks up key k for the whole warp. Past the end it takes the last key, at weight 0.
     const int own = first + lane_index() % kKeys, index = min(own, visible - 1);
     const int position = index + (sees_newest && index >= newest);
-    const int ancestor = a.visible.ancestor(sequence, position);
+    const int slot = a.visible.slots.find(sequence, position);
     const float offset = own < visible ? a.score_offset(row, head, position) : -kInfinity;
     const auto address = [&](const Plane& plane) {
       return reinterpret_cast<uint64_t>(static_cast<const T*>(plane.data) +
-                                        plane.start(ancestor, cache_head, position));
+                                        plane.start(slot, cache_head, position));
     };
     const uint64_t key_start = address(a.cache.keys), value_start = address(a.cache.values);
 
@@ -102,13 +102,13 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
 
   // The last warp takes the new key and value, because it has had the fewest keys to read.
   if (newest >= 0 && blockIdx.y == 0 && warp_index() == kWarps - 1) {
+    const int slot = a.visible.slots.find(sequence, newest);
     const bool stores = head % (a.heads / a.cache.heads) == 0;
     const auto append = [&](const Plane& plane, Rows from, int i) {
       if (i >= size) return 0.0f;
       T rounded;
       narrow(a.cache.storable(from[row][cache_head * size + i]), rounded);
-      if (stores)
-        static_cast<T*>(plane.data)[plane.start(sequence, cache_head, newest) + i] = rounded;
+      if (stores) static_cast<T*>(plane.data)[plane.start(slot, cache_head, newest) + i] = rounded;
       return widen(rounded);
     };
     float score = 0, value[kPerLane];

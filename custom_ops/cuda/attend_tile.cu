@@ -27,11 +27,9 @@ PF_DEVICE void load_keys(const Attend& a, Tile<kSize>& tile, int sequence, int h
   const int cache_head = a.cache_head(head);
 #pragma unroll 4
   for (int k = warp_index(); k < kWarp; k += kWarps) {
-    const int position = min(first + k, count - 1),
-              ancestor = a.visible.ancestor(sequence, position);
+    const int position = min(first + k, count - 1), slot = a.visible.slots.find(sequence, position);
     const auto read = [&](const Plane& plane, int i) {
-      const T* vector =
-          static_cast<const T*>(plane.data) + plane.start(ancestor, cache_head, position);
+      const T* vector = static_cast<const T*>(plane.data) + plane.start(slot, cache_head, position);
       return i < a.cache.head_size ? widen(vector[plane.within(i)]) : 0;
     };
 #pragma unroll

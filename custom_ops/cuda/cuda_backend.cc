@@ -14,7 +14,7 @@
 namespace pf::cuda {
 namespace {
 
-// These handles are slow to create, so they are pooled. Each running call borrows one set.
+// These handles are slow to create, so they are pooled. Each back end borrows one set.
 struct Handles {
   Blas blas;
   Replayer replayer;
@@ -46,26 +46,24 @@ class HandlePool {
 
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(const pf_call& call) : Backend(call), device_(call.device) {
+  explicit CudaBackend(Allocator& allocator) : Backend(allocator), device_(allocator.device()) {
     const char* doing = "opening the GPU";
     check(
         cudaDeviceGetAttribute(&launcher_.multiprocessors, cudaDevAttrMultiProcessorCount, device_),
         doing);
     check(cudaDeviceGetAttribute(&launcher_.capability, cudaDevAttrComputeCapabilityMajor, device_),
           doing);
-    callers_device_ = swap_cuda_device(PF_DEVICE_TYPE, device_);
-    launcher_.starts_early = kernels_may_start_early();
+    {
+      const DeviceScope scope(*this, nullptr);
+      launcher_.starts_early = kernels_may_start_early();
+    }
     handles_ = HandlePool::instance().borrow(device_);
-    launcher_.stream = static_cast<cudaStream_t>(call.stream);
     launcher_.blas = &handles_->blas;
     launcher_.scratch = Scratch(*this);
     launcher_.blas_workspace = Scratch(*this);
   }
 
-  ~CudaBackend() override {
-    HandlePool::instance().give_back(device_, handles_);
-    if (callers_device_ != device_) cudaSetDevice(callers_device_);
-  }
+  ~CudaBackend() override { HandlePool::instance().give_back(device_, handles_); }
 
   void embed(const Embed& a) override { cuda::embed(a, launcher_); }
   void normalize(const Normalize& a) override { cuda::normalize(a, launcher_); }
@@ -82,8 +80,13 @@ class CudaBackend final : public Backend {
   void sample(const Sample& a) override { cuda::sample(a, launcher_); }
   void convert(const Convert& a) override { cuda::convert(a, launcher_); }
   void fingerprint(const Fingerprint& a) override { cuda::fingerprint(a, launcher_); }
-  void set_floors(const Search& s) override { cuda::set_floors(s, launcher_); }
-  void advance(const Search& s) override { cuda::advance(s, launcher_); }
+  void set_floors(const SearchBatch& s) override { cuda::set_floors(s, launcher_); }
+  void advance(const SearchBatch& s) override { cuda::advance(s, launcher_); }
+
+  void copy_all(const CopyAll& a) override { cuda::copy_all(a, launcher_); }
+
+  // The host's turn between two runs leaves the device idle for about as long as a small step.
+  int steps_per_run() const override { return 32; }
 
   void repeat(const Loop& loop) override {
     handles_->blas.start();  // This allocates and synchronises, so it must precede the recording.
@@ -123,12 +126,12 @@ class CudaBackend final : public Backend {
     attend_by_row(a, launcher_, &appended);
   }
 
-  int schedule(const Search& s) override {
+  int schedule(const SearchBatch& s) override {
     cuda::schedule(s, launcher_);
     return s.total_beams();
   }
 
-  void process_logits(Processor processor, const Search& s, Rows logits, int rows) override {
+  void process_logits(Processor processor, const SearchBatch& s, Rows logits, int rows) override {
     cuda::process_logits(processor, s, logits, rows, launcher_);
   }
 
@@ -151,6 +154,16 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  void enter(void* stream) override {
+    callers_device_ = swap_cuda_device(PF_DEVICE_TYPE, device_);
+    launcher_.stream = static_cast<cudaStream_t>(stream);
+    launcher_.follows_own_kernel = false;
+  }
+
+  void leave() override {
+    if (callers_device_ != device_) cudaSetDevice(callers_device_);
+  }
+
   const int device_;
   int callers_device_ = 0;
   Handles* handles_ = nullptr;
@@ -169,6 +182,6 @@ int pf::swap_cuda_device(std::string_view type, int device) {
   return earlier;
 }
 
-std::unique_ptr<pf::Backend> pf::make_cuda_backend(const pf_call& call) {
-  return std::make_unique<cuda::CudaBackend>(call);
+std::unique_ptr<pf::Backend> pf::make_cuda_backend(Allocator& allocator) {
+  return std::make_unique<cuda::CudaBackend>(allocator);
 }

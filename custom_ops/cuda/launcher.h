@@ -61,6 +61,7 @@ void rotate(const Rotate&, Launcher&);
 void apply_lengths(const ApplyLengths&, Launcher&);
 void append(const Append&, Launcher&);
 void convert(const Convert&, Launcher&);
+void copy_all(const CopyAll&, Launcher&);
 void fingerprint(const Fingerprint&, Launcher&);
 void attention_probabilities(const AttentionProbabilities&, Launcher&);
 void top_k(const TopK&, Launcher&);
@@ -79,10 +80,10 @@ void attend_by_row(const Attend&, Launcher&, const Append* appended = nullptr);
 void attend_by_tile(const Attend&, Launcher&);
 constexpr int kMaxTileHeadSize = 128;
 
-void schedule(const Search&, Launcher&);
-void process_logits(Processor, const Search&, Rows logits, int rows, Launcher&);
-void set_floors(const Search&, Launcher&);
-void advance(const Search&, Launcher&);
+void schedule(const SearchBatch&, Launcher&);
+void process_logits(Processor, const SearchBatch&, Rows logits, int rows, Launcher&);
+void set_floors(const SearchBatch&, Launcher&);
+void advance(const SearchBatch&, Launcher&);
 
 // Whether a kernel may be launched while its predecessor runs: the code that the device has loaded
 // must hold the wait, which code compiled from older PTX does not, and graphs need CUDA 12.3.

@@ -49,7 +49,7 @@ cudaGraph_t Replayer::record(const Loop& loop, Launcher& launcher) {
   return graph;
 }
 
-// A step is recorded anew for every call, so a graph never holds an old call's pointers. The cache
+// A step is recorded anew whenever its rows change, so a graph never holds old pointers. The cache
 // only saves building the executable: giving an old one new arguments is several times cheaper.
 cudaGraphExec_t Replayer::executable(cudaGraph_t graph, size_t signature) {
   const auto found = std::find_if(cache_.begin(), cache_.end(),
@@ -73,18 +73,20 @@ cudaGraphExec_t Replayer::executable(cudaGraph_t graph, size_t signature) {
 
 void Replayer::repeat(const Loop& loop, Launcher& launcher) {
   prepare();
-  const std::unique_ptr<CUgraph_st, cudaError_t (*)(cudaGraph_t)> graph(record(loop, launcher),
-                                                                        cudaGraphDestroy);
-  const cudaGraphExec_t step = executable(graph.get(), loop.signature);
+  if (!loop.unchanged) {
+    const std::unique_ptr<CUgraph_st, cudaError_t (*)(cudaGraph_t)> graph(record(loop, launcher),
+                                                                          cudaGraphDestroy);
+    latest_ = executable(graph.get(), loop.signature);
+  }
   // The flag is read one step late, so the device always has its next step waiting.
   for (int launched = 0; launched < loop.max_steps; ++launched) {
-    check(cudaGraphLaunch(step, launcher.stream), "launching a step");
+    check(cudaGraphLaunch(latest_, launcher.stream), "launching a step");
     check(cudaEventRecord(step_done_[launched % 2], launcher.stream), "launching a step");
     if (launched > 0) {
       check(cudaEventSynchronize(step_done_[(launched - 1) % 2]), "running a step");
-      if (*static_cast<volatile int32_t*>(running_) <= loop.pause_at_running) break;
+      if (*static_cast<volatile int32_t*>(running_) == 0) break;
     }
-    if (loop.deadline.passed()) break;
+    if (Clock::now() >= loop.deadline) break;
     if (is_interrupted()) {
       // The step in flight writes `running_`, which the next call may borrow.
       check(cudaStreamSynchronize(launcher.stream), "running a step");

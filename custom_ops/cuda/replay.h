@@ -21,7 +21,8 @@ class Replayer {
   // Recording needs its own stream: on the caller's, other threads' work would be recorded too.
   cudaStream_t recording_stream_ = nullptr;
   cudaEvent_t step_done_[2] = {};
-  int32_t* running_ = nullptr;                           // Mapped host memory.
+  int32_t* running_ = nullptr;  // Mapped host memory.
+  cudaGraphExec_t latest_ = nullptr;
   std::list<std::pair<size_t, cudaGraphExec_t>> cache_;  // Most recently used first.
 };
 

@@ -11,7 +11,7 @@ __global__ void embed_rows(const Embed a) {
   begin_kernel();
   const int row = blockIdx.x, token = a.tokens[row], width = a.table.in;
   const int column = a.column_of(token);
-  const float* given = a.vector_of(token);
+  const float* given = a.vector_of(row);
   for (int i = thread_index(); i < width; i += thread_count()) {
     const float word = given ? given[i] : column < 0 ? 0 : element_of(a.table, i, column) * a.scale;
     const float place = a.positions ? a.positions[int64_t{a.position[row]} * width + i] : 0;
@@ -65,11 +65,12 @@ __global__ void append_rows(const Append a) {
   const int row = blockIdx.x, size = a.cache.head_size;
   const int sequence = a.sequence[row], position = a.position[row];
   if (sequence < 0) return;
+  const int slot = a.slots.find(sequence, position);
   for (int i = thread_index(); i < a.cache.heads * size; i += thread_count()) {
     const float key = a.keys[row][i], value = a.values[row][i];
     const auto place = [&](const Plane& plane) -> T& {
       return static_cast<T*>(
-          plane.data)[plane.start(sequence, i / size, position) + plane.within(i % size)];
+          plane.data)[plane.start(slot, i / size, position) + plane.within(i % size)];
     };
     narrow(a.cache.storable(key), place(a.cache.keys));
     narrow(a.cache.storable(value), place(a.cache.values));
@@ -83,6 +84,12 @@ __global__ void convert_elements(const From* from, To* to, int64_t count) {
        i += int64_t{gridDim.x} * thread_count()) {
     narrow(widen(from[i]), to[i]);
   }
+}
+
+__global__ void copy_runs(const CopyAll a) {
+  begin_kernel();
+  const CopyAll::Copy copy = a.copies[blockIdx.x];
+  for (int i = thread_index(); i < copy.words; i += thread_count()) copy.to[i] = copy.from[i];
 }
 
 __global__ void take_fingerprints(const Fingerprint a) {
@@ -133,6 +140,10 @@ void convert(const Convert& a, Launcher& launcher) {
                       static_cast<const From*>(a.from), static_cast<To*>(a.to), a.count);
     });
   });
+}
+
+void copy_all(const CopyAll& a, Launcher& launcher) {
+  launcher.launch(copy_runs, a.count, kWarp, 0, a);
 }
 
 void fingerprint(const Fingerprint& a, Launcher& launcher) {

@@ -33,10 +33,10 @@ struct Block {
 };
 
 // Every beam keeps its row, needed or not, so that a step's shapes never change.
-__global__ void schedule_beams(const Search s) {
+__global__ void schedule_beams(const SearchBatch batch) {
   begin_kernel();
-  const int beam = blockIdx.x * thread_count() + thread_index();
-  if (beam < s.total_beams()) fill_row(s, beam, beam);
+  const int row = blockIdx.x * thread_count() + thread_index(), beams = batch.options.beams;
+  if (row < batch.total_beams()) fill_row(batch[row / beams], row % beams, row);
 }
 
 template <class T>
@@ -48,19 +48,20 @@ __global__ void probabilities_of_heads(const AttentionProbabilities w) {
   head_probabilities(w, blockIdx.x / heads, blockIdx.x % heads, key_at, Block());
 }
 
-__global__ void process_rows(const Processor processor, const Search s, const Rows logits) {
+__global__ void process_rows(const Processor processor, const SearchBatch batch,
+                             const Rows logits) {
   begin_kernel();
-  process_row(processor, s, blockIdx.x, logits[blockIdx.x], Block());
+  process_row(processor, batch, blockIdx.x, logits[blockIdx.x], Block());
 }
 
-__global__ void set_floors_of_sentences(const Search s) {
+__global__ void set_floors_of_sentences(const SearchBatch batch) {
   begin_kernel();
-  set_sentence_floors(s, blockIdx.x, Block());
+  set_sentence_floors(batch[blockIdx.x], Block());
 }
 
-__global__ void advance_sentences(const Search s) {
+__global__ void advance_sentences(const SearchBatch batch) {
   begin_kernel();
-  advance_sentence(s, blockIdx.x, Block());
+  advance_sentence(batch[blockIdx.x], Block());
 }
 
 __global__ void copy_flag(const int32_t* from, int32_t* to) {
@@ -70,7 +71,7 @@ __global__ void copy_flag(const int32_t* from, int32_t* to) {
 
 }  // namespace
 
-void schedule(const Search& s, Launcher& launcher) {
+void schedule(const SearchBatch& s, Launcher& launcher) {
   const int threads = threads_for(s.total_beams());
   launcher.launch(schedule_beams, ceil_div(s.total_beams(), threads), threads, 0, s);
 }
@@ -83,21 +84,18 @@ void attention_probabilities(const AttentionProbabilities& w, Launcher& launcher
   });
 }
 
-void process_logits(Processor processor, const Search& s, Rows logits, int rows,
+void process_logits(Processor processor, const SearchBatch& s, Rows logits, int rows,
                     Launcher& launcher) {
-  const int items =
-      processor == Processor::kTemperature ? s.options.vocabulary : s.options.max_length;
-  launcher.launch(process_rows, rows, threads_for(items), 0, processor, s, logits);
+  launcher.launch(process_rows, rows, threads_for(s.work_of(processor)), 0, processor, s, logits);
 }
 
-void set_floors(const Search& s, Launcher& launcher) {
-  launcher.launch(set_floors_of_sentences, s.sentences, threads_for(4 * s.options.candidates), 0,
-                  s);
+void set_floors(const SearchBatch& s, Launcher& launcher) {
+  launcher.launch(set_floors_of_sentences, s.count, threads_for(4 * s.options.candidates), 0, s);
 }
 
-void advance(const Search& s, Launcher& launcher) {
-  const int64_t items = std::max(s.options.beams * s.options.candidates, s.options.max_new_tokens);
-  launcher.launch(advance_sentences, s.sentences, threads_for(items), 0, s);
+void advance(const SearchBatch& s, Launcher& launcher) {
+  const int64_t items = std::max(s.options.beams * s.options.candidates, s.max_length);
+  launcher.launch(advance_sentences, s.count, threads_for(items), 0, s);
 }
 
 bool kernels_may_start_early() {

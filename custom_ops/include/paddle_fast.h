@@ -1,5 +1,5 @@
 /* The C interface of the engine. It needs no Paddle, throws nothing, installs no signal handler,
- * and keeps no state between calls but the table of collectives and the interrupt check.
+ * and keeps no state between calls but sessions, the table of collectives and the interrupt check.
  * docs/formats.md lists the fields of the `model` and `request` texts. */
 #ifndef PADDLE_FAST_H
 #define PADDLE_FAST_H
@@ -23,7 +23,9 @@ typedef enum {
   PF_NOT_FINITE,
   PF_FAILED,
   PF_INTERRUPTED,
-  PF_OVER_LIMIT /* The input is valid, but beyond one of the limits in docs/limits.md. */
+  PF_OVER_LIMIT, /* The input is valid, but beyond one of the limits in docs/limits.md. */
+  PF_TIMED_OUT,
+  PF_BUSY /* The session has as many requests as it takes. */
 } pf_status;
 
 /* Dense, row-major, and on the device of the call. */
@@ -59,16 +61,53 @@ typedef enum {
   PF_IDS,              /* int32 [B, K, T] */
   PF_LENGTHS,          /* int32 [B, K] */
   PF_SCORES,           /* float32 [B, K] */
-  PF_RUNNING,          /* int32 [B]: 1 for a row that is not finished; or see pf_finish_reason */
-  PF_STATE,            /* uint8 [n]: real only from a first slice; later ones advance it in place */
+  PF_RUNNING,          /* int32 [B]: zeros. Stored graphs have this output and the next. */
+  PF_STATE,            /* uint8 [1]: unset */
   PF_LOG_PROBABILITIES /* float32 [B, K, T] */
 } pf_generate_output;
 
-/* If the request has finish_reasons=1, PF_RUNNING is int32 [B, K] and holds these. */
+/* A whole generation. */
+PF_API pf_status pf_generate(pf_call* call);
+
+/* A model whose requests share a running batch. Any thread may call its functions at any time
+ * before it is closed. In a forked child they fail, or do nothing. */
+typedef struct pf_session pf_session;
+typedef void (*pf_release)(void* owner, void* memory);
+
+/* The weights, the inputs, `allocate` and `owner` must last until the session is closed. It takes
+ * only PF_SCRATCH, and gives it to `release`, on one thread at a time. On the CPU both functions
+ * may be null, for the C library's memory. */
+PF_API pf_status pf_session_open(pf_call* call, pf_release release, pf_session** session);
+PF_API void pf_session_close(pf_session* session);
+
+/* Checks and copies the call's `request` and `inputs`, which are in host memory, and numbers the
+ * request. It runs while any thread waits for any request of the session. */
+PF_API pf_status pf_session_add(pf_session* session, pf_call* call, int64_t* request);
+
+enum { PF_ANY_REQUEST = 0 };
+
+/* Runs the batch on the call's `stream`, or sleeps while another thread does, until the request has
+ * ended, or has results and `milliseconds` have passed. Sets `words` to the size of its results, or
+ * returns its error. PF_ANY_REQUEST is replaced by the next request with deliver=whole to end, and
+ * stays if none is left. */
+PF_API pf_status pf_session_wait(pf_session* session, pf_call* call, int64_t* request,
+                                 int32_t milliseconds, int64_t* words);
+
 typedef enum { PF_UNFINISHED, PF_FINISH_END, PF_FINISH_STOP, PF_FINISH_LENGTH } pf_finish_reason;
 
-/* A whole generation, or a slice of one. */
-PF_API pf_status pf_generate(pf_call* call);
+/* Takes the results. Each is a hypothesis or, with deliver=tokens, what one has gained: its row,
+ * its pf_finish_reason, n, its float score, n ids, and n float log-probabilities. A row's
+ * hypotheses come together, best first. */
+PF_API pf_status pf_session_read(pf_session* session, pf_call* call, int64_t request,
+                                 int32_t* words, int64_t count);
+
+/* Ends the request with PF_INTERRUPTED, unless it has ended. Releasing also forgets it, and frees
+ * what it holds; every request must be released. */
+PF_API void pf_session_cancel(pf_session* session, int64_t request);
+PF_API void pf_session_release(pf_session* session, int64_t request);
+
+/* Writes "key=value ..." about what the session holds and has done into `message`. */
+PF_API pf_status pf_session_describe(pf_session* session, pf_call* call);
 
 /* Outputs: each target token's log-probability, float32 [B, K, T], and the cross-attention
  * probabilities, float32 [layers, B, K, heads, T, S], with no layer or head unless asked for. */
@@ -81,8 +120,8 @@ PF_API pf_status pf_fingerprint(pf_call* call);
 /* Runs the one kernel that `request` names, in place on `inputs`, so that tests can check it. */
 PF_API pf_status pf_kernel(pf_call* call);
 
-/* Returns nonzero to end the calling thread's call with PF_INTERRUPTED. The call's `state`, and the
- * cache slots that it was to write, then hold no usable values. The check must be cheap: it is
+/* Returns nonzero to end the calling thread's call with PF_INTERRUPTED. The cache slots that it
+ * was to write then hold no usable values. The check must be cheap: it is
  * asked between steps, between sublayers, and between blocks of a CPU kernel. */
 typedef int (*pf_interrupt_check)(void);
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -18,10 +20,9 @@ from . import _collectives
 from ._core import ERRORS
 from ._facts import read_facts
 from ._interruption import run_op
-from ._library import load_ops
-from ._records import number_inputs, record
+from ._library import load_ops, opened_ops
+from ._records import record, split_request
 from ._requests import (
-    DraftModel,
     Fields,
     ForwardRequest,
     GenerateRequest,
@@ -29,11 +30,9 @@ from ._requests import (
     ScoreRequest,
     cache_records,
 )
+from ._session import Request, Session
 
 _MARKED_ERROR = re.compile(r"\[paddle_fast (\d)\] (.*)")
-
-# A field of one of these types is written into the request's text. Any other is an input.
-_WRITTEN_OUT = (int, float, str, tuple, list, np.generic)
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -82,36 +81,27 @@ def _run(
 
 
 def _write(kind: str, fields: Fields, weight: Tensor) -> tuple[str, list[Tensor]]:
-    """A request's line, and the tensors that the line numbers, in the order of the fields."""
-    numbers, inputs = number_inputs(
-        {name: value for name, value in fields.items() if not isinstance(value, _WRITTEN_OUT)}
-    )
-    tensors = [to_tensor(x, place_of(weight)) if isinstance(x, np.ndarray) else x for x in inputs]
-    return record(kind, {**fields, **numbers}), cast("list[Tensor]", tensors)
+    text, inputs = split_request(kind, fields)
+    return text, [
+        to_tensor(x, place_of(weight)) if isinstance(x, np.ndarray) else x for x in inputs
+    ]
 
 
-def _in_step(
+def in_step(
     description: str, weight: Tensor, fields: Fields
 ) -> contextlib.AbstractContextManager[None]:
     """Checks that all ranks of a split model are making this same call."""
     if not read_facts(description).split:
         return contextlib.nullcontext()
-    # The ranks' states and thread counts may differ.
-    own = {"state": fields.get("state") is not None, "threads": None}
-    return _collectives.together({**fields, **own}, weight)
+    return _collectives.together({**fields, "threads": None}, weight)  # Theirs may differ.
 
 
 class Decoded(NamedTuple):
     ids: Tensor  # int32 [B, K, T], best first
     lengths: Tensor  # int32 [B, K]
     scores: Tensor  # float32 [B, K]
-    status: Tensor  # After a slice, int32 [B, K]: indices into FINISH_REASONS.
-    state: Tensor  # Only the first slice returns a real one.
     log_probabilities: Tensor  # float32 [B, K, T]
 
-
-# The index is a pf_finish_reason. A hypothesis has none while its row is still running.
-FINISH_REASONS = (None, "end", "stop", "length")
 
 _DECODED = {
     "Ids": "int32",
@@ -123,35 +113,20 @@ _DECODED = {
 }
 
 
-def _generate(
-    description: str,
-    weights: Sequence[Tensor],
-    fields: Fields,
-    caches: Sequence[Tensor] = (),
-    planes: Sequence[tuple[Plane, Plane]] = (),
-    draft: DraftModel | None = None,
-) -> Decoded:
+def _generate(description: str, weights: Sequence[Tensor], fields: Fields) -> Decoded:
     text, tensors = _write("generate", fields, weights[0])
-    text += cache_records(planes, range(len(tensors), len(tensors) + len(caches)))
-    tensors += caches
-    if draft:
-        text += f"\n{record('draft', {'first_weight': len(tensors)})}\n{draft.description}"
-        tensors += draft.weights
     inputs = {"Weights@VECTOR": list(weights), "Inputs@VECTOR": tensors}
-    with _in_step(description, weights[0], fields):
-        attributes = {"model": description, "request": text}
-        return Decoded(*_run("fusion_decoding", inputs, attributes, _DECODED))
+    with in_step(description, weights[0], fields):
+        outputs = _run("fusion_decoding", inputs, {"model": description, "request": text}, _DECODED)
+    ids, lengths, scores, *_, log_probabilities = outputs
+    return Decoded(ids, lengths, scores, log_probabilities)
 
 
 def fusion_decoding(
-    description: str,
-    weights: Sequence[Tensor],
-    request: GenerateRequest,
-    caches: Sequence[Tensor] = (),
-    planes: Sequence[tuple[Plane, Plane]] = (),
+    description: str, weights: Sequence[Tensor], request: GenerateRequest
 ) -> Decoded:
-    """A generation, or a slice of one. `caches` are written in place, so only in eager mode."""
-    return _generate(description, weights, request.fields(), caches, planes, request.draft)
+    """A whole generation that shares nothing, as a layer or a graph runs it."""
+    return _generate(description, weights, request.fields())
 
 
 def check_request(
@@ -165,13 +140,33 @@ def check_request(
     return download(_generate(description, weights, fields).lengths)
 
 
-def copy_decoder(
-    description: str, weights: Sequence[Tensor], request: GenerateRequest
-) -> Tensor | None:
-    """Makes the `decoder_copy` for later requests. This one is only checked, without its caches."""
-    fields = {**request.fields(), "cached": None, "check_only": True, "copy_decoder": True}
-    block = _generate(description, weights, fields).state
-    return block if block.shape[0] > 1 else None
+def open_session(
+    description: str,
+    weights: Sequence[Tensor],
+    threads: int | None,
+    copies_decoder: bool,
+    draft: tuple[str, Sequence[Tensor]] | None,
+) -> Session:
+    """`draft` is a smaller model's description and weights. Eager mode only."""
+    text = record("session", {"threads": threads, "copy_decoder": copies_decoder})
+    smaller, more = draft or ("", ())
+    attributes = {
+        "model": description,
+        "request": f"{text}\n{smaller}",
+        "own_weights": len(weights),
+    }
+    if read_facts(description).split:
+        _collectives.install_table()
+    (handles,) = _run("fusion_session", {"Weights@VECTOR": [*weights, *more]}, attributes, {})
+    (handle, address), library = handles.numpy().tolist(), opened_ops()
+    owner = ctypes.c_void_p(address)
+    wait = functools.partial(run_op, library.pf_ops_session_wait, owner)
+    return Session(library, handle, wait, functools.partial(library.pf_ops_session_close, owner))
+
+
+def add_request(session: Session, fields: Fields) -> Request:
+    """`fields` are those of a GenerateRequest, whose inputs are arrays, and of a Delivery."""
+    return Request(session, *split_request("generate", fields))
 
 
 def fusion_score(
@@ -179,7 +174,7 @@ def fusion_score(
 ) -> tuple[Tensor, Tensor]:
     """The targets' log-probabilities [B, K, T], and the attentions [layers, B, K, H, T, S]."""
     text, tensors = _write("score", fields := request.fields(), weights[0])
-    with _in_step(description, weights[0], fields):
+    with in_step(description, weights[0], fields):
         log_probabilities, attentions = _run(
             "fusion_score",
             {"Weights@VECTOR": list(weights), "Inputs@VECTOR": tensors},
@@ -212,7 +207,7 @@ def fusion_forward(
     text += cache_records(planes, [*range(written, len(tensors)), *range(first, written)])
     copied = 0 if paddle.in_dynamic_mode() else len(caches)
     dtype = tensors[0].dtype if request.tokens is None else "float32"
-    with _in_step(description, weights[0], fields):
+    with in_step(description, weights[0], fields):
         hidden, flat = _run(
             "fusion_forward",
             {"Weights@VECTOR": list(weights), "Inputs@VECTOR": tensors},

@@ -21,6 +21,10 @@ class OverLimitError(ValueError):
     """The core's error for an input that is valid, but beyond a limit that can be raised."""
 
 
+class BusyError(RuntimeError):
+    """The model has as many requests as it takes. A later one may be accepted."""
+
+
 # The keys are the values of pf_status in paddle_fast.h.
 ERRORS: dict[int, type[Exception]] = {
     1: ValueError,
@@ -29,6 +33,8 @@ ERRORS: dict[int, type[Exception]] = {
     4: RuntimeError,
     5: InterruptedError,
     6: OverLimitError,
+    7: TimeoutError,
+    8: BusyError,
 }
 
 
@@ -50,7 +56,9 @@ class Call(ctypes.Structure):
     )
 
     def run(self, library: ctypes.CDLL, function: str) -> None:
-        status = getattr(library, function)(ctypes.byref(self))
+        self.check(getattr(library, function)(ctypes.byref(self)))
+
+    def check(self, status: int) -> None:
         if status != 0:
             raise ERRORS[status](self.message.decode(errors="replace"))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
 from dataclasses import dataclass
 
 from ..base._dtypes import DTYPES
@@ -17,7 +16,6 @@ class ModelFacts:
     split: bool  # Other ranks hold the rest of the model.
     tensor_ranks: int
     cache_heads: tuple[tuple[int, int], ...]  # each self-attention's cached heads and head size
-    windows: tuple[int, ...]  # each self-attention's sliding window, or 0
     cache_precision: str
     cross_heads: int  # the heads of all cross-attentions together
     memory_width: int | None  # It is None unless the caller brings an encoder's output.
@@ -28,13 +26,11 @@ class ModelFacts:
         """For each self-attention: keys and values, batch, head, position, head size."""
         return [(2, batch, heads, capacity, size) for heads, size in self.cache_heads]
 
-    @functools.cached_property
-    def token_bytes(self) -> dict[int, int]:
-        """The size of one token's keys and values in all the layers of each window."""
-        sizes, element = Counter[int](), DTYPES[self.cache_precision].itemsize
-        for (heads, size), window in zip(self.cache_heads, self.windows, strict=True):
-            sizes[window] += 2 * heads * size * element
-        return sizes
+    @property
+    def token_bytes(self) -> int:
+        """The size of one token's keys and values in all the self-attentions."""
+        elements = sum(2 * heads * size for heads, size in self.cache_heads)
+        return elements * DTYPES[self.cache_precision].itemsize
 
 
 @functools.lru_cache(maxsize=256)
@@ -57,7 +53,6 @@ def read_facts(description: str) -> ModelFacts:
                 for kind, fields in parts
                 if kind == "self_attention"
             ),
-            windows=tuple(int(f.get("window", 0)) for kind, f in parts if kind == "self_attention"),
             cache_precision=cache_precision,
             cross_heads=cross_heads,
             memory_width=memory_width if cross_heads and alone else None,

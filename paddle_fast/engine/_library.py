@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import hashlib
 import os
 import shlex
@@ -30,7 +31,7 @@ STAMP = "paddle_fast_ops.paddle"
 FILES = (OP_LIBRARY, _core.LIBRARY.name, STAMP)
 
 # Raise this number whenever the package comes to need something that older op libraries lack.
-_INTERFACE = "interface 4"
+_INTERFACE = "interface 5"
 
 _SHIP_A_LIBRARY = (
     "make an op library with `paddle-fast build --output FOLDER` under the same Paddle, ship that "
@@ -40,7 +41,15 @@ _SHIP_A_LIBRARY = (
 _SETUP = Path(__file__).with_name("_setup_shim.py")
 _SOURCES = [
     _core.NATIVE / name
-    for name in ("ops.cc", "devices.h", "errors.h", "signals.h", "paddle_fast.h")
+    for name in (
+        "ops.cc",
+        "call.h",
+        "devices.h",
+        "errors.h",
+        "session.h",
+        "signals.h",
+        "paddle_fast.h",
+    )
 ]
 
 _registering = threading.Lock()
@@ -186,7 +195,7 @@ def _refuse_earlier_core() -> None:
         first = ctypes.CDLL(_core.LIBRARY.name, os.RTLD_NOLOAD)
     except OSError:  # None has been loaded.
         return
-    if not hasattr(first, "pf_set_interrupt_check"):
+    if not hasattr(first, "pf_session_open"):
         raise RuntimeError(
             "this process has loaded the op library of an earlier release, which cannot serve this "
             "one; call paddle_fast.load_ops() before loading it"
@@ -218,6 +227,12 @@ def load_ops(library: str | os.PathLike[str] | None = None) -> None:
                 load_op_meta_info_and_register_op(str(path))
                 _interruption.install(path)
                 _registered = path
+
+
+@functools.cache
+def opened_ops() -> ctypes.CDLL:
+    """The functions of the op library that has been loaded, and of its core."""
+    return ctypes.CDLL(str(_registered))
 
 
 def load_ops_preferring(library: str | os.PathLike[str] | None) -> None:

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
 
 _T = TypeVar("_T")
+
+# A field of one of these types is written into the request's text. Any other is an input.
+_WRITTEN_OUT = (int, float, str, tuple, list, np.generic)
 
 
 def _text(value: object) -> str:
@@ -30,3 +35,11 @@ def number_inputs(inputs: Mapping[str, _T | None]) -> tuple[dict[str, int], list
     """The request fields that name the inputs that are not None, and the list that they index."""
     given = {name: tensor for name, tensor in inputs.items() if tensor is not None}
     return {name: index for index, name in enumerate(given)}, list(given.values())
+
+
+def split_request(kind: str, fields: Mapping[str, object]) -> tuple[str, list[Any]]:
+    """A request's line, and the inputs that the line numbers, in the order of the fields."""
+    numbers, inputs = number_inputs(
+        {name: value for name, value in fields.items() if not isinstance(value, _WRITTEN_OUT)}
+    )
+    return record(kind, {**fields, **numbers}), inputs

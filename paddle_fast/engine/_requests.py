@@ -149,7 +149,6 @@ class Seeds(NamedTuple):
 
     values: Input
     per_row: bool
-    streams: Sequence[int] | None = None  # each row's stream; by default, the row's number
 
 
 class TokenTable(NamedTuple):
@@ -159,25 +158,14 @@ class TokenTable(NamedTuple):
     token_starts: Input
 
 
-class Slice(NamedTuple):
-    """Makes a generation return early with its state, so that a later call can resume it."""
+class Delivery(NamedTuple):
+    """What a request in a session has beyond a GenerateRequest."""
 
-    milliseconds: int | None = None
-    pause_at_running: int | None = None  # The call returns once no more than so many rows run.
-    source_capacity: int | None = None  # source tokens that every row has room for, for `restart`
-    restart: Sequence[int] | None = None  # the rows that start again, from this call's sources
-    state: Tensor | None = None  # what the first slice returned
-
-    def fields(self) -> Fields:
-        fields: Fields = self._asdict()
-        return {"slice_ms": fields.pop("milliseconds"), **fields, "finish_reasons": True}
-
-
-class DraftModel(NamedTuple):
-    """A smaller model. Its description follows the request's lines, and its weights the inputs."""
-
-    description: str
-    weights: Sequence[Tensor]
+    deliver: Literal["rows", "tokens", "whole"]  # each as it is made, or all at once
+    live_beams: int | None = None  # Further rows wait while so many beams run,
+    live_tokens: int | None = None  # or while the running rows' sources have so many tokens.
+    hold: bool | None = None  # Its pages stay in the pool until it is released.
+    timeout_ms: int | None = None
 
 
 class GenerateRequest(NamedTuple):
@@ -187,26 +175,16 @@ class GenerateRequest(NamedTuple):
     prefix: Input | None = None  # [B, P]: the ids that each output must start with
     prefix_pad_id: int = -1
     token_table: TokenTable | None = None
-    cached: int | None = None  # prompt tokens that the caller's caches hold already
-    threads: int | None = None
-    slice: Slice | None = None
-    draft: DraftModel | None = None
-    decoder_copy: Tensor | None = None  # what `copy_decoder` returned
 
     def fields(self) -> Fields:
         fields = {**self.sources._asdict(), **self.options.fields()}
         if self.seeds:
-            values, per_row, streams = self.seeds
-            fields |= {"seeds": values, "seed_per_row": per_row, "seed_streams": streams}
+            fields |= {"seeds": self.seeds.values, "seed_per_row": self.seeds.per_row}
         if self.prefix is not None:
             fields |= {"prefix": self.prefix, "prefix_pad_id": self.prefix_pad_id}
         if self.token_table and "stop_texts" in fields:
             fields |= self.token_table._asdict()
-        if self.slice:
-            fields |= self.slice.fields()
-        if self.decoder_copy is not None:
-            fields["decoder_copy"] = self.decoder_copy
-        return {**fields, "cached": self.cached, "threads": self.threads}
+        return fields
 
 
 class ScoreRequest(NamedTuple):

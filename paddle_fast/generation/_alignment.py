@@ -57,7 +57,7 @@ class Alignment:
             columns = np.linspace(first, max(first, last - 1), len(self.ids)).round().astype(int)
             weights[range(len(self.ids)), columns.clip(max=len(self.source_ids) - 1)] = 1
             return weights
-        padded = _inputs.pad_texts([self.source_ids], model, 0)
+        padded = _inputs.pad_texts([self.source_ids], model)
         padded = padded._replace(start_ids=self.task.start_ids)
         request = ScoreRequest(padded.rows(model), ids, attentions=True, threads=model.threads)
         layers = download(fusion_score(model.description, model.weights, request)[1])[:, 0, 0]

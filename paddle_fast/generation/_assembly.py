@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 import regex
 
+from ..engine._session import Hypothesis
 from ..text import _restoring
 from ..text._segments import Line, Sentence
 from ..text._sentences import UNSPACED, WIDE
 from . import _problems
 from ._alignment import Alignment
-from ._decoding import Hypothesis
-from ._scheduler import Source
+from ._sources import Source
 from ._task import Task
 
 _HALVES_GAIN = 1.25  # Halving does not make a translation that was whole this much longer.

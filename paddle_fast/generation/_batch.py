@@ -1,9 +1,8 @@
-"""One call's checked inputs and options, and the request for any of its rows."""
+"""One call's checked inputs and options, and the request for them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -15,7 +14,7 @@ from ..engine import _core
 from ..engine._calls import check_request
 from ..engine._collectives import agree
 from ..engine._requests import GenerateRequest, Seeds
-from ..formats._checkpoint import Profile
+from ..formats._checkpoint import OPTIONS, Profile
 from . import _inputs, _languages, _layout, _options
 from ._inputs import Padded
 from ._loaded import Loaded
@@ -42,39 +41,29 @@ class Batch:
 
     def check(self) -> np.ndarray:
         """Has the core check all rows, under the caller's numbers. Returns their length limits."""
-        request = self._request(slice(None), self.seeds, None)
+        request = self._request(slice(None), self.seeds)
         return check_request(self.model.description, self.model.weights, request)
 
-    def request(self, rows: Sequence[int] | None = None) -> GenerateRequest:
-        """The request for these rows, or for all, in which each row appears `copies` times.
-
-        The rows keep the batch's padded width, since PaddleNLP's relative limit counts from it, and
-        they keep their random streams. So a row's result does not depend on the rows chosen.
-        """
-        copies = self.options.copies
-        if rows is None and copies == 1:
-            return self._request(slice(None), self.seeds, None)
-        rows = range(len(self)) if rows is None else rows
-        if copies > 1:
-            arrays = [array for array in (*self.sources, self.prefix) if array is not None]
-            size = 2 * copies * len(rows) * sum(a[:1].nbytes for a in arrays)  # with their tensors
-            _core.check_memory(f"{copies} copies of the inputs, for num_return_sequences,", size)
-        row, copy = np.repeat(np.array(rows, int), copies), np.tile(np.arange(copies), len(rows))
+    def request(self) -> GenerateRequest:
+        """Each row appears `copies` times in it."""
+        if (copies := self.options.copies) == 1:
+            return self._request(slice(None), self.seeds)
+        arrays = [array for array in (*self.sources, self.prefix) if array is not None]
+        size = 2 * copies * sum(array.nbytes for array in arrays)  # with the core's
+        _core.check_memory(f"{copies} copies of the inputs, for num_return_sequences,", size)
+        row, copy = np.divmod(np.arange(len(self) * copies), copies)
         if self.seeds is not None and self.seed_per_row:
-            return self._request(row, self.seeds[row] + copy.astype(np.uint64) * _SEED_STRIDE, None)
-        return self._request(row, self.seeds, (row * copies + copy).tolist())
+            return self._request(row, self.seeds[row] + copy.astype(np.uint64) * _SEED_STRIDE)
+        return self._request(row, self.seeds)
 
-    def _request(
-        self, rows: slice | np.ndarray, seeds: np.ndarray | None, streams: list[int] | None
-    ) -> GenerateRequest:
+    def _request(self, rows: slice | np.ndarray, seeds: np.ndarray | None) -> GenerateRequest:
         model, search = self.model, self.options.search
         return GenerateRequest(
             self.sources.rows(model, rows),
             search if isinstance(rows, slice) else search.select(rows.tolist()),
-            None if seeds is None else Seeds(seeds.view(np.int64), self.seed_per_row, streams),
+            None if seeds is None else Seeds(seeds.view(np.int64), self.seed_per_row),
             None if self.prefix is None else self.prefix[rows],
             token_table=model.token_table if any(search.stop_texts) else None,
-            threads=model.threads,
         )
 
 
@@ -139,6 +128,17 @@ def make_batch(model: Loaded, profile: Profile, sources: Padded, keywords: Keywo
     return Batch(model, sources, options, prefix, seeds, hasattr(seed, "__len__"))
 
 
+def _with_whole_replies(
+    model: Loaded, profile: Profile, sources: Padded, keywords: Keywords, chats: list[bool]
+) -> Batch:
+    """A reply ends by itself, unlike a text's continuation, so it needs no default limit."""
+    limits = [2**31 if is_chat else OPTIONS["max_new_tokens"] for is_chat in chats]
+    defaults = {**profile.defaults, "max_new_tokens": limits[0] if all(chats) else limits}
+    given = {name: value for name, value in keywords.items() if name != "max_new_tokens"}
+    batch = make_batch(model, replace(profile, defaults=defaults), sources, given)
+    return replace(batch, options=replace(batch.options, length_from=None))
+
+
 def read_batch(
     model: Loaded,
     profile: Profile,
@@ -150,4 +150,9 @@ def read_batch(
     """The batch of a call with generate's arguments."""
     _options.check_names(profile, keywords)  # A misnamed keyword may be what holds the inputs.
     sources = read_sources(model, inputs, mask, embeds, keywords)
+    has_default = profile.max_length or "max_new_tokens" in profile.defaults
+    has_limit = has_default or keywords.get("max_new_tokens") is not None
+    may_chat = profile.decoder_only and embeds is None
+    if may_chat and not has_limit and any(chats := _inputs.chat_rows(inputs)):
+        return _with_whole_replies(model, profile, sources, keywords, chats)
     return make_batch(model, profile, sources, keywords)

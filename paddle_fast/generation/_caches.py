@@ -1,4 +1,4 @@
-"""Keys and values that outlive a call: those of a hand-written loop, or of a conversation."""
+"""Keys and values that outlive a call, for a hand-written loop."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Caches:
     def __init__(self, model: Loaded, batch: int, capacity: int, dtype: str | None = None) -> None:
         self._facts, self._device = model.facts, name_of(model.place)
         self.batch, self.dtype = batch, dtype or model.facts.cache_precision
-        self.used = 0  # The owner sets this: only so many slots survive growing and pickling.
+        self.used = 0  # The owner sets this: only so many slots survive pickling.
         self._allocate(capacity)
         self.planes = [
             (Plane(index, "bhtd", 0), Plane(index, "bhtd", 1)) for index in range(len(self.tensors))
@@ -35,9 +35,6 @@ class Caches:
     def __setstate__(self, state: tuple[dict[str, Any], list[np.ndarray]]) -> None:
         vars(self).update(state[0])
         self._allocate(self.capacity, state[1])
-
-    def grow(self, capacity: int) -> None:
-        self._allocate(capacity, self._contents())
 
     def _contents(self) -> list[np.ndarray]:
         return [array[..., : self.used, :] for array in self._arrays or map(to_array, self.tensors)]

@@ -1,25 +1,17 @@
-"""A chat whose turns share one cache."""
+"""A chat whose turns go on from the last one's keys and values."""
 
 from __future__ import annotations
 
-import threading
+import contextlib
 from collections.abc import Generator, Iterator
-from typing import NamedTuple
+from typing import Literal
 
 from ..base import _checks
-from ..engine._requests import Slice
 from ..text._subword_tokenizer import SubwordTokenizer
-from . import _decoding, _options, _results, _stream, _texts
-from ._batch import Batch, read_batch
-from ._caches import Caches
-from ._decoding import Outputs
+from . import _options, _results, _stream, _texts
+from ._batch import read_batch
+from ._decoding import Run
 from ._loaded import Loaded
-
-
-class _Turn(NamedTuple):
-    batch: Batch
-    prompt: list[int]
-    limit: int  # the most tokens that the reply may have
 
 
 class Conversation:
@@ -34,86 +26,73 @@ class Conversation:
         self.messages = _texts.read_messages("messages", messages)
         """The turns so far. They may be edited: the cache is kept as far as it still fits."""
         self._model = model
-        self._caches: Caches | None = None
-        self._cached: list[int] = []  # the ids whose keys and values the caches hold
-        self._turn: _Turn | None = None  # Only the latest turn may write the caches.
-        self._lock = threading.Lock()
+        self._turn: Run | None = None  # Only the latest turn may add to the messages.
+        self._kept: Run | None = None  # The latest to give a token. It holds its pages.
 
     def __reduce__(self) -> tuple[object, ...]:
         return Conversation, (self._model, self.messages)
 
     def generate(self, text: str, **options: object) -> _results.Generation:
         """The reply to the user's `text`. Both join `messages`, unless the call fails."""
-        asked, turn = self._ask(text, options)
-        (outputs,) = self._slices(turn, None)
-        self._require_current(turn)
-        result = _results.collect(turn.batch, [{0: outputs.hypotheses(0)}])
+        asked, turn = self._ask(text, options, "rows")
+        with self._ending(turn):
+            result = _results.collect(turn.batch, turn.all_rows())
+            self._require_current(turn)
+            self._keep(turn)
         assert result.texts is not None
         self.messages += [asked, {"role": "assistant", "content": result.texts[0][0]}]
         return result
 
     def stream(self, text: str, **options: object) -> Generator[_stream.Token, None, None]:
         """The reply's tokens. `messages` holds the reply as far as it has been read."""
-        asked, turn = self._ask(text, options)
+        asked, turn = self._ask(text, options, "tokens")
 
         def tokens() -> Generator[_stream.Token, None, None]:
             reply = {"role": "assistant", "content": ""}
-            slices = self._slices(turn, _stream.SLICE_MS)
-            for count, token in enumerate(_stream.tokens(turn.batch, slices)):
-                self._require_current(turn)
-                if count == 0:
-                    self.messages += [asked, reply]
-                reply["content"] += token.text or ""
-                yield token
+            with self._ending(turn):
+                for count, token in enumerate(_stream.tokens(turn)):
+                    self._require_current(turn)
+                    if count == 0:
+                        self._keep(turn)
+                        self.messages += [asked, reply]
+                    reply["content"] += token.text or ""
+                    yield token
 
         return tokens()
 
-    def _ask(self, text: str, options: _options.Keywords) -> tuple[dict[str, str], _Turn]:
+    def _ask(
+        self, text: str, options: _options.Keywords, deliver: Literal["rows", "tokens"]
+    ) -> tuple[dict[str, str], Run]:
         asked = {"role": "user", "content": _checks.text("text", text)}
         profile = _options.with_one_hypothesis(self._model.profile, options, "a conversation")
         batch = read_batch(self._model, profile, [*self.messages, asked], None, None, options)
-        (limit,) = batch.check().tolist()
-        self._turn = turn = _Turn(batch, batch.sources.source[0].tolist(), limit)
+        # A split model shares no session, so a conversation stays in that of its first turn.
+        session = self._kept.request.session if self._kept and profile.split else None
+        turn = Run(batch, deliver, session=session, hold=True)
+        earlier, self._turn = self._turn, turn
+        if earlier:
+            earlier.request.cancel()
         return asked, turn
 
-    def _require_current(self, turn: _Turn) -> None:
+    def _require_current(self, turn: Run) -> None:
         if self._turn is not turn:
-            raise RuntimeError("this reply was left unfinished when the next turn began")
+            raise RuntimeError("this reply was left unfinished when the next turn began") from None
 
-    def _make_room(self, turn: _Turn) -> None:
-        """Keeps the cached tokens that start the prompt, and makes room for the whole turn."""
-        prompt = turn.prompt
-        # The last token is always computed, for its logits.
-        pairs = enumerate(zip(self._cached, prompt[:-1], strict=False))
-        shortest = min(len(self._cached), len(prompt) - 1)
-        del self._cached[next((i for i, (old, new) in pairs if old != new), shortest) :]
-        needed, most = len(prompt) + turn.limit, turn.batch.options.search.max_positions or 2**31
-        if self._caches is None or self._caches.capacity < needed:
-            try:  # Doubling keeps the cost of the copies in proportion to the chat's length.
-                self._resize(min(2 * needed, most))
-            except MemoryError:
-                self._resize(needed)
+    def _keep(self, turn: Run) -> None:
+        earlier, self._kept = self._kept, turn
+        if earlier:
+            earlier.close()
 
-    def _resize(self, capacity: int) -> None:
-        if self._caches is None:
-            self._caches = Caches(self._model, 1, capacity)
-        else:
-            self._caches.used = len(self._cached)
-            self._caches.grow(capacity)
-
-    def _slices(self, turn: _Turn, milliseconds: int | None) -> Iterator[Outputs]:
-        options, run = turn.batch.options, None
-        while True:
-            with self._lock:
-                self._require_current(turn)
-                if run is None:
-                    with _decoding.naming_the_length(options):
-                        self._make_room(turn)
-                    request = turn.batch.request()._replace(cached=len(self._cached))
-                    run = _decoding.Run(self._model, options, request, self._caches)
-                outputs = run.advance(Slice(milliseconds))
-                if made := outputs.hypotheses(0)[0].ids:
-                    self._cached = turn.prompt + made[:-1]
-            yield outputs
-            if not outputs.running_copies:
-                return
+    @contextlib.contextmanager
+    def _ending(self, turn: Run) -> Iterator[None]:
+        self._require_current(turn)
+        try:
+            yield
+        except Exception:
+            self._require_current(turn)  # The next turn has cancelled this one.
+            raise
+        finally:
+            if turn is self._kept:
+                turn.request.cancel()
+            else:
+                turn.close()

@@ -1,118 +1,131 @@
-"""Runs one request in the core, slice by slice, and reads its hypotheses."""
+"""Adds a batch to its model's running batch, and reads the rows' hypotheses as they come."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-from typing import NamedTuple
+import re
+from collections.abc import Callable, Iterator
+from typing import Literal
 
-from paddle import Tensor
+import paddle
 
-from ..base._devices import download
-from ..engine._calls import FINISH_REASONS, Decoded, fusion_decoding
+from ..base._devices import is_cpu
+from ..engine import _core
+from ..engine._calls import add_request, in_step
+from ..engine._collectives import agree
 from ..engine._interruption import from_handler
-from ..engine._requests import GenerateRequest, Slice
-from ._caches import Caches
-from ._loaded import Loaded
-from ._options import Resolved
+from ..engine._requests import Delivery
+from ..engine._session import FOREVER, Hypothesis, Session
+from ._batch import Batch
+from ._sessions import session_for_call
+
+# The most live beams of one call on the CPU. Beyond about 128 a step is bound by arithmetic, and
+# only memory grows; this leaves room for many cores, and runs ordinary batches in one piece.
+_LIVE_BEAMS = 512
+# Rows that take turns have at most this many source tokens live for each of those beams.
+_TOKENS_PER_BEAM = 32
+
+_ROW = re.compile(r"row (\d+)")
+
+Finished = dict[int, list[Hypothesis]]  # the hypotheses of some rows, by row
 
 
-class Hypothesis(NamedTuple):
-    ids: list[int]
-    log_probabilities: list[float]
-    score: float
-    finish_reason: str | None  # None while its row is still running
+def _beams_that_fit(batch: Batch) -> int:
+    """How many beams fit in half of the memory, if each reaches its limit and shares nothing.
 
-
-class Outputs:
-    """A slice's results, on the host. Its rows are the caller's, each with all its copies."""
-
-    def __init__(self, decoded: Decoded, copies: int) -> None:
-        # A NumPy call takes about 10 microseconds once the op has emptied the processor's caches,
-        # so what is small becomes a list at once.
-        self._status = download(decoded.status).tolist()
-        self._lengths = download(decoded.lengths).tolist()
-        self._scores = download(decoded.scores).tolist()
-        self._ids, self._values = download(decoded.ids), download(decoded.log_probabilities)
-        self._copies = copies
-
-    @property
-    def running_copies(self) -> int:
-        return sum(not reasons[0] for reasons in self._status)
-
-    @property
-    def first_length(self) -> int:
-        return self._lengths[0][0] if self._lengths else 0
-
-    def running(self) -> list[bool]:
-        rows = range(len(self._status) // self._copies)
-        return [any(0 in self._status[copy] for copy in self._copies_of(row)) for row in rows]
-
-    def _copies_of(self, row: int) -> range:
-        return range(row * self._copies, (row + 1) * self._copies)
-
-    def hypotheses(self, row: int, start: int = 0) -> list[Hypothesis]:
-        """The row's hypotheses, best first, without their first `start` tokens."""
-        return [
-            Hypothesis(
-                self._ids[copy, k, start:end].tolist(),
-                self._values[copy, k, start:end].tolist(),
-                self._scores[copy][k],
-                FINISH_REASONS[self._status[copy][k]],
-            )
-            for copy in self._copies_of(row)
-            for k, end in enumerate(self._lengths[copy])
-        ]
-
-
-@contextlib.contextmanager
-def naming_the_length(options: Resolved) -> Iterator[None]:
-    """Tells a caller who gave no length limit that the checkpoint's is what takes the memory."""
-    try:
-        yield
-    except MemoryError as error:
-        if options.length_from is None or from_handler(error):
-            raise
-        raise MemoryError(
-            f"{error}; the length comes from the model's {options.length_from}, and max_new_tokens "
-            "overrides it"
-        ) from None
+    A split model's ranks must start the same rows, so they cannot go by the memory that is in use.
+    """
+    model, search, width = batch.model, batch.options.search, batch.sources.mask.shape[1]
+    memory = _core.limit("MEGABYTES") * 10**6
+    if isinstance(place := model.place, paddle.CUDAPlace):
+        cuda = paddle.device.cuda
+        free = cuda.get_device_properties(place).total_memory - cuda.memory_allocated(place)
+        memory = min(memory, free)
+    tokens = width + max(search.max_new_tokens, default=0) + width * search.relative_length
+    tokens = min(tokens, search.max_positions or tokens)
+    # The search keeps about 40 bytes for each token, and each beam has its logits.
+    size = tokens * (model.facts.token_bytes + 40) + 4 * model.profile.vocabulary
+    return agree({}, proposal=min(max(memory // 2 // size, 1), 2**28))
 
 
 class Run:
-    """A generation in progress. Nothing is computed between its slices."""
+    """A batch in progress. It stops when it is closed, or when this object goes."""
 
     def __init__(
         self,
-        model: Loaded,
-        options: Resolved,
-        request: GenerateRequest,
-        caches: Caches | None = None,
+        batch: Batch,
+        deliver: Literal["rows", "tokens", "whole"],
+        *,
+        session: Session | None = None,
+        live_beams: int | None = None,
+        hold: bool = False,
+        timeout_ms: int | None = None,
+        name: Callable[[int], str] = "row {}".format,
     ) -> None:
-        self._model, self._options, self.request = model, options, request
-        self._caches, self._planes = (caches.tensors, caches.planes) if caches else ([], [])
-        self._state: Tensor | None = None
-        self._made = 0  # the tokens of the first row so far
+        """`name` makes what an error calls a row."""
+        self.batch, self._name = batch, name
+        model, copies = batch.model, batch.options.copies
+        if copies > 1:
+            batch.check()  # The request numbers its rows otherwise than the caller does.
+        beams = len(batch) * copies * batch.options.search.num_beams
+        takes_turns = is_cpu(model.place) and deliver != "tokens" and beams > _LIVE_BEAMS
+        live_beams = live_beams or (_LIVE_BEAMS if takes_turns else None)
+        live_tokens = live_beams and live_beams * _TOKENS_PER_BEAM
+        if model.profile.split:
+            live_beams = min(live_beams or 2**28, _beams_that_fit(batch))
+        delivery = Delivery(deliver, live_beams, live_tokens, hold or None, timeout_ms)
+        fields = batch.request().fields() | delivery._asdict()
+        try:
+            with in_step(model.description, model.weights[0], fields):
+                self.request = add_request(session or session_for_call(model), fields)
+        except MemoryError as error:
+            raise self._explained(error) from None
 
-    def advance(self, until: Slice) -> Outputs:
-        model = self._model
-        while True:
-            request = self.request._replace(slice=(asked := until._replace(state=self._state)))
-            if model.drafter:
-                request = model.drafter.add_to(model, request, self._made)
-            with naming_the_length(self._options):
-                decoded = fusion_decoding(
-                    model.description, model.weights, request, self._caches, self._planes
-                )
-            if self._state is None:
-                self._state = decoded.state
-            outputs = Outputs(decoded, self._options.copies)
-            self._made = outputs.first_length
-            if request.slice is asked or not outputs.running_copies:
-                return outputs
+    def _explained(self, error: MemoryError | FloatingPointError) -> Exception:
+        if from_handler(error):
+            return error
+        if isinstance(error, FloatingPointError):
+            copies = self.batch.options.copies
+            message = _ROW.sub(lambda row: self._name(int(row[1]) // copies), str(error), 1)
+            return FloatingPointError(message)
+        if (file := self.batch.options.length_from) is None:
+            return error
+        return MemoryError(
+            f"{error}; the length comes from the model's {file}, and max_new_tokens overrides it"
+        )
 
-    def slices(self, milliseconds: int) -> Iterator[Outputs]:
-        while True:
-            yield (outputs := self.advance(Slice(milliseconds)))
-            if not outputs.running_copies:
-                return
+    def read(self, milliseconds: int) -> list[tuple[int, Hypothesis]]:
+        """What the request's rows have gained. Each of the caller's rows is `copies` of them."""
+        model = self.batch.model
+        try:
+            with in_step(model.description, model.weights[0], {"wait": milliseconds}):
+                return self.request.read(milliseconds)
+        except (MemoryError, FloatingPointError) as error:
+            raise self._explained(error) from None
+
+    def rows(self, milliseconds: int = FOREVER) -> Iterator[Finished]:
+        """Yields the caller's rows that have finished, about this often."""
+        options, left = self.batch.options, len(self.batch)
+        copies, count = options.copies, options.copies * options.search.returned
+        begun: dict[int, list[tuple[int, Hypothesis]]] = {}
+        while left:
+            finished = {}
+            for copy, hypothesis in self.read(milliseconds):
+                (found := begun.setdefault(row := copy // copies, [])).append((copy, hypothesis))
+                if len(found) == count:
+                    finished[row] = [h for _, h in sorted(begun.pop(row), key=lambda each: each[0])]
+            left -= len(finished)
+            yield finished
+
+    def all_rows(self) -> Finished:
+        return {row: found for finished in self.rows() for row, found in finished.items()}
+
+    def close(self) -> None:
+        self.request.release()
+
+
+def decode_batch(batch: Batch) -> Finished:
+    run = Run(batch, "rows")
+    try:
+        return run.all_rows()
+    finally:
+        run.close()

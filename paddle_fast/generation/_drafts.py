@@ -4,87 +4,18 @@ from __future__ import annotations
 
 import math
 import operator
-import os
-import threading
 from dataclasses import replace
-
-from paddle import Tensor
 
 from ..base._devices import is_cpu
 from ..base._dtypes import STORED_DTYPES
 from ..base._tensors import dtype_name
 from ..engine import _core
-from ..engine._calls import copy_decoder
-from ..engine._interruption import from_handler
-from ..engine._requests import DraftModel, GenerateRequest, Slice
 from ._loaded import Loaded
 
 # Smaller weights stay in the processor's cache, where a step is not bound by reading them.
 _FEWEST_BYTES = 32 << 20
-# Making the copy takes up to 50 steps, and it saves a third of each later one. A process that makes
-# one short reply would lose by it, so a model's first generation waits for this many tokens, and
-# pauses this often to count them.
-_FIRST_TOKENS, _SLICE_MS = 128, 250
-_FEWEST_TOKENS = 16  # A later generation makes the copy if it may have this many.
 # A model and its draft model may differ in this share of their tokens, such as those of a chat.
 _DIFFERENT_TOKENS = 0.01
-
-
-def _is_lone(request: GenerateRequest) -> bool:
-    return request.options.num_beams == 1 and request.sources.first.shape[0] == 1
-
-
-class _SmallerModel:
-    def __init__(self, model: Loaded) -> None:
-        self._model = replace(model, drafter=None)
-
-    def add_to(self, model: Loaded, request: GenerateRequest, made: int) -> GenerateRequest:
-        if not _is_lone(request):
-            return request
-        return request._replace(draft=DraftModel(self._model.description, self._model.weights))
-
-
-class _DecoderCopy:
-    """Makes the copy once it is likely to pay. The weights of a loaded model never change."""
-
-    def __init__(self) -> None:
-        self._copy: Tensor | None = None
-        self._tried = False
-        self._generations = 0
-        self._making = threading.Lock()
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _DecoderCopy, ()
-
-    def add_to(self, model: Loaded, request: GenerateRequest, made: int) -> GenerateRequest:
-        if not _is_lone(request) or os.environ.get("PADDLE_FAST_TOKENS_PER_STEP") == "1":
-            return request
-        self._generations += made == 0
-        options, until = request.options, request.slice or Slice()
-        limit = math.inf if options.relative_length else options.max_new_tokens[0]
-        whole = until.milliseconds is None
-        if self._tried:
-            due = False
-        elif self._generations > 1:
-            due = limit >= _FEWEST_TOKENS and (whole or made > 0)  # It delays no first token.
-        elif not (due := made >= _FIRST_TOKENS) and whole and limit > _FIRST_TOKENS:
-            return request._replace(slice=until._replace(milliseconds=_SLICE_MS))
-        # While one thread makes the copy, the others go on without it.
-        if due and self._making.acquire(blocking=False):
-            try:
-                self._make(model, request)
-            finally:
-                self._making.release()
-        return request if self._copy is None else request._replace(decoder_copy=self._copy)
-
-    def _make(self, model: Loaded, request: GenerateRequest) -> None:
-        try:
-            if not self._tried:
-                self._copy = copy_decoder(model.description, model.weights, request)
-        except MemoryError as error:
-            if from_handler(error):
-                raise
-        self._tried = True
 
 
 def _matrix_sizes(model: Loaded) -> tuple[int, int]:
@@ -140,10 +71,10 @@ def with_drafts(model: Loaded, draft: Loaded | bool | None) -> Loaded:
         )
     if isinstance(draft, Loaded):
         _require_match(model, draft)
-        return replace(model, drafter=_SmallerModel(draft))
+        return replace(model, draft=replace(draft, draft=False))
     if operator.eq(*_matrix_sizes(model)):
         raise ValueError(
             f"draft=True would have no effect: at the precision {model.precision!r} the decoder "
             "is quantised already"
         )
-    return replace(model, drafter=_DecoderCopy())
+    return replace(model, draft=True)

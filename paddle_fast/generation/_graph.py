@@ -31,7 +31,7 @@ def draw_seeds(sources: Sources) -> Seeds:
 
 def token_table(model: Loaded, options: Resolved) -> list[Tensor]:
     """The tensors that the search reads besides the weights."""
-    return cast("list[Tensor]", list(model.token_table)) if any(options.search.stop_texts) else []
+    return model.token_tensors if any(options.search.stop_texts) else []
 
 
 def _request(

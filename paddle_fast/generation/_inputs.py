@@ -114,9 +114,9 @@ def _with_layouts(
     return sources._replace(positions=positions, types=types, bidirectional=whole)
 
 
-def pad_texts(rows: Sequence[Sequence[int]], model: Loaded, width: int) -> Padded:
+def pad_texts(rows: Sequence[Sequence[int]], model: Loaded) -> Padded:
     """Pads the ids of tokenised texts, which hold no padding of their own."""
-    ids = padded(rows, -1, width)
+    ids = padded(rows, -1)
     sources = Padded(ids, _mask_of(ids, (slice(len(row)) for row in rows), model.profile))
     return _with_layouts(sources, dict(enumerate(rows)), model.tokenizer)
 
@@ -125,6 +125,12 @@ def has_text(inputs: object) -> bool:
     if hasattr(inputs, "shape") and _checks.array("inputs", inputs).dtype.kind not in "OU":
         return False
     return any(isinstance(row, str) or is_chat(row) for row in _rows("inputs", inputs))
+
+
+def chat_rows(inputs: object) -> list[bool]:
+    """Whether each row is a list of messages. It is empty for an array of ids."""
+    is_ids = hasattr(inputs, "shape") and getattr(inputs, "dtype", None) != np.dtype(object)
+    return [] if is_ids else list(map(is_chat, _rows("inputs", inputs)))
 
 
 def _masked_rows(rows: Sequence[object], mask: object) -> Padded:

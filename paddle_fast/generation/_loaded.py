@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from paddle import Tensor
@@ -13,18 +13,10 @@ from ..base._devices import Place, place_of
 from ..base._tensors import Portable, to_tensor
 from ..engine._description import with_cache_precision
 from ..engine._facts import ModelFacts, read_facts
-from ..engine._requests import GenerateRequest, Input, Sources, TokenTable
+from ..engine._requests import Input, Sources, TokenTable
 from ..formats._checkpoint import Profile
 from ..text._tokenizer import Tokenizer
 from ._texts import require_tokenizer
-
-
-class Drafter(Protocol):
-    def add_to(self, model: Loaded, request: GenerateRequest, made: int) -> GenerateRequest:
-        """Returns the request with a model to draft, if it can use one.
-
-        Earlier slices have `made` so many tokens. A request for all the rest may get a pause.
-        """
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +27,7 @@ class Loaded:
     tokenizer: Tokenizer | None
     precision: str
     threads: int | None
-    drafter: Drafter | None = None
+    draft: Loaded | bool = False  # a smaller model, or whether a copy of the decoder drafts
 
     @functools.cached_property
     def place(self) -> Place:
@@ -73,7 +65,7 @@ class Loaded:
             self.tokenizer,
             self.precision,
             self.threads,
-            self.drafter,
+            self.draft,
         )
 
     @functools.cached_property
@@ -82,4 +74,8 @@ class Loaded:
         pieces = reader.token_bytes(self.profile.vocabulary)
         starts = np.cumsum([0, *map(len, pieces)]).astype(np.int32)
         data = np.frombuffer(bytearray().join(pieces), np.uint8)
-        return TokenTable(to_tensor(data, self.place), to_tensor(starts, self.place))
+        return TokenTable(data, starts)
+
+    @functools.cached_property
+    def token_tensors(self) -> list[Tensor]:
+        return [to_tensor(np.asarray(array), self.place) for array in self.token_table]

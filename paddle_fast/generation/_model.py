@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Generator, Mapping
+from concurrent.futures import Future
 from typing import Any
 
 from paddle import Tensor
@@ -13,21 +15,22 @@ from ..base._devices import download
 from ..base._names import unknown
 from ..engine._calls import fusion_score
 from ..engine._requests import ScoreRequest
-from . import _inputs, _languages, _options, _stream, _texts
+from ..engine._session import FOREVER
+from . import _futures, _inputs, _languages, _options, _stream, _texts
 from ._assembly import Translation
-from ._batch import read_batch, read_sources
+from ._batch import Batch, read_batch, read_sources
 from ._conversation import Conversation
-from ._decoding import Run
+from ._decoding import Run, decode_batch
 from ._loaded import Loaded
+from ._options import Keywords
 from ._own_loop import OwnLoop
 from ._results import Generation, collect, require_room_for_attentions
-from ._scheduler import decode_batch
 from ._task import Task
 from ._translation import LINES_AT_ONCE, Translator
 
 
 class Model:
-    """A loaded checkpoint, made by `load`. Threads may share one."""
+    """A loaded checkpoint, made by `load`. Threads may share one, and then share its steps."""
 
     def __init__(self, loaded: Loaded) -> None:
         self._loaded = loaded
@@ -45,15 +48,48 @@ class Model:
 
         The options have Hugging Face's names and meanings; docs/generation.md lists them.
         """
+        batch = self._batch(inputs, attention_mask, inputs_embeds, output_attentions, options)
+        return collect(batch, decode_batch(batch), output_attentions)
+
+    def submit(
+        self,
+        inputs: object = None,
+        timeout: float | None = None,
+        *,
+        attention_mask: object = None,
+        inputs_embeds: object = None,
+        output_attentions: bool = False,
+        **options: object,
+    ) -> Future[Generation]:
+        """Starts `generate`, and returns its future, which can be cancelled until it is done.
+
+        After `timeout` seconds the request stops, and the future holds a TimeoutError.
+        """
+        if self._loaded.profile.split:
+            raise ValueError(
+                "a model that is split across ranks takes one call at a time, in the same order on "
+                "every rank; use generate"
+            )
+        milliseconds = None
+        if timeout is not None and timeout != math.inf:
+            if (seconds := _checks.real("timeout", timeout)) < 0:
+                raise ValueError(f"timeout is {timeout}; it must be at least 0 seconds, or None")
+            milliseconds = math.ceil(seconds * 1000) if seconds * 1000 < FOREVER else None
+        batch = self._batch(inputs, attention_mask, inputs_embeds, output_attentions, options)
+        return _futures.submit(batch, output_attentions, milliseconds)
+
+    def _batch(
+        self, inputs: object, mask: object, embeds: object, attentions: bool, options: Keywords
+    ) -> Batch:
         model = self._loaded
-        if _checks.flag("output_attentions", output_attentions) and model.profile.decoder_only:
+        if _checks.flag("output_attentions", attentions) and model.profile.decoder_only:
             raise ValueError(
                 "output_attentions=True would have no effect: this model has no cross-attention"
             )
-        batch = read_batch(model, model.profile, inputs, attention_mask, inputs_embeds, options)
-        if output_attentions:
+        batch = read_batch(model, model.profile, inputs, mask, embeds, options)
+        if attentions:
             require_room_for_attentions(batch)
-        return collect(batch, decode_batch(batch), output_attentions)
+        return batch
 
     def stream(
         self,
@@ -67,9 +103,7 @@ class Model:
         model = self._loaded
         profile = _options.with_one_hypothesis(model.profile, options, "a stream")
         batch = read_batch(model, profile, inputs, attention_mask, inputs_embeds, options)
-        batch.check()  # A bad argument is refused now, and not when the first token is read.
-        run = Run(model, batch.options, batch.request())
-        return _stream.tokens(batch, run.slices(_stream.SLICE_MS))
+        return _stream.stream(Run(batch, "tokens"))
 
     def translate(
         self,
@@ -181,6 +215,11 @@ class MemoryModel(Model):
         self, memory: object, memory_lengths: object = None, **options: Any
     ) -> Generation:
         return super().generate(memory, memory_lengths, **_without_inputs(options))
+
+    def submit(  # type: ignore[override]
+        self, memory: object, memory_lengths: object = None, **options: Any
+    ) -> Future[Generation]:
+        return super().submit(memory, attention_mask=memory_lengths, **_without_inputs(options))
 
     def stream(  # type: ignore[override]
         self, memory: object, memory_lengths: object = None, **options: Any

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,8 +13,7 @@ from ..engine._calls import fusion_score
 from ..engine._requests import ScoreRequest
 from . import _inputs
 from ._batch import Batch
-from ._decoding import Hypothesis
-from ._scheduler import Finished
+from ._decoding import Finished
 
 
 @dataclass(frozen=True)
@@ -73,14 +71,9 @@ def _cross_attentions(batch: Batch, finished: Finished) -> dict[int, list[np.nda
     }
 
 
-def collect(batch: Batch, parts: Iterable[Finished], attentions: bool = False) -> Generation:
+def collect(batch: Batch, found: Finished, attentions: bool = False) -> Generation:
     """Puts the rows, which may finish in any order, into the caller's order."""
-    found: dict[int, list[Hypothesis]] = {}
-    maps: dict[int, list[np.ndarray]] = {}
-    for finished in parts:
-        found |= finished
-        if attentions and finished:
-            maps |= _cross_attentions(batch, finished)
+    maps = _cross_attentions(batch, found) if attentions and found else {}
     rows, texts = [found[row] for row in range(len(batch))], None
     if tokenizer := batch.model.tokenizer:
         pairs = zip(rows, batch.sources.prompts(batch.model.profile), strict=True)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable
+import contextlib
+from collections import deque
+from collections.abc import Generator
 from dataclasses import dataclass
 
 from ..text._tokenizer import Detokenizer
-from ._batch import Batch
-from ._decoding import Outputs
+from ._decoding import Run
 
-# A stream returns to Python this often, which is about two frames of a screen. Resuming costs up to
-# half a millisecond, so a slice for each step would slow a small model down.
-SLICE_MS = 30
+# A stream returns to Python this often, which is about two frames of a screen. A return for each
+# step would slow a small model down.
+_READ_MS = 30
 
 
 @dataclass(frozen=True)
@@ -33,19 +34,28 @@ class Token:
     """With the last token: "end", "stop" or "length"."""
 
 
-def tokens(batch: Batch, slices: Iterable[Outputs]) -> Generator[Token, None, None]:
-    """Yields step by step and, within a step, row by row, wherever the slices end."""
+def tokens(run: Run) -> Generator[Token, None, None]:
+    """Yields step by step and, within a step, row by row, however far each row has come."""
+    batch = run.batch
     prompts, tokenizer = batch.sources.prompts(batch.model.profile), batch.model.tokenizer
     detokenizers = [Detokenizer(tokenizer, prompt) for prompt in prompts] if tokenizer else None
-    shown = 0  # steps that earlier slices have yielded
-    for outputs in slices:
-        news = [outputs.hypotheses(row, start=shown)[0] for row in range(len(batch))]
-        for step in range(steps := max((len(new.ids) for new in news), default=0)):
-            for row, new in enumerate(news):
-                if step >= len(new.ids):
-                    continue
-                reason = new.finish_reason if step + 1 == len(new.ids) else None
-                token, last = new.ids[step], reason is not None
-                text = detokenizers[row].add(token, last) if detokenizers else None
-                yield Token(row, token, text, new.log_probabilities[step], last, reason)
-        shown += steps
+    # For each row: ids, log-probabilities, and with the last a finish reason.
+    unread: list[deque[tuple[int, float, str | None]]] = [deque() for _ in prompts]
+    turns = deque(range(len(batch)))
+    while turns:
+        row = turns.popleft()
+        while not unread[row]:
+            for number, (ids, values, _, reason) in run.read(_READ_MS):
+                reasons = [*[None] * (len(ids) - 1), reason]
+                unread[number] += zip(ids, values, reasons, strict=True)
+        token, value, reason = unread[row].popleft()
+        if not (last := reason is not None):
+            turns.append(row)
+        text = detokenizers[row].add(token, last) if detokenizers else None
+        yield Token(row, token, text, value, last, reason)
+
+
+def stream(run: Run) -> Generator[Token, None, None]:
+    """The run stops when the reader leaves."""
+    with contextlib.closing(run):
+        yield from tokens(run)

@@ -14,7 +14,7 @@ from ..text._glossary import Glossary
 from ..text._segments import Line, Rules, Sentence
 from . import _batch, _options, _problems
 from ._assembly import Part, Translation, Work, assemble
-from ._scheduler import Source, decode_sources
+from ._sources import Source, decode_sources
 from ._task import Task
 
 SPLITS = ("sentences", "none")

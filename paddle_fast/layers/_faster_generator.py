@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Generator
 from typing import Any
+from weakref import WeakValueDictionary
 
 from paddle import Tensor, nn
 
@@ -112,7 +113,11 @@ class FasterGenerator(FusedLayer):
         profile = self._weights.cached(
             "profile", lambda: _options.with_defaults(self._profile(), self._options)
         )
-        return Loaded(description, weights, profile, None, self._precision, None)
+        # Calls that overlap get the same object, and so share their steps. A session reads the
+        # copies that there were when it opened, so no later call may get it after a write.
+        models = self._weights.cached("models", WeakValueDictionary[int, Loaded])
+        loaded = Loaded(description, weights, profile, None, self._precision, None)
+        return models.setdefault(self._weights.packings, loaded)
 
     def _eager_model(self, method: str) -> Model:
         require_eager_mode(f"{method} runs", "in a graph, call the FasterGenerator itself")

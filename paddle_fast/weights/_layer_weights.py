@@ -48,6 +48,7 @@ class LayerWeights:
         self._tracker = WriteTracker()
         self._packed: list[Tensor] = []
         self._packed_at: Snapshot | None = None
+        self.packings = 0  # How often the copies have been made.
         self.in_place = precision is None
         self.in_graph = False  # Whether a static graph holds the tensors.
 
@@ -173,6 +174,7 @@ class LayerWeights:
                         tensor.name = f"op_weight_{next(_numbers)}"
                     self._packed = made
                 self._packed_at = snapshot
+                self.packings += 1
             return self._packed
 
     def _declare(self) -> list[Tensor]:

@@ -10,7 +10,7 @@ import pytest
 
 import paddle_fast as pf
 from paddle_fast.cli._main import main
-from paddle_fast.generation import _scheduler
+from paddle_fast.generation import _sources
 from tests.support import SMOL, byte_llama
 from tests.support.byte_llama import user
 from tests.support.commands import translated
@@ -42,7 +42,7 @@ def test_generate(tmp_path, capsysbinary, monkeypatch):
 
 def test_translate_takes_each_line_as_a_prompt(tmp_path, monkeypatch):
     model = pf.load(folder := byte_llama.save(tmp_path / "model"))
-    monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", 2)
+    monkeypatch.setattr(_sources, "_LIVE_BEAMS", 2)
     lines = ["a", "a longer one", "größe", "b", "last"]
     texts = model.generate([f"Say: {line}" for line in lines], max_new_tokens=5).texts
     found = translated(folder, "\n".join(lines), tmp_path, "--max-new-tokens=5", "--prefix=Say: ")

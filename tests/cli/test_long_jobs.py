@@ -164,7 +164,7 @@ KILLED = """
 import os, pathlib, signal
 from paddle_fast.cli._main import main
 from paddle_fast.cli import _job, _journal
-from paddle_fast.generation import _scheduler
+from paddle_fast.generation import _sources
 
 def add(journal, first, last, entries, add=_journal.Journal.add):
     add(journal, first, last, entries)
@@ -172,7 +172,7 @@ def add(journal, first, last, entries, add=_journal.Journal.add):
         pathlib.Path("killed").touch()
         os.kill(os.getpid(), signal.SIGKILL)
 
-_journal.Journal.add, _scheduler._TRANSLATE_BEAMS, _job.LINES_AT_ONCE = add, 24, 10
+_journal.Journal.add, _sources._LIVE_BEAMS, _job.LINES_AT_ONCE = add, 24, 10
 main()
 """
 

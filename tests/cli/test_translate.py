@@ -6,7 +6,7 @@ import pytest
 import paddle_fast as pf
 from paddle_fast.cli import _flags
 from paddle_fast.cli._main import _parser
-from paddle_fast.generation import _decoding, _options, _scheduler
+from paddle_fast.generation import _decoding, _options, _sources
 from tests.support import tiny
 from tests.support.commands import command, translated
 from tests.support.tiny import LINES, TRANSLATIONS
@@ -41,19 +41,20 @@ def test_standard_output_by_name_is_not_replaced(tiny_folder, tmp_path):
 
 
 def test_flags_and_several_batches(translate, monkeypatch):
-    monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", 5)
+    monkeypatch.setattr(_sources, "_LIVE_BEAMS", 5)
     found = translate("\n".join(LINES), "--beam-size", "1", "--threads", "1")
     assert found == [tiny.text(ids) for ids in tiny.GREEDY]
 
 
-@pytest.mark.parametrize("slice_ms", [0, 250])
+@pytest.mark.parametrize("hand_over_ms", [0, 250])
 @pytest.mark.parametrize(("rows", "tokens"), [(4, 1024), (12, 1024), (20, 2), (1, 1)])
 def test_lines_that_take_turns_get_their_own_answers(
-    translate, monkeypatch, rows, tokens, slice_ms
+    translate, monkeypatch, rows, tokens, hand_over_ms
 ):
-    monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", rows)
-    monkeypatch.setattr(_scheduler, "_TOKENS_PER_BEAM", tokens)
-    monkeypatch.setattr(_scheduler, "_SLICE_MS", slice_ms)
+    monkeypatch.setattr(_sources, "_LIVE_BEAMS", rows)
+    monkeypatch.setattr(_decoding, "_TOKENS_PER_BEAM", tokens)
+    monkeypatch.setattr(_sources, "_HAND_OVER_MS", hand_over_ms)
+    monkeypatch.setattr(_sources, "_PADDED_TOKENS", 100)
     expected = [tiny.text(h) for row in tiny.HYPOTHESES for h in row[:2]]
     found = translate("\n".join(["", *LINES, *LINES]), "--n-best", "2")
     assert found == ["", "", *expected, *expected]
@@ -61,27 +62,13 @@ def test_lines_that_take_turns_get_their_own_answers(
 
 def test_lines_take_turns_under_a_relative_limit(translate, tiny_folder, monkeypatch):
     tiny.write_folder(tiny_folder, use_rel_len=True, max_out_len=2)
-    monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", 8)
+    monkeypatch.setattr(_sources, "_LIVE_BEAMS", 8)
     model = pf.load(tiny_folder)
     assert translate("\n".join(LINES)) == [model.generate(line).texts[0][0] for line in LINES]
 
 
-def test_finished_rows_are_replaced_while_others_run(translate, monkeypatch):
-    calls, advance = [], _decoding.Run.advance
-
-    def spy(run, until):
-        calls.append(until.restart or [])
-        return advance(run, until)
-
-    monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", 16)
-    monkeypatch.setattr(_decoding.Run, "advance", spy)
-    assert translate("\n".join(LINES)) == TRANSLATIONS
-    assert sum(map(len, calls)) == len(LINES) - 4
-    assert min(len(restart) for restart in calls if restart) < 4
-
-
 def test_a_line_samples_with_the_seed_plus_its_number(translate, tiny_folder, monkeypatch):
-    monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", 6)
+    monkeypatch.setattr(_sources, "_LIVE_BEAMS", 6)
     flags = ["--do-sample", "--temperature", "3", "--seed", "7", "--n-best", "2"]
     found = translate("\n".join(LINES), *flags, "--prefix-ids", "9,10")
     options = {"do_sample": True, "temperature": 3, "num_return_sequences": 2}
@@ -162,7 +149,7 @@ def test_interrupt_keeps_the_old_output(translate, tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     assert translate(b"w7") == ["w6"]
-    monkeypatch.setattr(_decoding.Run, "advance", interrupted)
+    monkeypatch.setattr(_decoding.Run, "read", interrupted)
     with pytest.raises(SystemExit, match="130"):
         translate(b"w8")
     assert (tmp_path / "out").read_text() == "w6\n"

@@ -22,8 +22,8 @@ class Case:
     weights: list
     request: str
     inputs: list
-    resumes: bool = False  # Its last input is the state of a first slice.
-    copies: bool = False  # Its last input is the copy of its decoder.
+    opening: str = ""  # If it has any, the case runs in a session that is opened with this text.
+    draft_weights: list = field(default_factory=list)
     changes: list = field(default_factory=list)
 
 
@@ -128,11 +128,11 @@ def cases(seed, loss=0.0):
         stored = {n: floats(*s) for w in weights for n, s in zip(w.names, w.shapes, strict=True)}
         return model, [array.copy() for array in pack(weights, stored, precision)]
 
-    def case(kind, records, inputs, caches=(), resumes=False, copies=False, draft=(), **fields):
+    def case(kind, records, inputs, caches=(), draft=(), **fields):
         inputs, fields = (dict(thinned(given.items(), loss / 3)) for given in (inputs, fields))
         names, tensors = number_inputs(inputs)
         fields = {key.replace("__", "."): value for key, value in fields.items()}
-        lines = [record(kind, {**names, **fields, "threads": 2})]
+        lines = [record(kind, {**names, **fields, "threads": None if "deliver" in fields else 2})]
         for array, layout in thinned(caches):
             parts = [
                 f"{key}={len(tensors)} {key}.layout={layout} {key}.plane={plane}"
@@ -140,11 +140,13 @@ def cases(seed, loss=0.0):
             ]
             lines.append(" ".join(["cache", *parts]))
             tensors.append(array)
+        made = Case(f"pf_{kind}", *packed(records), "\n".join(lines), tensors)
+        if "deliver" in fields:
+            made.opening = record("session", {"threads": 2, "copy_decoder": not draft})
         if draft:
-            description, weights = packed(draft)
-            lines += [f"draft first_weight={len(tensors)}", description]
-            tensors += weights
-        return Case(f"pf_{kind}", *packed(records), "\n".join(lines), tensors, resumes, copies)
+            description, made.draft_weights = packed(draft)
+            made.opening += f"\n{description}"
+        return made
 
     lengths, mask = np.array([5, 2, 4], np.int32), np.array([[1] * 5, [0, 0, 1, 1, 1], [1] * 5])
     source, both = {"source": ids(BATCH, 5), "source_mask": mask}, _encoder() + _decoder()
@@ -152,7 +154,7 @@ def cases(seed, loss=0.0):
     target = {"target": np.where(np.arange(4) < lengths[:, None, None], ids(BATCH, 2, 4), -1)}
     search = {"start_id": 0, "fill_id": 1, "end_ids": [1, 2], "max_new_tokens": 6}
     prompted = {**search, "start_id": None, "rule": "v1"}
-    lone = {**prompted, "end_ids": None, "max_new_tokens": 11}
+    lone = {**prompted, "end_ids": None, "max_new_tokens": 11, "deliver": "rows"}
     texts = {
         "token_bytes": rng.integers(97, 100, 2 * VOCABULARY).astype(np.uint8),
         "token_starts": np.arange(VOCABULARY + 1, dtype=np.int32) * 2,
@@ -182,7 +184,7 @@ def cases(seed, loss=0.0):
         case(
             *("generate", both, {"source": floats(BATCH, 5, WIDTH)}),
             **{**search, "rule": "v2", "beams": 2, "relative_length": True},
-            **{"first_id": 4, "last_id": 1, "finish_reasons": True},
+            **{"first_id": 4, "last_id": 1},
         ),
         case(
             *("generate", _decoder(7), {**memory, **texts, "seeds": ids(BATCH)}),
@@ -193,21 +195,21 @@ def cases(seed, loss=0.0):
         case("generate", _language_model(), source, **prompted, beams=2, max_positions=9),
         case(
             *("generate", _language_model(), {**source, "seeds": ids(1)}),
-            **{**prompted, "sample": True, "seed_streams": [7, 0, 3], "finish_reasons": True},
+            **{**prompted, "sample": True},
             **{"max_positions": 30, "whole_limit": True},
         ),
         case(
-            *("generate", _language_model(), {"source": ids(BATCH, 5)}, [_cache("bhtd", 12)]),
-            **{**prompted, "pad_id": 0, "cached": [0, 2, 4]},
+            *("generate", _language_model(), {"source": ids(BATCH, 12)}),
+            **{**prompted, "deliver": "tokens", "hold": True, "timeout_ms": 10**6},
         ),
-        case("generate", both, source, resumes=True, **search, rule="v1", beams=2, slice_ms=0),
+        case("generate", both, source, **search, rule="v1", beams=2, deliver="whole", live_beams=4),
         case(
-            *("generate", both, source),
-            **{**search, "resumes": True, "rule": "v1", "source_capacity": 7, "pause_at_running": 2}
-            | {"max_new_tokens": [6, 1, 6]},
+            *("generate", _decoder(7), {**memory, **texts}),
+            **{**search, "rule": "v1", "deliver": "rows", "live_tokens": 7}
+            | {"max_new_tokens": [6, 1, 6], "stop_texts": [2, 97, 98]},
         ),
-        case("generate", _language_model(), {"source": ids(1, 5)}, copies=True, **lone),
-        case("generate", _prefix_model(), {"source": floats(1, 5, WIDTH)}, copies=True, **lone),
+        case("generate", _language_model(), {"source": ids(1, 5)}, **lone),
+        case("generate", _prefix_model(), {"source": floats(1, 5, WIDTH)}, **lone),
         case("generate", _language_model(), {"source": ids(1, 5)}, draft=_prefix_model(), **lone),
         case(
             *("generate", _encoder() + [r for r in _decoder() if r[0] != "experts"]),

@@ -10,7 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.driver import POISON
+from paddle_fast.engine._session import Request
 from tests.core import corpus
+from tests.support.core.sessions import assert_holds_nothing, open_session
 
 _EDGES = [*range(-2, 4), 7, 18, 19, 63, 64, 65, 513, 2**30, 2**31 - 1, 2**32, -(2**31), -(2**63)]
 _WORDS = ["", "nan", "inf", "1e38", "-1e38", "1e-45", "0.5", "-0", "1,", ",", "=", "é", "%s%n"]
@@ -85,7 +87,7 @@ class Mutator:
                 cases = (self._damage(case, [1, 1, 1, 2, 2, 4]) for case in self.cases)
             else:
                 thin = corpus.cases(self.random.getrandbits(32), self.random.choice([0.1, 0.3]))
-                cases = (self._damage(replace(case, resumes=False), [0, 0, 1]) for case in thin)
+                cases = (self._damage(case, [0, 0, 1]) for case in thin)
             yield from enumerate(cases)
 
     def _damage(self, valid, counts):
@@ -93,14 +95,14 @@ class Mutator:
         for _ in range(self.random.choice(counts)):
             part = self.random.choice(
                 ["model", "request", "request", "weights", "inputs", "inputs"]
+                + ["opening"] * bool(case.opening)
             )
             value = getattr(case, part)
             if isinstance(value, str):
                 value, change = self._text(value)
                 setattr(case, part, value)
             elif value:
-                # The state is the core's own memory, not a format.
-                at = self.random.randrange(len(value) - (part == "inputs" and case.resumes))
+                at = self.random.randrange(len(value))
                 with np.errstate(all="ignore"):
                     value[at], change = self._tensor(value[at])
                 part = f"{part}[{at}]"
@@ -110,7 +112,24 @@ class Mutator:
         return case
 
 
+def call_in_session(core, case):
+    """It runs twice, since a session's second request finds a prefix, and a copy that drafts."""
+    opening, draft = case.opening, ("", case.draft_weights)
+    session = open_session(core, (case.model, case.weights), draft, opening=opening)
+    for _ in range(2):
+        request = Request(session, case.request, case.inputs)
+        try:
+            while found := request.read():
+                assert all(0 <= i < corpus.VOCABULARY + 64 for _, h in found for i in h.ids)
+                assert not any(np.isnan([h.score, *h.log_probabilities]).any() for _, h in found)
+        finally:
+            request.release()
+            assert_holds_nothing(session)
+
+
 def call(core, case):
+    if case.opening:
+        return core.paths[0] and call_in_session(core, case)  # qemu's server keeps no session.
     buffers = core.call(case.function, case.model, case.weights, case.request, case.inputs)
     outputs = [buffer.read() for buffer in buffers]
     if case.function == "pf_generate":
@@ -120,26 +139,13 @@ def call(core, case):
         assert not np.isnan(scores).any()
         assert not np.isnan(steps).any()
         assert (running.view(np.uint8) != POISON).all()
-    return outputs
 
 
 def fuzz(core, seed, calls, note):
     """Counts the outcomes. Should the process die, the file `note` says in which call."""
     mutator, outcomes = Mutator(seed), collections.Counter()
     for case in mutator.cases:
-        outputs = call(core, case)
-        if case.copies:
-            request = f"{case.request} check_only=1 copy_decoder=1"
-            made = core.call(case.function, case.model, case.weights, request, case.inputs)
-            if (copy := made[4].read()).size > 1:  # A GPU verifies no drafts, and makes none.
-                case.request += f" decoder_copy={len(case.inputs)}"
-                case.inputs.append(copy)
-                call(core, case)
-        if case.resumes:
-            case.request += f" state={len(case.inputs)}"
-            case.request += " restart=1" if "source_capacity" in case.request else ""
-            case.inputs.append(outputs[4])
-            call(core, case)
+        call(core, case)
     with Path(note).open("w") as file:
         for number, (index, case) in zip(range(calls), mutator.damaged(), strict=False):
             label = f"seed {seed}, call {number}, case {index}: {case.changes}"
@@ -148,7 +154,7 @@ def fuzz(core, seed, calls, note):
             try:
                 call(core, case)
                 outcomes["answered"] += 1
-            except (ValueError, MemoryError, FloatingPointError) as error:
+            except (ValueError, MemoryError, FloatingPointError, TimeoutError) as error:
                 outcomes[type(error).__name__] += 1
             except Exception as error:
                 raise AssertionError(label) from error

@@ -5,9 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from benchmarks.driver import POISON
 from tests.support import reference, tiny
-from tests.support.core import models
+from tests.support.core import models, sessions
 from tests.support.tiny_reference import REFERENCE, STATE, reference_v2
 
 
@@ -153,30 +152,13 @@ def test_sampling_repeats_by_seed_and_scores_its_tokens(core):
     np.testing.assert_allclose(scores[:, 0], expected, atol=1e-3)
 
 
-def test_slices_resume_to_the_same_result(core):
-    model = models.translator(core, STATE, 4)
-    inputs = {"source": tiny.SOURCES[:3]}
-    fields = {"rule": "v1", "beams": 4, "max_new_tokens": 24, "pad_id": 0, "slice_ms": 0}
-    slices = 0
-    while True:
-        outputs = core.generate(model, inputs, {**fields, **models.IDS})
-        inputs.setdefault("state", outputs[4])
-        slices += 1
-        if not outputs[3].read().any():
-            break
-    assert slices > 3
-    assert models.hypotheses(outputs)[0] == tiny.HYPOTHESES[:3]
-
-
 def test_beams_write_over_the_cache_entries_that_they_abandon(cpu_core):
     beams, steps, layers, width = 8, 24, 2, 64
     fields = {"rule": "v1", "beams": beams, "max_new_tokens": steps, "min_new_tokens": steps}
-    fields |= {"pad_id": 0, "slice_ms": 10**6, **models.IDS}
-    model = models.translator(cpu_core, STATE, 4)
-    state = cpu_core.generate(model, {"source": tiny.SOURCES[:1]}, fields)[4].read()
+    session = sessions.open_session(cpu_core, models.translator(cpu_core, STATE, 4))
+    sessions.run(session, {"source": tiny.SOURCES[:1]}, {**fields, "pad_id": 0, **models.IDS})
     all_entries = 2 * layers * (1 + beams * (steps - 1)) * width * 4
-    assert state.size > all_entries
-    assert np.count_nonzero(state != POISON) < all_entries * 3 / 4
+    assert 0 < session.describe()["bytes"] < all_entries * 3 / 4  # The pool keeps its few pages.
 
 
 def test_decoder_alone_takes_the_callers_encoder_output(core):
@@ -288,7 +270,7 @@ def test_description_that_does_not_fit_its_weights_is_refused(core, old, new, me
 
 def test_lack_of_memory_is_an_exception(core):
     model = models.translator(core, STATE, 4)
-    core.memory_limit = 1 << 20
+    core.memory_limit = 1 << 17
     with pytest.raises(MemoryError, match=r"out of (host|GPU) memory for \d+ bytes"):
         models.search(core, model, tiny.SOURCES, beams=64, max_new_tokens=60)
     assert models.search(core, model, [tiny.ROWS[1]], max_new_tokens=9)[0] == [[[6, 1]]]

@@ -1,13 +1,15 @@
 """Damaged calls, and calls that meet. `make test-sanitizers` runs these again, instrumented."""
 
+import collections
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from tests.core import fuzz
+from tests.core import fuzz, fuzz_sessions
 from tests.support import reference
-from tests.support.core import models
+from tests.support.core import models, sessions
 
 
 @pytest.mark.parametrize(
@@ -20,6 +22,34 @@ def test_fuzz(core, seed, calls, tmp_path, monkeypatch):
     outcomes = fuzz.fuzz(core, seed, calls, tmp_path / "last call.txt")
     assert min(outcomes["answered"], outcomes["ValueError"]) > calls / 10, outcomes
     assert outcomes["FloatingPointError"]
+
+
+@pytest.mark.parametrize("has_encoder", [False, True])
+@pytest.mark.parametrize(
+    ("seed", "actions"),
+    [(0, 1500), *(pytest.param(seed, 20_000, marks=pytest.mark.stress) for seed in (1, 2))],
+)
+def test_fuzz_a_session(cpu_core, has_encoder, seed, actions):
+    outcomes = fuzz_sessions.fuzz(cpu_core, seed, has_encoder, actions)
+    assert outcomes["equal"] > actions / 20, outcomes
+    assert min(outcomes[name] for name in ("released", "preempted", "MemoryError")) > 0, outcomes
+
+
+@pytest.mark.parametrize("has_encoder", [False, True])
+@pytest.mark.parametrize(
+    ("threads", "actions"), [(6, 100), pytest.param(32, 700, marks=pytest.mark.stress)]
+)
+def test_callers_share_a_session(cpu_core, has_encoder, threads, actions):
+    model, requests = fuzz_sessions.prepare(cpu_core, random.Random(0), has_encoder, 20)
+    session = sessions.open_session(cpu_core, model, counted=False)
+
+    def act(seed):
+        return fuzz_sessions.act(session, random.Random(seed), requests, actions, squeezes=False)
+
+    with ThreadPoolExecutor(threads) as pool:
+        outcomes = sum(pool.map(act, range(threads)), collections.Counter())
+    assert outcomes["equal"] > threads * actions / 10, outcomes
+    sessions.assert_holds_nothing(session)
 
 
 @pytest.mark.parametrize("rounds", [1, pytest.param(8, marks=pytest.mark.stress)])

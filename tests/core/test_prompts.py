@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from paddle_fast.engine._records import record
 from tests.core import varied
 from tests.core.varied import FIELDS, PROMPTS, greedy, log_probabilities
 from tests.support.core import models
@@ -45,25 +44,6 @@ def test_long_prompts_take_several_passes(core):
     prompts = [*np.random.default_rng(0).integers(1, 23, shape).tolist(), [5, 6]]
     outputs = generate(core, prompts, max_new_tokens=2)
     assert models.hypotheses(outputs)[0] == [[greedy(prompt, 2)] for prompt in prompts]
-
-
-def test_conversation_goes_on_in_the_callers_cache(core):
-    cache, records = varied.new_caches(core, 2, 16, 1)
-
-    def turn(prompts, **fields):
-        request = record("generate", {**FIELDS, "source": 0, **fields}) + records
-        outputs = core.call("pf_generate", *varied.model(core), request, [padded(prompts), cache])
-        return [made for (made,) in models.hypotheses(outputs)[0]]
-
-    first = [[4, 9, 3], [7]]
-    answers = turn(first, max_new_tokens=[1, 5])
-    second = [[*prompt, *answer, 6, 6] for prompt, answer in zip(first, answers, strict=True)]
-    # What is cached is not read again, so other ids there change nothing.
-    scrambled = [[22] * (len(row) - 3) + row[-3:] for row in second]
-    found = turn(scrambled, cached=[len(row) - 3 for row in second])
-    assert found == [greedy(prompt, 5) for prompt in second]
-    with pytest.raises(ValueError, match="need 17 positions; the cache has 16"):
-        turn(second, max_new_tokens=10)
 
 
 def test_score(core):

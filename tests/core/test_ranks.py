@@ -10,7 +10,7 @@ from tests.core import varied
 from tests.core.ranks import Rank, on_every_rank
 from tests.core.varied import FIELDS, PROMPTS, greedy, log_probabilities
 from tests.support import reference
-from tests.support.core import models
+from tests.support.core import models, sessions
 from tests.support.ids import padded
 
 TOKENS = np.random.default_rng(0).integers(0, varied.VOCABULARY, (3, 9))
@@ -28,7 +28,10 @@ def decoder_only(rank):
     log, source = list(rank.log), {"source": padded(PROMPTS)}
     made = models.hypotheses(core.generate(model, source, FIELDS))[0]
     beams = models.hypotheses(core.generate(model, source, {**FIELDS, "beams": 3}))
-    paused = core.generate(model, source, {**FIELDS, "slice_ms": 0})[1].read().tolist()
+    # Every rank must hand over the same tokens at each turn.
+    fields = {**FIELDS, "max_new_tokens": 7, "live_beams": 2}
+    stream = sessions.add(sessions.open_session(core, model), source, fields, "tokens")
+    paused = [[(row, made.ids) for row, made in stream.read(20)] for _ in range(3)]
     scored = core.score(model, {**source, "target": TOKENS[:, None]}, {"pad_id": 0})[0]
     return logits.read(), made, beams, paused, scored, log
 

@@ -102,29 +102,3 @@ def test_score_and_cross_attentions(core):
         expected_attentions[:, b, k, :, : len(made), : len(tiny.ROWS[b])] = seen
     np.testing.assert_allclose(found, expected, atol=1e-3)
     np.testing.assert_allclose(attentions, expected_attentions, atol=1e-4)
-
-
-def test_finished_rows_are_refilled(core):
-    model = models.translator(core, STATE, 4)
-    fields = {"rule": "v1", "beams": 4, "max_new_tokens": 24, "pad_id": 0, **models.IDS}
-    fields |= {"source_capacity": 12, "pause_at_running": 1}
-    live, waiting, found, inputs, restart = [0, 1], [2, 3], {}, {}, None
-    while len(found) < 4:
-        inputs["source"] = tiny.SOURCES[live]
-        outputs = core.generate(model, inputs, {**fields, "restart": restart})
-        inputs.setdefault("state", outputs[4])
-        restart = []
-        for place in np.flatnonzero(outputs[3].read() == 0):
-            found[live[place]] = models.hypotheses(outputs)[0][place]
-            if waiting:
-                live[place] = waiting.pop()
-                restart.append(place)
-    assert [found[row] for row in range(4)] == tiny.HYPOTHESES[:4]
-
-
-def test_state_of_another_request_is_refused(core):
-    model = models.translator(core, STATE, 4)
-    fields = {"rule": "v1", "max_new_tokens": 9, "pad_id": 0, "slice_ms": 0, **models.IDS}
-    state = core.generate(model, {"source": tiny.SOURCES[:2]}, fields)[4]
-    with pytest.raises(ValueError, match="the state is not from a slice with"):
-        core.generate(model, {"source": tiny.SOURCES[[1, 0]], "state": state}, fields)

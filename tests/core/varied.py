@@ -63,6 +63,8 @@ RECORDS = [
     ),
     d.head(d.Linear(_linear("head", WIDTH, VOCABULARY).weight), scale=2.0, soft_cap=6.0),
 ]
+DENSE = [each for each in RECORDS if each[0] != "experts"]  # Such a model gets drafts.
+UNWINDOWED = [(kind, {**own, "window": None} if "window" in own else own) for kind, own in RECORDS]
 
 
 def model(core, cache="float32", records=RECORDS):

@@ -6,7 +6,7 @@ import pytest
 from paddle_fast.base._dtypes import DTYPES
 from paddle_fast.engine import _description as d
 from tests.core import varied
-from tests.support.core import models
+from tests.support.core import models, sessions
 from tests.support.core.kernels import WEIGHT_TYPES, check_experts
 from tests.support.core.passes import Decoder
 
@@ -25,11 +25,12 @@ def test_only_the_first_step_waits_for_its_lengths(gpu, runtime, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_step_appends_its_key_without_reading_it_back(gpu, runtime, dtype):
     def loaded(steps):
-        cache, records = varied.new_caches(gpu, 1, 2, 1, dtype)
-        request = f"generate source=0 rule=v1 fill_id=0 max_new_tokens={steps}{records}"
-        gpu.call("pf_generate", *varied.model(gpu), request, [np.array([[4]]), cache])
-        assert cache.read()[..., :steps, :].all()
-        return runtime.emulatedLoadedBytes(cache.pointer)
+        session = sessions.open_session(gpu, varied.model(gpu, dtype))
+        fields = {"rule": "v1", "fill_id": 0, "max_new_tokens": steps, "hold": True}
+        (held := sessions.add(session, {"source": np.array([[4]])}, fields)).read()
+        # The page's two parts are all that is left.
+        assert len(session.memory.blocks) == 2 and held.number
+        return sum(map(runtime.emulatedLoadedBytes, session.memory.blocks))
 
     assert loaded(1) == 0 < loaded(2)
 

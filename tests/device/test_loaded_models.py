@@ -8,7 +8,7 @@ import paddle_fast as pf
 from custom_ops import build
 from paddle_fast.base._tensors import dtype_name
 from paddle_fast.cli._main import main
-from paddle_fast.generation import _scheduler, _stream
+from paddle_fast.generation import _sources, _stream
 from tests.device.sentences import BEAM, GREEDY, ROWS, SOURCES, best
 from tests.support import tiny
 from tests.support.commands import command, translated
@@ -27,7 +27,7 @@ def test_the_default_is_16_bits_on_paddles_device(tiny_folder):
 
 
 def test_a_stream_of_one_step_at_a_time(tiny_folder, monkeypatch):
-    monkeypatch.setattr(_stream, "SLICE_MS", 0)
+    monkeypatch.setattr(_stream, "_READ_MS", 0)
     tokens = list(pf.load(tiny_folder).stream(ROWS))
     assert [[token.id for token in tokens if token.row == row] for row in range(3)] == GREEDY
 
@@ -57,7 +57,7 @@ def test_the_command(tiny_folder, second):
 
 
 def test_a_waiting_line_takes_the_place_of_one_that_has_ended(tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(_scheduler, "_TRANSLATE_BEAMS", 2)
+    monkeypatch.setattr(_sources, "_LIVE_BEAMS", 2)
     found = translated(tiny_folder, TEXT, tmp_path, "--beam-size", "1")
     assert found == list(map(tiny.text, GREEDY))
 

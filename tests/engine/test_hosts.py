@@ -183,7 +183,7 @@ def leave_progress(disk, monkeypatch, *flags):
                 raise KeyboardInterrupt
 
     monkeypatch.setattr(host_job.Translator, "translate", interrupted)
-    monkeypatch.setattr(host_job._scheduler, "_TRANSLATE_BEAMS", 8)
+    monkeypatch.setattr(host_job._sources, "_LIVE_BEAMS", 8)
     with pytest.raises(SystemExit):
         translate_alone(disk, *flags)
     assert len(Journal(disk / "results/out", 0).read()) > 1

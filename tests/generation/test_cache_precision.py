@@ -7,8 +7,7 @@ import pytest
 
 import paddle_fast as pf
 from paddle_fast.cli._main import main
-from paddle_fast.generation._scheduler import _cache_bytes
-from tests.support import byte_llama, decoders, tiny
+from tests.support import byte_llama, tiny
 from tests.support.encoder_decoders import save_t5
 
 NARROW = ["float16", "bfloat16"]
@@ -63,15 +62,6 @@ def test_an_export_keeps_it_unless_told_otherwise(tiny_folder, tmp_path):
     main(["export", str(tiny_folder), str(tmp_path / "out"), "--cache-precision", "bfloat16"])
     assert scores(tmp_path / "out") == scores(tiny_folder, "bfloat16") != scores(tiny_folder)
     assert scores(tmp_path / "out", "float32") == scores(tiny_folder)
-
-
-@pytest.mark.parametrize(("cache", "element"), [("float32", 4), ("float16", 2)])
-def test_the_memory_estimate_knows_the_precision_and_the_windows(tmp_path, cache, element):
-    decoders.save("gemma2", tmp_path)  # Two of its three layers have a window of 4.
-    model = pf.load(tmp_path, device="cpu", cache_precision=cache)._loaded
-    token = 2 * 2 * 10 * element
-    assert _cache_bytes(model, beams=1, prompt=5, tokens=1000) == token * (1000 + 2 * (4 + 64))
-    assert _cache_bytes(model, beams=16, prompt=5, tokens=1000) == token * 3 * 1000
 
 
 def test_a_bad_value_is_named(tiny_folder):

@@ -1,6 +1,5 @@
 """`load`'s drafts make more tokens in a step, and change no bit of a result."""
 
-import itertools
 import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ import paddle_fast as pf
 from paddle_fast.cli._main import main
 from paddle_fast.generation import _drafts, _stream
 from tests.support import byte_llama, decoders, encoder_decoders, tiny
+from tests.support.batches import state
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
@@ -33,25 +33,21 @@ def llama(tmp_path_factory):
     return byte_llama.save(tmp_path_factory.mktemp("llama"))
 
 
-@pytest.fixture
-def copies(monkeypatch):
-    """Grows by one whenever a copy of a decoder is made."""
-    made, copy = [], _drafts.copy_decoder
-    monkeypatch.setattr(_drafts, "copy_decoder", lambda *given: made.append(1) or copy(*given))
-    return made
+def has_copy(model):
+    return state(model)["has_copy"]
 
 
 @pytest.fixture
 def second_step(monkeypatch):
     """Counts the tokens of a generation's second step, which drafts however long that takes."""
-    monkeypatch.setattr(_stream, "SLICE_MS", 0)
-    monkeypatch.setattr(_stream, "tokens", lambda batch, slices: slices)
+    monkeypatch.setattr(_stream, "stream", lambda run: run)
 
     def count(model, inputs, **options):
-        next(model.stream([inputs], **options))  # A model's first generation gets no copy.
-        slices = itertools.islice(model.stream([inputs], **options), 2)
-        first, second = (len(outputs.hypotheses(0)[0].ids) for outputs in slices)
-        return second - first
+        for _ in range(2):  # A model's first generation gets no copy.
+            run = model.stream([inputs], **options)
+            _, ((_, second),) = run.read(0), run.read(0)
+            run.close()
+        return len(second.ids)
 
     return count
 
@@ -93,7 +89,7 @@ def test_streams_and_conversations_keep_their_bits(llama, monkeypatch, source, c
             chat.generate("Three", **limit),
         ]
 
-    monkeypatch.setattr(_stream, "SLICE_MS", 0)
+    monkeypatch.setattr(_stream, "_READ_MS", 0)
     draft = True if source == "copy" else llama
     model = pf.load(llama, cache_precision=cache_precision, draft=draft)
     with ThreadPoolExecutor(2) as pool:
@@ -102,19 +98,18 @@ def test_streams_and_conversations_keep_their_bits(llama, monkeypatch, source, c
     assert found == [run(model)] * 3
 
 
-def test_a_long_first_generation_gets_a_copy_on_its_way(tmp_path, copies, monkeypatch):
-    """The model has sliding layers, so the copy also writes to rings."""
-    monkeypatch.setattr(_drafts, "_SLICE_MS", 0)
+def test_a_long_first_generation_gets_a_copy_on_its_way(tmp_path, monkeypatch):
+    """The model has sliding layers, so the copy also keeps to their windows."""
     decoders.save("gemma2", tmp_path)
     model, options = pf.load(tmp_path, draft=True), {"max_new_tokens": 200, "min_new_tokens": 200}
     found = model.generate([[5, 6, 7]], **options)
-    assert len(copies) == 1
+    assert has_copy(model)
     assert len(found.sequences[0][0]) == 200
     monkeypatch.setenv("PADDLE_FAST_TOKENS_PER_STEP", "1")
     assert found == model.generate([[5, 6, 7]], **options)
 
 
-def test_a_second_generation_makes_the_copy(llama, copies, monkeypatch):
+def test_a_second_generation_makes_the_copy(llama, monkeypatch):
     model, options = pf.load(llama, draft=True), {"max_new_tokens": 20}
     model.generate(["a", "b"], **options)
     model.generate("a", num_beams=2, **options)
@@ -123,23 +118,21 @@ def test_a_second_generation_makes_the_copy(llama, copies, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("PADDLE_FAST_TOKENS_PER_STEP", "1")
         model.generate("a", **options)
-    monkeypatch.setattr(_stream, "SLICE_MS", 0)
+    monkeypatch.setattr(_stream, "_READ_MS", 0)
     next(stream := model.stream("a", **options))
-    assert not copies
+    assert not has_copy(model)
     list(stream)
-    model.generate("a", **options)
-    assert len(copies) == 1
+    assert has_copy(model)
 
 
 @pytest.mark.parametrize("limits", [(20, 20), (150,)])
-def test_a_conversation_makes_the_copy(llama, copies, monkeypatch, limits):
-    def run(draft):
-        chat = pf.load(llama, draft=draft).conversation()
+def test_a_conversation_makes_the_copy(llama, limits):
+    def run(model):
+        chat = model.conversation()
         return [chat.generate("a", max_new_tokens=n, min_new_tokens=n) for n in limits]
 
-    monkeypatch.setattr(_drafts, "_SLICE_MS", 0)
-    assert run(True) == run(False)
-    assert len(copies) == 1
+    assert run(model := pf.load(llama, draft=True)) == run(pf.load(llama, draft=False))
+    assert has_copy(model)
 
 
 @pytest.mark.parametrize(
@@ -152,16 +145,16 @@ def test_a_conversation_makes_the_copy(llama, copies, monkeypatch, limits):
         ("int8", None, False, 0),
     ],
 )
-def test_which_models_get_a_copy(llama, copies, monkeypatch, precision, draft, small, expected):
+def test_which_models_get_a_copy(llama, monkeypatch, precision, draft, small, expected):
     if not small:
         monkeypatch.setattr(_drafts, "_FEWEST_BYTES", 0)
     model = pf.load(llama, precision, draft=draft)
     for _ in range(2):
         model.generate("a", max_new_tokens=20)
-    assert len(copies) == expected
+    assert has_copy(model) == expected
 
 
-def test_a_model_goes_on_without_a_copy_that_does_not_fit(tmp_path, copies, monkeypatch):
+def test_a_model_goes_on_without_a_copy_that_does_not_fit(tmp_path, monkeypatch):
     decoders.save("llama", tmp_path, intermediate_size=1000, num_hidden_layers=16)
     model = pf.load(tmp_path, draft=True)
     monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "1")
@@ -169,8 +162,7 @@ def test_a_model_goes_on_without_a_copy_that_does_not_fit(tmp_path, copies, monk
         assert (
             len(model.generate([[5]], max_new_tokens=20, min_new_tokens=20).sequences[0][0]) == 20
         )
-    assert len(copies) == 1
-    assert model._loaded.drafter._copy is None
+    assert not has_copy(model)
 
 
 def test_an_export_holds_no_copy(tiny_folder, tmp_path, second_step, monkeypatch):

@@ -3,7 +3,7 @@
 import pytest
 
 import paddle_fast as pf
-from paddle_fast.generation import _scheduler
+from paddle_fast.generation import _decoding
 from tests.support import tiny
 from tests.support.decoders import edit_config
 from tests.support.encoder_decoders import save_t5
@@ -19,7 +19,7 @@ def test_rows_keep_their_words_when_they_take_turns(tiny_folder, monkeypatch):
     for (made,), words in zip(whole, BY_ROW, strict=True):
         assert made[-1] == tiny.EOS
         assert all(includes(made, word) for word in words)
-    monkeypatch.setattr(_scheduler, "_GENERATE_BEAMS", 8)
+    monkeypatch.setattr(_decoding, "_LIVE_BEAMS", 8)
     assert model.generate(tiny.ROWS, force_words_ids=BY_ROW).sequences == whole
 
 

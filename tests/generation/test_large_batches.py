@@ -1,11 +1,14 @@
 """A batch with too many beams runs in turns, and every row ends as it does in one request."""
 
+import copy
+
 import numpy as np
 import pytest
 
 import paddle_fast as pf
-from paddle_fast.generation import _scheduler
+from paddle_fast.generation import _decoding
 from tests.support import text_folders, tiny
+from tests.support.batches import state
 
 COUNT = 13
 ROWS = [
@@ -42,18 +45,11 @@ def model(request, tmp_path_factory):
 
 @pytest.fixture
 def take_turns(monkeypatch):
-    """Limits the live beams from the moment that it is called, and lists each slice's rows."""
-    sizes, advance = [], _scheduler.Run.advance
-
-    def spy(run, until):
-        sizes.append(len(run.request.sources.source))
-        return advance(run, until)
+    """Limits the live beams from the moment that it is called."""
 
     def limit(beams, tokens_per_beam=32):
-        monkeypatch.setattr(_scheduler, "_GENERATE_BEAMS", beams)
-        monkeypatch.setattr(_scheduler, "_TOKENS_PER_BEAM", tokens_per_beam)
-        monkeypatch.setattr(_scheduler.Run, "advance", spy)
-        return sizes
+        monkeypatch.setattr(_decoding, "_LIVE_BEAMS", beams)
+        monkeypatch.setattr(_decoding, "_TOKENS_PER_BEAM", tokens_per_beam)
 
     return limit
 
@@ -68,13 +64,13 @@ def test_recorded_beams(tiny_folder, take_turns):
 @pytest.mark.parametrize("case", CASES)
 def test_rows_keep_their_limits_seeds_and_options(model, take_turns, case, tokens_per_beam):
     expected = model.generate(ROWS, **CASES[case])
-    sizes = take_turns(6, tokens_per_beam)
-    assert model.generate(ROWS, **CASES[case]) == expected
-    assert 1 < max(sizes) <= 6
+    take_turns(6, tokens_per_beam)
+    assert (model := copy.deepcopy(model)).generate(ROWS, **CASES[case]) == expected
+    assert 1 < state(model)["most_rows"] <= 6
 
 
 @pytest.mark.parametrize("count", [13, 300])
-def test_fewer_rows_run_when_the_estimate_is_too_low(tiny_folder, monkeypatch, count):
+def test_fewer_rows_run_when_memory_is_short(tiny_folder, monkeypatch, count):
     """Long sources with short outputs need mostly the encoder's workspace."""
     model = pf.load(tiny_folder, device="cpu")
     rows = [(ROWS[row % COUNT] * 50)[:50] for row in range(count)]
@@ -99,12 +95,13 @@ def test_embeddings_and_attentions(tiny_folder, take_turns):
 
 @pytest.mark.parametrize("beams", [4, 512])
 def test_a_bad_row_is_named_before_any_work(model, take_turns, beams):
-    sizes, prefixes = take_turns(beams), [[]] * 11 + [[7] * 4, []]
+    take_turns(beams)
+    runs, prefixes = state(model)["runs"], [[]] * 11 + [[7] * 4, []]
     with pytest.raises(ValueError, match="prefix of row 11 has 4 tokens"):
         model.generate(
             ROWS, prefix_ids=prefixes, max_new_tokens=3, num_return_sequences=2, **SAMPLE
         )
-    assert sizes == []
+    assert state(model)["runs"] == runs
 
 
 def test_an_idle_seed_of_a_file_is_named_as_given(model):

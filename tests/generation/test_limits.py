@@ -9,7 +9,7 @@ import pytest
 
 import paddle_fast as pf
 from paddle_fast.cli._main import main
-from paddle_fast.generation import _scheduler
+from paddle_fast.generation import _decoding
 from tests.support import text_folders as t
 from tests.support import tiny
 from tests.support.encoder_decoders import save_t5
@@ -45,13 +45,14 @@ def test_row_of_100_000_tokens_among_short_ones(t5, name):
 
 def test_memory_of_one_call(tiny_folder, monkeypatch):
     model = pf.load(tiny_folder)
-    monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "2")
-    # 2 layers x (keys, values) x 80 floats with padding, 32 beams x 60 steps: 2.5 MB for a row.
-    with pytest.raises(MemoryError, match=r"least 3 MB; the limit is 2, .*_MAX_MEGABYTES raises"):
-        model.generate([[7, 1]] * 16, num_beams=32, max_new_tokens=60)
+    # Each step adds 1 kB for each beam that goes on.
+    options = {"num_beams": 128, "max_new_tokens": 60}
+    monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "1")
+    with pytest.raises(MemoryError, match=r"least 2 MB; the limit is 1, .*_MAX_MEGABYTES raises"):
+        model.generate([[7, 1]] * 16, min_new_tokens=60, **options)
     assert model.generate(tiny.ROWS[1]).sequences == [[[6, 1]]]
-    monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "10")  # The 16 rows fit only a few at a time.
-    assert model.generate([[7, 1]] * 16, num_beams=32, max_new_tokens=60).texts == [["w6"]] * 16
+    monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "3")  # The 16 rows fit only a few at a time.
+    assert model.generate([[7, 1]] * 16, **options).texts == [["w6"]] * 16
 
 
 @pytest.mark.parametrize(
@@ -125,10 +126,10 @@ def test_caches_of_a_conversation_and_of_the_own_loop(chat_folder, monkeypatch):
     # A token's keys and values are 2 x 2 heads x 10 floats, or 160 bytes.
     with pytest.raises(MemoryError, match=r"1 row\(s\) of 8192 tokens need at least 2 MB"):
         model.setup_caches(1)
-    with pytest.raises(MemoryError, match=r"1 row\(s\) of 70\d\d tokens need at least 2 MB"):
-        chat.generate("the", max_new_tokens=7000)
-    # This fits only without room to spare for the next turn.
-    assert chat.generate("the", max_new_tokens=4000, prefix_ids=[2]).sequences == [[[2]]]
+    with pytest.raises(MemoryError, match="need at least 2 MB"):
+        chat.generate("the", max_new_tokens=7000, min_new_tokens=7000)
+    # A reply takes only the memory of the tokens that it comes to.
+    assert chat.generate("the", max_new_tokens=7000, prefix_ids=[2]).sequences == [[[2]]]
 
 
 def test_long_default_length_under_a_small_limit(chat_folder, monkeypatch, capfd):
@@ -147,7 +148,7 @@ def test_long_default_length_under_a_small_limit(chat_folder, monkeypatch, capfd
 
 def test_attentions_are_refused_before_the_generation(t5, monkeypatch):
     monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "20")
-    monkeypatch.setattr(_scheduler, "Run", None)
+    monkeypatch.setattr(_decoding, "Run", None)
     with pytest.raises(MemoryError, match="of 900 new tokens, for output_attentions=True"):
         t5.generate([[5] * 900], max_new_tokens=900, output_attentions=True)
 

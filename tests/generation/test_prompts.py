@@ -8,8 +8,9 @@ import pytest
 import transformers
 
 import paddle_fast as pf
-from paddle_fast.generation import _decoding, _stream
+from paddle_fast.generation import _stream
 from tests.support import SMOL, byte_llama, decoders, tiny
+from tests.support.batches import state
 from tests.support.byte_llama import TEMPLATE, user
 from tests.support.hugging_face import assert_same_generation
 from tests.support.ids import trimmed
@@ -58,20 +59,6 @@ def tokenizer(folder):
 @pytest.fixture(scope="module")
 def smol():
     return pf.load(SMOL)
-
-
-@pytest.fixture
-def requests(monkeypatch):
-    """The request of each call to the core. A stream makes one for each step."""
-    calls, call = [], _decoding.fusion_decoding
-
-    def spy(description, weights, request, *caches):
-        calls.append(request)
-        return call(description, weights, request, *caches)
-
-    monkeypatch.setattr(_decoding, "fusion_decoding", spy)
-    monkeypatch.setattr(_stream, "SLICE_MS", 0)
-    return calls
 
 
 def chat_ids(tokenizer, messages):
@@ -208,9 +195,9 @@ def test_export_keeps_nothing_of_an_earlier_tokenizer(model, tiny_folder, tmp_pa
     assert not list(tmp_path.glob("out/tokenizer*.json"))
 
 
-@pytest.mark.parametrize("slice_ms", [0, 1000])
-def test_a_stream_adds_up_to_the_generation(model, tiny_folder, monkeypatch, slice_ms):
-    monkeypatch.setattr(_stream, "SLICE_MS", slice_ms)
+@pytest.mark.parametrize("read_ms", [0, 1000])
+def test_a_stream_adds_up_to_the_generation(model, tiny_folder, monkeypatch, read_ms):
+    monkeypatch.setattr(_stream, "_READ_MS", read_ms)
     sampling = {"do_sample": True, "seed": 0, "max_new_tokens": [2, 200, 60]}
     for source, inputs, options in [
         (model, ["a", "größe", [user("Hi")]], sampling),
@@ -238,41 +225,49 @@ def test_a_stream_never_splits_a_character(model, tokenizer):
     assert texts == ["", "é", "", "", "中", "", "", "", "𝄞", " ", "x"]
 
 
-def test_a_stream_works_only_while_it_is_read(model, requests):
+def test_a_stream_works_only_while_it_is_read(model, monkeypatch):
+    monkeypatch.setattr(_stream, "_READ_MS", 0)
+    monkeypatch.setenv("PADDLE_FAST_TOKENS_PER_STEP", "1")
+    before = state(model)["runs"]
     stream = model.stream("a", min_new_tokens=300, max_new_tokens=300)
-    assert requests == []
+    assert state(model)["runs"] == before
     next(stream), next(stream)
     stream.close()
-    assert len(requests) == 2
+    assert (state(model)["runs"], state(model)["pages"]) == (before + 2, 0)
     for options in ({"num_beams": 2}, {"do_sample": True, "num_return_sequences": 2}):
         with pytest.raises(ValueError, match="is 2; a stream follows one hypothesis"):
             model.stream("a", **options)
 
 
-def test_a_conversation_computes_only_what_is_new(smol, requests):
+def test_a_conversation_computes_only_what_is_new(smol):
     chat, tokenizer = smol.conversation(), transformers.AutoTokenizer.from_pretrained(SMOL)
     first = chat.generate("What is the capital of France?")
     held = len(chat_ids(tokenizer, chat.messages[:1])) + first.lengths[0][0] - 1
+    before = state(smol)["prompt_tokens"]
     text = "".join(token.text for token in chat.stream("And of Italy?", max_new_tokens=8))
-    assert [request.cached for request in (requests[0], requests[-1])] == [0, held]
+    new = len(chat_ids(tokenizer, chat.messages[:3])) - 1 - held
+    assert state(smol)["prompt_tokens"] - before == new + held % 8  # Only whole pages are kept.
     assert [message["content"] for message in chat.messages[1::2]] == [first.texts[0][0], text]
     assert smol.generate(chat.messages[:3], max_new_tokens=8).texts == [[text]]
 
 
-def test_a_conversation_equals_generate_whatever_befalls_it(model, requests):
+def test_a_conversation_equals_generate_whatever_befalls_it(model, monkeypatch):
+    monkeypatch.setenv("PADDLE_FAST_PREFIX_MEGABYTES", "0")
     chat = model.conversation([{"role": "system", "content": "Be brief."}])
 
     def turn(text, tokens=6):
-        expected = model.generate([*chat.messages, user(text)], max_new_tokens=tokens)
+        """Returns how many of the prompt's tokens were not read."""
+        expected = model.generate(messages := [*chat.messages, user(text)], max_new_tokens=tokens)
+        before = state(model)["prompt_tokens"]
         assert chat.generate(text, max_new_tokens=tokens) == expected
-        return requests[-1].cached
+        return len(model.encode(messages)) - 1 - (state(model)["prompt_tokens"] - before)
 
     assert turn("One") == 0
-    assert turn("Two", 60) > 20  # The cache has to grow.
+    assert turn("Two", 60) > 20
     del chat.messages[-2:]
     assert turn("Two") > 20
-    chat.messages[0]["content"] = "Be long."
-    assert turn("Three") == len('^"s"Be ')
+    chat.messages[0]["content"] = "Be briefer."
+    assert turn("Three") == 8
 
     left = chat.stream("Four", max_new_tokens=30, min_new_tokens=30)
     shown = "".join(next(left).text for _ in range(5))
@@ -286,7 +281,7 @@ def test_a_conversation_equals_generate_whatever_befalls_it(model, requests):
         with pytest.raises((ValueError, FloatingPointError), match=message):
             chat.generate("Five", **options)
     assert chat.messages == before
-    turn("Five")
+    assert turn("Five") > len(model.encode(before[:-1])) - 16
     with pytest.raises(RuntimeError, match="the next turn began"):
         next(left)
     turn("Six")

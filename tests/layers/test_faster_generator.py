@@ -110,7 +110,7 @@ def test_options_and_their_defaults():
 
 
 def test_a_batch_that_runs_in_turns(monkeypatch):
-    monkeypatch.setattr("paddle_fast.generation._scheduler._rows_that_fit", lambda *_: 2)
+    monkeypatch.setattr("paddle_fast.generation._decoding._LIVE_BEAMS", 6)
     model = OwnModel()
     assert_equals_plain(model.generator(), model, beams=3)
 

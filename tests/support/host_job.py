@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from paddle_fast.cli._main import main
-from paddle_fast.generation import _scheduler
+from paddle_fast.generation import _sources
 from paddle_fast.generation._translation import Translator
 
 
@@ -23,5 +23,5 @@ def watched(*arguments, translate=Translator.translate):
 
 
 if __name__ == "__main__":
-    Translator.translate, _scheduler._TRANSLATE_BEAMS = watched, 8
+    Translator.translate, _sources._LIVE_BEAMS = watched, 8
     main()

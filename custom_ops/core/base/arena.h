@@ -13,9 +13,8 @@ class Arena {
 
   template <class T>
   T* take(Shape shape) {
-    constexpr int kLine = 64;
     const int64_t offset = used_;
-    used_ = product({used_ + round_up(product({product(shape), sizeof(T)}), kLine)});
+    used_ = product({used_ + round_up(product({product(shape), sizeof(T)}), kCacheLine)});
     return block_ ? reinterpret_cast<T*>(block_ + offset) : nullptr;
   }
 

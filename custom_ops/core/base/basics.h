@@ -14,6 +14,7 @@
 namespace pf {
 
 constexpr float kInfinity = __builtin_huge_valf();
+constexpr int kCacheLine = 64;
 
 template <class Integer>
 PF_SHARED constexpr Integer ceil_div(Integer value, int divisor) {

@@ -9,6 +9,15 @@ struct CacheStrides {
   int64_t sequence = 0, head = 0, position = 0;
 };
 
+// A pool gives out slots in pages of this many. Slot s lies in page s / kPageSlots.
+constexpr int kPageSlots = 8;
+
+// A piece of a pool's memory: [attention, keys or values, head, slot, element].
+struct PoolBlock {
+  int64_t offset = 0;  // In elements, from Plane::data.
+  int64_t slots = 0;
+};
+
 // Either the keys or the values of one attention's cache. A head's elements lie in chunks of
 // `chunk`, `chunk_stride` apart. Only PaddleNLP's batch-major keys have several chunks per head.
 struct Plane {
@@ -18,9 +27,24 @@ struct Plane {
   int64_t chunk_stride = 0;
   // A sliding layer's cache may be a ring of so many slots, where a position overwrites an old one.
   uint32_t ring = UINT32_MAX;
+  // In a pool, the strides are unused. The `sequence` of the functions below is a slot if the
+  // blocks are pages, and otherwise a block, which holds all positions.
+  bool paged = false;
+  const PoolBlock* blocks = nullptr;
+  int64_t earlier = 0;  // The elements that a slot has in the planes before this one.
 
-  PF_SHARED bool is_ring() const { return ring != UINT32_MAX; }
+  PF_SHARED const PoolBlock& block_of(uint32_t sequence) const {
+    return blocks[paged ? sequence / kPageSlots : sequence];
+  }
+  PF_SHARED int64_t head_stride(int sequence) const {
+    return blocks ? chunk * block_of(sequence).slots : strides.head;
+  }
   PF_SHARED int64_t start(int sequence, int head, int position) const {
+    if (blocks) {
+      const PoolBlock block = block_of(sequence);
+      const int64_t within = paged ? uint32_t(sequence) % kPageSlots : position;
+      return block.offset + (earlier + head * chunk) * block.slots + within * chunk;
+    }
     uint32_t slot = position;
     if (slot >= ring) slot %= ring;
     return sequence * strides.sequence + head * strides.head + slot * strides.position;
@@ -49,6 +73,16 @@ struct KeyValues {
   }
 };
 
+// One table for each sequence, or null. With tables, a sequence's position j is stored as that of
+// the sequence tables[sequence][j]. In a pool's pages, that number is its slot.
+struct SlotTables {
+  const int32_t* const* tables = nullptr;
+
+  PF_SHARED int find(int sequence, int position) const {
+    return tables ? tables[sequence][position] : sequence;
+  }
+};
+
 // Writes row r of keys and values [rows, heads * head_size] at (sequence[r], position[r]). Each
 // element is made storable, and rounded to nearest. A row whose sequence is negative is skipped.
 struct Append {
@@ -57,6 +91,7 @@ struct Append {
   const int32_t* sequence;
   const int32_t* position;
   KeyValues cache;
+  SlotTables slots{};
 };
 
 // A term that is added to the attention scores. Row r is query r % queries of batch entry
@@ -71,20 +106,15 @@ struct Mask {
   }
 };
 
-// Row r sees the keys at positions [0, count[r]) of sequence[r]. With an ancestry table, that
-// sequence's position j is stored in sequence ancestry[sequence[r] * max_keys + j].
+// Row r sees the keys at positions [0, count[r]) of sequence[r].
 struct VisibleKeys {
   const int32_t* sequence = nullptr;
   const int32_t* count = nullptr;
   int max_keys = 0;  // No row sees more.
-  const int32_t* ancestry = nullptr;
+  SlotTables slots{};
   Mask mask{};
   bool is_prefill = false;              // A hint that many neighbouring rows are of one sequence.
   bool one_token_per_sequence = false;  // A promise that no row sees a key that another row writes.
-
-  PF_SHARED int ancestor(int own_sequence, int position) const {
-    return ancestry ? ancestry[int64_t{own_sequence} * max_keys + position] : own_sequence;
-  }
 };
 
 // shortened[r] = min(visible[r], lengths[r / tokens]). The host may not have checked the lengths,
@@ -146,7 +176,7 @@ struct Attend {
 };
 
 // Writes the softmax of an Attend that has contiguous heads and no bias, mask, window or
-// ancestry. Row r's head h goes to row first_row[r] + h * head_stride of `probabilities`.
+// slot tables. Row r's head h goes to row first_row[r] + h * head_stride of `probabilities`.
 struct AttentionProbabilities {
   Attend attention;
   Rows probabilities;

@@ -4,20 +4,6 @@
 
 namespace pf {
 
-void* Backend::allocate(int output, const Tensor& like) {
-  const int64_t bytes = product({element_count(like), element_size(like.dtype)});
-  if (bytes == 0 && output == PF_SCRATCH) return nullptr;
-  allocated_ += bytes;
-  const int64_t megabytes = ceil_div(allocated_, 1000000);
-  memory_limit_.check(megabytes, "this batch, beam and length need at least ", megabytes, " MB");
-  void* memory = call_.allocate(call_.owner, output, &like);
-  if (!memory && bytes > 0) {
-    fail(PF_OUT_OF_MEMORY, "out of ", is_host() ? "host" : "GPU", " memory for ", bytes,
-         " bytes; use a smaller batch, beam or length limit");
-  }
-  return memory;
-}
-
 std::vector<int64_t> Backend::download_integers(std::string_view name, const Tensor& tensor) {
   require_integer(name, tensor);
   const int64_t count = element_count(tensor);

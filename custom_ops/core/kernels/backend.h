@@ -6,55 +6,35 @@
 #include <memory>
 #include <vector>
 
-#include "core/base/limit.h"
-#include "core/base/tensor.h"
+#include "core/base/allocator.h"
+#include "core/base/arena.h"
 #include "core/kernels/attention.h"
 #include "core/kernels/drafting.h"
 #include "core/kernels/experts.h"
 
 namespace pf {
 
-struct Search;
+struct SearchBatch;
 enum class Processor;
 
-// When a slice should pause; by default, never.
-class Deadline {
- public:
-  Deadline() = default;
-  explicit Deadline(int milliseconds)
-      : at_(Clock::now() + std::chrono::milliseconds(milliseconds)) {}
-
-  // Passes when it is asked for the n-th time, which is the same moment on every rank.
-  static Deadline after_checks(int n) {
-    Deadline deadline;
-    deadline.checks_left_ = n;
-    return deadline;
-  }
-
-  bool passed() const { return --checks_left_ <= 0 || Clock::now() >= at_; }
-
- private:
-  using Clock = std::chrono::steady_clock;
-  Clock::time_point at_ = Clock::time_point::max();
-  mutable int64_t checks_left_ = INT64_MAX;
-};
+using Clock = std::chrono::steady_clock;
 
 // At least one step runs.
 struct Loop {
   // Issues the same kernels with the same arguments every time, so a GPU may record and replay it.
   std::function<void()> step;
   const int32_t* running;  // Back-end memory. Steps after it reaches zero change nothing.
-  int pause_at_running;    // The loop ends at this value, or a step later.
   int max_steps;
-  Deadline deadline;
-  size_t signature;  // Equal for steps that issue the same kernels.
+  Clock::time_point deadline;
+  size_t signature;  // Equal for steps that are likely to issue the same kernels.
+  bool unchanged;    // Even the arguments are those of this back end's last loop.
 };
 
-// Lives for one call, on one thread. Kernels run in order, perhaps after their method returns, and
-// are never given zero rows.
+// Serves one thread at a time, within a DeviceScope. Kernels run in order, perhaps after their
+// method returns, and are never given zero rows.
 class Backend {
  public:
-  explicit Backend(const pf_call& call) : call_(call) {}
+  explicit Backend(Allocator& allocator) : allocator_(allocator) {}
   Backend(const Backend&) = delete;
   virtual ~Backend() = default;
 
@@ -88,12 +68,16 @@ class Backend {
   }
 
   // The kernels that run the rules of search/. `schedule` returns the step's number of rows.
-  virtual int schedule(const Search&) = 0;
-  virtual void process_logits(Processor, const Search&, Rows logits, int rows) = 0;
-  virtual void set_floors(const Search&) = 0;
-  virtual void advance(const Search&) = 0;
+  virtual int schedule(const SearchBatch&) = 0;
+  virtual void process_logits(Processor, const SearchBatch&, Rows logits, int rows) = 0;
+  virtual void set_floors(const SearchBatch&) = 0;
+  virtual void advance(const SearchBatch&) = 0;
 
-  virtual void repeat(const Loop&) = 0;
+  // How many steps should run before the host looks at their results. A back end that returns more
+  // than one has its own memory, and these two methods.
+  virtual int steps_per_run() const { return 1; }
+  virtual void repeat(const Loop&) {}
+  virtual void copy_all(const CopyAll&) {}
 
   // The best size of a prefill pass, for a stack that multiplies each token by `weights` weights.
   virtual int tokens_per_pass(int64_t weights) const = 0;
@@ -114,16 +98,32 @@ class Backend {
   virtual void copy_to_host(void* to, const void* from, int64_t bytes) = 0;
 
   // On any other device, a download waits for all the kernels before it.
-  bool is_host() const { return call_.device == PF_CPU; }
+  bool is_host() const { return allocator_.device() == PF_CPU; }
 
-  // Asks the caller for the output of this number, or for PF_SCRATCH, within the memory limit.
-  void* allocate(int output, const Tensor& like);
+  // Asks the caller for the output of this number, within the memory limit.
+  void* allocate(int output, const Tensor& like) { return allocator_.output(output, like); }
 
-  // Uninitialised memory that lasts for the call.
+  template <class T>
+  std::shared_ptr<T> buffer(int64_t count) {
+    const Buffer bytes = allocator_.take(product({count, sizeof(T)}));
+    return {bytes, reinterpret_cast<T*>(bytes.get())};
+  }
+
+  // Uninitialised memory that lasts as long as the back end.
   template <class T>
   T* temporary(int64_t count) {
-    const int64_t bytes = product({count, sizeof(T)});
-    return static_cast<T*>(allocate(PF_SCRATCH, tensor_like(PF_UINT8, {bytes})));
+    return static_cast<T*>(temporaries_.emplace_back(buffer<T>(count)).get());
+  }
+
+  // Calls lay_out(arena) once to measure, and again with a new block, which it returns.
+  template <class LayOut>
+  Buffer block_for(LayOut lay_out) {
+    Arena measure;
+    lay_out(measure);
+    Buffer block = buffer<char>(measure.used());
+    Arena arena(block.get());
+    lay_out(arena);
+    return block;
   }
 
   template <class T>
@@ -156,9 +156,23 @@ class Backend {
   float* as_float32(std::string_view name, const Tensor& tensor);
 
  private:
-  const pf_call& call_;
-  const Limit memory_limit_ = Limit::megabytes(is_host());
-  int64_t allocated_ = 0;
+  friend class DeviceScope;
+  virtual void enter(void* /*stream*/) {}
+  virtual void leave() {}
+
+  Allocator& allocator_;
+  std::vector<std::shared_ptr<void>> temporaries_;
+};
+
+// While it lives, the back end's device is this thread's current one, and kernels go to `stream`.
+class DeviceScope {
+ public:
+  DeviceScope(Backend& backend, void* stream) : backend_(backend) { backend.enter(stream); }
+  DeviceScope(const DeviceScope&) = delete;
+  ~DeviceScope() { backend_.leave(); }
+
+ private:
+  Backend& backend_;
 };
 
 // Scratch memory for one kernel at a time. It only grows, so a loop soon stops allocating.
@@ -175,11 +189,13 @@ class Scratch {
   int64_t bytes_ = 0;
 };
 
-// `threads` of zero asks for the default.
-std::unique_ptr<Backend> make_cpu_backend(const pf_call& call, int threads);
+// The back end of the allocator's device. `threads` of zero asks for the default.
+std::unique_ptr<Backend> make_backend(Allocator& allocator, int threads);
+
+std::unique_ptr<Backend> make_cpu_backend(Allocator& allocator, int threads);
 std::string describe_cpu();
 
-std::unique_ptr<Backend> make_cuda_backend(const pf_call& call);
+std::unique_ptr<Backend> make_cuda_backend(Allocator& allocator);
 int swap_cuda_device(std::string_view type, int device);
 
 }  // namespace pf

@@ -77,6 +77,9 @@ struct Embed {
   const int32_t* type = nullptr;
   // If given, its row t replaces the scaled column of the table for the token first_vector + t.
   const float* vectors = nullptr;
+  // Or each row has those of its own sequence.
+  const float* const* sequence_vectors = nullptr;
+  const int32_t* sequence = nullptr;
   int first_vector = 0;
   int first_id = 0;  // The id of the table's column 0. Ids outside the table look up as zeros.
 
@@ -85,9 +88,10 @@ struct Embed {
     return token == zero_id || token - first_id >= table.out ? -1 : token - first_id;
   }
   // Returns null for a token that is looked up.
-  PF_SHARED const float* vector_of(int token) const {
-    const bool given = vectors && token >= first_vector;
-    return given ? vectors + int64_t{token - first_vector} * table.in : nullptr;
+  PF_SHARED const float* vector_of(int row) const {
+    if (tokens[row] < first_vector) return nullptr;
+    const float* own = sequence_vectors ? sequence_vectors[sequence[row]] : vectors;
+    return own ? own + int64_t{tokens[row] - first_vector} * table.in : nullptr;
   }
 };
 
@@ -175,6 +179,18 @@ struct Convert {
   void* to;
   int from_dtype, to_dtype;
   int64_t count;
+};
+
+// Copies runs of 32-bit words. No two overlap.
+struct CopyAll {
+  struct Copy {
+    int32_t* to;
+    const int32_t* from;
+    int words;
+  };
+
+  const Copy* copies;
+  int count;
 };
 
 // A sample is taken before every step of a swapped stack, and each run of it is a cache miss.

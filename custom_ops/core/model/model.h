@@ -1,4 +1,4 @@
-// A parsed description: stacks of residual sublayers, bound to the weights of one call.
+// A parsed description: stacks of residual sublayers, bound to the weights of a call or a session.
 #pragma once
 
 #include <optional>

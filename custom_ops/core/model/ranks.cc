@@ -93,21 +93,4 @@ void Ranks::project(Linear head, int vocabulary, const TopK* top) const {
   if (top) backend_.top_k(*top);
 }
 
-Deadline end_of_slice(const Split& split, int milliseconds) {
-  if (milliseconds < 0) return {};
-  // Ranks have no common clock. A model that is worth splitting takes about this long for a step.
-  constexpr int kStepMs = 20;
-  return split.world() == 1 ? Deadline(milliseconds)
-                            : Deadline::after_checks(1 + milliseconds / kStepMs);
-}
-
-void repeat(Backend& backend, const Split& split, const Loop& loop) {
-  if (split.world() == 1) return backend.repeat(loop);
-  for (int step = 0; step < loop.max_steps; ++step) {
-    loop.step();
-    if (backend.download(loop.running, 1)[0] <= loop.pause_at_running) break;
-    if (loop.deadline.passed()) break;
-  }
-}
-
 }  // namespace pf

@@ -54,10 +54,4 @@ class Ranks {
   const int width_;
 };
 
-// When a slice of about so many milliseconds ends; never if they are negative.
-Deadline end_of_slice(const Split& split, int milliseconds);
-
-// Backend::repeat, unless the steps exchange anything: that cannot be recorded for replay.
-void repeat(Backend& backend, const Split& split, const Loop& loop);
-
 }  // namespace pf

@@ -18,8 +18,8 @@ Linear linear_of(const Projection& projection, Rows x, Rows y, int tokens, const
           .combine = combine};
 }
 
-Rows buffer(Backend& backend, int tokens, int64_t stride) {
-  return {backend.temporary<float>(product({tokens, stride})), stride};
+Rows take_rows(Arena& arena, int tokens, int64_t stride) {
+  return {arena.take<float>({tokens, stride}), stride};
 }
 
 // Returns where each micro-batch ends. Two for each stage keep the stages two thirds busy.
@@ -46,9 +46,9 @@ bool ends_at(const Pass& pass, const KeyValues* cache) {
 Pass part_of(Pass pass, int first, int end) {
   pass.tokens = end - first;
   for (const int32_t** column :
-       {&pass.slot, &pass.position, &pass.height_offset, &pass.width_offset, &pass.type,
+       {&pass.index, &pass.position, &pass.height_offset, &pass.width_offset, &pass.type,
         &pass.queue_position, &pass.self.sequence, &pass.self.count, &pass.memory.sequence,
-        &pass.memory.count, &pass.stored_sequence, &pass.stored_slot}) {
+        &pass.memory.count}) {
     if (*column) *column += first;
   }
   for (Mask* mask : {&pass.self.mask, &pass.memory.mask}) {
@@ -61,19 +61,20 @@ Pass part_of(Pass pass, int first, int end) {
 
 const int32_t* PassTable::upload(Backend& backend, Pass& pass) {
   constexpr int kColumns = sizeof(Token) / sizeof(int32_t);
-  if (!device_ || tokens_.size() > capacity_) {
-    capacity_ = std::max(capacity_, tokens_.size());
-    device_ = backend.temporary<int32_t>(capacity_ * kColumns);
+  columns_.resize(tokens_.size() * kColumns);
+  for (size_t t = 0; t < tokens_.size(); ++t) {
+    int32_t values[kColumns];
+    std::memcpy(values, &tokens_[t], sizeof values);
+    for (int c = 0; c < kColumns; ++c) columns_[c * tokens_.size() + t] = values[c];
   }
-  std::vector<int32_t> columns;
-  columns.reserve(tokens_.size() * kColumns);
+  const int32_t* uploaded = mirror_.of(backend, columns_);
   const auto column = [&](auto... path) {
-    const int32_t* start = device_ + columns.size();
-    for (const Token& token : tokens_) columns.push_back((token.*....*path));
-    return start;
+    const Token token;
+    const auto* field = reinterpret_cast<const char*>(&(token.*....*path));
+    return uploaded + (field - reinterpret_cast<const char*>(&token)) / 4 * tokens_.size();
   };
   const int32_t* ids = column(&Token::id);
-  pass.slot = column(&Token::slot);
+  pass.index = column(&Token::index);
   pass.position = column(&Token::place, &Place::position);
   pass.height_offset = column(&Token::place, &Place::height_offset);
   pass.width_offset = column(&Token::place, &Place::width_offset);
@@ -83,7 +84,6 @@ const int32_t* PassTable::upload(Backend& backend, Pass& pass) {
   pass.self.count = column(&Token::visible);
   pass.memory.sequence = column(&Token::memory_sequence);
   pass.memory.count = column(&Token::memory_visible);
-  backend.upload(device_, columns);
   pass.tokens = size();
   tokens_.clear();
   return ids;
@@ -117,21 +117,23 @@ StackRunner::StackRunner(Backend& backend, const Stack& stack, int max_tokens)
   if (stack.head && stack.head->transform) {
     wide = std::max(wide, stack.head->transform->projection.weight.out);
   }
-  hidden_ = buffer(backend, max_tokens, stack.width);
-  wide_ = buffer(backend, max_tokens, round_up(wide, kPanel) + kStridePadding);
-  attended_ = buffer(backend, max_tokens, attended);
-  branch_ = buffer(backend, max_tokens, branch);
-  temporary_ = buffer(backend, max_tokens, temporary);
   const int choices = checked_size("tokens x chosen experts", {max_tokens, chosen});
-  expert_results_ = buffer(backend, choices, stack.width);
-  routing_.offsets = backend.temporary<int32_t>(most_experts + (chosen > 0));
-  routing_.sorted_row = backend.temporary<int32_t>(choices);
-  routing_.source_row = backend.temporary<int32_t>(choices);
-  choices_.logits = wide_;
-  routing_.expert = choices_.ids = backend.temporary<int32_t>(choices);
-  routing_.logit = choices_.values = backend.temporary<float>(choices);
-  choices_.log_sum_exp = buffer(backend, max_tokens, chosen > 0).data;
-  taken_ = backend.temporary<int32_t>(experts);
+  memory_ = backend.block_for([&](Arena& arena) {
+    hidden_ = take_rows(arena, max_tokens, stack.width);
+    wide_ = take_rows(arena, max_tokens, round_up(wide, kPanel) + kStridePadding);
+    attended_ = take_rows(arena, max_tokens, attended);
+    branch_ = take_rows(arena, max_tokens, branch);
+    temporary_ = take_rows(arena, max_tokens, temporary);
+    expert_results_ = take_rows(arena, choices, stack.width);
+    routing_.offsets = arena.take<int32_t>({most_experts + (chosen > 0)});
+    routing_.sorted_row = arena.take<int32_t>({choices});
+    routing_.source_row = arena.take<int32_t>({choices});
+    choices_.logits = wide_;
+    routing_.expert = choices_.ids = arena.take<int32_t>({choices});
+    routing_.logit = choices_.values = arena.take<float>({choices});
+    choices_.log_sum_exp = arena.take<float>({max_tokens, chosen > 0});
+    taken_ = arena.take<int32_t>({experts});
+  });
 }
 
 void StackRunner::embed(const int32_t* ids, const Pass& pass, const float* vectors) {
@@ -150,6 +152,8 @@ void StackRunner::embed(const int32_t* ids, const Pass& pass, const float* vecto
                   .types = adds ? e.types : nullptr,
                   .type = pass.type,
                   .vectors = adds ? vectors : nullptr,
+                  .sequence_vectors = adds ? pass.sequence_vectors : nullptr,
+                  .sequence = pass.self.sequence,
                   .first_vector = e.vocabulary,
                   .first_id = split.first_token(e.vocabulary, split.rank)});
   ranks_.sum_over_world(hidden_, pass.tokens);
@@ -188,12 +192,12 @@ void StackRunner::run_sublayers(const Pass& pass) {
   const KeyValues* cache = pass.caches.empty() ? nullptr : pass.caches.data();
   int32_t* taken = taken_;
   const std::vector<Sublayer>& sublayers = stack_.sublayers;
-  size_t first = 0;
+  size_t first = pass.first_sublayer;
   if (pass.part == Pass::Part::kFromLastAttention) {
     first = sublayers.size() - 1, cache = &pass.caches.back();
     while (!std::holds_alternative<Attention>(sublayers[first].body)) --first;
   }
-  for (size_t i = first; i < sublayers.size(); ++i) {
+  for (size_t i = first; i < std::min(sublayers.size(), pass.end_sublayer); ++i) {
     const Sublayer& sublayer = sublayers[i];
     if (is_interrupted()) fail_interrupted();
     const Norm& norm = sublayer.norm_before;
@@ -246,9 +250,6 @@ void StackRunner::attend(const Attention& a, const Norm& norm, const Pass& pass,
   // Without a cache, the keys are read where they lie, and a sequence starts at any token.
   const CacheStrides in_place{
       .sequence = keys.stride, .head = a.head_size, .position = keys.stride};
-  VisibleKeys visible = a.cross ? pass.memory : pass.self;
-  const bool ring = cache && cache->keys.is_ring(), recycled = pass.stored_slot && !ring;
-  if (ring && pass.ring_ancestry) visible.ancestry = pass.ring_ancestry;
   const Attend attention{
       .queries = wide_,
       .y = attended_,
@@ -257,8 +258,8 @@ void StackRunner::attend(const Attention& a, const Norm& norm, const Pass& pass,
       .scale = a.scale,
       .cache =
           cache ? *cache : a.view(keys[-first_token_], values[-first_token_], PF_FLOAT32, in_place),
-      .visible = visible,
-      .position = pass.slot,
+      .visible = a.cross ? pass.memory : pass.self,
+      .position = pass.index,
       .bias = a.bias,
       .window = a.window,
       .cap = a.cap,
@@ -267,9 +268,10 @@ void StackRunner::attend(const Attention& a, const Norm& norm, const Pass& pass,
     const Append appended{.keys = keys,
                           .values = values,
                           .rows = pass.tokens,
-                          .sequence = recycled ? pass.stored_sequence : pass.self.sequence,
-                          .position = recycled ? pass.stored_slot : pass.slot,
-                          .cache = *cache};
+                          .sequence = pass.self.sequence,
+                          .position = pass.index,
+                          .cache = *cache,
+                          .slots = pass.self.slots};
     if (ends_at(pass, cache)) return backend_.append(appended);
     backend_.append_and_attend(appended, attention);
   } else {
@@ -353,11 +355,12 @@ MemoryWriter::MemoryWriter(Backend& backend, const Stack& decoder, int max_token
     : backend_(backend), attentions_(decoder.attentions()) {
   int width = 0;
   for (const Attention* a : attentions_) width = std::max(width, a->cache_width());
-  keys_ = buffer(backend, max_tokens, 2 * width);
+  memory_ =
+      backend.block_for([&](Arena& arena) { keys_ = take_rows(arena, max_tokens, 2 * width); });
   values_ = keys_.from_column(width);
 }
 
-void MemoryWriter::write(Rows memory, int tokens, const int32_t* sequence, const int32_t* slot,
+void MemoryWriter::write(Rows memory, int tokens, const int32_t* sequence, const int32_t* index,
                          const std::vector<KeyValues>& caches) {
   for (size_t i = 0; i < attentions_.size(); ++i) {
     if (!attentions_[i]->cross) continue;
@@ -367,7 +370,7 @@ void MemoryWriter::write(Rows memory, int tokens, const int32_t* sequence, const
                      .values = values_,
                      .rows = tokens,
                      .sequence = sequence,
-                     .position = slot,
+                     .position = index,
                      .cache = caches[i]});
   }
 }

@@ -2,6 +2,7 @@
 // step are the same code, and differ only in which keys each token sees.
 #pragma once
 
+#include "core/kernels/transfers.h"
 #include "core/model/model.h"
 #include "core/search/place.h"
 
@@ -10,7 +11,7 @@ namespace pf {
 // The tokens that go through the stack together. The arrays are back-end memory, of size `tokens`.
 struct Pass {
   int tokens = 0;
-  const int32_t* slot = nullptr;  // The token's place among the keys of its sequence.
+  const int32_t* index = nullptr;  // The token's number among the keys of its sequence.
   // The parts of its Place, for the embedding's tables and for rotation.
   const int32_t *position = nullptr, *height_offset = nullptr, *width_offset = nullptr;
   const int32_t* type = nullptr;
@@ -18,10 +19,8 @@ struct Pass {
   // begun in the runner's earlier passes. Null if each token is a queue of its own.
   const int32_t* queue_position = nullptr;
   VisibleKeys self{}, memory{};  // For self-attention and for cross-attention.
-  // If set, new keys are stored here instead of at (self.sequence, slot). Only on the CPU.
-  const int32_t *stored_sequence = nullptr, *stored_slot = nullptr;
-  // If set, caches that are rings ignore those two, and take this for self.ancestry.
-  const int32_t* ring_ancestry = nullptr;
+  // If set, each sequence's own `vectors` for StackRunner::embed.
+  const float* const* sequence_vectors = nullptr;
   // One cache for each attention of the stack. If there are none, self-attention reads the keys of
   // this pass, and self.sequence holds the index of the first token of each token's sequence.
   std::vector<KeyValues> caches{};
@@ -29,6 +28,8 @@ struct Pass {
   // their keys. hidden() is then that sublayer's input, from which the last token can go on. Not in
   // a pipeline.
   enum class Part { kWhole, kToLastKeys, kFromLastAttention } part = Part::kWhole;
+  // A pass without caches may also be run a few sublayers at a time, but not in a pipeline.
+  size_t first_sublayer = 0, end_sublayer = SIZE_MAX;
   // If set, this is called after each cross-attention, while its queries are still in memory.
   std::function<void(const Attend&)> on_cross_attention{};
   // The token indices, ascending from 0, at which a pipeline may start a micro-batch. If empty, it
@@ -40,18 +41,16 @@ struct Pass {
 class PassTable {
  public:
   struct Token {
-    int32_t id = 0, slot = 0;
+    int32_t id = 0, index = 0;
     Place place{};
     int32_t sequence = 0, visible = 0;                // These become Pass::self,
     int32_t memory_sequence = 0, memory_visible = 0;  // and these Pass::memory.
     int32_t queue_position = 0;
   };
 
-  // Room for `capacity` tokens is allocated once; a longer list allocates anew.
-  explicit PassTable(int capacity = 0) : capacity_(capacity) {}
-
   void add(const Token& token) { tokens_.push_back(token); }
   int size() const { return static_cast<int>(tokens_.size()); }
+  void clear() { tokens_.clear(); }
 
   // Points the pass at the tokens, returns their ids, and starts an empty list. The next upload
   // overwrites this one.
@@ -59,8 +58,8 @@ class PassTable {
 
  private:
   std::vector<Token> tokens_;
-  int32_t* device_ = nullptr;
-  size_t capacity_;
+  std::vector<int32_t> columns_;
+  Mirror<int32_t> mirror_;
 };
 
 // Runs a stack on passes of up to `max_tokens` tokens, and owns the buffers for that.
@@ -97,6 +96,7 @@ class StackRunner {
   Backend& backend_;
   const Stack& stack_;
   const Ranks ranks_;
+  Buffer memory_;
   int first_token_ = 0;  // Where the micro-batch starts in its pass, as `hidden_` and `wide_` do.
   Rows hidden_;
   Rows wide_;       // Queries, keys and values; a feed-forward's inner layer; or a router's logits.
@@ -114,13 +114,14 @@ class MemoryWriter {
  public:
   MemoryWriter(Backend& backend, const Stack& decoder, int max_tokens);
 
-  // The keys and values of the memory's token t go to (sequence[t], slot[t]) in each cache.
-  void write(Rows memory, int tokens, const int32_t* sequence, const int32_t* slot,
+  // The keys and values of the memory's token t go to (sequence[t], index[t]) in each cache.
+  void write(Rows memory, int tokens, const int32_t* sequence, const int32_t* index,
              const std::vector<KeyValues>& caches);
 
  private:
   Backend& backend_;
   const std::vector<const Attention*> attentions_;
+  Buffer memory_;
   Rows keys_, values_;
 };
 

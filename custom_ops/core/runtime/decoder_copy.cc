@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include "core/base/arena.h"
-#include "core/runtime/draft.h"
 
 namespace pf {
 namespace {
@@ -46,36 +45,24 @@ DecoderCopy lay_out(Stack stack, Arena& arena, OnMatrix on_matrix) {
   return {.stack = std::move(stack), .sketch = sketch};
 }
 
-void ignore(const Matrix&, const Matrix&) {}
-
-int64_t size_of_copy(const Stack& decoder) {
-  Arena measure;
-  lay_out(decoder, measure, ignore);
-  return std::max<int64_t>(measure.used(), 1);
-}
-
 }  // namespace
 
-void write_decoder_copy(Backend& backend, const Stack& decoder, int output) {
-  const int64_t bytes = max_drafts(backend, 1, decoder) > 0 ? size_of_copy(decoder) : 1;
-  void* block = backend.allocate(output, tensor_like(PF_UINT8, {bytes}));
-  if (bytes == 1) return;
+std::optional<DecoderCopy> copy_decoder(Backend& backend, const Stack& decoder) {
+  Arena measure;
+  lay_out(decoder, measure, [](const Matrix&, const Matrix&) {});
+  const int64_t bytes = measure.used();
+  if (bytes == 0) return {};
+  const Buffer block = backend.buffer<char>(bytes);
   // Like all weights, these want huge pages: a step would miss the TLB on every small one.
-  const auto start = reinterpret_cast<intptr_t>(block), skew = start % sysconf(_SC_PAGESIZE);
+  const auto start = reinterpret_cast<intptr_t>(block.get()), skew = start % sysconf(_SC_PAGESIZE);
   madvise(reinterpret_cast<void*>(start - skew), bytes + skew, MADV_HUGEPAGE);
-  Arena arena(block);
-  const DecoderCopy made = lay_out(decoder, arena, [&](const Matrix& original, const Matrix& copy) {
+  Arena arena(block.get());
+  DecoderCopy made = lay_out(decoder, arena, [&](const Matrix& original, const Matrix& copy) {
     backend.quantise({.from = original, .to = copy});
   });
   if (made.sketch) backend.sketch(*made.sketch);
-}
-
-DecoderCopy view_decoder_copy(const Stack& decoder, const Tensor& block) {
-  const Tensor like = tensor_like(PF_UINT8, {size_of_copy(decoder)});
-  require(block.dtype == PF_UINT8 && has_shape(block, {like.shape[0]}), "decoder_copy is ", block,
-          "; this model's is ", like);
-  Arena arena(block.data);
-  return lay_out(decoder, arena, ignore);
+  made.memory = block;
+  return made;
 }
 
 }  // namespace pf

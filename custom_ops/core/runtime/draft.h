@@ -14,10 +14,10 @@ class DraftSource {
  public:
   virtual ~DraftSource() = default;
 
-  // Returns up to `most` tokens that may follow the history of beam 0. A source may overwrite what
-  // the step is going to write: the search's rows, and the slots of these tokens and the one
-  // before.
-  virtual Sources::Tokens propose(const Search& s, int most) = 0;
+  // Returns up to `most` tokens that may follow the history of the batch's one beam. A source may
+  // overwrite what the step is going to write: its rows, and the slots of these tokens and the one
+  // before. `step` has the decoder's caches and slot tables.
+  virtual Sources::Tokens propose(const SearchBatch& batch, const Pass& step, int most) = 0;
 
   // The step has ended, and the search has chosen the first `accepted` tokens of the proposal.
   virtual void verified(int /*accepted*/) {}
@@ -28,27 +28,25 @@ class DraftSource {
 std::unique_ptr<DraftSource> look_back(const Sources& sources, const std::vector<Stack>& stacks,
                                        int fewest);
 
-// The most drafts that a step of so many beams verifies.
-int max_drafts(const Backend& backend, int total_beams, const Stack& decoder);
+// The most drafts that a step of a lone sequence verifies.
+int max_drafts(const Backend& backend, const Stack& decoder);
 
-// The drafts of one call. A step takes those of the first source that has any.
+// The drafts of one row. A step takes those of the first source that has any.
 class Drafts {
  public:
-  explicit Drafts(int most) : most_(most), table_(most + 1) {}
+  explicit Drafts(int most) : most_(most) {}
 
   int most() const { return most_; }
   void add_source(std::unique_ptr<DraftSource> source) { sources_.push_back(std::move(source)); }
 
-  // Points the pass at the sequence's last token and the drafts after it, and returns their ids.
   // This comes before the step is scheduled.
-  const int32_t* list(Backend& backend, const Search& s, Pass& pass);
+  Sources::Tokens propose(const SearchBatch& batch, const Pass& step);
   void verified(int accepted);
 
  private:
   const int most_;
   std::vector<std::unique_ptr<DraftSource>> sources_;
   size_t asked_ = 0;  // How many of them this step has asked.
-  PassTable table_;
 };
 
 }  // namespace pf

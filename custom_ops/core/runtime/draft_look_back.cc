@@ -13,10 +13,11 @@ class LookBack final : public DraftSource {
   // Finds the longest earlier occurrence of the history's last tokens, and the latest on a tie.
   // On news text, a draft after a match of one token is right a fifth of the time, which barely
   // pays for verifying it; after a match of two, about half the time. So a match of n drafts n - 1.
-  Sources::Tokens propose(const Search& s, int most) override {
-    const Sentence& sentence = s.sentence[0];
+  Sources::Tokens propose(const SearchBatch& batch, const Pass&, int most) override {
+    const Search& s = batch.searches[0];
+    const Sentence& sentence = s.sentence;
     const Sources::Tokens history{s.history + sentence.first_seen,
-                                  sentence.prompt_length + sentence.step - sentence.first_seen};
+                                  sentence.prompt_length + s.progress->step - sentence.first_seen};
     const int32_t* end = history.data + history.size;
     Sources::Tokens best{end, 0};
     for (const auto& [text, size] : {source_, history}) {

@@ -9,7 +9,7 @@
 namespace pf {
 namespace {
 
-// The first cache slot that the pass writes; by default it writes the last slots. The host must
+// The first place that the pass writes in the caches; by default the last places. The host must
 // know the step, since step 0 also computes the memory's keys and values.
 int read_step(const Job& job, int capacity, int tokens) {
   int64_t step = std::max(capacity - tokens, 0);
@@ -50,10 +50,10 @@ std::vector<int32_t> read_per_token(const Job& job, const char* key, int batch, 
   return values;
 }
 
-// The cache slot that each token writes, and how many keys each row of the batch may see.
+// The place that each token writes, and how many keys each row of the batch may see.
 struct Placement {
-  std::vector<int32_t> slot;  // Per token.
-  std::vector<int32_t> keys;  // Per row.
+  std::vector<int32_t> index;  // Per token.
+  std::vector<int32_t> keys;   // Per row.
   int max_keys;
   bool first_step;
 };
@@ -62,18 +62,18 @@ Placement place_tokens(const Job& job, const Caches& caches, int batch, int toke
   Record& request = job.request();
   if (!caches.self_capacity || !request.has("places")) {
     const int step = read_step(job, caches.self_capacity.value_or(tokens), tokens);
-    return {.slot = TokenGrid(batch, tokens, step).position,
+    return {.index = TokenGrid(batch, tokens, step).position,
             .keys = std::vector(batch, step + tokens),
             .max_keys = step + tokens,
             .first_step = step == 0};
   }
   const int capacity = *caches.self_capacity;
-  Placement p{.slot = read_per_token(job, "places", batch, tokens, capacity),
+  Placement p{.index = read_per_token(job, "places", batch, tokens, capacity),
               .keys = std::vector(batch, 1),
               .max_keys = 1,
               .first_step = true};
   for (int b = 0; b < batch && tokens > 0; ++b) {
-    std::vector<int32_t> own(&p.slot[b * tokens], &p.slot[b * tokens] + tokens);
+    std::vector<int32_t> own(&p.index[b * tokens], &p.index[b * tokens] + tokens);
     std::sort(own.begin(), own.end());
     const auto twice = std::adjacent_find(own.begin(), own.end());
     if (twice != own.end())
@@ -103,10 +103,11 @@ std::vector<int32_t> read_positions(const Job& job, const Stack& stack, const Pl
                                     int batch, int tokens) {
   const int limit = stack.embedding ? stack.embedding->max_positions : kMaxSize;
   if (job.request().has("positions")) return read_per_token(job, "positions", batch, tokens, limit);
-  for (int slot : placement.slot) {
-    require(slot < limit, "a token is at position ", slot, "; the model has positions for ", limit);
+  for (int index : placement.index) {
+    require(index < limit, "a token is at position ", index, "; the model has positions for ",
+            limit);
   }
-  return placement.slot;
+  return placement.index;
 }
 
 // The indices that the embedding looks up: the caller's ids, or else the rows of its vectors.
@@ -203,12 +204,12 @@ void forward(const Job& job) {
 
   PassTable table;
   for (int r = 0; r < pass.tokens; ++r) {
-    const int b = r / tokens, slot = placement.slot[r];
+    const int b = r / tokens, index = placement.index[r];
     table.add({.id = ids[r],
-               .slot = slot,
+               .index = index,
                .place = {.position = positions[r]},
                .sequence = pass.caches.empty() ? b * tokens : b,
-               .visible = std::min(placement.keys[b], causal ? slot + 1 : keys),
+               .visible = std::min(placement.keys[b], causal ? index + 1 : keys),
                .memory_sequence = b,
                .memory_visible = memory_length,
                .queue_position = r % tokens});

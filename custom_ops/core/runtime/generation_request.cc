@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/base/random.h"
+#include "core/cache/views.h"
 
 namespace pf {
 namespace {
@@ -13,7 +14,7 @@ constexpr int kMaxEndIds = 64;
 class Reader {
  public:
   Reader(const Job& job, const std::vector<Stack>& stacks)
-      : job_(job), request_(job.request()), stacks_(stacks), decoder_(stacks.back()) {
+      : job_(job), request_(job.request()), decoder_(stacks.back()) {
     r_.sources = read_sources(job, stacks);
     batch_ = r_.sources.sentences();
     r_.sentences.resize(batch_);
@@ -27,12 +28,7 @@ class Reader {
     read_prefix();
     read_forced_words();
     if (o_.sample) read_sampling();
-    read_drafts();
-    read_caches();
-    read_slicing();
-    r_.finish_reasons = request_.flag("finish_reasons");
-    r_.check_only = request_.flag("check_only");
-    r_.copy_decoder = r_.check_only && request_.flag("copy_decoder");
+    require(job_.records.size() == 1, "a request to generate has one line");
     job_.require_all_read();
     return std::move(r_);
   }
@@ -124,7 +120,6 @@ class Reader {
     set(&SentenceOptions::max_new_tokens, "max_new_tokens", given, 1);
     set_count(&SentenceOptions::min_new_tokens, "min_new_tokens");
 
-    o_.max_new_tokens = o_.max_length = 1;
     for (int b = 0; b < batch_; ++b) {
       int32_t& limit = r_.sentences[b].max_new_tokens;
       const int tokens = r_.sources.prompt(b).size, next = r_.sources.continuation(b).next_position;
@@ -142,8 +137,6 @@ class Reader {
       limit = std::min(limit, context - prompt);
       require(next - 1 + limit <= table, "row ", b, " takes ", next, " position(s) and may get ",
               limit, " more tokens; the model has positions for ", table);
-      o_.max_new_tokens = std::max(o_.max_new_tokens, limit);
-      o_.max_length = std::max(o_.max_length, tokens + limit);
     }
   }
 
@@ -227,9 +220,8 @@ class Reader {
       const int room = own.max_new_tokens - own.opening() - (o_.last_id >= 0);
       require(own.forced_tokens <= room, "the forced words of row ", b, " have ", own.forced_tokens,
               " tokens; the output limit leaves room for ", std::max(room, 0));
-      o_.forced_words = std::max(o_.forced_words, own.forced_words);
+      checked_size("beams x forced words", {o_.beams, own.forced_words + o_.candidates});
     }
-    checked_size("beams x forced words", {o_.beams, o_.forced_words + o_.candidates});
   }
 
   // A row takes the first random stream of its own seed, or a numbered stream of the shared seed.
@@ -244,89 +236,14 @@ class Reader {
     const bool per_row = request_.flag("seed_per_row");
     require_shape("the seeds", tensor, {per_row ? batch_ : 1});
     const std::vector<int64_t> seeds = job_.backend.download_integers("the seeds", tensor);
-    const std::vector<int32_t> streams = request_.integers("seed_streams", 0, kMaxSize);
-    require(streams.empty() || (!per_row && streams.size() == size_t(batch_)), "seed_streams has ",
-            streams.size(), " values; it needs one seed, and a value for each of the ", batch_,
-            " rows");
     for (int b = 0; b < batch_; ++b) {
-      const int stream = per_row ? 0 : streams.empty() ? b : streams[b];
+      const int stream = per_row ? 0 : b;
       r_.seeds.push_back(random_word(seeds[per_row ? b : 0], stream));
     }
   }
 
-  // A draft model's records come last, and are taken off the request's.
-  void read_drafts() {
-    std::vector<Record>& records = job_.records;
-    const auto draft = std::find_if(records.begin() + 1, records.end(),
-                                    [](const Record& each) { return each.kind() == "draft"; });
-    if (draft == records.end()) {
-      const Tensor* block = request_.optional_tensor("decoder_copy", job_.inputs);
-      if (block) r_.decoder_copy = view_decoder_copy(decoder_, *block);
-      return;
-    }
-    const int count = job_.inputs.size(), first = draft->integer("first_weight", 0, count);
-    draft->require_all_read();
-    for (int i = first; i < count; ++i) job_.inputs.take(i);
-    r_.draft_model =
-        read_model({draft + 1, records.end()},
-                   {"draft weight", job_.call.inputs + first, count - first}, job_.backend);
-    records.erase(draft, records.end());
-
-    const std::vector<Stack>& own = r_.draft_model;
-    const Sources::Kind kind = r_.sources.kind;
-    require(batch_ == 1 && o_.beams == 1, "a draft model takes one row with one beam");
-    require(kind_of_sources(own) == kind && own[0].split.world() * own.back().split.world() == 1,
-            "the draft model must be whole, and start from the same kind of source as the model");
-    require(own.back().vocabulary() == o_.vocabulary, "the draft model has ",
-            own.back().vocabulary(), " tokens; it must have the model's ", o_.vocabulary);
-    require(kind != Sources::Kind::kToEncode ||
-                own[0].embedding->vocabulary == stacks_[0].embedding->vocabulary,
-            "the draft model's encoder must have the model's vocabulary");
-    require(kind != Sources::Kind::kEncoded || own[0].memory_width == decoder_.memory_width,
-            "the draft model must read a memory of the model's width");
-  }
-
-  void read_caches() {
-    r_.cached.assign(batch_, 0);
-    if (r_.sources.kind != Sources::Kind::kPrompts) {
-      require(job_.records.size() == 1,
-              "only a model without an encoder takes the caller's caches");
-      return;
-    }
-    r_.caches = view_caches(job_.records, job_.inputs, decoder_.attentions(), batch_ * o_.beams);
-    if (!r_.caches.self_capacity) return;
-    require(o_.max_length - 1 <= *r_.caches.self_capacity, "the prompt and the output need ",
-            o_.max_length - 1, " positions; the cache has ", *r_.caches.self_capacity);
-    r_.cached = spread("cached", request_.integers("cached", 0, kMaxSize), batch_, 0);
-    for (int b = 0; b < batch_; ++b) {
-      require(r_.cached[b] < r_.sources.length[b], "cached is ", r_.cached[b], " for row ", b,
-              "; it must be less than the prompt's ", r_.sources.length[b], " tokens");
-      require(r_.cached[b] == 0 || r_.cached[b] >= r_.sources.bidirectional[b], "cached is ",
-              r_.cached[b], " for row ", b, ", whose first ", r_.sources.bidirectional[b],
-              " tokens see each other and must be computed together");
-    }
-  }
-
-  void read_slicing() {
-    r_.slice_ms = request_.integer("slice_ms", 0, kMaxSize, -1);
-    r_.pause_at_running = request_.integer("pause_at_running", 0, kMaxSize, 0);
-    r_.state = request_.optional_tensor("state", job_.inputs);
-    if (r_.sources.kind != Sources::Kind::kToEncode || !request_.has("source_capacity")) return;
-    const int capacity = r_.sources.capacity = request_.size("source_capacity");
-    checked_size("batch x source_capacity", {batch_, capacity});
-    for (int b = 0; b < batch_; ++b) {
-      require(r_.sources.length[b] <= capacity, "source row ", b, " has ", r_.sources.length[b],
-              " tokens, but source_capacity is ", capacity);
-    }
-    if (!r_.state) return;
-    r_.restart = request_.integers("restart", 0, batch_ - 1);
-    std::sort(r_.restart.begin(), r_.restart.end());
-    r_.restart.erase(std::unique(r_.restart.begin(), r_.restart.end()), r_.restart.end());
-  }
-
   const Job& job_;
   Record& request_;
-  const std::vector<Stack>& stacks_;
   const Stack& decoder_;
   GenerationRequest r_{};
   SearchOptions& o_ = r_.options;

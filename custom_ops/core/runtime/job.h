@@ -9,7 +9,9 @@ namespace pf {
 // A call with its request parsed and its back end chosen.
 struct Job {
   const pf_call& call;
+  Allocator& allocator;
   Backend& backend;
+  int threads;  // Zero for the default.
   std::vector<Record>& records;
   TensorList& inputs;
 

@@ -5,135 +5,152 @@
 namespace pf {
 namespace {
 
-// The caller's encoder output is read in place, so keys and values are computed for its padding
-// too. No token ever attends to them.
-void fill_from_memory(Backend& backend, const Stack& decoder, const Sources& sources,
-                      const std::vector<KeyValues>& caches) {
-  PassTable table;
-  for (int b = 0; b < sources.sentences(); ++b) {
-    for (int t = 0; t < sources.width; ++t) {
-      table.add({.slot = t, .memory_sequence = sources.memory_start(b)});
-    }
-  }
-  Pass pass;
-  table.upload(backend, pass);
-  const Rows memory{backend.as_float32("the encoder output", *sources.floats),
-                    decoder.memory_width};
-  MemoryWriter(backend, decoder, pass.tokens)
-      .write(memory, pass.tokens, pass.memory.sequence, pass.slot, caches);
-}
+using Seconds = std::chrono::duration<double>;
+
+// How long others wait for a pass of prompts, and for some sublayers of an encoder.
+constexpr Seconds kPassTime{0.12};
+constexpr std::chrono::milliseconds kEncoderTime{100};
+// Below this many tokens a pass is bound by reading the weights, and so takes hardly less time.
+constexpr int kFewestTokens = 16;
 
 }  // namespace
 
-void fill_from_sources(Backend& backend, const std::vector<Stack>& stacks, const Sources& sources,
-                       const std::vector<int32_t>& sentences,
-                       const std::vector<KeyValues>& caches) {
-  if (sentences.empty()) return;
-  if (sources.kind == Sources::Kind::kEncoded) {
-    return fill_from_memory(backend, stacks.back(), sources, caches);
+Prefill::Prefill(Backend& backend, const std::vector<Stack>& stacks)
+    : backend_(backend),
+      stacks_(stacks),
+      source_tokens_(stacks[0].tokens_per_pass(backend)),
+      prompt_tokens_(stacks.back().tokens_per_pass(backend)),
+      short_tokens_(backend.is_host() ? ceil_div(prompt_tokens_, 4) : prompt_tokens_) {}
+
+// A request has one job at a time, which bounds the encoder's buffers. The request whose last job
+// lies furthest back comes first.
+Prefill::Job* Prefill::start_job(const std::vector<Row*>& rows) {
+  std::vector<Row*> waiting;
+  for (Row* row : rows) {
+    if (row->stage != Row::Stage::kToEncode) continue;
+    const auto is_its = [&](const Job& job) { return job.number == row->entry.latest_job; };
+    if (std::none_of(jobs_.begin(), jobs_.end(), is_its)) waiting.push_back(row);
   }
-  // A pass takes whole sources, since each token attends to all of its source.
-  int total = 0, longest = 0;
-  for (int b : sentences) {
-    total += sources.length[b];
-    longest = std::max(longest, sources.length[b]);
+  if (waiting.empty()) return nullptr;
+  std::stable_sort(waiting.begin(), waiting.end(), [](const Row* a, const Row* b) {
+    return a->entry.latest_job < b->entry.latest_job;
+  });
+  Job& job = jobs_.emplace_front();
+  job.number = ++started_jobs_;
+  int tokens = 0;
+  for (Row* row : waiting) {
+    const int length = row->search.sentence.memory_length;
+    if (tokens > 0 && tokens + length > source_tokens_) continue;
+    tokens += length;
+    row->stage = Row::Stage::kEncoding;
+    row->entry.latest_job = job.number;
+    job.rows.push_back(row);
   }
-  const int most = std::clamp(stacks[0].tokens_per_pass(backend), longest, total);
-  const float* vectors = sources.vectors(backend);
-  StackRunner encoder(backend, stacks[0], most);
-  MemoryWriter writer(backend, stacks[1], most);
-  PassTable table(most);
-  Pass pass;
-  pass.self.max_keys = longest;
-  pass.self.is_prefill = true;
-  for (auto next = sentences.begin(); next != sentences.end();) {
-    pass.micro_batch_starts.clear();
-    for (; next != sentences.end() && table.size() + sources.length[*next] <= most; ++next) {
-      const auto [ids, length] = sources.of(*next);
-      const int first_token = table.size();
-      pass.micro_batch_starts.push_back(first_token);
-      for (int t = 0; t < length; ++t) {
-        table.add({.id = ids[t],
-                   .slot = t,
-                   .place = sources.places[sources.first_token[*next] + t],
-                   .sequence = first_token,
-                   .visible = length,
-                   .memory_sequence = sources.memory_start(*next),
-                   .queue_position = t});
-      }
-    }
-    encoder.embed(table.upload(backend, pass), pass, vectors);
-    encoder.run(pass);
-    encoder.finish(pass.tokens, encoder.hidden());
-    writer.write(encoder.hidden(), pass.tokens, pass.memory.sequence, pass.slot, caches);
-  }
+  return &job;
 }
 
-int most_tokens_of_a_prompt(const Backend& backend, const Stack& decoder, const Sources& sources) {
-  if (sources.kind != Sources::Kind::kPrompts) return 0;
-  const int pass = decoder.tokens_per_pass(backend);
-  int most = 0;
-  for (int b = 0; b < sources.sentences(); ++b) {
-    most = std::max({most, std::min(sources.length[b], pass), sources.bidirectional[b]});
-  }
-  return most;
-}
-
-Rows fill_from_prompts(Backend& backend, const Stack& decoder, const Sources& sources,
-                       const std::vector<int32_t>& cached, int beams,
-                       const std::vector<KeyValues>& caches) {
-  const bool stops = decoder.split.stages == 1 && !caches.empty();
-  const bool takes_last = stops && backend.is_host() && beams == 1;
-  const auto end = [&](int b) {
-    return std::max(sources.length[b] - !takes_last, sources.bidirectional[b]);
+// New jobs, which mostly end in one turn, alternate with the ones in progress.
+Prefill::Job* Prefill::next_job(const std::vector<Row*>& rows) {
+  const auto runs = [](const Job& job) {
+    return std::any_of(job.rows.begin(), job.rows.end(),
+                       [](const Row* row) { return !row->entry.paused; });
   };
-  int total = 0, together = 0;
-  for (int b = 0; b < sources.sentences(); ++b) {
-    total += end(b) - cached[b];
-    together = std::max(together, sources.bidirectional[b]);
+  const auto old = std::find_if(jobs_.begin(), jobs_.end(), runs);
+  Job* job = old == jobs_.end() || !was_new_job_ ? start_job(rows) : nullptr;
+  was_new_job_ = job;
+  return job || old == jobs_.end() ? job : &*old;
+}
+
+void Prefill::encode(Job& job, const std::vector<KeyValues>& caches) {
+  const auto own = std::find_if(jobs_.begin(), jobs_.end(), [&](Job& j) { return &j == &job; });
+  const auto end = [&](Row::Stage stage) {
+    for (Row* row : job.rows) row->stage = stage;
+    jobs_.erase(own);
+  };
+  try {
+    if (!job.encoding) {
+      std::vector<Encoding::Source> sources;
+      for (const Row* row : job.rows) {
+        sources.push_back({&row->request.sources, row->entry.floats, row->number,
+                           row->search.sentence.memory_block});
+      }
+      job.encoding = std::make_unique<Encoding>(backend_, stacks_, sources);
+    }
+    if (!job.encoding->advance(caches, Clock::now() + kEncoderTime)) {
+      return jobs_.splice(jobs_.end(), jobs_, own);
+    }
+  } catch (...) {
+    end(Row::Stage::kToEncode);
+    throw;
   }
-  if (total == 0) return {};
+  end(Row::Stage::kReading);
+}
+
+// The row's block may go to another, so the job must not write it. Its other rows start again.
+void Prefill::remove(const Row& row) {
+  if (row.stage != Row::Stage::kEncoding) return;
+  const auto job = std::find_if(jobs_.begin(), jobs_.end(), [&](const Job& each) {
+    return std::find(each.rows.begin(), each.rows.end(), &row) != each.rows.end();
+  });
+  for (Row* other : job->rows) other->stage = Row::Stage::kToEncode;
+  jobs_.erase(job);
+}
+
+std::vector<Piece> Prefill::next_pieces(const std::vector<Row*>& rows, bool in_company, bool mixes,
+                                        std::vector<Row*>& ready) {
+  std::vector<Row*> reading;
+  std::map<const Entry*, int64_t> unread;  // For each request.
+  int64_t total = 0;
+  for (Row* row : rows) {
+    if (row->stage != Row::Stage::kReading) continue;
+    const int left = row->position() - row->cache->first_unread();
+    reading.push_back(row);
+    total += left, unread[&row->entry] += left;
+    in_company |= row->entry.has_had_company;
+  }
+  if (reading.empty()) return {};
   // The passes are of equal size: a short last one would read all the weights for a few tokens.
-  const int most =
-      std::max(ceil_div(total, ceil_div(total, decoder.tokens_per_pass(backend))), together);
-  const float* vectors = sources.vectors(backend);
-  StackRunner runner(backend, decoder, most);
-  PassTable table(most);
-  Pass pass;
-  pass.caches = caches;
-  pass.self.max_keys = *std::max_element(sources.length.begin(), sources.length.end());
-  pass.self.is_prefill = true;
-  if (stops) pass.part = Pass::Part::kToLastKeys;
-  const Rows last{
-      backend.temporary<float>(product({takes_last, sources.sentences(), decoder.width})),
-      decoder.width};
-  std::vector<std::pair<int, int>>
-      ending;  // The sentences that end in this pass, and their tokens.
-  const auto run = [&] {
-    runner.embed(table.upload(backend, pass), pass, vectors);
-    runner.run(pass);
-    for (const auto& [b, token] : ending)
-      std::copy_n(runner.hidden()[token], decoder.width, last[b]);
-    pass.micro_batch_starts.clear();
-    ending.clear();
-  };
-  for (int b = 0; b < sources.sentences(); ++b) {
-    for (int t = cached[b]; t < end(b); ++t) {
-      // Tokens that see each other go in one pass, and in one micro-batch.
-      if (const int whole = sources.starts_block(b, t); whole > 0) {
-        if (table.size() + whole > most) run();
-        pass.micro_batch_starts.push_back(table.size());
-      }
-      table.add({.id = sources.of(b).data[t],
-                 .slot = t,
-                 .place = sources.place(b, t),
-                 .sequence = b * beams,
-                 .visible = sources.visible(b, t)});
+  // Beside a large step, they are at least as large as that.
+  const int most = in_company ? std::max<int>(short_tokens_, ready.size()) : prompt_tokens_;
+  int room = ceil_div(total, std::max<int64_t>(ceil_div(total, most), 1));
+  // The request with the least to read goes first, but a quarter of the pass is the oldest row's.
+  const Row* oldest = reading[0];
+  int reserved = std::min(room / 4, oldest->position() - oldest->cache->first_unread());
+  std::stable_sort(reading.begin(), reading.end(), [&](const Row* a, const Row* b) {
+    return unread[&a->entry] < unread[&b->entry];
+  });
+  std::vector<Piece> pieces;
+  for (Row* row : reading) {
+    const int from = row->cache->first_unread(), last = row->position();
+    // Tokens that see each other are read together. If the step's token is among them, and the
+    // step comes later, it is computed in both places.
+    const int block = from == 0 ? row->request.sources.bidirectional[row->number] : 0;
+    const int together = std::min(block, last + (!mixes && last > 0));
+    if (row == oldest) reserved = 0;
+    const int own_room = std::clamp(room - reserved, 0, row->longest_piece);
+    if (together > own_room && row != oldest && !pieces.empty()) continue;
+    const int to = std::max(std::min(from + own_room, last), together);
+    if (to > from) {
+      row->cache->promise(from, to);
+      pieces.push_back({row, from, to});
+      room = std::max(room - (to - from), 0);
     }
-    if (takes_last) ending.emplace_back(b, table.size() - 1);
+    if (to >= last) ready.push_back(row);
   }
-  run();
-  return last;
+  return pieces;
+}
+
+bool Prefill::is_long(const std::vector<Piece>& pieces) const {
+  return tokens_of(pieces) > short_tokens_ * 3 / 2;
+}
+
+// Tokens cost more as a prompt goes on, so the latest pass tells best. Only the CPU's time is
+// known.
+void Prefill::timed(const std::vector<Piece>& pieces, Clock::duration pass) {
+  const int tokens = tokens_of(pieces);
+  if (!backend_.is_host() || 2 * tokens < short_tokens_) return;
+  const double fitting = tokens * (kPassTime / std::max(Seconds(pass), Seconds(1e-6)));
+  short_tokens_ = std::min<double>(std::max<double>(fitting, kFewestTokens), prompt_tokens_);
 }
 
 }  // namespace pf

@@ -1,29 +1,50 @@
-// Fills the decoder's caches before its first step: from the encoder, or from the prompts. The work
-// goes in passes of a bounded number of tokens, so that the buffers stay small.
+// Decides what fills the caches between two steps: which sources are encoded, and which pieces of
+// prompts are read. A lone request gets the passes that suit the processor best. In company they
+// are short, since every other request waits for them.
 #pragma once
 
-#include "core/cache/layouts.h"
-#include "core/model/stack.h"
-#include "core/runtime/sources.h"
+#include <list>
+
+#include "core/runtime/decoder_pass.h"
+#include "core/runtime/encoding.h"
 
 namespace pf {
 
-// Encodes the sources of the given sentences, and writes their cross-attention keys and values.
-void fill_from_sources(Backend& backend, const std::vector<Stack>& stacks, const Sources& sources,
-                       const std::vector<int32_t>& sentences, const std::vector<KeyValues>& caches);
+class Prefill {
+ public:
+  // Rows that are encoded in one pass.
+  struct Job {
+    int64_t number;
+    std::vector<Row*> rows;
+    std::unique_ptr<Encoding> encoding;
+  };
 
-// Caches the tokens of prompt b, from cached[b] on, in sequence b * beams. No logits are computed
-// here: a prompt's last token belongs to the first decoding step. If earlier tokens see that token,
-// it is computed in both places.
-//
-// Where a step may differ from the others, the last tokens come along as far as the last attention,
-// which spares that step most of the weights. The result is then their hidden states there,
-// [sentences, width], and otherwise has no data.
-Rows fill_from_prompts(Backend& backend, const Stack& decoder, const Sources& sources,
-                       const std::vector<int32_t>& cached, int beams,
-                       const std::vector<KeyValues>& caches);
+  Prefill(Backend& backend, const std::vector<Stack>& stacks);
 
-// The most tokens of one prompt that fill_from_prompts puts in a pass.
-int most_tokens_of_a_prompt(const Backend& backend, const Stack& decoder, const Sources& sources);
+  // The job whose turn it is, or null. `rows` are those that run, in the order of their start.
+  Job* next_job(const std::vector<Row*>& rows);
+  // Runs the job for a short while. After an exception its rows start again.
+  void encode(Job& job, const std::vector<KeyValues>& caches);
+  void remove(const Row& row);
+
+  // Promises the next pass's pieces. A row whose cache they complete is added to `ready`. If the
+  // pass `mixes`, such a row's last token comes with the step.
+  std::vector<Piece> next_pieces(const std::vector<Row*>& rows, bool in_company, bool mixes,
+                                 std::vector<Row*>& ready);
+  // Whether a newcomer would wait too long for a pass of these pieces.
+  bool is_long(const std::vector<Piece>& pieces) const;
+  void timed(const std::vector<Piece>& pieces, Clock::duration pass);
+
+ private:
+  Job* start_job(const std::vector<Row*>& rows);
+
+  Backend& backend_;
+  const std::vector<Stack>& stacks_;
+  const int source_tokens_, prompt_tokens_;  // The most of a pass.
+  int short_tokens_;                         // The most of a pass in company.
+  std::list<Job> jobs_;                      // The next to go on is the first.
+  int64_t started_jobs_ = 0;
+  bool was_new_job_ = false;
+};
 
 }  // namespace pf

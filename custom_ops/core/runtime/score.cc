@@ -1,10 +1,10 @@
 // pf_score: the log-probabilities of given targets, all their positions at once.
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
+#include "core/cache/layouts.h"
 #include "core/cache/views.h"
-#include "core/runtime/prefill.h"
+#include "core/runtime/encoding.h"
 
 namespace pf {
 namespace {
@@ -89,19 +89,13 @@ class Scorer {
         capacity_(std::max(most_, targets.longest)),
         logit_rows_(std::min(most_, std::max(kLogitFloats / vocabulary_, 24))),
         runner_(backend, stacks.back(), most_),
-        table_(most_),
-        vectors_(sources.has_embedded_prompts() ? sources.vectors(backend) : nullptr) {
-    Arena measure;
-    lay_out(measure);
-    Arena arena(backend.temporary<char>(measure.used()));
-    lay_out(arena);
+        vectors_(sources.has_embedded_prompts() ? sources.as_float32(backend) : nullptr) {
+    memory_ = backend.block_for([&](Arena& arena) { lay_out(arena); });
     pass_.self.max_keys = targets.longest;
     pass_.memory.max_keys = sources.width;
     pass_.self.is_prefill = pass_.memory.is_prefill = true;
     if (sources.kind == Sources::Kind::kPrompts) return;
-    std::vector<int32_t> all(sources.sentences());
-    std::iota(all.begin(), all.end(), 0);
-    fill_from_sources(backend, stacks, sources, all, pass_.caches);
+    fill_from_sources(backend, stacks, sources, pass_.caches);
   }
 
   void add_target(int i) {
@@ -125,7 +119,7 @@ class Scorer {
       // its own, and so never queues for their capacity.
       const int queue_position = attentions_.heads > 0 ? 0 : t;
       table_.add({.id = id,
-                  .slot = t,
+                  .index = t,
                   .place = sources_.place(b, t),
                   .sequence = used_,
                   .visible = sources_.visible(b, t),
@@ -178,9 +172,8 @@ class Scorer {
     pass_.caches.clear();
     const int memory_rows = sources_.memory_start(sources_.sentences());
     for (const Attention* a : decoder_.attentions()) {
-      const int slots = a->cross ? memory_rows : slots_needed(*a, capacity_, most_);
-      const KeyValues cache = lay_out_packed_cache(*a, slots, arena);
-      pass_.caches.push_back(a->window > 0 ? as_ring(cache, slots) : cache);
+      pass_.caches.push_back(a->cross ? lay_out_packed_cache(*a, memory_rows, arena)
+                                      : lay_out_self_cache(*a, capacity_, most_, arena));
     }
     logits_.stride = round_up(vocabulary_, kPanel);
     logits_.data = arena.take<float>({logit_rows_, logits_.stride});
@@ -219,6 +212,7 @@ class Scorer {
   StackRunner runner_;
   PassTable table_;
   const float* const vectors_;
+  Buffer memory_;
   Pass pass_;
   Rows logits_;
   int32_t* columns_ = nullptr;

@@ -6,181 +6,258 @@
 namespace pf {
 namespace {
 
-// The beams [first, first + count), best first.
-std::vector<int> by_score(const Hypothesis* hypotheses, int first, int count) {
+// A model with sliding layers keeps this many keys more than it needs while it decodes, so that a
+// later prompt which departs from this one near its end still finds its window.
+constexpr int kSpareWindow = 256;
+// A prompt of this many tokens takes long enough to read that its pages are worth keeping.
+constexpr int kLongPrompt = 256;
+
+void lay_out(Search& s, Arena& arena) {
+  const int beams = s.options.beams, candidates = s.options.candidates;
+  const int new_tokens = s.own.max_new_tokens, words = s.own.forced_words;
+  s.progress = arena.take<Progress>({1});
+  s.live = arena.take<Hypothesis>({beams});
+  s.finished = arena.take<Hypothesis>({beams});
+  s.finished_heap = arena.take<uint64_t>({beams});
+  s.row_of = arena.take<int32_t>({beams});
+  s.candidate_keys = arena.take<uint64_t>({beams, candidates});
+  s.candidate_count = arena.take<int32_t>({1});
+  s.best = arena.take<Hypothesis>({candidates});
+  s.matches = arena.take<WordMatch>({beams, words});
+  s.banked = arena.take<BankedCandidate>({words > 0, s.banked_count()});
+  s.banked_keys = arena.take<uint64_t>({words > 0, s.banked_count()});
+  s.history = arena.take<int32_t>({beams, s.max_length()});
+  s.slots = arena.take<int32_t>({beams, s.max_length()});
+  s.log_probabilities = arena.take<float>({beams, new_tokens});
+  s.finished_tokens = arena.take<TokenEntry>({s.options.rule != BeamRule::kV1, beams, new_tokens});
+  s.penalised = arena.take<float>({s.own.has_penalties(), beams, s.max_length()});
+  s.inherited = arena.take<TokenEntry>({beams, new_tokens});
+}
+
+void grant_to_lone_beam(Transfers& transfers, Row& row, int end) {
+  const int room = std::min(row.cache->extend(row.position(), end), row.search.max_length());
+  if (room <= row.granted) return;
+  std::vector<int32_t> slots(room - row.granted);
+  for (size_t i = 0; i < slots.size(); ++i) slots[i] = row.cache->slot_of(row.granted + i);
+  transfers.upload(row.search.slots + row.granted, slots.data(), slots.size());
+  row.granted = room;
+}
+
+// A row's beams, and their slots for the positions from first_own() up to `from`.
+struct BeamSlots {
+  Row* row;
+  int from, end;
+  std::vector<Hypothesis> live;
+  std::vector<int32_t> slots;
+};
+
+void grant_to_beams(Transfers& transfers, BeamSlots& beams) {
+  Row& row = *beams.row;
+  const int count = beams.live.size(), each = beams.slots.size() / count;
+  const int steps = beams.end - beams.from;
+  auto needed = beams.slots.begin();
+  for (int beam = 0; beam < count; ++beam) {
+    if (beams.live[beam].ended || !(beams.live[beam].score > -kInfinity)) continue;
+    if (const auto own = beams.slots.begin() + int64_t{beam} * each; own != needed) {
+      std::copy_n(own, each, needed);
+    }
+    needed += each;
+  }
+  beams.slots.erase(needed, beams.slots.end());
+  const auto slots = row.cache->recycle(beams.slots, count * steps, beams.end - 1);
+  for (int beam = 0; beam < count; ++beam) {
+    transfers.upload(row.search.slots_of(beam) + beams.from, &slots[beam * steps], steps);
+  }
+  row.granted = beams.end;
+}
+
+// The hypotheses' numbers, best first.
+std::vector<int> by_score(const Hypothesis* hypotheses, int count) {
   std::vector<int> order(count);
-  std::iota(order.begin(), order.end(), first);
+  std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(),
                    [&](int a, int b) { return hypotheses[a].score > hypotheses[b].score; });
   return order;
 }
 
-Search lay_out_carried(const GenerationRequest& r, Arena& arena) {
-  Search s{};
-  s.options = r.options;
-  s.sentences = r.sources.sentences();
-  const int beams = s.total_beams(), new_tokens = s.options.max_new_tokens;
-  s.progress = arena.take<Progress>({1});
-  s.sentence = arena.take<Sentence>({s.sentences});
-  s.live = arena.take<Hypothesis>({beams});
-  s.history = arena.take<int32_t>({beams, s.options.max_length});
-  s.ancestry = arena.take<int32_t>({beams, s.options.max_length});
-  s.log_probabilities = arena.take<float>({beams, new_tokens});
-  s.finished = arena.take<Hypothesis>({beams});
-  s.finished_heap = arena.take<uint64_t>({beams});
-  s.finished_tokens =
-      arena.take<TokenEntry>({s.options.rule == BeamRule::kV1 ? 0 : beams, new_tokens});
-  return s;
-}
-
-// Why a hypothesis of the finished sentence b ended. `ids` are its new tokens.
-pf_finish_reason finish_reason(const GenerationRequest& r, int b, const Hypothesis& hypothesis,
-                               const int32_t* ids) {
-  if (!hypothesis.ended) return PF_FINISH_LENGTH;
-  const int last = ids[hypothesis.length - 1];
+pf_finish_reason finish_reason(const Row& row, bool ended, const std::vector<int32_t>& ids) {
+  const SearchOptions& o = row.search.options;
+  if (!ended) return PF_FINISH_LENGTH;
   // The model had no choice in an end token that the limit forced.
-  if (last == r.options.last_id && hypothesis.length == r.sentences[b].max_new_tokens) {
+  if (ids.back() == o.last_id && static_cast<int>(ids.size()) == row.search.own.max_new_tokens) {
     return PF_FINISH_LENGTH;
   }
-  for (int at = r.options.end_ids.first; at < r.options.end_ids.last; at += 2) {
-    if (r.words[at + 1] == last) return PF_FINISH_END;
+  for (int at = o.end_ids.first; at < o.end_ids.last; at += 2) {
+    if (row.request.words[at + 1] == ids.back()) return PF_FINISH_END;
   }
   return PF_FINISH_STOP;
 }
 
 }  // namespace
 
-void write_limits(Backend& backend, const GenerationRequest& r) {
-  std::vector<int32_t> limits;
-  for (const SentenceOptions& own : r.sentences) limits.push_back(own.max_new_tokens);
-  backend.write_output(PF_LENGTHS, tensor_like(PF_INT32, {r.sources.sentences()}), limits);
-  // Paddle wants every output of an op, so the others get one unset element.
-  for (int output : {PF_IDS, PF_SCORES, PF_RUNNING, PF_LOG_PROBABILITIES}) {
-    backend.allocate(output, tensor_like(PF_INT32, {1}));
+void start_search(Backend& backend, Transfers& transfers, Row& row, bool in_company) {
+  const Request& r = row.request;
+  const int b = row.number;
+  const auto [prompt, length] = r.sources.prompt(b);
+  if (row.progress.step == 0) {
+    row.tokens.assign(prompt, prompt + length);
+    row.live = {.score = 0, .token = prompt[length - 1]};
+  }
+  const bool shares = r.sources.is_plain_prompt(b) && (r.holds || r.memory.prefix_bytes > 0);
+  // A conversation repeats its own pages, which says nothing of their use once it has ended.
+  const Worth of_long = in_company ? kLasting : kRecent;
+  const Worth worth = r.holds ? kRecent : length >= kLongPrompt ? of_long : kSpare;
+  row.cache->start(row.tokens, shares, worth, !r.holds);
+  const int memory_length = r.sources.memory_length(b);
+
+  Search& s = row.search;
+  s.options = r.options;
+  s.own = r.sentences[b];
+  s.sentence = {.seed = r.seeds.empty() ? 0 : r.seeds[b],
+                .memory_block = memory_length > 0 ? row.cache->take_memory(memory_length) : 0,
+                .memory_length = memory_length,
+                .prompt_length = length,
+                .first_seen = r.sources.has_embedded_prompts() ? length : 0,
+                .continuation = r.sources.continuation(b)};
+  s.words = row.entry.words;
+  s.token_texts = row.entry.token_texts;
+  row.search_memory = backend.block_for([&](Arena& arena) { lay_out(s, arena); });
+
+  // Only the first beam is alive, and its slots hold the prompt for them all.
+  std::vector<Hypothesis> hypotheses(s.options.beams);
+  transfers.upload(s.finished, hypotheses.data(), hypotheses.size());
+  hypotheses[0] = row.live;
+  transfers.upload(s.live, hypotheses.data(), hypotheses.size());
+  transfers.upload(s.progress, &row.progress, 1);
+  transfers.upload(s.log_probabilities, row.log_probabilities.data(), row.progress.step);
+  std::vector<int32_t> slots(row.granted = row.tokens.size());
+  for (int t = 0; t < row.granted; ++t) slots[t] = row.cache->slot_of(t);
+  for (int beam = 0; beam < s.options.beams; ++beam) {
+    transfers.upload(s.history_of(beam), row.tokens.data(), row.granted);
+    transfers.upload(s.slots_of(beam), slots.data(), row.granted);
   }
 }
 
-Search lay_out_search(const GenerationRequest& r, Arena& arena) {
-  Search s = lay_out_carried(r, arena);
-  const int beams = s.total_beams(), candidates = s.options.candidates;
-  for (int32_t** column : {&s.rows.token, &s.rows.slot, &s.rows.position, &s.rows.height_offset,
-                           &s.rows.width_offset, &s.rows.type, &s.rows.beam, &s.rows.visible,
-                           &s.rows.memory_start, &s.rows.memory_length, &s.row_of}) {
-    *column = arena.take<int32_t>({beams});
-  }
-  s.rows.draw = arena.take<Draw>({beams});
-  s.rows.floor = arena.take<float>({beams});
-  s.top_ids = arena.take<int32_t>({beams, candidates});
-  s.top_values = arena.take<float>({beams, candidates});
-  s.log_sum_exp = arena.take<float>({beams});
-  s.candidate_keys = arena.take<uint64_t>({beams, candidates});
-  s.candidate_count = arena.take<int32_t>({s.sentences});
-  s.best = arena.take<Hypothesis>({s.sentences, candidates});
-  s.penalised = arena.take<float>({beams, s.options.max_length});
-  s.inherited = arena.take<TokenEntry>({beams, s.options.max_new_tokens});
-  return s;
-}
-
-void upload_options(Backend& backend, const GenerationRequest& r, Search& s) {
-  s.sentence_options = backend.upload(r.sentences);
-  s.words = backend.upload(r.words);
-  s.token_texts = r.token_texts;
-  if (s.options.forced_words == 0) return;
-  s.matches = backend.temporary<WordMatch>(product({s.total_beams(), s.options.forced_words}));
-  s.banked = backend.temporary<BankedCandidate>(s.sentences * s.banked_per_sentence());
-  s.banked_keys = backend.temporary<uint64_t>(s.sentences * s.banked_per_sentence());
-}
-
-HostSearch::HostSearch(Backend& backend, const GenerationRequest& request, const Search& search)
-    : backend_(backend), request_(request), device_(search.progress) {
-  Arena measure;
-  lay_out_carried(request, measure);
-  image_.resize(measure.used());
-  Arena arena(image_.data());
-  host_ = lay_out_carried(request, arena);
-  for (int b = 0; b < host_.sentences; ++b) host_.sentence[b].done = 1;
-}
-
-void HostSearch::download() { backend_.copy_to_host(image_.data(), device_, image_.size()); }
-void HostSearch::upload() const { backend_.copy_to_device(device_, image_.data(), image_.size()); }
-
-void HostSearch::start(int b) {
-  const Sources& sources = request_.sources;
-  const auto [prompt, length] = sources.prompt(b);
-  progress().running += host_.sentence[b].done;
-  host_.sentence[b] = {.seed = request_.seeds.empty() ? 0 : request_.seeds[b],
-                       .memory_start = sources.memory_start(b),
-                       .memory_length = sources.memory_length(b),
-                       .prompt_length = length,
-                       .first_seen = sources.has_embedded_prompts() ? length : 0,
-                       .continuation = sources.continuation(b)};
-  // Only the first beam is alive, and its cache holds the prompt for them all.
-  const int first = b * host_.options.beams;
-  for (int beam = first; beam < first + host_.options.beams; ++beam) {
-    host_.live[beam] = host_.finished[beam] = {};
-    std::copy_n(prompt, length, host_.history_of(beam));
-    std::fill_n(host_.ancestry_of(beam), length, first);
-  }
-  host_.live[first].score = 0;
-  host_.live[first].token = prompt[length - 1];
-}
-
-void HostSearch::write_outputs() const {
-  const Search& s = host_;
-  const int beams = s.options.beams, returned = s.options.returned;
-  struct Chosen {
-    int beam;
-    bool finished;
+void grant_slots(Transfers& transfers, const std::vector<Row*>& rows, int steps) {
+  const auto end_of = [&](const Row* row) {
+    return std::min(row->position() + steps, row->search.max_length() - 1);
   };
+  std::vector<BeamSlots> searches;
+  for (Row* row : rows) {
+    const Search& s = row->search;
+    // A row's first step may come with the last piece of its prompt, which needs earlier keys.
+    if (row->stage == Row::Stage::kDecoding) {
+      row->cache->slide_to(row->position() - std::min(kSpareWindow, s.sentence.prompt_length));
+    }
+    if (s.options.beams == 1) continue;
+    if (row->progress.step == 0) row->cache->extend(row->position(), row->position() + 1);
+    if (end_of(row) <= row->granted) continue;
+    const int from = std::max(row->position(), s.sentence.prompt_length);
+    const int64_t first = row->cache->first_own(), each = from - first;
+    searches.push_back({row, from, end_of(row), std::vector<Hypothesis>(s.options.beams),
+                        std::vector<int32_t>(s.options.beams * each)});
+  }
+  for (BeamSlots& beams : searches) {
+    const Search& s = beams.row->search;
+    const int64_t each = beams.slots.size() / s.options.beams;
+    transfers.download(beams.live.data(), s.live, s.options.beams);
+    for (int beam = 0; beam < s.options.beams; ++beam) {
+      transfers.download(&beams.slots[beam * each], s.slots_of(beam) + beams.from - each, each);
+    }
+  }
+  transfers.flush();
+  for (BeamSlots& beams : searches) grant_to_beams(transfers, beams);
+  for (Row* row : rows) {
+    if (row->search.options.beams == 1) grant_to_lone_beam(transfers, *row, end_of(row));
+  }
+  transfers.flush();
+}
+
+void follow(Transfers& transfers, const std::vector<Row*>& rows, int steps) {
+  for (Row* row : rows) {
+    const Search& s = row->search;
+    if (s.options.beams == 1) {
+      const int made = row->progress.step, known = row->tokens.size();
+      const int count = std::min(steps, s.own.max_new_tokens - made);
+      row->tokens.resize(known + count);
+      row->log_probabilities.resize(made + count);
+      transfers.download(row->tokens.data() + known, s.history + known, count);
+      transfers.download(row->log_probabilities.data() + made, s.log_probabilities + made, count);
+      transfers.download(&row->live, s.live, 1);
+    }
+    transfers.download(&row->progress, s.progress, 1);
+  }
+  transfers.flush();
+  for (Row* row : rows) {
+    if (row->position() > row->cache->to_read()) row->stage = Row::Stage::kDecoding;
+    if (row->search.options.beams > 1) continue;
+    row->tokens.resize(row->position() + 1);
+    row->log_probabilities.resize(row->progress.step);
+    row->cache->publish(row->tokens, row->position(), row->request.holds ? kRecent : kSpare);
+  }
+}
+
+std::vector<std::vector<Output>> read_hypotheses(Transfers& transfers,
+                                                 const std::vector<Row*>& rows) {
+  struct Found {
+    std::vector<Hypothesis> live, finished;
+    std::vector<std::vector<TokenEntry>> entries;  // For each output that is a finished one.
+    std::vector<bool> ended;
+  };
+  std::vector<Found> found(rows.size());
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const Search& s = rows[i]->search;
+    found[i].live.resize(s.options.beams);
+    found[i].finished.resize(rows[i]->progress.finished);
+    transfers.download(found[i].live.data(), s.live, found[i].live.size());
+    transfers.download(found[i].finished.data(), s.finished, found[i].finished.size());
+  }
+  transfers.flush();
+
   // Finished hypotheses come first. If they are too few, each later rank takes the live
   // hypothesis of that same rank, as in PaddleNLP.
-  std::vector<Chosen> chosen;
-  std::vector<int32_t> lengths, running;
-  std::vector<float> scores;
-  for (int b = 0; b < s.sentences; ++b) {
-    const std::vector<int> finished = by_score(s.finished, b * beams, s.sentence[b].finished);
-    const std::vector<int> live = by_score(s.live, b * beams, beams);
-    for (int rank = 0; rank < returned; ++rank) {
-      const bool is_finished = rank < s.sentence[b].finished;
-      chosen.push_back({is_finished ? finished[rank] : live[rank], is_finished});
-      const Hypothesis& hypothesis = (is_finished ? s.finished : s.live)[chosen.back().beam];
-      lengths.push_back(hypothesis.length);
-      scores.push_back(hypothesis.score /
-                       (s.options.mean_scores ? std::max(hypothesis.length, 1) : 1));
+  std::vector<std::vector<Output>> outputs(rows.size());
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const Search& s = rows[i]->search;
+    auto& [live, finished, entries, ended] = found[i];
+    const std::vector<int> best_finished = by_score(finished.data(), finished.size());
+    const std::vector<int> best_live = by_score(live.data(), live.size());
+    outputs[i].resize(s.options.returned);
+    entries.resize(std::min(finished.size(), outputs[i].size()));
+    for (size_t rank = 0; rank < outputs[i].size(); ++rank) {
+      const bool is_finished = rank < entries.size();
+      const int beam = (is_finished ? best_finished : best_live)[rank];
+      const Hypothesis& h = (is_finished ? finished : live)[beam];
+      Output& output = outputs[i][rank];
+      output.row = rows[i]->number;
+      output.score = h.score / (s.options.mean_scores ? std::max(h.length, 1) : 1);
+      output.ids.resize(h.length);
+      output.log_probabilities.resize(h.length);
+      ended.push_back(h.ended);
+      const int64_t first = s.token_index(beam, 0);
+      if (is_finished) {
+        entries[rank].resize(h.length);
+        transfers.download(entries[rank].data(), s.finished_tokens + first, h.length);
+      } else {
+        transfers.download(output.ids.data(), s.history_of(beam) + s.sentence.prompt_length,
+                           h.length);
+        transfers.download(output.log_probabilities.data(), s.log_probabilities + first, h.length);
+      }
     }
-    running.push_back(!s.sentence[b].done);
   }
+  transfers.flush();
 
-  const int64_t longest = lengths.empty() ? 0 : *std::max_element(lengths.begin(), lengths.end());
-  std::vector<int32_t> ids(lengths.size() * longest, s.options.fill_id);
-  std::vector<float> log_probabilities(ids.size());
-  std::vector<int32_t> reasons(lengths.size(), PF_UNFINISHED);
-  for (size_t i = 0; i < lengths.size(); ++i) {
-    const auto [beam, finished] = chosen[i];
-    const int prompt = s.sentence[beam / beams].prompt_length;
-    for (int t = 0; t < lengths[i]; ++t) {
-      const TokenEntry entry =
-          finished ? s.finished_tokens[s.token_index(beam, t)] : s.entry(beam, prompt, t);
-      ids[i * longest + t] = entry.token;
-      log_probabilities[i * longest + t] = entry.log_probability;
-    }
-    if (const int b = beam / beams; !running[b]) {
-      const Hypothesis& hypothesis = (finished ? s.finished : s.live)[beam];
-      reasons[i] = finish_reason(request_, b, hypothesis, ids.data() + i * longest);
+  for (size_t i = 0; i < rows.size(); ++i) {
+    for (size_t rank = 0; rank < outputs[i].size(); ++rank) {
+      Output& output = outputs[i][rank];
+      for (size_t t = 0; rank < found[i].entries.size() && t < output.ids.size(); ++t) {
+        output.ids[t] = found[i].entries[rank][t].token;
+        output.log_probabilities[t] = found[i].entries[rank][t].log_probability;
+      }
+      output.reason = finish_reason(*rows[i], found[i].ended[rank], output.ids);
     }
   }
-  const auto write = [&](int output, int dtype, Shape shape, const auto& values) {
-    backend_.write_output(output, tensor_like(dtype, shape), values);
-  };
-  write(PF_IDS, PF_INT32, {s.sentences, returned, longest}, ids);
-  write(PF_LENGTHS, PF_INT32, {s.sentences, returned}, lengths);
-  write(PF_SCORES, PF_FLOAT32, {s.sentences, returned}, scores);
-  if (request_.finish_reasons) {
-    write(PF_RUNNING, PF_INT32, {s.sentences, returned}, reasons);
-  } else {
-    write(PF_RUNNING, PF_INT32, {s.sentences}, running);
-  }
-  write(PF_LOG_PROBABILITIES, PF_FLOAT32, {s.sentences, returned, longest}, log_probabilities);
+  return outputs;
 }
 
 }  // namespace pf

@@ -1,44 +1,23 @@
-// The host's side of a search: laying out its memory, starting it, and reading the result.
+// The host's side of a row's search: starting it, giving it slots, and reading what it has made.
 #pragma once
 
-#include "core/base/arena.h"
-#include "core/runtime/generation_request.h"
+#include "core/kernels/transfers.h"
+#include "core/runtime/request.h"
 
 namespace pf {
 
-// Places the search's state in the arena. The options are no part of it: upload_options sets them.
-Search lay_out_search(const GenerationRequest& request, Arena& arena);
+// Takes the row's memory, and makes its search ready for the step after its trail. If the batch
+// has ever had several callers at once, a long prompt's pages are kept even before it is repeated.
+void start_search(Backend& backend, Transfers& transfers, Row& row, bool in_company);
 
-// Also allocates the arrays for forced words, whose number may change from slice to slice.
-void upload_options(Backend& backend, const GenerationRequest& request, Search& search);
+// Gives the rows' beams slots for their next `steps` tokens.
+void grant_slots(Transfers& transfers, const std::vector<Row*>& rows, int steps);
 
-// The outputs of a request with check_only, but for PF_STATE. PF_LENGTHS is each sentence's length
-// limit, int32 [B].
-void write_limits(Backend& backend, const GenerationRequest& request);
+// Brings the rows' trails up to date, after they have made at most `steps` tokens.
+void follow(Transfers& transfers, const std::vector<Row*>& rows, int steps);
 
-// A host copy of what a search carries from step to step. It moves in one transfer.
-class HostSearch {
- public:
-  // The copy starts as a search that has not begun.
-  HostSearch(Backend& backend, const GenerationRequest& request, const Search& search);
-
-  void download();
-  void upload() const;
-
-  Progress& progress() const { return *host_.progress; }
-
-  // Makes sentence b ready for its first step.
-  void start(int b);
-
-  // Writes each sentence's best hypotheses so far: all outputs of pf_generate but the state.
-  void write_outputs() const;
-
- private:
-  Backend& backend_;
-  const GenerationRequest& request_;
-  void* device_;
-  std::vector<char> image_;
-  Search host_;
-};
+// The best hypotheses of each of these finished rows.
+std::vector<std::vector<Output>> read_hypotheses(Transfers& transfers,
+                                                 const std::vector<Row*>& rows);
 
 }  // namespace pf

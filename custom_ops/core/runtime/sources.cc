@@ -73,7 +73,7 @@ void pack_tokens(const Job& job, const Stack& stack, int vocabulary, Sources& s)
   const Tensor& source = job.request().tensor("source", job.inputs);
   if (source.rank == 3 && is_float(source.dtype)) {
     require_shape("inputs_embeds", source, {kAny, kAny, stack.width});
-    s.floats = &source;
+    s.floats = source;
   } else {
     require_shape("the source", source, {kAny, kAny});
   }
@@ -118,7 +118,7 @@ void pack_tokens(const Job& job, const Stack& stack, int vocabulary, Sources& s)
 }
 
 void view_memory(const Job& job, const Stack& decoder, Sources& s) {
-  s.floats = &job.request().tensor("memory", job.inputs);
+  s.floats = job.request().tensor("memory", job.inputs);
   require_float("the encoder output", *s.floats);
   require_shape("the encoder output", *s.floats, {kAny, kAny, decoder.memory_width});
   const int batch = checked_size("the batch", {s.floats->shape[0]});

@@ -21,9 +21,8 @@ struct Sources {
   std::vector<Place> places;  // One for each of `tokens`.
   // Per prompt: how many of its first tokens all see each other, and the position after it.
   std::vector<int32_t> bidirectional, next_position;
-  const Tensor* floats = nullptr;  // [B, width, *]: embeddings, or the encoder's output
+  std::optional<Tensor> floats;    // [B, width, *]: embeddings, or the encoder's output
   std::vector<int32_t> start_ids;  // Per sentence: the decoder's first input. Empty for kPrompts.
-  int capacity = 0;  // Above 0, the cross-attention caches have so many slots for every sentence.
 
   struct Tokens {
     const int32_t* data;
@@ -52,16 +51,23 @@ struct Sources {
     return t > 0 && t < bidirectional[b] ? 0 : visible(b, t) - t;
   }
 
-  // The embeddings as float32, or null.
-  const float* vectors(Backend& backend) const {
-    return floats && kind != Kind::kEncoded ? backend.as_float32("inputs_embeds", *floats)
-                                            : nullptr;
+  // Whether the keys of the prompt and of what follows depend only on the ids up to them.
+  bool is_plain_prompt(int b) const {
+    if (kind != Kind::kPrompts || floats || bidirectional[b] > 0) return false;
+    for (int t = 0; t < length[b]; ++t) {
+      const Place& p = places[first_token[b] + t];
+      if (p.position != t || p.height_offset || p.width_offset || p.type) return false;
+    }
+    return true;
   }
 
-  // Sentence b's first slot in the cross-attention caches. b = sentences() gives the caches' size.
-  int memory_start(int b) const {
-    return kind == Kind::kPrompts ? 0 : capacity > 0 ? b * capacity : first_token[b];
+  // The floats, or null.
+  const float* as_float32(Backend& backend) const {
+    return floats ? backend.as_float32("the source", *floats) : nullptr;
   }
+
+  // Sentence b's first slot in packed cross-attention caches. b = sentences() gives their size.
+  int memory_start(int b) const { return kind == Kind::kPrompts ? 0 : first_token[b]; }
   int memory_length(int b) const { return kind == Kind::kPrompts ? 0 : length[b]; }
 };
 

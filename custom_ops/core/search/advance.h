@@ -7,13 +7,13 @@
 
 namespace pf {
 
-// Keeps the K best finished hypotheses of sentence b. The heap finds the worst without a scan.
-PF_SHARED void add_finished(const Search& s, int b, Sentence& sentence, const Hypothesis& added) {
+// Keeps the K best finished hypotheses of a sentence. The heap finds the worst without a scan.
+PF_SHARED void add_finished(const Search& s, const Hypothesis& added) {
   const int size = s.options.beams;
-  Hypothesis* finished = s.finished + b * size;
-  uint64_t* heap = s.finished_heap + b * size;
-  const bool full = sentence.finished == size;
-  const int index = full ? index_of(heap[0]) : sentence.finished++;
+  Hypothesis* finished = s.finished;
+  uint64_t* heap = s.finished_heap;
+  const bool full = s.progress->finished == size;
+  const int index = full ? index_of(heap[0]) : s.progress->finished++;
   if (full && !(added.score > finished[index].score)) return;
   finished[index] = added;
 
@@ -28,37 +28,37 @@ PF_SHARED void add_finished(const Search& s, int b, Sentence& sentence, const Hy
   heap[at] = key;
 }
 
-// Whether the rule lets sentence b stop early, given the best score that is still live, and the
+// Whether the rule lets the sentence stop early, given the best score that is still live, and the
 // best of all the step's candidates.
-PF_SHARED bool can_stop_early(const Search& s, int b, const Sentence& sentence, float best_live,
-                              float best) {
+PF_SHARED bool can_stop_early(const Search& s, float best_live, float best) {
   const SearchOptions& o = s.options;
-  const SentenceOptions& own = s.sentence_options[b];
+  const SentenceOptions& own = s.own;
+  const Progress& progress = *s.progress;
   const bool v2 = o.rule == BeamRule::kV2;
   // Live hypotheses fill the ranks that v2 leaves empty, and they may lack a forced word.
-  if (sentence.finished < (!v2 ? o.beams : own.forced_words > 0 ? o.returned : 1)) return false;
-  const float worst = s.finished[b * o.beams + index_of(s.finished_heap[b * o.beams])].score;
+  if (progress.finished < (!v2 ? o.beams : own.forced_words > 0 ? o.returned : 1)) return false;
+  const float worst = s.finished[index_of(s.finished_heap[0])].score;
   if (v2) return worst > best_live / length_divisor(o, own, own.max_new_tokens);
   if (o.early_stopping == EarlyStopping::kWhenFull) return true;
   if (o.rule == BeamRule::kPaddleNlp)
-    return worst >= best / length_divisor(o, own, sentence.step - 1);
+    return worst >= best / length_divisor(o, own, progress.step - 1);
   const bool longest = o.early_stopping == EarlyStopping::kNever && own.length_penalty > 0;
-  return worst >= best_live / length_divisor(o, own, longest ? own.max_new_tokens : sentence.step);
+  return worst >= best_live / length_divisor(o, own, longest ? own.max_new_tokens : progress.step);
 }
 
-// Makes each of the best candidates a live beam or a finished hypothesis, as the rule says, and
-// returns the sentence as it stands after the step.
-PF_SHARED Sentence assign_candidates(const Search& s, int b, Sentence sentence) {
+// Makes each of the best candidates a live beam or a finished hypothesis, as the rule says.
+PF_SHARED void assign_candidates(const Search& s) {
   const SearchOptions& o = s.options;
-  const SentenceOptions& own = s.sentence_options[b];
-  Hypothesis* live = s.live + b * o.beams;
-  const bool at_limit = ++sentence.step >= own.max_new_tokens;
+  const SentenceOptions& own = s.own;
+  Progress& progress = *s.progress;
+  Hypothesis* live = s.live;
+  const bool at_limit = ++progress.step >= own.max_new_tokens;
   const bool hugging_face = o.rule == BeamRule::kHuggingFace;
   const bool paddlenlp = o.rule == BeamRule::kPaddleNlp;
   const auto finish = [&](Hypothesis h) {
     const int length = h.length - (paddlenlp && h.ended);
     h.score = h.score / length_divisor(o, own, length) + diversity_term(o, own, h.token_rank);
-    add_finished(s, b, sentence, h);
+    add_finished(s, h);
   };
 
   // In v1 a score only falls, unless an option rewards tokens. So a candidate behind as many ended
@@ -69,7 +69,7 @@ PF_SHARED Sentence assign_candidates(const Search& s, int b, Sentence sentence) 
   int kept = 0, ended = 0;
   float best_live = -kInfinity, best = -kInfinity;
   for (int rank = 0; rank < o.candidates; ++rank) {
-    const Hypothesis h = s.best[int64_t{b} * o.candidates + rank];
+    const Hypothesis h = s.best[rank];
     if (h.parent < 0 || (prunes && ended == o.returned)) break;
     best = fmaxf(best, h.score);
     if (o.rule == BeamRule::kV1 || !(h.ended || (hugging_face && at_limit))) {
@@ -81,63 +81,58 @@ PF_SHARED Sentence assign_candidates(const Search& s, int b, Sentence sentence) 
       finish(h);
     }
   }
-  if (kept + sentence.finished == 0) s.progress->not_finite = 1;  // Every token was banned.
-  const bool early = can_stop_early(s, b, sentence, best_live, best);
+  if (kept + progress.finished == 0) progress.not_finite = 1;  // Every token was banned.
+  const bool early = can_stop_early(s, best_live, best);
   for (int k = 0; paddlenlp && at_limit && !early && k < kept; ++k) finish(live[k]);
   while (kept < o.beams) live[kept++] = {};
-  sentence.done = at_limit || best_live == -kInfinity || early;
-  return sentence;
+  progress.done = at_limit || best_live == -kInfinity || early;
 }
 
-// Gives each new hypothesis its parent's tokens and ancestry. Nothing moves in the cache itself.
+// Gives each new hypothesis its parent's tokens and slots. Nothing moves in the cache itself.
 template <class ThreadGroup>
-PF_SHARED void inherit_histories(const Search& s, int b, const Sentence& before,
-                                 ThreadGroup group) {
-  const int first = b * s.options.beams, last = first + s.options.beams;
-  const int prompt = before.prompt_length, step = before.step;
+PF_SHARED void inherit_histories(const Search& s, ThreadGroup group) {
+  const int beams = s.options.beams, step = s.progress->step - 1;
   // A lone beam is its own parent, so it needs only its new token.
-  const int from = s.options.beams == 1 && s.finished[first].parent < 0 ? step : 0;
+  const int from = beams == 1 && s.finished[0].parent < 0 ? step : 0;
   // One thread handles token t of every beam, so it need not wait between reading and writing.
   for (int t = from + group.rank; t <= step; t += group.size) {
     const auto entry_of = [&](const Hypothesis& h) {
-      if (t < step) return s.entry(h.parent, prompt, t);
-      return TokenEntry{h.token, h.log_probability, s.ancestry_of(h.parent)[prompt + t - 1]};
+      if (t < step) return s.entry(h.parent, t);
+      const int slot = s.slots_of(h.parent)[s.sentence.prompt_length + t - 1];
+      return TokenEntry{h.token, h.log_probability, slot};
     };
-    for (int beam = first; beam < last; ++beam) {
+    for (int beam = 0; beam < beams; ++beam) {
       const int64_t at = s.token_index(beam, t);
       if (s.finished[beam].parent >= 0) s.finished_tokens[at] = entry_of(s.finished[beam]);
       if (s.live[beam].parent >= 0) s.inherited[at] = entry_of(s.live[beam]);
     }
-    for (int beam = first; beam < last; ++beam) {
-      if (s.live[beam].parent < 0) continue;
-      s.set_entry(beam, prompt, t, s.inherited[s.token_index(beam, t)]);
+    for (int beam = 0; beam < beams; ++beam) {
+      if (s.live[beam].parent >= 0) s.set_entry(beam, t, s.inherited[s.token_index(beam, t)]);
     }
   }
   group.sync();
-  for (int i = first + group.rank; i < last; i += group.size) s.finished[i].parent = -1;
+  for (int i = group.rank; i < beams; i += group.size) s.finished[i].parent = -1;
 }
 
-// Takes sentence b one step on, from the top tokens of its rows.
+// Takes a sentence one step on, from the top tokens of its rows.
 template <class ThreadGroup>
-PF_SHARED void advance_sentence(const Search& s, int b, ThreadGroup group) {
-  const SearchOptions& o = s.options;
-  const Sentence sentence = s.sentence[b];
-  if (sentence.done) return;
+PF_SHARED void advance_sentence(const Search& s, ThreadGroup group) {
+  if (s.progress->done) return;
 
-  const Candidates candidates(s, b, o.candidates);
+  const Candidates candidates(s, s.options.candidates);
   const int count = candidates.sort(group);
-  for (int rank = group.rank; rank < o.candidates; rank += group.size) {
-    s.best[int64_t{b} * o.candidates + rank] = with_end(s, b, candidates.at_rank(rank, count));
+  for (int rank = group.rank; rank < s.options.candidates; rank += group.size) {
+    s.best[rank] = with_end(s, candidates.at_rank(rank, count));
   }
   group.sync();
-  if (s.sentence_options[b].forced_words > 0) BeamAllocation(s, b, candidates).run(group);
+  if (s.own.forced_words > 0) BeamAllocation(s, candidates).run(group);
 
   if (group.rank == 0) {
-    s.sentence[b] = assign_candidates(s, b, sentence);
-    if (s.sentence[b].done) group.add(&s.progress->running, -1);
+    assign_candidates(s);
+    if (s.progress->done) group.add(s.running, -1);
   }
   group.sync();
-  inherit_histories(s, b, sentence, group);
+  inherit_histories(s, group);
 }
 
 }  // namespace pf

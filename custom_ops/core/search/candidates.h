@@ -27,13 +27,12 @@ PF_SHARED float diversity_term(const SearchOptions& o, const SentenceOptions& ow
   return o.rule == BeamRule::kHuggingFace ? own.diversity_rate * (token_rank % o.beams) : 0;
 }
 
-// The candidates of sentence b in this step, when top_k has listed `listed` tokens for each row.
-// Candidate k * C + j is the sentence's beam k with that beam's j-th likeliest token.
+// The candidates of this step, when top_k has listed `listed` tokens for each row.
+// Candidate k * C + j is beam k with that beam's j-th likeliest token.
 class Candidates {
  public:
-  PF_SHARED Candidates(const Search& s, int b, int listed)
-      : s_(s), own_(s.sentence_options[b]), b_(b), listed_(listed) {
-    const int step = s.sentence[b].step;
+  PF_SHARED Candidates(const Search& s, int listed) : s_(s), own_(s.own), listed_(listed) {
+    const int step = s.progress->step;
     const bool last = step + 1 == own_.max_new_tokens && s.options.last_id >= 0;
     forced_ = step < own_.prefix.size() ? s.words[own_.prefix.first + step]
               : last                    ? s.options.last_id
@@ -47,14 +46,14 @@ class Candidates {
   template <class ThreadGroup>
   PF_SHARED int sort(ThreadGroup group) const {
     const SearchOptions& o = s_.options;
-    int32_t* total = s_.candidate_count + b_;
+    int32_t* total = s_.candidate_count;
     if (group.rank == 0) *total = 0;
     group.sync();
     for (int k = group.rank; k < o.beams; k += group.size) {
-      const int count = count_of(b_ * o.beams + k);
+      const int count = count_of(k);
       uint64_t* own_keys = keys() + group.add(total, count);
       for (int j = 0; j < count; ++j) {
-        const float score = selection_score(extend(b_ * o.beams + k, j));
+        const float score = selection_score(extend(k, j));
         own_keys[j] = score > -kInfinity ? sort_key(score, k * o.candidates + j) : 0;
       }
     }
@@ -69,7 +68,7 @@ class Candidates {
     const SearchOptions& o = s_.options;
     const int index = rank < count ? index_of(keys()[rank]) : -1;
     if (index < 0) return {};
-    return extend(b_ * o.beams + index / o.candidates, index % o.candidates);
+    return extend(index / o.candidates, index % o.candidates);
   }
 
   // Candidates are selected by their score plus a term for diversity, which they do not keep.
@@ -128,29 +127,26 @@ class Candidates {
   }
 
  private:
-  PF_SHARED uint64_t* keys() const {
-    return s_.candidate_keys + int64_t{b_} * s_.options.beams * s_.options.candidates;
-  }
+  PF_SHARED uint64_t* keys() const { return s_.candidate_keys; }
 
   const Search& s_;
   const SentenceOptions& own_;
-  int b_, listed_;
+  int listed_;
   int forced_;  // The token that every beam must take in this step, or -1.
 };
 
-// Lowers the floors of sentence b's rows from infinity, after top_k has listed tokens_for_floors.
+// Lowers the floors of a sentence's rows from infinity, after top_k has listed tokens_for_floors.
 template <class ThreadGroup>
-PF_SHARED void set_sentence_floors(const Search& s, int b, ThreadGroup group) {
+PF_SHARED void set_sentence_floors(const Search& s, ThreadGroup group) {
   const SearchOptions& o = s.options;
-  const Candidates candidates(s, b, tokens_for_floors(o));
-  if (s.sentence[b].done || candidates.forced()) return;
+  const Candidates candidates(s, tokens_for_floors(o));
+  if (s.progress->done || candidates.forced()) return;
   const Hypothesis last = candidates.at_rank(o.candidates - 1, candidates.sort(group));
   // A positive diversity rate favours unlikely tokens, and forced words unlikely beams, so then no
   // token can be left out.
-  const SentenceOptions& own = s.sentence_options[b];
-  const bool keeps_all = own.diversity_rate > 0 || own.forced_words > 0;
+  const bool keeps_all = s.own.diversity_rate > 0 || s.own.forced_words > 0;
   const float needed = keeps_all ? -kInfinity : candidates.selection_score(last);
-  for (int beam = b * o.beams + group.rank; beam < (b + 1) * o.beams; beam += group.size) {
+  for (int beam = group.rank; beam < o.beams; beam += group.size) {
     const int row = s.row_of[beam];
     if (row < 0) continue;
     const float score = s.live[beam].score, origin = s.log_sum_exp[row];

@@ -21,9 +21,9 @@ PF_SHARED int overlap(const int32_t* word, int most, const int32_t* tokens, int 
 template <class ThreadGroup>
 PF_SHARED void match_forced_words(const Search& s, int row, const float* logits,
                                   ThreadGroup group) {
-  const int beam = s.rows.beam[row], b = beam / s.options.beams, count = s.sentence[b].step;
-  const Words list = s.sentence_options[b].force_words;
-  const int32_t* tokens = s.history_of(beam) + s.sentence[b].prompt_length;
+  const int beam = s.beam_of(row), count = s.progress->step;
+  const Words list = s.own.force_words;
+  const int32_t* tokens = s.history_of(beam) + s.sentence.prompt_length;
   int index = 0;
   for (int at = list.first; at < list.last; at += 1 + s.words[at], ++index) {
     if (index % group.size != group.rank) continue;
@@ -32,8 +32,8 @@ PF_SHARED void match_forced_words(const Search& s, int row, const float* logits,
     bool whole = false;
     for (int t = 0; t + size <= count && !whole; ++t) whole = same_tokens(word, tokens + t, size);
     const int matched = whole ? size : overlap(word, size - 1, tokens, count);
-    s.matches_of(row)[index] = whole ? WordMatch{size, -1, -kInfinity}
-                                     : WordMatch{matched, word[matched], logits[word[matched]]};
+    s.matches_of(beam)[index] = whole ? WordMatch{size, -1, -kInfinity}
+                                      : WordMatch{matched, word[matched], logits[word[matched]]};
   }
 }
 
@@ -41,15 +41,14 @@ PF_SHARED void match_forced_words(const Search& s, int row, const float* logits,
 // best of all, each beam's likeliest token, and each token that takes a beam on with a word.
 class BeamAllocation {
  public:
-  PF_SHARED BeamAllocation(const Search& s, int b, const Candidates& candidates)
+  PF_SHARED BeamAllocation(const Search& s, const Candidates& candidates)
       : s_(s),
         o_(s.options),
-        own_(s.sentence_options[b]),
-        b_(b),
+        own_(s.own),
         candidates_(candidates),
-        count_(o_.candidates + o_.beams * (1 + own_.forced_words)),
-        banked_(s.banked + b * s.banked_per_sentence()),
-        keys_(s.banked_keys + b * s.banked_per_sentence()) {}
+        count_(s.banked_count()),
+        banked_(s.banked),
+        keys_(s.banked_keys) {}
 
   // Replaces the sentence's best candidates by those that are allocated a beam, or may finish.
   template <class ThreadGroup>
@@ -72,12 +71,10 @@ class BeamAllocation {
   // beam 4, halving or doubling either moves chrF by 1.2 at most.
   static constexpr float kLeastCost = 2, kMostCost = 8;
 
-  PF_SHARED Hypothesis* best() const { return s_.best + int64_t{b_} * o_.candidates; }
-
-  // Whether the token goes on with one of the first `words` words of the row.
-  PF_SHARED bool goes_on(int row, int words, int token) const {
+  // Whether the token goes on with one of the first `words` words of the beam.
+  PF_SHARED bool goes_on(int beam, int words, int token) const {
     for (int w = 0; w < words; ++w) {
-      if (s_.matches_of(row)[w].next == token) return true;
+      if (s_.matches_of(beam)[w].next == token) return true;
     }
     return false;
   }
@@ -85,30 +82,30 @@ class BeamAllocation {
   // A candidate of two kinds is listed once, and is none in its other place.
   PF_SHARED Hypothesis candidate(int i) const {
     if (i < o_.candidates) {
-      const Hypothesis& h = best()[i];
-      if (h.token_rank == 0 || goes_on(s_.row_of[h.parent], own_.forced_words, h.token)) return {};
+      const Hypothesis& h = s_.best[i];
+      if (h.token_rank == 0 || goes_on(h.parent, own_.forced_words, h.token)) return {};
       // A beam that would end goes on only with a word. Past its end a model repeats itself, which
       // costs so little that a length penalty would favour it.
-      return with_end(s_, b_, candidates_.extend(h.parent, 0)).ended ? Hypothesis{} : h;
+      return with_end(s_, candidates_.extend(h.parent, 0)).ended ? Hypothesis{} : h;
     }
-    const int beam = b_ * o_.beams + (i - o_.candidates) % o_.beams, row = s_.row_of[beam];
+    const int beam = (i - o_.candidates) % o_.beams, row = s_.row_of[beam];
     const int word = (i - o_.candidates) / o_.beams - 1;
     if (candidates_.count_of(beam) == 0) return {};
     const Hypothesis likeliest = candidates_.extend(beam, 0);
-    if (word < 0) return with_end(s_, b_, likeliest);
+    if (word < 0) return with_end(s_, likeliest);
     if (row < 0 || candidates_.forced()) return {};
-    const WordMatch match = s_.matches_of(row)[word];
-    if (match.next < 0 || match.next == likeliest.token || goes_on(row, word, match.next))
+    const WordMatch match = s_.matches_of(beam)[word];
+    if (match.next < 0 || match.next == likeliest.token || goes_on(beam, word, match.next))
       return {};
-    return with_end(s_, b_, candidates_.extend_by(beam, match.next, match.logit));
+    return with_end(s_, candidates_.extend_by(beam, match.next, match.logit));
   }
 
   // The tokens of the candidate's whole words, and of the word that it has come furthest into.
   PF_SHARED int bank_of(const Hypothesis& h) const {
     const int row = s_.row_of[h.parent], count = h.length - 1;
     if (row < 0) return own_.forced_tokens;  // It ended in an earlier step.
-    const int32_t* tokens = s_.history_of(h.parent) + s_.sentence[b_].prompt_length;
-    const WordMatch* match = s_.matches_of(row);
+    const int32_t* tokens = s_.history_of(h.parent) + s_.sentence.prompt_length;
+    const WordMatch* match = s_.matches_of(h.parent);
     int whole = 0, partial = 0;
     for (int at = own_.force_words.first; at < own_.force_words.last; at += 1 + s_.words[at]) {
       const int size = s_.words[at];
@@ -141,9 +138,8 @@ class BeamAllocation {
     if (h.ended || o_.early_stopping == EarlyStopping::kNever) return false;
     const float sum = h.score - kLeastCost * (own_.forced_tokens - bank);
     const float hope = sum / length_divisor(o_, own_, h.length);
-    const Hypothesis* finished = s_.finished + b_ * o_.beams;
     int better = 0;
-    for (int i = 0; i < s_.sentence[b_].finished; ++i) better += finished[i].score >= hope;
+    for (int i = 0; i < s_.progress->finished; ++i) better += s_.finished[i].score >= hope;
     return better >= o_.returned;
   }
 
@@ -168,17 +164,16 @@ class BeamAllocation {
       ranked(chosen).allocated = true;
       beam += o_.rule == BeamRule::kV1 || !ranked(chosen).hypothesis.ended;
     }
-    Hypothesis* out = best();
+    Hypothesis* out = s_.best;
     for (int rank = 0; rank < count; ++rank) {
       if (ranked(rank).allocated) *out++ = ranked(rank).hypothesis;
     }
-    while (out < best() + o_.candidates) *out++ = {};
+    while (out < s_.best + o_.candidates) *out++ = {};
   }
 
   const Search& s_;
   const SearchOptions& o_;
   const SentenceOptions& own_;
-  int b_;
   const Candidates& candidates_;
   int count_;
   BankedCandidate* banked_;

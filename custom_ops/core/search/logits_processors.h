@@ -22,16 +22,16 @@ PF_SHARED void ban_words(const Search& s, Words list, const int32_t* history, in
 
 template <class ThreadGroup>
 PF_SHARED void penalise_row(const Search& s, int row, float* logits, ThreadGroup group) {
-  const int beam = s.rows.beam[row], b = beam / s.options.beams;
-  const SentenceOptions& own = s.sentence_options[b];
-  const Sentence& sentence = s.sentence[b];
+  const int beam = s.beam_of(row), step = s.progress->step;
+  const SentenceOptions& own = s.own;
+  const Sentence& sentence = s.sentence;
   const int seen = s.rows.visible[row] - sentence.first_seen;  // The prompt's ids count too.
   const int32_t* history = s.history_of(beam) + sentence.first_seen;
 
   if (own.has_penalties()) {
     // All logits are read before any is written, so that a repeated token is penalised once.
-    const float origin = s.processes_log_probabilities() ? s.log_sum_exp[row] : 0;
-    float* penalised = s.penalised + int64_t{row} * s.options.max_length;
+    const float origin = s.options.processes_log_probabilities() ? s.log_sum_exp[row] : 0;
+    float* penalised = s.penalised + int64_t{beam} * s.max_length();
     const int count = seen + (own.penalised_id >= 0);
     const auto token = [&](int i) { return i < seen ? history[i] : own.penalised_id; };
     for (int i = group.rank; i < count; i += group.size) {
@@ -53,10 +53,9 @@ PF_SHARED void penalise_row(const Search& s, int row, float* logits, ThreadGroup
   }
 
   ban_words(s, own.bad_words, history, seen, logits, group);
-  if (sentence.step == own.opening())
-    ban_words(s, own.first_bad_words, history, seen, logits, group);
+  if (step == own.opening()) ban_words(s, own.first_bad_words, history, seen, logits, group);
 
-  if (sentence.step < own.min_new_tokens) {
+  if (step < own.min_new_tokens) {
     const Words ends = s.options.end_ids;
     for (int at = ends.first + 2 * group.rank; at < ends.last; at += 2 * group.size) {
       logits[s.words[at + 1]] = -kInfinity;
@@ -65,9 +64,11 @@ PF_SHARED void penalise_row(const Search& s, int row, float* logits, ThreadGroup
 }
 
 template <class ThreadGroup>
-PF_SHARED void process_row(Processor processor, const Search& s, int row, float* logits,
+PF_SHARED void process_row(Processor processor, const SearchBatch& batch, int row, float* logits,
                            ThreadGroup group) {
-  if (s.rows.beam[row] < 0) return;
+  const int sequence = batch.step.rows.sequence[row];
+  if (sequence < 0) return;
+  const Search s = batch[(sequence - batch.first_sequence) / batch.options.beams];
   if (processor == Processor::kPenalties) return penalise_row(s, row, logits, group);
   if (processor == Processor::kForcedWords) return match_forced_words(s, row, logits, group);
   const float temperature = s.rows.draw[row].temperature;

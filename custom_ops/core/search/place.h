@@ -1,4 +1,4 @@
-// What the decoder is told about a token, besides its id and its slot in the cache.
+// What the decoder is told about a token, besides its id and its index in its sequence.
 #pragma once
 
 #include "core/base/basics.h"

@@ -1,5 +1,5 @@
-// The options and the state of a search. A batch has B sentences of K beams each, and sentence b
-// owns the beams [b * K, (b + 1) * K).
+// The options and the state of a search. A sentence has a search of its own, with K beams. Those
+// with equal settings take their steps together, as a SearchBatch.
 //
 // The other headers of this folder hold the rules, written once for every back end. Their functions
 // are run by a ThreadGroup: one thread on the CPU, and one block on a GPU. A group has
@@ -42,16 +42,13 @@ struct TokenTexts {
   }
 };
 
-// The options that all sentences share.
+// The options that all sentences of a request share.
 struct SearchOptions {
   BeamRule rule;
   int beams;
   int returned;    // How many of a sentence's hypotheses are wanted.
   int candidates;  // How many of a sentence's best candidates a step considers.
   int vocabulary;
-  int max_new_tokens;  // The largest limit of any sentence.
-  int max_length;      // The largest sum of a sentence's prompt and its limit.
-  int forced_words;    // The most that any sentence has.
   Words end_ids;
   int fill_id;
   int last_id;  // The token forced at the limit, or -1.
@@ -61,6 +58,9 @@ struct SearchOptions {
   // As in PaddleNLP, a lone beam's score is a mean: of its logits or, if it samples, of its
   // log-probabilities before the temperature.
   bool mean_scores;
+
+  // As in transformers, beam search penalises log-probabilities, and other searches raw logits.
+  PF_SHARED bool processes_log_probabilities() const { return beams > 1 || rule != BeamRule::kV1; }
 };
 
 struct SentenceOptions {
@@ -85,13 +85,17 @@ struct SentenceOptions {
 
 struct Sentence {
   uint64_t seed;
-  int32_t memory_start, memory_length;  // Its keys in the cross-attention caches.
+  int32_t memory_block, memory_length;  // Its keys in the cross-attention caches.
   int32_t prompt_length;                // After an encoder, the prompt is the start token.
   int32_t first_seen;  // Where its history has ids: after a prompt of embeddings, and otherwise 0.
   Continuation continuation;
+};
+
+struct Progress {
   int32_t step = 0;      // The number of tokens generated so far.
   int32_t finished = 0;  // The number of finished hypotheses.
   int32_t done = 0;
+  int32_t not_finite = 0;  // Set when a beam's logits are NaN or infinite.
 };
 
 // A live or finished hypothesis, or a candidate. The default value stands for none.
@@ -109,7 +113,7 @@ struct Hypothesis {
 struct TokenEntry {
   int32_t token;
   float log_probability;
-  int32_t ancestor;  // The ancestry table's entry for the token before.
+  int32_t slot;  // That of the token before.
 };
 
 // How far a beam has come with a forced word.
@@ -126,91 +130,107 @@ struct BankedCandidate {
   bool allocated;
 };
 
-struct Progress {
-  uint64_t signature;  // A hash of the sizes that the state was laid out for.
-  int32_t running;     // The number of sentences that are not done.
-  int32_t not_finite;  // Set when a beam's logits are NaN or infinite.
-};
-
 // The inputs of a step, with one entry for each row of its logits.
 struct StepRows {
-  int32_t *token, *slot, *beam, *visible, *memory_start, *memory_length;
+  int32_t *token, *index, *sequence, *visible, *memory_block, *memory_length;
   int32_t *position, *height_offset, *width_offset, *type;  // The parts of a Place.
   Draw* draw;
   float* floor;  // A logit below this cannot give one of the sentence's best candidates.
 };
 
+// What the searches of a batch share in a step. C is the number of candidates.
+struct SharedStep {
+  StepRows rows;
+  int32_t* top_ids;    // [rows, C]
+  float* top_values;   // [rows, C]
+  float* log_sum_exp;  // [rows]
+  int32_t* running;    // The number of sentences that are not done.
+};
+
 // What may be done with a step's logits before tokens are chosen. kForcedWords only reads them.
 enum class Processor { kPenalties, kTemperature, kForcedWords };
 
-// In the shapes, N is max_new_tokens, L is max_length, C is candidates and W is forced_words.
-struct Search {
+// In the shapes, N is max_new_tokens, L is max_length() and W is forced_words.
+struct Search : SharedStep {
+  int first_sequence;  // The pass's number for beam 0. SearchBatch sets this, and the SharedStep.
   SearchOptions options;
-  int sentences;
-  const SentenceOptions* sentence_options;  // [B]
+  SentenceOptions own;
+  Sentence sentence;
   const int32_t* words;
   TokenTexts token_texts;
 
   // These arrays are carried from step to step.
   Progress* progress;
-  Sentence* sentence;           // [B]
-  Hypothesis* live;             // [B * K]
-  int32_t* history;             // [B * K, L]: the prompt, then the new tokens
-  int32_t* ancestry;            // [B * K, L]: the beam that cached each position; see recycler.h
-  float* log_probabilities;     // [B * K, N]
-  Hypothesis* finished;         // [B, K], unordered
-  uint64_t* finished_heap;      // [B, K]: their sort keys, the worst first
-  TokenEntry* finished_tokens;  // [B * K, N]
+  Hypothesis* live;  // [K]
+  int32_t* history;  // [K, L]: the prompt, then the new tokens
+  // [K, L]: where each position is cached. The host enters a position's slots before its step.
+  int32_t* slots;
+  float* log_probabilities;     // [K, N]
+  Hypothesis* finished;         // [K], unordered
+  uint64_t* finished_heap;      // [K]: their sort keys, the worst first
+  TokenEntry* finished_tokens;  // [K, N]
 
   // These arrays are rewritten by each step.
-  StepRows rows;
-  int32_t* row_of;           // [B * K]: a beam's row, or -1 if it has nothing to compute
-  int32_t* top_ids;          // [rows, C]
-  float* top_values;         // [rows, C]
-  float* log_sum_exp;        // [rows]
-  uint64_t* candidate_keys;  // [B, K * C]
-  int32_t* candidate_count;  // [B]
-  Hypothesis* best;          // [B, C]: the best candidates, in order
-  float* penalised;          // [rows, L]
-  TokenEntry* inherited;     // [B * K, N]: the histories on their way to new beams
-  WordMatch* matches;        // [rows, W]
-  BankedCandidate* banked;   // [B, C + K * (1 + W)]: the candidates that compete for beams
-  uint64_t* banked_keys;     // The same shape.
+  int32_t* row_of;           // [K]: a beam's row, or -1 if it has nothing to compute
+  uint64_t* candidate_keys;  // [K * C]
+  int32_t* candidate_count;
+  Hypothesis* best;         // [C]: the best candidates, in order
+  float* penalised;         // [K, L]
+  TokenEntry* inherited;    // [K, N]: the histories on their way to new beams
+  WordMatch* matches;       // [K, W]
+  BankedCandidate* banked;  // [C + K * (1 + W)]: the candidates that compete for beams
+  uint64_t* banked_keys;    // The same shape.
 
-  PF_SHARED int total_beams() const { return sentences * options.beams; }
-  PF_SHARED int32_t* history_of(int beam) const {
-    return history + int64_t{beam} * options.max_length;
+  PF_SHARED int max_length() const { return sentence.prompt_length + own.max_new_tokens; }
+  PF_SHARED int beam_of(int row) const { return rows.sequence[row] - first_sequence; }
+  PF_SHARED int32_t* history_of(int beam) const { return history + int64_t{beam} * max_length(); }
+  PF_SHARED int32_t* slots_of(int beam) const { return slots + int64_t{beam} * max_length(); }
+  PF_SHARED WordMatch* matches_of(int beam) const {
+    return matches + int64_t{beam} * own.forced_words;
   }
-  PF_SHARED int32_t* ancestry_of(int beam) const {
-    return ancestry + int64_t{beam} * options.max_length;
-  }
-
-  PF_SHARED WordMatch* matches_of(int row) const {
-    return matches + int64_t{row} * options.forced_words;
-  }
-  PF_SHARED int64_t banked_per_sentence() const {
-    return options.candidates + options.beams * (1 + options.forced_words);
+  PF_SHARED int banked_count() const {
+    return options.candidates + options.beams * (1 + own.forced_words);
   }
 
-  // The index of a beam's new token t in an array [B * K, N].
+  // The index of a beam's new token t in an array [K, N].
   PF_SHARED int64_t token_index(int beam, int t) const {
-    return int64_t{beam} * options.max_new_tokens + t;
+    return int64_t{beam} * own.max_new_tokens + t;
   }
 
-  // New token t of a live hypothesis whose prompt has `prompt` tokens.
-  PF_SHARED TokenEntry entry(int beam, int prompt, int t) const {
-    return {history_of(beam)[prompt + t], log_probabilities[token_index(beam, t)],
-            ancestry_of(beam)[prompt + t - 1]};
+  // New token t of a live hypothesis.
+  PF_SHARED TokenEntry entry(int beam, int t) const {
+    const int at = sentence.prompt_length + t;
+    return {history_of(beam)[at], log_probabilities[token_index(beam, t)], slots_of(beam)[at - 1]};
   }
-  PF_SHARED void set_entry(int beam, int prompt, int t, TokenEntry entry) const {
-    history_of(beam)[prompt + t] = entry.token;
+  PF_SHARED void set_entry(int beam, int t, TokenEntry entry) const {
+    const int at = sentence.prompt_length + t;
+    history_of(beam)[at] = entry.token;
     log_probabilities[token_index(beam, t)] = entry.log_probability;
-    ancestry_of(beam)[prompt + t - 1] = entry.ancestor;
+    slots_of(beam)[at - 1] = entry.slot;
   }
+};
 
-  // As in transformers, beam search penalises log-probabilities, and other searches raw logits.
-  PF_SHARED bool processes_log_probabilities() const {
-    return options.beams > 1 || options.rule != BeamRule::kV1;
+// Searches whose tokens are selected by the same kernels. Their rows follow each other.
+struct SearchBatch {
+  const Search* searches;
+  int count;
+  int first_sequence;
+  SharedStep step;
+  SearchOptions options;  // The first search's. Only `returned`, the ids and the stopping may vary.
+  int max_length;
+  // Whether any of them needs the processor, which leaves the others' logits as they are.
+  bool penalties, temperature, forced_words;
+
+  PF_SHARED int total_beams() const { return count * options.beams; }
+  PF_SHARED Search operator[](int b) const {
+    Search s = searches[b];
+    static_cast<SharedStep&>(s) = step;
+    s.first_sequence = first_sequence + b * options.beams;
+    return s;
+  }
+  // About how many items a processor handles in a row.
+  int work_of(Processor processor) const {
+    return processor == Processor::kTemperature ? options.vocabulary : max_length;
   }
 };
 

@@ -2,24 +2,22 @@
 #pragma once
 
 #include <optional>
-#include <vector>
 
 #include "core/kernels/backend.h"
 #include "core/search/search.h"
 
 namespace pf {
 
-// Which logits processors any sentence needs. They leave the other sentences' logits as they are.
-struct Processors {
-  bool penalties = false, temperature = false;
+// Whether two searches may be in one SearchBatch.
+bool select_alike(const SearchOptions& a, const SearchOptions& b);
 
-  Processors(const SearchOptions& options, const std::vector<SentenceOptions>& sentences);
-};
+// Counts the search among the batch's, and notes the processors that it needs.
+void include(SearchBatch& batch, const Search& search);
 
 // If one top_k is all that select_tokens would run, returns its arguments.
-std::optional<TopK> plain_selection(const Search& s, Processors processors, Rows logits, int rows);
+std::optional<TopK> plain_selection(const SearchBatch& batch, Rows logits, int rows);
 
-// Fills the search's top_ids, top_values and log_sum_exp, and overwrites the logits.
-void select_tokens(Backend& backend, const Search& s, Processors processors, Rows logits, int rows);
+// Fills the step's top_ids, top_values and log_sum_exp, and overwrites the logits.
+void select_tokens(Backend& backend, const SearchBatch& batch, Rows logits, int rows);
 
 }  // namespace pf

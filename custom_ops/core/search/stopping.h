@@ -47,14 +47,13 @@ PF_SHARED bool completes_text(const Search& s, Words list, const int32_t* tokens
   return false;
 }
 
-// A candidate of sentence b, marked as ended if its last token ends it.
-PF_SHARED Hypothesis with_end(const Search& s, int b, Hypothesis h) {
+// A candidate, marked as ended if its last token ends it.
+PF_SHARED Hypothesis with_end(const Search& s, Hypothesis h) {
   if (h.parent < 0 || h.ended) return h;
-  const SentenceOptions& own = s.sentence_options[b];
-  const int32_t* earlier = s.history_of(h.parent) + s.sentence[b].prompt_length;
+  const int32_t* earlier = s.history_of(h.parent) + s.sentence.prompt_length;
   h.ended = completes_word(s, s.options.end_ids, earlier, h.length - 1, h.token) ||
-            completes_word(s, own.stop_words, earlier, h.length - 1, h.token) ||
-            completes_text(s, own.stop_texts, earlier, h.length - 1, h.token);
+            completes_word(s, s.own.stop_words, earlier, h.length - 1, h.token) ||
+            completes_text(s, s.own.stop_texts, earlier, h.length - 1, h.token);
   return h;
 }
 

@@ -20,10 +20,10 @@ from ...engine._split import WHOLE
 from ...families._registry import PADDLE_FAMILIES
 from ...generation import _model_object, _shipped
 from ...generation._batch import make_batch
+from ...generation._decoding import decode_batch
 from ...generation._loaded import Loaded
 from ...generation._prepare import prepare
 from ...generation._results import Generation, collect
-from ...generation._scheduler import decode_batch
 from ...weights._structure import Structure
 from ...weights._writes import WriteTracker, packing
 from .._describe import has_active_dropout
