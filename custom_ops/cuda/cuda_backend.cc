@@ -14,7 +14,7 @@
 namespace pf::cuda {
 namespace {
 
-// These handles are slow to create, so they are pooled. Each back end borrows one set.
+// These handles are slow to create, so they are pooled. A back end that needs them borrows one set.
 struct Handles {
   Blas blas;
   Replayer replayer;
@@ -53,17 +53,15 @@ class CudaBackend final : public Backend {
         doing);
     check(cudaDeviceGetAttribute(&launcher_.capability, cudaDevAttrComputeCapabilityMajor, device_),
           doing);
-    {
-      const DeviceScope scope(*this, nullptr);
-      launcher_.starts_early = kernels_may_start_early();
-    }
-    handles_ = HandlePool::instance().borrow(device_);
-    launcher_.blas = &handles_->blas;
+    const DeviceScope scope(*this, nullptr);
+    launcher_.starts_early = kernels_may_start_early();
     launcher_.scratch = Scratch(*this);
     launcher_.blas_workspace = Scratch(*this);
   }
 
-  ~CudaBackend() override { HandlePool::instance().give_back(device_, handles_); }
+  ~CudaBackend() override {
+    if (handles_) HandlePool::instance().give_back(device_, handles_);
+  }
 
   void embed(const Embed& a) override { cuda::embed(a, launcher_); }
   void normalize(const Normalize& a) override { cuda::normalize(a, launcher_); }
@@ -89,6 +87,7 @@ class CudaBackend final : public Backend {
   int steps_per_run() const override { return 32; }
 
   void repeat(const Loop& loop) override {
+    borrow_handles();
     handles_->blas.start();  // This allocates and synchronises, so it must precede the recording.
     handles_->replayer.repeat(loop, launcher_);
   }
@@ -105,6 +104,7 @@ class CudaBackend final : public Backend {
     }
     require(is_aligned(a.weight) || !a.weight.is_quantised(),
             "quantised weights must be aligned to 16 bytes");
+    borrow_handles();
     constexpr int kFewRows = 16;
     // cuBLAS has no bfloat16 before compute capability 8.0.
     const bool supported = a.weight.dtype != PF_BFLOAT16 || launcher_.capability >= 8;
@@ -154,6 +154,12 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  void borrow_handles() {
+    if (handles_) return;
+    handles_ = HandlePool::instance().borrow(device_);
+    launcher_.blas = &handles_->blas;
+  }
+
   void enter(void* stream) override {
     callers_device_ = swap_cuda_device(PF_DEVICE_TYPE, device_);
     launcher_.stream = static_cast<cudaStream_t>(stream);

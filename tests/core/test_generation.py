@@ -270,7 +270,7 @@ def test_description_that_does_not_fit_its_weights_is_refused(core, old, new, me
 
 def test_lack_of_memory_is_an_exception(core):
     model = models.translator(core, STATE, 4)
-    core.memory_limit = 1 << 17
+    core.memory_limit = 200_000
     with pytest.raises(MemoryError, match=r"out of (host|GPU) memory for \d+ bytes"):
-        models.search(core, model, tiny.SOURCES, beams=64, max_new_tokens=60)
+        models.search(core, model, tiny.SOURCES, beams=256, max_new_tokens=60)
     assert models.search(core, model, [tiny.ROWS[1]], max_new_tokens=9)[0] == [[[6, 1]]]

@@ -14,7 +14,9 @@ from tests.support.core import models, sessions
 from tests.support.ids import padded
 
 TOKENS = np.random.default_rng(0).integers(0, varied.VOCABULARY, (3, 9))
-LONG = np.random.default_rng(0).integers(1, varied.VOCABULARY, (1, 72))  # A ring has 68 slots.
+LONG = np.random.default_rng(0).integers(
+    1, varied.VOCABULARY, (1, 72)
+)
 SAMPLES = np.array([[0] * 9, [0] * 4 + [1] * 5, [0] * 7 + [1] * 2])
 STATE = reference.random_state(0, vocabulary=11, width=24, inner=50, layers=3)
 SOURCES = [[3, 4, 5, 6, 7], [8], [9, 2, 2], [4, 10]]
@@ -56,6 +58,22 @@ def test_every_kind_of_sublayer(one_core, tensor, stages):
     assert [size for name, size in log if name == "send"] == [9 * varied.WIDTH] * 3 * (stages - 1)
 
 
+def edited_conversation(rank):
+    """Only the first stage has a sliding layer."""
+    session = sessions.open_session(rank.core, rank.model(varied.RECORDS, varied.STATE))
+    fields = FIELDS | {"hold": True, "max_new_tokens": 1}
+    (first := sessions.add(session, {"source": LONG}, fields)).read()
+    before = session.describe()["prompt_tokens"]
+    made = sessions.ids_of(sessions.run(session, {"source": LONG[:, :20]}, fields))
+    first.release()
+    return made, session.describe()["prompt_tokens"] - before
+
+
+def test_all_stages_find_the_same_held_pages(one_core):
+    expected = [[greedy(LONG[0, :20].tolist(), 1)]], 3
+    assert list(on_every_rank(one_core, 1, 2, edited_conversation)) == [expected] * 2
+
+
 def int4_logits(rank):
     model = rank.model(varied.RECORDS, varied.STATE, "int4")
     inputs = [TOKENS, np.triu(np.full((3, 1, 9, 9), -np.inf, np.float32), 1)]
@@ -70,7 +88,7 @@ def test_each_rank_quantises_its_own_share(one_core, tensor, stages):
     assert 0.01 < np.linalg.norm(first - expected) / np.linalg.norm(expected) < 0.35
 
 
-def narrow_rings(rank):
+def narrow_windows(rank):
     description, weights = rank.model(varied.RECORDS, varied.STATE)
     model, source = (with_cache_precision(description, "bfloat16"), weights), {"source": LONG}
     outputs = rank.core.generate(model, source, FIELDS)
@@ -78,8 +96,8 @@ def narrow_rings(rank):
     return outputs[0].read()[0, 0], outputs[5].read()[0, 0], scored[0, 0]
 
 
-def test_a_prompt_goes_round_a_16_bit_ring_in_micro_batches(one_core):
-    for made, *found in on_every_rank(one_core, 1, 2, narrow_rings):
+def test_a_prompt_leaves_a_16_bit_window_in_micro_batches(one_core):
+    for made, *found in on_every_rank(one_core, 1, 2, narrow_windows):
         rounded, exact = (log_probabilities(LONG[0], made, c) for c in ("bfloat16", "float32"))
         np.testing.assert_allclose(found, [rounded] * 2, atol=np.abs(rounded - exact).max() / 4)
 

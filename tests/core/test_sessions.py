@@ -160,7 +160,7 @@ def test_held_pages_outlast_other_requests(core, session, monkeypatch):
 @pytest.mark.parametrize("beams", [1, 3])
 def test_the_newest_request_gives_way_when_memory_runs_out(core, beams):
     model = varied.model(core, records=UNWINDOWED)
-    fields = FIELDS | {"beams": beams, "max_new_tokens": 60 if core.is_cuda else 150}
+    fields = FIELDS | {"beams": beams, "max_new_tokens": 40 if core.is_cuda else 150}
     prompts, peaks, found = [tokens(3, seed) for seed in range(8)], [], []
     for at_once in (1, 8, 8):
         session = open_session(core, model, threads=1)

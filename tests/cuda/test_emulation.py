@@ -32,7 +32,7 @@ def test_graph_cache_is_bounded(decode, runtime):
 
 
 def test_logits_of_many_rows_are_held_once(gpu, monkeypatch):
-    rows, vocabulary = 20, 2001
+    rows, vocabulary = 20, 6001
     model = models.translator(gpu, reference.random_state(0, vocabulary, 8, 8), 1, "float16")
     sizes, empty = [], gpu.empty
 

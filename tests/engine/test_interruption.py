@@ -21,7 +21,10 @@ def root(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "cases",
-    ["models conversation own_loop swap exports", "handlers fork other_threads daemon_threads"],
+    [
+        "models conversation own_loop swap exports",
+        "handlers fork other_threads sleeping_caller daemon_threads",
+    ],
 )
 def test_an_op_ends_early_and_everything_stays_usable(root, cases):
     line = [sys.executable, "-m", "tests.support.interruption_job", root, *cases.split()]

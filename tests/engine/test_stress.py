@@ -1,7 +1,6 @@
 """Many calls, many models, many threads, and forks."""
 
 import gc
-import json
 import multiprocessing
 import sys
 import tempfile
@@ -15,11 +14,10 @@ import pytest
 import paddle_fast as pf
 from benchmarks import large_model
 from benchmarks.common import megabytes, megabytes_in_use
-from tests.support import ROOT
 from tests.support.ft_inputs import tokens
 from tests.support.ft_reference import T5
 from tests.support.graphs import predictor_for, run_predictor
-from tests.support.processes import python
+from tests.support.processes import in_a_new_process, python
 
 # 10 MB of weights, and wide enough for its kernels to be split among threads.
 WIDE = {"width": 128, "heads": 4, "head_size": 32, "inner": 1024, "vocabulary": 4000, "tied": False}
@@ -34,12 +32,6 @@ def random_sources(rng, vocabulary):
     return [
         rng.integers(3, vocabulary, rng.integers(1, 40)).tolist() for _ in range(rng.integers(1, 7))
     ]
-
-
-def in_a_new_process(function, *arguments):
-    """Memory is measured where no other test has left any free."""
-    code = f"from {__name__} import *; print(json.dumps({function.__name__}(*{arguments!r})))"
-    return json.loads(python(code, cwd=ROOT).stdout.splitlines()[-1])
 
 
 def mixed_calls(folder, settling, calls):

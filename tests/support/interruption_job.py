@@ -16,6 +16,7 @@ import pytest
 
 import paddle_fast as pf
 from tests.support import graphs, stacks
+from tests.support.batches import state, wait_until
 
 ROOT = Path(sys.argv[1])
 T5, LLAMA = (pf.load(ROOT / name, threads=2) for name in ("t5", "llama"))
@@ -180,7 +181,27 @@ def other_threads():
         other.result()
 
 
+def sleeping_caller():
+    """The main thread waits while the model's own thread drives the batch."""
+    expected, future = T5.generate(ROWS, max_new_tokens=3), T5.submit(ROWS, **ENDLESS)
+    wait_until(lambda: state(T5)["rows"] > 0)
+    assert_interrupted(T5.generate, ROWS, **ENDLESS)
+    assert T5.generate(ROWS, max_new_tokens=3) == expected
+    assert state(T5)["rows"] == len(ROWS)
+
+    stream = LLAMA.stream([[5]], max_new_tokens=9)
+    if (child := os.fork()) == 0:
+        assert isinstance(future.exception(), InterruptedError)
+        with pytest.raises(InterruptedError, match="before this process was forked"):
+            next(stream)
+        os._exit(T5.submit(ROWS, max_new_tokens=3).result() != expected)
+    assert os.waitpid(child, 0)[1] == 0
+    assert future.cancel() and len(list(stream)) > 0
+
+
 def daemon_threads():
+    """The process ends with these, a submitted request and a stream all unfinished."""
+    globals()["left"] = T5.submit(ROWS, **ENDLESS), LLAMA.stream(LONG)
     for _ in range(2):
         threading.Thread(target=T5.generate, args=[ROWS], kwargs=ENDLESS, daemon=True).start()
     time.sleep(0.5)

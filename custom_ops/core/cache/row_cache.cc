@@ -133,7 +133,7 @@ std::vector<int32_t> RowCache::recycle(const std::vector<int32_t>& needed, int c
 
 void RowCache::slide_to(int position) {
   const int window = pool_.shape().window;
-  if (window == 0) return;
+  if (window == 0 || !slides_) return;
   for (Held& held : held_) {
     if (held.slides && held.last <= position - window) {
       held.slides = false;

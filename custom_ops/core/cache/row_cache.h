@@ -9,7 +9,8 @@ namespace pf {
 // with one beam throughout. Several beams share the slots after those, in any order.
 class RowCache {
  public:
-  explicit RowCache(KvPool& pool) : pool_(pool) {}
+  // Unless it `slides`, the row keeps the keys that have left its window too.
+  explicit RowCache(KvPool& pool, bool slides = true) : pool_(pool), slides_(slides) {}
   RowCache(const RowCache&) = delete;
   ~RowCache();
 
@@ -54,6 +55,7 @@ class RowCache {
   int share(const std::vector<int32_t>& tokens);
 
   KvPool& pool_;
+  const bool slides_;
   std::vector<Held> held_;
   int memory_ = -1;
   int to_read_ = 0, read_ = 0, first_own_ = 0;

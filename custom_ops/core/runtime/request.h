@@ -31,7 +31,9 @@ struct Request : GenerationRequest {
   int64_t id = 0;
   Delivery delivery = Delivery::kRows;
   RowQueue::Bounds bounds;
-  bool holds = false;  // Its pages stay in the pool until it is released.
+  // Its pages stay in the pool, whole, until it is released. So a later request finds any start of
+  // its tokens, and finds the same on all ranks, whichever layers they have.
+  bool holds = false;
   Clock::time_point deadline = Clock::time_point::max();
 
   // The sources' floats, or null. With `on_host`, they and the token texts point at these copies.
@@ -91,7 +93,7 @@ struct Row : Trail {
         request(*of.request),
         number(row),
         serial(started),
-        cache(std::make_unique<RowCache>(pool)) {}
+        cache(std::make_unique<RowCache>(pool, !request.holds)) {}
 
   // The index of the token that the next step reads.
   int position() const { return search.sentence.prompt_length - 1 + progress.step; }
