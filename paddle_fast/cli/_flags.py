@@ -44,7 +44,9 @@ def _repeated(kind: Callable[[str], object], metavar: str, meaning: str) -> dict
 
 # Each flag is its option's name with hyphens.
 _FLAGS = {
-    "max_new_tokens": _value(positive, "N", "the length limit; default: the model's, or 256"),
+    "max_new_tokens": _value(
+        positive, "N", "the length limit; default: the model's, or 256, or in a chat none"
+    ),
     "min_new_tokens": _value(whole, "N", "end tokens are banned until so many are made"),
     "eos_token_id": _value(_ids, "ID,...", "the tokens that end an output"),
     "num_return_sequences": _value(positive, "N", "outputs for each input"),

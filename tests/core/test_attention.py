@@ -80,9 +80,11 @@ def attend(core, sequence, visible, heads=3, size=16, layout="bhtd", dtype="floa
     cache[1, :, :, options.get("finite", capacity) :] = np.nan
     queries = rng.normal(size=(rows, heads, size)).astype(np.float32)
     position = np.maximum(visible - 3, 0)
-    ancestry = np.arange(sequences, dtype=np.int32)[:, None].repeat(capacity, 1)
-    if (given := options.get("ancestry")) is not None:
-        ancestry = rng.integers(0, sequences, ancestry.shape, np.int32) if given is True else given
+    slot_tables = np.arange(sequences, dtype=np.int32)[:, None].repeat(capacity, 1)
+    if (given := options.get("slot_tables")) is not None:
+        slot_tables = (
+            rng.integers(0, sequences, slot_tables.shape, np.int32) if given is True else given
+        )
     bias = rng.normal(size=(heads, 9)).astype(np.float32) if options.get("bias") else None
     mask, per_batch = options.get("mask"), options.get("queries", 1)
     scale = options.get("scale", size**-0.5)
@@ -90,7 +92,7 @@ def attend(core, sequence, visible, heads=3, size=16, layout="bhtd", dtype="floa
     tensors, fields = cache_arguments(*cache, layout)
     tensors |= {"queries": queries.reshape(rows, -1), "sequence": sequence, "visible": visible}
     tensors |= {"position": position, "distance_bias": bias, "mask": mask}
-    tensors["ancestry"] = None if given is None else ancestry
+    tensors["slot_tables"] = None if given is None else slot_tables
     tensors["y"] = np.full((rows, heads * size + 4), np.nan, np.float32)
     fields |= {"rows": rows, "heads": heads, "max_keys": capacity, "scale": scale}
     window, cap = options.get("window"), options.get("cap")
@@ -105,7 +107,7 @@ def attend(core, sequence, visible, heads=3, size=16, layout="bhtd", dtype="floa
     for row, head in np.ndindex(rows, heads):
         seen = np.arange(max(position[row] - window + 1, 0) if window else 0, visible[row])
         group = head // (heads // cache_heads)
-        keys, values = cache[:, ancestry[sequence[row], seen], group, seen].astype(np.float64)
+        keys, values = cache[:, slot_tables[sequence[row], seen], group, seen].astype(np.float64)
         scores = scale * keys @ queries[row, head]
         if cap:
             scores = cap * np.tanh(scores / cap)
@@ -146,13 +148,13 @@ def test_attend_layouts(core, pattern, layout, dtype):
 
 @pytest.mark.parametrize("pattern", PATTERNS)
 @pytest.mark.parametrize("cache_heads", [1, 2])
-def test_attend_grouped_heads_through_ancestry(core, pattern, cache_heads):
-    attend(core, *PATTERNS[pattern], heads=4, cache_heads=cache_heads, ancestry=True)
+def test_attend_grouped_heads_through_slot_tables(core, pattern, cache_heads):
+    attend(core, *PATTERNS[pattern], heads=4, cache_heads=cache_heads, slot_tables=True)
 
 
 @pytest.mark.parametrize("visible", [[1500], [3, 1025, 0]])
 def test_attend_long_cache_with_few_rows(core, visible):
-    attend(core, range(len(visible)), visible, 2, 64, keys=1600, ancestry=True, bias=True)
+    attend(core, range(len(visible)), visible, 2, 64, keys=1600, slot_tables=True, bias=True)
 
 
 @pytest.mark.parametrize("window", [1, 5, 19])
@@ -162,7 +164,7 @@ def test_attend_in_a_window_with_a_soft_cap(core, pattern, window):
 
 
 def test_attend_window_in_a_long_cache(core):
-    attend(core, [0, 1], [1500, 40], 2, 64, window=700, ancestry=True)
+    attend(core, [0, 1], [1500, 40], 2, 64, window=700, slot_tables=True)
 
 
 @pytest.mark.parametrize("window", [None, 300])
@@ -173,10 +175,10 @@ def test_attend_prompt_across_segments(core, dtype, window):
 
 
 def test_attend_beams_that_share_their_first_segment(core):
-    ancestry = np.arange(3, dtype=np.int32)[:, None].repeat(600, 1)
-    ancestry[:, :300] = 0
-    ancestry[2, 300:520] = 1
-    attend(core, range(3), [600] * 3, 2, 16, ancestry=ancestry)
+    slot_tables = np.arange(3, dtype=np.int32)[:, None].repeat(600, 1)
+    slot_tables[:, :300] = 0
+    slot_tables[2, 300:520] = 1
+    attend(core, range(3), [600] * 3, 2, 16, slot_tables=slot_tables)
 
 
 ROUNDED = {"rounds": True, "dtype": "bfloat16", "size": 96}

@@ -14,9 +14,7 @@ from tests.support.core import models, sessions
 from tests.support.ids import padded
 
 TOKENS = np.random.default_rng(0).integers(0, varied.VOCABULARY, (3, 9))
-LONG = np.random.default_rng(0).integers(
-    1, varied.VOCABULARY, (1, 72)
-)
+LONG = np.random.default_rng(0).integers(1, varied.VOCABULARY, (1, 72))
 SAMPLES = np.array([[0] * 9, [0] * 4 + [1] * 5, [0] * 7 + [1] * 2])
 STATE = reference.random_state(0, vocabulary=11, width=24, inner=50, layers=3)
 SOURCES = [[3, 4, 5, 6, 7], [8], [9, 2, 2], [4, 10]]

@@ -24,10 +24,13 @@ def test_device_agrees_with_the_cpu(emulator):
 
 
 def test_kernel_that_confuses_the_beams_is_caught(emulator, tmp_path, monkeypatch):
-    right, wrong = "a.visible.ancestor(sequence, position)", tmp_path / "attend_row.cu"
+    right, wrong = "a.visible.slots.find(sequence, position)", tmp_path / "attend_row.cu"
     text = (build.SOURCES / "cuda/attend_row.cu").read_text()
     assert text.count(right) == 1
-    wrong.write_text(text.replace(right, "a.visible.ancestor(sequence, 0)"))
+    # A beam reads the keys of the one before it, if both are of one sentence.
+    sibling = "a.visible.slots.find(sequence - 1, 0) == a.visible.slots.find(sequence, 0)"
+    fault = f"a.visible.slots.find(sequence - (sequence > 0 && {sibling}), position)"
+    wrong.write_text(text.replace(right, fault))
     with_fault = partial(libraries.emulated_library, replacement=wrong)
     monkeypatch.setattr(libraries, "emulated_library", with_fault)
     monkeypatch.setattr(plugin, "LIBRARY", tmp_path / "plugin" / build.LIBRARY)

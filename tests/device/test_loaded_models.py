@@ -1,5 +1,7 @@
 """`load`, streams, chat, the command and exports, against PaddleNLP and transformers."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import paddle
 import pytest
@@ -11,6 +13,7 @@ from paddle_fast.cli._main import main
 from paddle_fast.generation import _sources, _stream
 from tests.device.sentences import BEAM, GREEDY, ROWS, SOURCES, best
 from tests.support import tiny
+from tests.support.batches import state
 from tests.support.commands import command, translated
 from tests.support.devices import device_of, on
 from tests.support.graphs import run_without_the_package
@@ -30,6 +33,18 @@ def test_a_stream_of_one_step_at_a_time(tiny_folder, monkeypatch):
     monkeypatch.setattr(_stream, "_READ_MS", 0)
     tokens = list(pf.load(tiny_folder).stream(ROWS))
     assert [[token.id for token in tokens if token.row == row] for row in range(3)] == GREEDY
+
+
+def test_threads_and_futures_share_a_batch(tiny_folder, second):
+    model = pf.load(tiny_folder, device=second)
+    cancelled = model.submit(ROWS * 9, min_new_tokens=24)
+    future = model.submit(ROWS)
+    assert cancelled.cancel()
+    with ThreadPoolExecutor(3) as pool:
+        greedy = pool.map(lambda row: model.generate([row], num_beams=1).sequences[0][0], ROWS)
+        assert list(greedy) == GREEDY
+    assert best(future.result().sequences) == BEAM
+    assert state(model)["pages"] == 0
 
 
 def test_chat_keeps_its_cache_from_turn_to_turn(tmp_path, capsys):

@@ -171,10 +171,10 @@ class SingleKernel {
                         .count = integers("visible", {rows_}),
                         .max_keys = request_.size("max_keys"),
                         .is_prefill = request_.flag("is_prefill")};
-    if (request_.has("ancestry")) {
-      const int32_t* ancestry = integers("ancestry", {kAny, visible.max_keys});
-      std::vector<const int32_t*> tables(request_.tensor("ancestry", job_.inputs).shape[0]);
-      for (size_t i = 0; i < tables.size(); ++i) tables[i] = ancestry + i * visible.max_keys;
+    if (request_.has("slot_tables")) {
+      const int32_t* all = integers("slot_tables", {kAny, visible.max_keys});
+      std::vector<const int32_t*> tables(request_.tensor("slot_tables", job_.inputs).shape[0]);
+      for (size_t i = 0; i < tables.size(); ++i) tables[i] = all + i * visible.max_keys;
       visible.slots.tables = job_.backend.upload(tables);
     }
     visible.mask = view_mask(job_.backend, "mask", request_.optional_tensor("mask", job_.inputs),
