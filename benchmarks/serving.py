@@ -139,8 +139,8 @@ def main() -> None:
         statistics.median, zip(*(first_tokens(llama) for _ in range(5)), strict=True)
     )
     print(
-        f"With a system prompt of {SYSTEM} tokens, SmolLM2's first token takes {first:.3f} s, and in "
-        f"the second request {second:.3f} s: {first / second:.0f} times as soon. The target is 10."
+        f"With a system prompt of {SYSTEM} tokens, SmolLM2's first token takes {first:.3f} s. In "
+        f"the second request it takes {second:.3f} s: {first / second:.0f}x sooner (target: 10x)."
     )
 
 

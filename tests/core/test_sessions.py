@@ -121,7 +121,7 @@ def test_a_follower_reads_what_a_cancelled_leader_has_left(cpu_core):
     session, system = open_session(cpu_core, varied.model(cpu_core)), tokens(700)
     ticking = add(session, source([4]), ENDLESS, "tokens")
     ticking.read(0)
-    leader, follower = (add(session, source(system + [n]), FIELDS) for n in (1, 2))
+    leader, follower = (add(session, source([*system, n]), FIELDS) for n in (1, 2))
     ticking.read(0)
     assert 0 < session.describe()["prompt_tokens"] < 600
     leader.release()

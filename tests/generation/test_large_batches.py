@@ -65,7 +65,8 @@ def test_recorded_beams(tiny_folder, take_turns):
 def test_rows_keep_their_limits_seeds_and_options(model, take_turns, case, tokens_per_beam):
     expected = model.generate(ROWS, **CASES[case])
     take_turns(6, tokens_per_beam)
-    assert (model := copy.deepcopy(model)).generate(ROWS, **CASES[case]) == expected
+    model = copy.deepcopy(model)  # Its counts start at zero.
+    assert model.generate(ROWS, **CASES[case]) == expected
     assert 1 < state(model)["most_rows"] <= 6
 
 
