@@ -52,8 +52,8 @@ class Padded(NamedTuple):
         return [ids[keep != 0].tolist() for ids, keep in zip(self.source, self.mask, strict=True)]
 
 
-def padded(rows: Sequence[Sequence[int] | np.ndarray], pad_id: int, width: int = 0) -> np.ndarray:
-    width = max([width, *map(len, rows)])
+def padded(rows: Sequence[Sequence[int] | np.ndarray], pad_id: int) -> np.ndarray:
+    width = max(map(len, rows), default=0)
     # The size counts the ids, their mask, and a tensor of each.
     _core.check_memory(f"{len(rows)} rows, padded to {width} tokens,", 24 * len(rows) * width)
     grid = np.full((len(rows), width), pad_id, np.int64)

@@ -5,6 +5,7 @@ import itertools
 import random
 
 import numpy as np
+import pytest
 
 from tests.core import varied
 from tests.support import reference
@@ -77,6 +78,18 @@ def prepare(core, rng, has_encoder, count):
     return model, [(*each, run(open_session(core, model), *each)) for each in requests]
 
 
+def refused(session, rng, inputs, fields):
+    """Half of these fail only once they run, among the others."""
+    every_token = [number for token in range(23) for number in (1, token)]
+    wrong = rng.choice([{"bad_words": every_token, "force_words": None}, {"temperature": 0}])
+    with pytest.raises((ValueError, FloatingPointError, MemoryError)):
+        request = add(session, inputs, fields | wrong)
+        try:
+            request.read()
+        finally:
+            request.release()
+
+
 def act(session, rng, requests, actions, squeezes):
     """Counts how the requests end."""
     callers, outcomes = [], collections.Counter()
@@ -84,7 +97,10 @@ def act(session, rng, requests, actions, squeezes):
         if left <= 0 and not callers:
             break
         choice = rng.random() if left > 0 else 1
-        if choice < 0.25 or not callers:
+        if choice < 0.025:
+            refused(session, rng, *rng.choice(requests)[:2])
+            outcomes["invalid"] += 1
+        elif choice < 0.25 or not callers:
             callers.append(Caller(session, rng, *rng.choice(requests)))
         elif choice < 0.28:
             callers.pop(rng.randrange(len(callers))).request.release()

@@ -37,7 +37,7 @@ def test_fuzz_a_session(cpu_core, has_encoder, seed, actions):
 
 @pytest.mark.parametrize("has_encoder", [False, True])
 @pytest.mark.parametrize(
-    ("threads", "actions"), [(6, 100), pytest.param(32, 700, marks=pytest.mark.stress)]
+    ("threads", "actions"), [(6, 100), pytest.param(32, 1400, marks=pytest.mark.stress)]
 )
 def test_callers_share_a_session(cpu_core, has_encoder, threads, actions):
     model, requests = fuzz_sessions.prepare(cpu_core, random.Random(0), has_encoder, 20)

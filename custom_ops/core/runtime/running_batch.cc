@@ -119,8 +119,10 @@ void RunningBatch::run(void* stream) {
 void RunningBatch::recover(const Error& error) {
   pool_.settle(false);
   if (error.status == PF_INTERRUPTED) {
-    if (gave_up_) return;
-    throw error;
+    if (!gave_up_) throw error;
+    // The newcomer may be gone by the next run, and must not cost a long pass again.
+    for (Entry& entry : entries_) entry.has_had_company |= is_long_;
+    return;
   }
   close_workspace();
   if (error.status == PF_OUT_OF_MEMORY && !is_split()) {
@@ -164,8 +166,7 @@ void RunningBatch::work() {
   }
   statistics_.most_rows = std::max<int64_t>(statistics_.most_rows, rows.size());
 
-  // A lone request fills all its caches before it goes on, so that its steps are as large as can
-  // be.
+  // A lone request fills all its caches before it goes on, which makes its steps larger.
   auto& [backend, transfers, pass, prefill] = *workspace_;
   if (Prefill::Job* job = prefill.next_job(rows)) {
     const std::vector<KeyValues>& caches = pass.caches();
@@ -196,7 +197,7 @@ void RunningBatch::decode(std::vector<Row*> rows, const std::vector<Piece>& piec
   const bool is_lone = !in_company && pieces.empty() && first.request.sources.sentences() == 1 &&
                        first.search.options.beams == 1;
   Drafts* drafts = is_lone ? drafter_.drafts_for(backend, first) : nullptr;
-  if (drafts && drafter_.is_copy_due(first)) {
+  if (drafts && !gave_up_last_ && drafter_.is_copy_due(first)) {
     begin(rows, true);
     drafter_.make_copy(backend);
     drafts = drafter_.drafts_for(backend, first);
