@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import json
 from collections.abc import AsyncIterator, Generator
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 from fastapi import Body, FastAPI, Request, Response
@@ -19,6 +20,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 import paddle_fast as pf
 
 TIMEOUT_SECONDS = 60
+READERS = ThreadPoolExecutor(256)  # A stream needs a thread while it waits for a token.
 STATUSES = {ValueError: 422, TypeError: 422, MemoryError: 413, pf.BusyError: 503, TimeoutError: 504}
 
 
@@ -30,7 +32,8 @@ async def until_gone(client: Request) -> None:
 async def as_lines(tokens: Generator[pf.Token, None, None]) -> AsyncIterator[str]:
     """The server stops this when the client leaves, and closing the stream stops the model."""
     with contextlib.closing(tokens):
-        while token := await run_in_threadpool(next, tokens, None):
+        loop = asyncio.get_running_loop()
+        while token := await loop.run_in_executor(READERS, next, tokens, None):
             yield json.dumps({"text": token.text, "finish_reason": token.finish_reason}) + "\n"
 
 

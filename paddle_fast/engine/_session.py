@@ -103,8 +103,7 @@ class Request:
 
     def __init__(self, session: Session, text: str, inputs: Sequence[np.ndarray]) -> None:
         self.session, self._number = session, c_int64()
-        self.release = weakref.finalize(self, session.release, self._number)
-        self.release.atexit = False
+        weakref.finalize(self, session.release, self._number).atexit = False
         arrays = [np.ascontiguousarray(array) for array in inputs]
         tensors = ctypes.c_char_p(b"".join(map(_tensor, arrays)))
         call = Call(
@@ -130,6 +129,9 @@ class Request:
             read = session.library.pf_session_read
             call.check(read(session.handle, byref(call), self._number, start, c_int64(size)))
         return _hypotheses(words)
+
+    def release(self) -> None:
+        self.session.release(self._number)
 
     def cancel(self) -> None:
         """Ends it. One that was made with `hold` keeps its pages until it is released."""

@@ -58,7 +58,7 @@ class Conversation:
                     reply["content"] += token.text or ""
                     yield token
 
-        return tokens()
+        return _stream.Stream(turn, tokens())
 
     def _ask(
         self, text: str, options: _options.Keywords, deliver: Literal["rows", "tokens"]

@@ -24,7 +24,7 @@ _LIVE_BEAMS = 512
 # Rows that take turns have at most this many source tokens live for each of those beams.
 _TOKENS_PER_BEAM = 32
 
-_ROW = re.compile(r"row (\d+)")
+_ROW = re.compile(r"^row (\d+)")
 
 Finished = dict[int, list[Hypothesis]]  # the hypotheses of some rows, by row
 
@@ -81,17 +81,15 @@ class Run:
             raise self._explained(error) from None
 
     def _explained(self, error: MemoryError | FloatingPointError) -> Exception:
-        if from_handler(error):
+        if from_handler(error) or type(error) not in (MemoryError, FloatingPointError):
             return error
-        if isinstance(error, FloatingPointError):
-            copies = self.batch.options.copies
-            message = _ROW.sub(lambda row: self._name(int(row[1]) // copies), str(error), 1)
-            return FloatingPointError(message)
-        if (file := self.batch.options.length_from) is None:
-            return error
-        return MemoryError(
-            f"{error}; the length comes from the model's {file}, and max_new_tokens overrides it"
-        )
+        options = self.batch.options
+        message = _ROW.sub(lambda row: self._name(int(row[1]) // options.copies), str(error))
+        if isinstance(error, MemoryError) and (file := options.length_from):
+            message += (
+                f"; the length comes from the model's {file}, and max_new_tokens overrides it"
+            )
+        return type(error)(message)
 
     def read(self, milliseconds: int) -> list[tuple[int, Hypothesis]]:
         """What the request's rows have gained. Each of the caller's rows is `copies` of them."""

@@ -6,13 +6,15 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import NamedTuple
+
+import numpy as np
 
 from ..engine._session import Session
 from ._batch import Batch
 from ._decoding import Run
-from ._results import Generation, collect
+from ._results import Generation, collect, cross_attentions
 from ._sessions import shared_session
 
 
@@ -27,6 +29,7 @@ _Requests = dict[int, _Pending]  # by number. Whoever takes one out of it ends i
 # A session is listed while its thread runs. A signal handler may submit or cancel, hence RLock.
 _pending: dict[Session, _Requests] = {}
 _lock = threading.RLock()
+_unfinished: set[Future[Generation]] = set()
 
 
 def submit(batch: Batch, attentions: bool, timeout_ms: int | None) -> Future[Generation]:
@@ -39,6 +42,8 @@ def submit(batch: Batch, attentions: bool, timeout_ms: int | None) -> Future[Gen
             threading.Thread(None, _drive, "paddle_fast", (session, requests), daemon=True).start()
             _pending[session] = requests
         requests[run.request.number] = _Pending(future, run, attentions)
+        _unfinished.add(future)
+    future.add_done_callback(_unfinished.discard)
     future.add_done_callback(functools.partial(_stop_if_cancelled, requests, run.request.number))
     return future
 
@@ -49,20 +54,29 @@ def _stop_if_cancelled(requests: _Requests, number: int, future: Future[Generati
         future.set_running_or_notify_cancel()  # `wait` and `as_completed` learn of it only so.
 
 
-def _end(pending: _Pending | None, error: BaseException | None = None) -> None:
-    if pending is None:
-        return
+def _result(pending: _Pending) -> Generation:
     future, run, attentions = pending
+    found = run.all_rows()
+    if not attentions:
+        return collect(run.batch, found)
+    maps: dict[int, list[np.ndarray]] = {}
+    for row, hypotheses in found.items():
+        if future.cancelled():
+            raise CancelledError
+        maps |= cross_attentions(run.batch, {row: hypotheses})
+    return collect(run.batch, found, maps)
+
+
+def _end(pending: _Pending, error: BaseException | None = None) -> None:
+    future = pending.future
     setter: Callable[[], None] = functools.partial(future.set_exception, error)
     try:
         if error is None:
-            setter = functools.partial(
-                future.set_result, collect(run.batch, run.all_rows(), attentions)
-            )
+            setter = functools.partial(future.set_result, _result(pending))
     except Exception as raised:
         raised.__context__ = None  # The frames would keep the model for as long as the future.
         setter = functools.partial(future.set_exception, raised.with_traceback(None))
-    run.close()
+    pending.run.close()
     if future.set_running_or_notify_cancel():
         setter()
 
@@ -77,25 +91,27 @@ def _drive(session: Session, requests: _Requests) -> None:
             number = session.next_whole()
             with _lock:  # `submit` may not have listed it yet.
                 ended = requests.pop(number, None)
-            _end(ended)
+            if ended and ended.attentions:  # They take a pass of their own, outside the batch.
+                threading.Thread(None, _end, "paddle_fast", [ended], daemon=True).start()
+            elif ended:
+                _end(ended)
     except BaseException as error:  # The process is exiting, or a callback has raised SystemExit.
         with _lock:
             _pending.pop(session, None)
         failure = InterruptedError(f"the model's thread was ended by {error!r}")
         for number in list(requests):
-            _end(requests.pop(number, None), failure)
+            if left := requests.pop(number, None):
+                _end(left, failure)
 
 
 def _after_fork() -> None:
     """The child has no thread to end the futures, whose locks and callbacks are the parent's."""
     global _lock
     _lock = threading.RLock()
-    while _pending:
-        for future, *_ in _pending.popitem()[1].values():
-            Future.__init__(future)
-            future.set_exception(
-                InterruptedError("it was submitted before this process was forked")
-            )
+    _pending.clear()
+    while _unfinished:
+        Future.__init__(future := _unfinished.pop())
+        future.set_exception(InterruptedError("it was submitted before this process was forked"))
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -24,7 +24,7 @@ from ._decoding import Run, decode_batch
 from ._loaded import Loaded
 from ._options import Keywords
 from ._own_loop import OwnLoop
-from ._results import Generation, collect, require_room_for_attentions
+from ._results import Generation, collect, cross_attentions, require_room_for_attentions
 from ._task import Task
 from ._translation import LINES_AT_ONCE, Translator
 
@@ -49,7 +49,8 @@ class Model:
         The options have Hugging Face's names and meanings; docs/generation.md lists them.
         """
         batch = self._batch(inputs, attention_mask, inputs_embeds, output_attentions, options)
-        return collect(batch, decode_batch(batch), output_attentions)
+        found = decode_batch(batch)
+        return collect(batch, found, cross_attentions(batch, found) if output_attentions else None)
 
     def submit(
         self,
@@ -71,7 +72,7 @@ class Model:
                 "every rank; use generate"
             )
         milliseconds = None
-        if timeout is not None and timeout != math.inf:
+        if timeout is not None and not (isinstance(timeout, float) and timeout == math.inf):
             if (seconds := _checks.real("timeout", timeout)) < 0:
                 raise ValueError(f"timeout is {timeout}; it must be at least 0 seconds, or None")
             milliseconds = math.ceil(seconds * 1000) if seconds * 1000 < FOREVER else None

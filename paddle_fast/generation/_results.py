@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -57,8 +58,10 @@ def require_room_for_attentions(batch: Batch) -> None:
     _core.check_memory(what, 2 * size)  # a tensor, and the array that is made from it
 
 
-def _cross_attentions(batch: Batch, finished: Finished) -> dict[int, list[np.ndarray]]:
+def cross_attentions(batch: Batch, finished: Finished) -> dict[int, list[np.ndarray]]:
     """Scores the finished ids, since the search keeps no attentions of the beams that it tries."""
+    if not finished:
+        return {}
     model, rows = batch.model, list(finished)
     targets = _inputs.padded([each.ids for row in rows for each in finished[row]], -1)
     sources, mask = batch.sources.rows(model, rows), batch.sources.mask[rows]
@@ -71,9 +74,13 @@ def _cross_attentions(batch: Batch, finished: Finished) -> dict[int, list[np.nda
     }
 
 
-def collect(batch: Batch, found: Finished, attentions: bool = False) -> Generation:
-    """Puts the rows, which may finish in any order, into the caller's order."""
-    maps = _cross_attentions(batch, found) if attentions and found else {}
+def collect(
+    batch: Batch, found: Finished, maps: Mapping[int, list[np.ndarray]] | None = None
+) -> Generation:
+    """Puts the rows, which may finish in any order, into the caller's order.
+
+    `maps` has their cross attentions.
+    """
     rows, texts = [found[row] for row in range(len(batch))], None
     if tokenizer := batch.model.tokenizer:
         pairs = zip(rows, batch.sources.prompts(batch.model.profile), strict=True)
@@ -83,6 +90,6 @@ def collect(batch: Batch, found: Finished, attentions: bool = False) -> Generati
         scores=[[each.score for each in row] for row in rows],
         texts=texts,
         log_probabilities=[[each.log_probabilities for each in row] for row in rows],
-        cross_attentions=[maps[row] for row in range(len(batch))] if attentions else None,
+        cross_attentions=None if maps is None else [maps[row] for row in range(len(batch))],
         finish_reasons=[[str(each.finish_reason) for each in row] for row in rows],
     )

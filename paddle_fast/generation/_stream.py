@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections import deque
 from collections.abc import Generator
 from dataclasses import dataclass
+from typing import Any
 
 from ..text._tokenizer import Detokenizer
 from ._decoding import Run
@@ -55,7 +57,36 @@ def tokens(run: Run) -> Generator[Token, None, None]:
         yield Token(row, token, text, value, last, reason)
 
 
-def stream(run: Run) -> Generator[Token, None, None]:
-    """The run stops when the reader leaves."""
-    with contextlib.closing(run):
-        yield from tokens(run)
+class Stream(Generator[Token, None, None]):
+    """A generator of a run's tokens, which any thread may close, even while another waits in it."""
+
+    def __init__(self, run: Run, made: Generator[Token, None, None]) -> None:
+        self._tokens: Generator[Token, None, None] | None = made
+        self._cancel = weakref.finalize(self, run.request.cancel)
+        self._cancel.atexit = False
+
+    def send(self, value: None) -> Token:
+        if (made := self._tokens) is None:
+            raise StopIteration
+        try:
+            return next(made)
+        except InterruptedError:
+            if self._tokens is None:
+                raise StopIteration from None
+            raise
+
+    def throw(self, *error: Any) -> Token:
+        self.close()
+        return super().throw(*error)
+
+    def close(self) -> None:
+        self._tokens = None  # Its last reference goes, which closes it.
+        self._cancel()
+
+
+def stream(run: Run) -> Stream:
+    def released_at_the_end() -> Generator[Token, None, None]:
+        with contextlib.closing(run):
+            yield from tokens(run)
+
+    return Stream(run, released_at_the_end())

@@ -50,7 +50,7 @@ void a_large_batch_keeps_nobody_out() {
   scheduler.remove(small);
   scheduler.add(wide);
   EXPECT(!scheduler.next());
-  large.paused = true;
+  scheduler.pause(large, true);
   EXPECT(scheduler.next() == &wide);
 }
 

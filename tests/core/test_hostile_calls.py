@@ -39,7 +39,7 @@ def test_fuzz_a_session(cpu_core, has_encoder, seed, actions):
 @pytest.mark.parametrize(
     ("threads", "actions"), [(6, 100), pytest.param(32, 1400, marks=pytest.mark.stress)]
 )
-def test_callers_share_a_session(cpu_core, has_encoder, threads, actions):
+def test_callers_share_a_session(cpu_core, one_core, has_encoder, threads, actions):
     model, requests = fuzz_sessions.prepare(cpu_core, random.Random(0), has_encoder, 20)
     session = sessions.open_session(cpu_core, model, counted=False)
 

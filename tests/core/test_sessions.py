@@ -177,14 +177,14 @@ def test_the_newest_request_gives_way_when_memory_runs_out(core, beams):
 def test_a_request_that_cannot_fit_fails_alone(cpu_core, monkeypatch):
     session = open_session(cpu_core, varied.model(cpu_core, records=UNWINDOWED))
     monkeypatch.setenv("PADDLE_FAST_MAX_MEGABYTES", "1")
-    with pytest.raises(MemoryError, match="at least 6 MB; the limit is 1"):
+    with pytest.raises(MemoryError, match=r"^row 0: .* at least 6 MB; the limit is 1"):
         add(session, source([4]), ENDLESS)
     # It might end at any token, so only running shows that it does not fit.
     large = add(
         session, source([4]), FIELDS | {"max_new_tokens": 9000, "stop_words": [9, *[0] * 9]}
     )
     small = add(session, source(*PROMPTS), FIELDS)
-    with pytest.raises(MemoryError, match="the limit is 1"):
+    with pytest.raises(MemoryError, match=r"^row 0: .* the limit is 1"):
         large.read()
     assert ids_of(by_row(small.read())) == ids_of(run(session, source(*PROMPTS), FIELDS))
 
@@ -240,10 +240,42 @@ def test_one_request_too_many_is_refused(session, monkeypatch):
     monkeypatch.setenv("PADDLE_FAST_MAX_REQUESTS", "2")
     forgotten = [add(session, source([4]), FIELDS, "tokens") for _ in range(3)]
     requests = [add(session, source([4]), FIELDS) for _ in range(2)]
-    with pytest.raises(BusyError, match=r"has 2 requests .* PADDLE_FAST_MAX_REQUESTS raises"):
-        add(session, source([4]), FIELDS)
+    for refused in (lambda: add(session, source([4]), FIELDS), forgotten[0].read):
+        with pytest.raises(BusyError, match=r"has 2 requests .* PADDLE_FAST_MAX_REQUESTS raises"):
+            refused()
     requests[0].read()
     assert ids_of(run(session, source([4]), FIELDS)) == [[read_all(forgotten[0])]]
+
+
+def test_a_request_that_waited_for_memory_in_vain_holds_up_nobody(cpu_core):
+    session = open_session(cpu_core, varied.model(cpu_core, records=UNWINDOWED), threads=1)
+    stream = add(session, source([4]), ENDLESS, "tokens")
+    stream.read(0)
+    session.memory.limit = session.memory.bytes + 200000
+    large = add(session, source(tokens(3000)), FIELDS)
+    stream.read(0)
+    large.release()
+    runs = session.describe()["runs"]
+    assert ids_of(run(session, source([7]), FIELDS)) == [[greedy([7], 5)]]
+    assert session.describe()["runs"] == runs + 5
+
+
+def test_a_request_fits_whatever_workspace_an_earlier_one_needed(cpu_core):
+    model = varied.model(cpu_core, records=UNWINDOWED)
+    calls = [(source([4]), FIELDS | {"beams": 150}), (source(tokens(9000)), FIELDS)]
+    alone = [open_session(cpu_core, model, threads=1) for _ in calls]
+    expected = [run(own, *call) for own, call in zip(alone, calls, strict=True)]
+    session = open_session(cpu_core, model, threads=1)
+    session.memory.limit = max(alone[0].memory.peak, 9000 * 210) + 160000
+    requests = [add(session, *call) for call in calls]
+    assert [by_row(request.read()) for request in requests] == expected
+
+
+def test_a_forgotten_stream_keeps_no_other_requests_memory(cpu_core):
+    session = open_session(cpu_core, varied.model(cpu_core))
+    _forgotten = add(session, source([4]), FIELDS, "tokens")
+    run(session, source([4]), FIELDS | {"beams": 100})
+    assert session.memory.bytes < session.memory.peak / 4
 
 
 def test_a_long_prompt_is_read_between_others_steps(cpu_core):

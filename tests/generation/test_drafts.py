@@ -165,6 +165,15 @@ def test_a_model_goes_on_without_a_copy_that_does_not_fit(tmp_path, monkeypatch)
     assert not has_copy(model)
 
 
+def test_the_copy_leaves_the_memory_limit_to_the_requests(tmp_path):
+    decoders.save("llama", tmp_path, intermediate_size=1000, num_hidden_layers=16)
+    model = pf.load(tmp_path, draft=True)
+    for _ in range(2):
+        model.generate([[5]], max_new_tokens=20, min_new_tokens=20)
+    assert has_copy(model)
+    assert state(model)["bytes"] < 500_000  # The copy has over 1 MB.
+
+
 def test_an_export_holds_no_copy(tiny_folder, tmp_path, second_step, monkeypatch):
     model = pf.load(tiny_folder, draft=True)
     assert max(second_step(model, row) for row in tiny.ROWS) > 1

@@ -134,6 +134,7 @@ def test_asyncio_cancels_through_the_wrapper(t5):
     [
         ({"timeout": -1}, ValueError, "timeout is -1"),
         ({"timeout": "1"}, TypeError, "timeout is '1'"),
+        ({"timeout": np.array([1, 1])}, TypeError, "timeout is"),
         ({"inputs": [[5, 1], []]}, ValueError, "row 1 is empty"),
         ({"num_beam": 2}, TypeError, "num_beams"),
     ],
@@ -183,6 +184,28 @@ def test_futures_outlive_their_model_and_do_not_keep_it(folders):
     assert futures[0].result() == expected
     assert isinstance(futures[1].exception(), TimeoutError)
     wait_until(lambda: gc.collect() is None or loaded() is None)
+
+
+def test_another_thread_closes_a_stream_before_its_first_token(t5):
+    stream = t5.stream(np.full((500, 6000), 5))
+    with ThreadPoolExecutor(1) as pool:
+        read = pool.submit(list, stream)
+        wait_until(lambda: state(t5)["sources"] > 0)
+        stream.close()
+        assert read.result() == []
+    assert state(t5)["sources"] == state(t5)["requests"] == 0
+
+
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_turn_that_is_never_read_ends_with_its_stream(llama, closes):
+    stream = (chat := llama.conversation()).stream("Hi")
+    if closes:
+        stream.close()
+    else:
+        del stream
+    with pytest.raises(InterruptedError, match="cancelled"):
+        chat._turn.read(0)
+    assert chat.messages == []
 
 
 def test_an_idle_model_takes_no_step(llama):

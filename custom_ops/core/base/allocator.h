@@ -25,6 +25,9 @@ class Allocator {
 
   int device() const { return device_; }
   int64_t used() const { return used_; }
+  // So many of the bytes in use count as weights from now on, and are never returned before the
+  // end.
+  void set_aside(int64_t bytes) { used_ -= bytes; }
   void set_limit(const Limit& megabytes) { limit_ = megabytes; }
 
  private:

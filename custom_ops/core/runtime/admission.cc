@@ -36,17 +36,19 @@ void make_resident(Backend& backend, Entry& entry) {
 
 }  // namespace
 
-int64_t least_bytes(const GenerationRequest& r, const PoolShape& shape) {
-  int64_t most = 0;
+void require_room(const Request& r, const PoolShape& shape) {
   for (int b = 0; b < r.sources.sentences(); ++b) {
     const SentenceOptions& own = r.sentences[b];
     const int fewest = own.stop_words.size() + own.stop_texts.size() > 0 ? 1
                        : r.options.end_ids.size() > 0
                            ? std::min(own.min_new_tokens, own.max_new_tokens)
                            : own.max_new_tokens;
-    most = std::max(most, cache_bytes(r.sources, b, std::max(fewest - 1, 0), shape));
+    try {
+      require_memory(r.memory.megabytes, cache_bytes(r.sources, b, std::max(fewest - 1, 0), shape));
+    } catch (const Error& error) {
+      throw of_row(b, error);
+    }
   }
-  return most;
 }
 
 void RunningBatch::start(Entry& entry) {
@@ -59,11 +61,12 @@ void RunningBatch::start(Entry& entry) {
   if (row->search.sentence.memory_length > 0) row->stage = Row::Stage::kToEncode;
   rows_.push_back(std::move(row));
   scheduler_.started(entry);
+  entry.retried_row = -1;
 }
 
 // The ranks of a split model must start the same rows whatever memory each has, so there only the
-// request's own bounds count, and a lack of memory is an error.
-void RunningBatch::admit() {
+// request's own bounds count, and a lack of memory is an error. Returns whether the run goes on.
+bool RunningBatch::admit() {
   const auto free_page = [&] { return !is_split() && pool_.free_idle_page(); };
   while (allocator_.used() > shared_bytes_ &&
          (free_page() || (rows_.size() > 1 && take_back(true)))) {
@@ -74,8 +77,8 @@ void RunningBatch::admit() {
     const int64_t needed =
         cache_bytes(entry.request->sources, entry.next_row(), kPageSlots, pool_.shape());
     if (!alone && allocator_.used() - pool_.idle_bytes() + needed > shared_bytes_) {
-      if (!take_back(false)) scheduler_.stall();
-      continue;
+      if (take_back(false)) continue;
+      break;
     }
     const bool had_idle_pages = pool_.idle_bytes() > 0 && !is_split();
     try {
@@ -86,14 +89,19 @@ void RunningBatch::admit() {
       while (free_page()) {
       }
       if (had_idle_pages || take_back(false)) continue;
-      if (alone || is_split()) {
-        end(entry, error);
-      } else {
+      const int row = entry.next_row();
+      if (!alone && !is_split()) {
         scheduler_.stall();
+      } else if (is_split() || std::exchange(entry.retried_row, row) == row) {
+        end(entry, of_row(row, error));
+      } else {
+        needs_new_workspace_ = true;  // This one may be sized for rows that have left.
+        return false;
       }
     }
   }
   workspace_->transfers.flush();
+  return true;
 }
 
 void RunningBatch::remove(Row& row, bool keeps_pages) {
@@ -109,17 +117,17 @@ bool RunningBatch::take_back(bool from_running) {
   if (is_split()) return false;
   if (!held_.empty()) return held_.pop_front(), true;
   const auto order = [](const std::unique_ptr<Row>& row) {
-    return std::tuple(row->entry.paused, row->request.id, row->serial);
+    return std::tuple(row->entry.is_paused(), row->request.id, row->serial);
   };
   const auto last = std::max_element(rows_.begin(), rows_.end(),
                                      [&](auto& a, auto& b) { return order(a) < order(b); });
   if (last == rows_.end()) return false;
   Row& row = **last;
-  if (!row.entry.paused && !(from_running && rows_.size() > 1)) return false;
+  if (!row.entry.is_paused() && !(from_running && rows_.size() > 1)) return false;
   const SearchOptions& o = row.search.options;
   if (o.beams == 1 && o.rule == BeamRule::kV1) row.entry.preempted[row.number] = row;
   scheduler_.preempted(row.entry, row.number);
-  if (!row.entry.paused) scheduler_.stall();
+  if (!row.entry.is_paused()) scheduler_.stall();
   if (workspace_) workspace_->transfers.flush();
   remove(row, false);
   ++statistics_.preemptions;

@@ -62,6 +62,7 @@ std::optional<DecoderCopy> copy_decoder(Backend& backend, const Stack& decoder) 
   });
   if (made.sketch) backend.sketch(*made.sketch);
   made.memory = block;
+  made.bytes = bytes;
   return made;
 }
 

@@ -10,6 +10,7 @@ struct DecoderCopy {
   Stack stack;
   std::optional<Sketch> sketch;  // If there is one, it stands in for the stack's head.
   Buffer memory{};
+  int64_t bytes = 0;
 };
 
 // Returns none if there is nothing to copy.

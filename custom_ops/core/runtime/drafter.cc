@@ -35,7 +35,7 @@ bool Drafter::is_copy_due(const Row& row) const {
          (rows_ > 1 && row.search.own.max_new_tokens >= kFewestTokens && !delays_first_token);
 }
 
-void Drafter::make_copy(Backend& backend) {
+int64_t Drafter::make_copy(Backend& backend) {
   try {
     copy_ = copy_decoder(backend, stacks_.back());
   } catch (const Error& error) {
@@ -43,6 +43,7 @@ void Drafter::make_copy(Backend& backend) {
   }
   wants_copy_ = false;
   forget();
+  return copy_ ? copy_->bytes : 0;
 }
 
 Drafts* Drafter::drafts_for(Backend& backend, const Row& row) {

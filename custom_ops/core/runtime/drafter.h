@@ -16,7 +16,7 @@ class Drafter {
   void use_model(std::vector<Stack> smaller);
 
   bool is_copy_due(const Row& row) const;
-  void make_copy(Backend& backend);
+  int64_t make_copy(Backend& backend);  // Returns its bytes.
   bool has_copy() const { return copy_.has_value(); }
 
   // Null if the back end verifies none. They hold on to the back end until `forget` is called.

@@ -54,7 +54,7 @@ void generate(const Job& job) {
                                                  MemoryBounds{Limit::megabytes(backend.is_host())});
   backend.allocate(PF_STATE, tensor_like(PF_UINT8, {1}));
   if (check_only) return write_limits(backend, *request);
-  require_memory(request->memory.megabytes, least_bytes(*request, pool_shape(stacks.back())));
+  require_room(*request, pool_shape(stacks.back()));
   request->floats = request->sources.as_float32(backend);
 
   RunningBatch batch(job.allocator, stacks, job.threads, INT_MAX);

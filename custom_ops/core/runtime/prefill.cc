@@ -53,7 +53,7 @@ Prefill::Job* Prefill::start_job(const std::vector<Row*>& rows) {
 Prefill::Job* Prefill::next_job(const std::vector<Row*>& rows) {
   const auto runs = [](const Job& job) {
     return std::any_of(job.rows.begin(), job.rows.end(),
-                       [](const Row* row) { return !row->entry.paused; });
+                       [](const Row* row) { return !row->entry.is_paused(); });
   };
   const auto old = std::find_if(jobs_.begin(), jobs_.end(), runs);
   Job* job = old == jobs_.end() || !was_new_job_ ? start_job(rows) : nullptr;

@@ -27,6 +27,10 @@ struct Request : GenerationRequest {
   Request(GenerationRequest&& read, MemoryBounds bounds)
       : GenerationRequest(std::move(read)), memory(bounds) {}
 
+  bool is_unread() const {
+    return delivery == Delivery::kTokens && !awaited && unread_runs >= kMostUnreadRuns;
+  }
+
   const MemoryBounds memory;
   int64_t id = 0;
   Delivery delivery = Delivery::kRows;
@@ -46,6 +50,10 @@ struct Request : GenerationRequest {
   std::atomic<bool> cancelled{false}, released{false}, awaited{false};
   std::atomic<int> unread_runs{kMostUnreadRuns};
 };
+
+inline Error of_row(int row, const Error& error) {
+  return {error.status, "row " + std::to_string(row) + ": " + error.what()};
+}
 
 // A hypothesis or, in a stream, its latest tokens.
 struct Output {
@@ -74,6 +82,7 @@ struct Entry : RowQueue {
 
   const std::shared_ptr<Request> request;
   bool has_had_company = false;
+  int retried_row = -1;            // It was alone, and lacked the memory to start.
   int64_t latest_job = 0;          // The number of the encoder's latest pass with any of its rows.
   std::map<int, Trail> preempted;  // By row.
 

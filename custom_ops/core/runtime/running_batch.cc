@@ -64,6 +64,7 @@ void RunningBatch::end(Entry& entry, std::optional<Error> error) {
     if (&rows_[i]->entry == &entry) remove(*rows_[i], keeps_pages);
   }
   scheduler_.remove(entry);
+  has_shrunk_ = true;
   entries_.remove_if([&](const Entry& each) { return &each == &entry; });
 }
 
@@ -87,8 +88,14 @@ void RunningBatch::sweep() {
     }
   }
   held_.remove_if([](const auto& held) { return held.first->released.load(); });
-  if (!entries_.empty()) return;
-  close_workspace();
+  // Streams that nobody waits for may never be read again, and must not keep the others' memory.
+  const auto is_wanted = [](const Entry& entry) {
+    return entry.request->delivery != Delivery::kTokens || entry.request->awaited;
+  };
+  if (!std::exchange(has_shrunk_, false) && !entries_.empty()) return;
+  if (std::any_of(entries_.begin(), entries_.end(), is_wanted)) return;
+  const auto is_encoding = [](const auto& row) { return row->stage == Row::Stage::kEncoding; };
+  if (std::none_of(rows_.begin(), rows_.end(), is_encoding)) close_workspace();
   pool_.trim(kSpareBytes);
 }
 
@@ -113,7 +120,8 @@ void RunningBatch::run(void* stream) {
   } catch (const std::bad_alloc&) {
     recover(Error(PF_FAILED, "out of host memory"));
   }
-  if (entries_.empty()) sweep();
+  if (std::exchange(needs_new_workspace_, false)) close_workspace();
+  if (has_shrunk_) sweep();
 }
 
 void RunningBatch::recover(const Error& error) {
@@ -135,7 +143,8 @@ void RunningBatch::recover(const Error& error) {
       if (row.stage == Row::Stage::kReading && piece > 1)
         return void(row.longest_piece = piece / 2);
       // The workspace may have been sized for rows that have left.
-      if (std::exchange(row.retried_at, row.position()) == row.position()) end(row.entry, error);
+      if (std::exchange(row.retried_at, row.position()) == row.position())
+        end(row.entry, of_row(row.number, error));
       return;
     }
   }
@@ -150,16 +159,16 @@ void RunningBatch::work() {
   for (Entry& entry : entries_) {
     Request& r = *entry.request;
     if (r.awaited) r.unread_runs = 0;
-    entry.paused = r.delivery == Delivery::kTokens && r.unread_runs >= Request::kMostUnreadRuns;
-    if (r.delivery == Delivery::kTokens && !entry.paused) ++r.unread_runs;
-    requests += !entry.paused;
+    scheduler_.pause(entry, r.is_unread());
+    if (r.delivery == Delivery::kTokens && !entry.is_paused()) ++r.unread_runs;
+    requests += !entry.is_paused();
   }
   const bool in_company = requests > 1;
   has_had_company_ |= in_company;
-  admit();
+  if (!admit()) return;
   std::vector<Row*> rows, ready;
   for (const auto& row : rows_) {
-    if (row->entry.paused) continue;
+    if (row->entry.is_paused()) continue;
     row->entry.has_had_company |= in_company;
     rows.push_back(row.get());
     if (row->stage == Row::Stage::kDecoding) ready.push_back(row.get());
@@ -199,7 +208,7 @@ void RunningBatch::decode(std::vector<Row*> rows, const std::vector<Piece>& piec
   Drafts* drafts = is_lone ? drafter_.drafts_for(backend, first) : nullptr;
   if (drafts && !gave_up_last_ && drafter_.is_copy_due(first)) {
     begin(rows, true);
-    drafter_.make_copy(backend);
+    allocator_.set_aside(drafter_.make_copy(backend));
     drafts = drafter_.drafts_for(backend, first);
   }
   if (pieces.empty()) begin(rows, false);
@@ -249,12 +258,10 @@ void RunningBatch::collect() {
     if (entry.is_finished()) end(entry, {});
   }
   for (const auto& [entry, row] : failed) {
-    end(*entry,
-        Error(PF_NOT_FINITE,
-              "row " + std::to_string(row) +
-                  ": the logits are NaN or infinite: a weight or an input is not finite, or "
-                  "the options ban every token or a forced word" +
-                  stacks_.back().cache_advice()));
+    const std::string cause =
+        "the logits are NaN or infinite: a weight or an input is not finite, or the options ban "
+        "every token or a forced word";
+    end(*entry, of_row(row, Error(PF_NOT_FINITE, cause + stacks_.back().cache_advice())));
   }
 }
 

@@ -67,7 +67,7 @@ class RunningBatch final : Interrupter {
   void close_workspace();
 
   // admission.cc
-  void admit();
+  bool admit();
   void start(Entry& entry);
   void remove(Row& row, bool keeps_pages);
   bool take_back(bool from_running);
@@ -87,6 +87,8 @@ class RunningBatch final : Interrupter {
   // The pages of requests that have ended, but hold them.
   std::list<std::pair<std::shared_ptr<Request>, std::unique_ptr<RowCache>>> held_;
   std::unique_ptr<Workspace> workspace_;
+  bool needs_new_workspace_ = false;
+  bool has_shrunk_ = false;    // A request has ended since the last sweep.
   std::vector<Row*> stepped_;  // Their trails may be behind, by up to so many tokens:
   int stepped_tokens_ = 0;
   std::vector<Report> reports_;
@@ -99,7 +101,7 @@ class RunningBatch final : Interrupter {
   std::atomic<bool> rung_{false}, arrived_{false};
 };
 
-// The least memory that the request's largest row needs, if the model ends it as soon as it may.
-int64_t least_bytes(const GenerationRequest& request, const PoolShape& shape);
+// Fails if a row cannot fit even alone, and with the model ending it as soon as it may.
+void require_room(const Request& request, const PoolShape& shape);
 
 }  // namespace pf

@@ -21,18 +21,23 @@ bool RowQueue::is_full() const {
 }
 
 bool RowQueue::wants_room() const {
-  return !paused && !waiting_.empty() && live_ <= refill_at_ && !is_full();
+  return !paused_ && !waiting_.empty() && live_ <= refill_at_ && !is_full();
 }
 
 void Scheduler::remove(RowQueue& queue) {
   queues_.erase(std::find(queues_.begin(), queues_.end(), &queue));
-  stalled_ &= queue.live_ == 0;
+  stalled_ = false;
+}
+
+void Scheduler::pause(RowQueue& queue, bool paused) {
+  if (paused && !queue.paused_) stalled_ = false;
+  queue.paused_ = paused;
 }
 
 int64_t Scheduler::running_beams() const {
   int64_t beams = 0;
   for (const RowQueue* queue : queues_)
-    beams += int64_t{queue->live_} * queue->beams_ * !queue->paused;
+    beams += int64_t{queue->live_} * queue->beams_ * !queue->paused_;
   return beams;
 }
 

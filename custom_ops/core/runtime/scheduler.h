@@ -21,7 +21,8 @@ class RowQueue {
   int next_row() const { return waiting_.front(); }
   bool is_finished() const { return waiting_.empty() && live_ == 0; }
 
-  bool paused = false;  // Nobody reads its tokens, so it takes no step and starts no row.
+  // Nobody reads its tokens, so it takes no step and starts no row.
+  bool is_paused() const { return paused_; }
 
  private:
   friend class Scheduler;
@@ -32,6 +33,7 @@ class RowQueue {
   const int beams_;
   const Bounds bounds_;
   std::deque<int> waiting_;
+  bool paused_ = false;
   int live_ = 0;
   int64_t live_tokens_ = 0;
   int refill_at_ = INT_MAX;  // No row starts while more than so many are live.
@@ -43,6 +45,7 @@ class Scheduler {
 
   void add(RowQueue& queue) { queues_.push_back(&queue); }
   void remove(RowQueue& queue);
+  void pause(RowQueue& queue, bool paused);
 
   // The queue whose next row may start now, or null. It is the one with the fewest live beams, and
   // the oldest of those, so a large batch keeps no other caller out.
@@ -53,7 +56,7 @@ class Scheduler {
   // The row gave its memory back. It will be its queue's next.
   void preempted(RowQueue& queue, int row);
 
-  // Memory is short, so nothing starts until a row has ended, or none runs.
+  // Memory is short, so nothing starts until a row or a request has ended or paused, or none runs.
   void stall() { stalled_ = true; }
   int64_t running_beams() const;
 

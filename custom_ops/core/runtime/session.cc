@@ -33,21 +33,22 @@ Session::Mailbox& Session::mailbox(int64_t request) {
   return found->second;
 }
 
+// A stream counts only while it is read, so that forgotten ones keep nobody out.
+void Session::require_place(const Limit& limit) const {
+  if (static_cast<int>(mailboxes_.size()) < limit.value()) return;
+  const int64_t count = std::count_if(mailboxes_.begin(), mailboxes_.end(), [](const auto& each) {
+    return !each.second.has_ended && !each.second.request->is_unread();
+  });
+  limit.check(count + 1, "the model has ", count,
+              " requests that run or wait, and no room for more");
+}
+
 int64_t Session::add(const pf_call& call) {
   require_own();
   const std::shared_ptr<Request> request = read_request(call);
   const Limit limit = Limit::requests();
   const Lock lock(mutex_);
-  // A stream counts only while it is read, so that forgotten ones keep nobody out.
-  const auto counts = [](const auto& each) {
-    const Request& r = *each.second.request;
-    return !each.second.has_ended && (r.delivery != Delivery::kTokens || r.awaited);
-  };
-  if (static_cast<int>(mailboxes_.size()) >= limit.value()) {
-    const int64_t count = std::count_if(mailboxes_.begin(), mailboxes_.end(), counts);
-    limit.check(count + 1, "the model has ", count,
-                " requests that run or wait, and no room for more");
-  }
+  require_place(limit);
   request->id = ++requests_;
   mailboxes_.emplace(request->id, Mailbox{request});
   arrived_.push_back(request);
@@ -152,14 +153,15 @@ int64_t Session::wait(int64_t& request, int milliseconds, void* stream) {
     request = ended_.front();
     ended_.pop_front();
   } else {
-    const std::shared_ptr<Request> awaited = mailbox(request).request;
+    const Mailbox& own = mailbox(request);
+    const std::shared_ptr<Request> awaited = own.request;
+    const bool wakes = awaited->is_unread() && !own.has_ended;
+    if (wakes && !own.has_delivered) require_place(Limit::requests());
+    if (wakes) batch_->ring(true);
     const std::unique_ptr<Request, void (*)(Request*)> awaiting(
         awaited.get(), [](Request* r) { r->awaited = false; });
     awaited->awaited = true;
-    if (awaited->delivery == Delivery::kTokens &&
-        awaited->unread_runs.exchange(0) >= Request::kMostUnreadRuns) {
-      batch_->ring(true);
-    }
+    awaited->unread_runs = 0;
     serve(lock, waiter, stream);
   }
   // What a stream has made before an error is delivered first.

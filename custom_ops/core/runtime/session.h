@@ -43,6 +43,7 @@ class Session {
 
   std::shared_ptr<Request> read_request(const pf_call& call) const;
   void require_own() const;
+  void require_place(const Limit& limit) const;
   Mailbox& mailbox(int64_t request);
   bool is_ready(const Waiter& waiter) const;
   void serve(Lock& lock, Waiter& waiter, void* stream);

@@ -82,7 +82,7 @@ std::shared_ptr<Request> Session::read_request(const pf_call& call) const {
 
   const Job job{call, allocator, *backend, 1, records, inputs};
   const auto r = std::make_shared<Request>(read_generation_request(job, stacks_), memory);
-  require_memory(memory.megabytes, least_bytes(*r, shape_));
+  require_room(*r, shape_);
   require(
       delivery != Delivery::kTokens || (r->options.beams == 1 && r->options.rule == BeamRule::kV1),
       "tokens are delivered only under the rule v1, with one beam");
