@@ -58,7 +58,7 @@ class Service:
     def start(self, prompts: list[list[int]], steps: int) -> float:
         """Returns the seconds until the first token of a generation, which `resume` goes on with.
 
-        Our stream runs ahead by up to 30 ms from its call, so after a long prompt by nothing.
+        Our stream hands its first token over at once, so it has made no other by then.
         """
         self._stream = self._decoder.stream(prompts, steps)
         return self.resume(1)

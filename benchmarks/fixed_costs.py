@@ -10,9 +10,8 @@ import time
 from typing import Any
 from unittest import mock
 
-import paddle
-
 import paddle_fast as pf
+from paddle_fast.engine._session import Session
 
 from .common import LANGUAGE_MODEL, T5_PREFIX, TRANSLATOR, megabytes_in_use, print_table, processor
 
@@ -33,16 +32,16 @@ def seconds_until_ready(name: str) -> float:
 
 
 def python_seconds(model: pf.Model, batch: int) -> tuple[float, float]:
-    """A call's time outside the op, the tokenizer included, and its whole time."""
-    run_op, inside = paddle.base.core.eager._run_custom_op, []
+    """A call's time outside the batch, the tokenizer included, and its whole time."""
+    wait, inside = Session.wait, []
 
     def timed(*arguments: Any) -> Any:
         started = time.perf_counter()
-        outputs = run_op(*arguments)
+        outputs = wait(*arguments)
         inside.append(time.perf_counter() - started)
         return outputs
 
-    with mock.patch.object(paddle.base.core.eager, "_run_custom_op", timed):
+    with mock.patch.object(Session, "wait", timed):
         started = time.perf_counter()
         model.generate([TEXT] * batch)
         whole = time.perf_counter() - started
@@ -70,7 +69,7 @@ def main() -> None:
         turns = [python_seconds(model, batch) for _ in range(9)]
         python, whole = map(statistics.median, zip(*turns, strict=True))
         rows.append([batch, f"{1e3 * whole:.1f}", f"{1e3 * python:.2f}", f"{python / whole:.1%}"])
-    print_table(["Batch", "Call, ms", "Outside the op, ms", "Its share of the call"], rows)
+    print_table(["Batch", "Call, ms", "Outside the batch, ms", "Its share of the call"], rows)
     print(f"{LANGUAGE_MODEL}: one token in the own loop takes {first_token_megabytes():.0f} MB")
 
 
