@@ -35,6 +35,8 @@ def members(owner):
     ours = [vars(base) for base in owner.__mro__ if base.__module__.startswith("paddle_fast")]
     if dataclasses.is_dataclass(owner):
         yield from (f".{field.name}" for field in dataclasses.fields(owner))
+    elif issubclass(owner, Exception):
+        yield f"({owner.__base__.__name__})"
     elif issubclass(owner, paddle.nn.Layer):
         yield signature(owner.__init__, 1)  # The other classes are made by a function.
     names = {name for base in ours for name in base if not name.startswith("_")}
