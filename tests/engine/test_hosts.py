@@ -184,6 +184,7 @@ def leave_progress(disk, monkeypatch, *flags):
 
     monkeypatch.setattr(host_job.Translator, "translate", interrupted)
     monkeypatch.setattr(host_job._sources, "_LIVE_BEAMS", 8)
+    monkeypatch.setattr(host_job._sources, "_HAND_OVER_MS", 0)
     with pytest.raises(SystemExit):
         translate_alone(disk, *flags)
     assert len(Journal(disk / "results/out", 0).read()) > 1

@@ -23,5 +23,5 @@ def watched(*arguments, translate=Translator.translate):
 
 
 if __name__ == "__main__":
-    Translator.translate, _sources._LIVE_BEAMS = watched, 8
+    Translator.translate, _sources._LIVE_BEAMS, _sources._HAND_OVER_MS = watched, 8, 0
     main()
