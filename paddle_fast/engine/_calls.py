@@ -147,7 +147,10 @@ def open_session(
     copies_decoder: bool,
     draft: tuple[str, Sequence[Tensor]] | None,
 ) -> Session:
-    """`draft` is a smaller model's description and weights. Eager mode only."""
+    """`draft` is a smaller model's description and weights.
+
+    Eager mode only and, for a split model, within `in_step`, which installs the collectives.
+    """
     text = record("session", {"threads": threads, "copy_decoder": copies_decoder})
     smaller, more = draft or ("", ())
     attributes = {
@@ -155,8 +158,6 @@ def open_session(
         "request": f"{text}\n{smaller}",
         "own_weights": len(weights),
     }
-    if read_facts(description).split:
-        _collectives.install_table()
     (handles,) = _run("fusion_session", {"Weights@VECTOR": [*weights, *more]}, attributes, {})
     (handle, address), library = handles.numpy().tolist(), opened_ops()
     owner = ctypes.c_void_p(address)

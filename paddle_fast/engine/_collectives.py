@@ -224,7 +224,7 @@ def _callback(name: str, argument: int | range) -> int | None:
 
 
 @functools.cache
-def install_table() -> _core.Collectives:
+def _installed_table() -> _core.Collectives:
     table = _core.Collectives(_callback)
     # Several copies of the core may be loaded. Its bare name finds the one that the ops found.
     table.install(ctypes.CDLL(_core.LIBRARY.name))
@@ -247,7 +247,7 @@ def together(facts: Mapping[str, object], weight: Tensor) -> Iterator[None]:
             "static graph, load it in one process"
         )
     with _lock:
-        install_table()
+        _installed_table()
         agree(facts)
         with _interruption.postponed() as raised:
             _current = _Exchange(weight.place, _InterruptionVote(raised))

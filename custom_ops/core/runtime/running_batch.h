@@ -21,7 +21,7 @@ struct Statistics {
   int64_t rows = 0, pages = 0, sources = 0, bytes = 0, has_copy = 0;
 };
 
-// Only `ring` may be called while another thread is in a method.
+// Only `ring` and `is_split` may be called while another thread is in a method.
 class RunningBatch final : Interrupter {
  public:
   RunningBatch(Allocator& allocator, const std::vector<Stack>& stacks, int threads, int most_beams);

@@ -70,7 +70,7 @@ std::shared_ptr<Request> Session::read_request(const pf_call& call) const {
                                 .tokens = fields.integer("live_tokens", 1, kMaxSize, INT_MAX)};
   const bool holds = fields.flag("hold");
   const int timeout_ms = fields.integer("timeout_ms", 0, INT_MAX, -1);
-  const bool is_split = stacks_.back().split.world() > 1;
+  const bool is_split = batch_->is_split();
   require(timeout_ms < 0 || !is_split, "a split model takes no timeout");
 
   // Half of the limit is left for the rows that have started to grow into, and for the workspace.
