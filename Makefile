@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := paddle_fast/engine/native
-CXX_SOURCES = $(shell find benchmarks custom_ops tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+CXX_SOURCES = $(shell find benchmarks custom_ops samples tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 LAYER_TESTS = tests/layers tests/weights/test_packed_copies.py tests/engine/test_empty_results.py \
 	tests/generation/test_export.py tests/generation/test_export_files.py \
 	--ignore tests/layers/fastertransformer/test_from_model.py --ignore tests/layers/test_whisper_decoder.py
@@ -115,8 +115,9 @@ build/cublas: .venv/.installed
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $@ \
 		$(if $(filter 12,$(CUDA_MAJOR)),nvidia-cublas-cu12,'nvidia-cublas==$(CUDA_MAJOR).*')
 
-CHECK_SHIM = $(CXX) -std=c++17 -fsyntax-only -Wall -Wextra -Werror -DPADDLE_NO_PYTHON \
-	-Icustom_ops/include -isystem .venv/lib/python*/site-packages/paddle/include custom_ops/ops/ops.cc
+CHECK_SYNTAX = $(CXX) -std=c++17 -fsyntax-only -Wall -Wextra -Werror
+CHECK_SHIM = $(CHECK_SYNTAX) -DPADDLE_NO_PYTHON \
+	-isystem .venv/lib/python*/site-packages/paddle/include $(NATIVE)/paddle_fast_ops.cc
 
 # Compiles the kernels for every architecture, refusing warnings and spilled registers.
 check-cuda: build/cublas
@@ -129,6 +130,8 @@ lint: .venv/.extra-lint $(if $(CUDA_MAJOR),check-cuda)
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 	$(BIN)/python -m custom_ops.build $(NATIVE) --strict
 	$(CHECK_SHIM)
+	$(CHECK_SYNTAX) -I$(NATIVE) samples/cpp/decode.cc
+	$(CC) -std=c99 -fsyntax-only -Wall -Wextra -Wpedantic -Werror $(NATIVE)/paddle_fast.h
 
 format: .venv/.extra-lint
 	$(BIN)/ruff check --fix-only --quiet .
@@ -163,6 +166,7 @@ bench: .venv/.extra-bench core $(PEERS) build/paddlex/.installed \
 	$(BIN)/python -m benchmarks.threads
 	$(BIN)/python -m benchmarks.serving $(TEXT)
 	$(BIN)/python -m benchmarks.export
+	$(BIN)/python -m benchmarks.c_program $(TEXT)
 	$(BIN)/python -m benchmarks.large_model
 	$(BIN)/python -m benchmarks.split_model
 	$(BIN)/python -m benchmarks.data_parallel $(MODEL) $(MODEL_TEXT)

@@ -41,9 +41,10 @@ def processor() -> str:
     return f"{found.get('model name', 'unknown processor')} (family {found.get('cpu family', '?')})"
 
 
-def megabytes(field: str) -> float:
-    """Returns this process's resident memory (VmRSS) or its peak (VmHWM)."""
-    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+def megabytes(field: str, process: int | str = "self") -> float:
+    """Returns a process's resident memory (VmRSS) or its peak (VmHWM)."""
+    status = Path(f"/proc/{process}/status").read_text()
+    return int(status.split(f"{field}:")[1].split()[0]) / 1024
 
 
 def megabytes_in_use() -> float:

@@ -211,6 +211,19 @@ def link_aliases(folder: Path) -> None:
         partial.replace(folder / f"{versioned}.alias")
 
 
+def joined(source: Path, seen: set[Path]) -> str:
+    """The source with the headers of its folder written in, so that users compile in one file."""
+
+    def include(line: re.Match[str]) -> str:
+        if not (header := source.with_name(line[1])).exists():
+            return line[0]
+        return "" if header in seen else joined(header, seen)
+
+    seen.add(source)
+    text = source.read_text("utf-8").replace("#pragma once\n", "")
+    return re.sub(r'#include "(\w+\.h)"\n', include, text)
+
+
 def build(folder: Path, strict: bool = False) -> str:
     """Fills `folder` with the core and the op shim's sources, and says what was built.
 
@@ -235,8 +248,9 @@ def build(folder: Path, strict: bool = False) -> str:
     if strict:
         refuse_warnings(units)
     link_aliases(folder)
-    for source in [SOURCES / "include" / "paddle_fast.h", *SOURCES.glob("ops/*")]:
-        shutil.copyfile(source, folder / source.name)
+    for header in SOURCES.glob("include/*.h"):
+        shutil.copyfile(header, folder / header.name)
+    (folder / "paddle_fast_ops.cc").write_text(joined(SOURCES / "ops" / "ops.cc", set()), "utf-8")
     return f"paddle_fast: built the CPU back end ({', '.join(instruction_sets())}) {cuda}"
 
 

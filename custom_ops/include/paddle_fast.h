@@ -1,32 +1,19 @@
-/* The C interface of the engine. It needs no Paddle, throws nothing, installs no signal handler,
- * and keeps no state between calls but sessions, the table of collectives and the interrupt check.
- * docs/formats.md lists the fields of the `model` and `request` texts. */
+/* The C interface of the engine, which the ops and the Python package call. It needs no Paddle,
+ * throws nothing, installs no signal handler, and keeps no state between calls but sessions, the
+ * table of collectives and the interrupt check. docs/formats.md lists the fields of the `model` and
+ * `request` texts. A program that runs an export needs only paddle_fast_model.h. */
 #ifndef PADDLE_FAST_H
 #define PADDLE_FAST_H
 
-#include <stdint.h>
+#include "paddle_fast_model.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
-#define PF_API __attribute__((visibility("default")))
-
 enum { PF_MAX_RANK = 8, PF_MESSAGE_SIZE = 512, PF_CPU = -1, PF_SCRATCH = -1 };
 
 typedef enum { PF_FLOAT32, PF_FLOAT16, PF_BFLOAT16, PF_INT32, PF_INT64, PF_UINT8 } pf_dtype;
-
-typedef enum {
-  PF_OK,
-  PF_INVALID,
-  PF_OUT_OF_MEMORY,
-  PF_NOT_FINITE,
-  PF_FAILED,
-  PF_INTERRUPTED,
-  PF_OVER_LIMIT, /* The input is valid, but beyond one of the limits in docs/limits.md. */
-  PF_TIMED_OUT,
-  PF_BUSY /* The session has as many requests as it takes. */
-} pf_status;
 
 /* Dense, row-major, and on the device of the call. */
 typedef struct {
@@ -93,8 +80,6 @@ enum { PF_ANY_REQUEST = 0 };
 PF_API pf_status pf_session_wait(pf_session* session, pf_call* call, int64_t* request,
                                  int32_t milliseconds, int64_t* words);
 
-typedef enum { PF_UNFINISHED, PF_FINISH_END, PF_FINISH_STOP, PF_FINISH_LENGTH } pf_finish_reason;
-
 /* Takes the results. Each is a hypothesis or, with deliver=tokens, what one has gained: its row,
  * its pf_finish_reason, n, its float score, n ids, and n float log-probabilities. A row's
  * hypotheses come together, best first. */
@@ -152,6 +137,13 @@ PF_API void pf_set_collectives(const pf_collectives* table);
 /* Makes `device` this thread's current one, and leaves the one that was in `device`. `request` is
  * the caller's name for that type of device; any but "gpu" is refused. Reads no other field. */
 PF_API pf_status pf_swap_device(pf_call* call);
+
+/* Continues a CRC-32C, which is 0 for no bytes. */
+PF_API uint32_t pf_checksum(uint32_t crc, const void* data, int64_t bytes);
+
+/* As pf_folder_check, but of the weights it checks only the size. Their reader takes their checksum
+ * as it goes, and compares it with `weights_crc`. */
+PF_API pf_status pf_folder_check_small_files(const char* folder, uint32_t* weights_crc);
 
 /* Writes "key=value ..." about this build and machine into `message`. Reads no other field. */
 PF_API pf_status pf_describe(pf_call* call);

@@ -1,6 +1,9 @@
 // The Paddle custom ops: each hands its tensors to one function of the core's C interface.
 // Exported graphs hold these names and signatures, so they never change; new inputs and options
 // arrive through the lists and the two texts.
+#include <dlfcn.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cmath>
 #include <iomanip>
@@ -14,6 +17,10 @@
 #include "call.h"
 #include "session.h"
 #include "signals.h"
+
+// Paddle may have loaded the core of an earlier export first, and that core lacks these functions.
+#pragma weak pf_folder_check
+#pragma weak pf_last_error
 
 // Paddle's libraries have it, but its wheels lack the header.
 namespace paddle {
@@ -373,6 +380,16 @@ bool built_for_this_paddle() {
 #endif
 }
 
+// Paddle reads an export's weights without checking them. A program that lacks our Python package
+// loads this library first, from the same folder.
+void check_own_folder() {
+  Dl_info own;
+  if (!pf_folder_check || !dladdr(reinterpret_cast<void*>(check_own_folder), &own)) return;
+  const std::string path = own.dli_fname, folder = path.substr(0, path.rfind('/') + 1);
+  if (access((folder + "paddle_fast.checksums").c_str(), F_OK) != 0) return;
+  if (pf_folder_check(folder.c_str()) != PF_OK) throw std::runtime_error(pf_last_error());
+}
+
 const bool kDefined = built_for_this_paddle() && (define_ops(), true);
 
 }  // namespace
@@ -385,5 +402,6 @@ extern "C" PF_API paddle::OpMetaInfoMap& PD_GetOpMetaInfoMap() {
         "this paddle_fast op library was built for another Paddle; call paddle_fast.load_ops() "
         "instead, or make one under this Paddle with `paddle-fast build --output FOLDER`");
   }
+  check_own_folder();
   return paddle::OpMetaInfoMap::Instance();
 }

@@ -76,7 +76,7 @@ def cast(name: str, tensor: Tensor, dtype: str) -> Tensor:
 
 
 def dtype_name(tensor: Tensor) -> str:
-    return next(name for name in STORED_DTYPES if tensor.dtype == getattr(paddle, name))
+    return next(name for name in (*STORED_DTYPES, "int32") if tensor.dtype == getattr(paddle, name))
 
 
 def is_tensor(value: object) -> TypeGuard[Tensor]:

@@ -28,10 +28,13 @@ OP_LIBRARY = "paddle_fast_ops.so"
 # `_INTERFACE`, and the digests of the library and the core.
 STAMP = "paddle_fast_ops.paddle"
 
-FILES = (OP_LIBRARY, _core.LIBRARY.name, STAMP)
+_LOADED = (OP_LIBRARY, _core.LIBRARY.name, STAMP)
+# The op library is built from these. They go with it, for C and C++ programs.
+SOURCES = ("paddle_fast_ops.cc", "paddle_fast_model.h", "paddle_fast.h")
+FILES = (*_LOADED, *SOURCES)
 
 # Raise this number whenever the package comes to need something that older op libraries lack.
-_INTERFACE = "interface 5"
+_INTERFACE = "interface 6"
 
 _SHIP_A_LIBRARY = (
     "make an op library with `paddle-fast build --output FOLDER` under the same Paddle, ship that "
@@ -39,18 +42,7 @@ _SHIP_A_LIBRARY = (
 )
 
 _SETUP = Path(__file__).with_name("_setup_shim.py")
-_SOURCES = [
-    _core.NATIVE / name
-    for name in (
-        "ops.cc",
-        "call.h",
-        "devices.h",
-        "errors.h",
-        "session.h",
-        "signals.h",
-        "paddle_fast.h",
-    )
-]
+_SOURCES = [_core.NATIVE / name for name in SOURCES]
 
 _registering = threading.Lock()
 _registered: Path | None = None
@@ -93,8 +85,8 @@ def _compile(folder: Path) -> None:
 
 
 def _files(library: Path) -> list[Path]:
-    """Returns the paths of `FILES` beside an op library, which itself may have been renamed."""
-    return [library, *map(library.with_name, FILES[1:])]
+    """Returns the paths of `_LOADED` beside an op library, which itself may have been renamed."""
+    return [library, *map(library.with_name, _LOADED[1:])]
 
 
 def _stamp(library: Path) -> list[str]:
@@ -166,14 +158,16 @@ def build() -> Path:
                 f"the op library {library} {reason}, and cannot be built there ({error}); "
                 "set PADDLE_FAST_CACHE to a writable folder"
             ) from error
-    _library_cache.require_private(entry, FILES)
+    _library_cache.require_private(entry, _LOADED)
     return library
 
 
 def write_library(staged: Path) -> None:
     """Copies this process's op library, or else the cache's, with the files that belong to it."""
     library = _registered if _registered and not _why_unusable(_registered) else build()
-    for source, name in zip(_files(library), FILES, strict=True):
+    # A frozen program has the sources only in the built folder that it has loaded.
+    sources = [own if own.exists() else library.with_name(own.name) for own in _SOURCES]
+    for source, name in zip([*_files(library), *sources], FILES, strict=True):
         shutil.copyfile(source, staged / name)
     if reason := _why_unusable(staged / OP_LIBRARY):
         raise OSError(f"the copy of {library} {reason}")

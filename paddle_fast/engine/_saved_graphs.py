@@ -1,4 +1,4 @@
-"""Registers the ops when Paddle is about to open a saved graph that holds them.
+"""Registers the ops when Paddle is about to open a saved graph, and checks an export's files.
 
 Paddle 3 ends the process on an op that it does not know. Importing this module does not import
 Paddle, and a program that opens no such graph compiles nothing.
@@ -33,8 +33,14 @@ def _prepare_for(graph: bytes) -> None:
 
 
 def _prepare_for_file(path: str | os.PathLike[str], *_: object, **__: object) -> None:
-    if os.path.isfile(path):  # Paddle reports a missing file.
-        _prepare_for(Path(path).read_bytes())
+    from . import _checksums
+
+    if not os.path.isfile(path):  # Paddle reports a missing file.
+        return
+    graph = Path(path)
+    if graph.stem == "model" and graph.with_name(_checksums.CHECKSUMS).exists():
+        _checksums.check(graph.parent)
+    _prepare_for(graph.read_bytes())
 
 
 def _prepare_for_config(config: Any, *_: object, **__: object) -> None:

@@ -1,4 +1,4 @@
-"""Run as a script in a folder that holds ops.cc and the core: compiles the op library there.
+"""Run as a script in a folder that holds the shim and the core: compiles the op library.
 
 `cpp_extension.load` would do the same through a shell with unquoted paths, and drop the compiler's
 messages.
@@ -19,9 +19,9 @@ if __name__ == "__main__":
         name="paddle_fast_ops",
         ext_modules=[
             CppExtension(
-                sources=["ops.cc"],
+                sources=["paddle_fast_ops.cc"],
                 extra_compile_args={"cxx": flags},
-                extra_link_args=["-L.", "-lpaddle_fast_core", "-Wl,-rpath,$ORIGIN"],
+                extra_link_args=["-L.", "-lpaddle_fast_core", "-ldl", "-Wl,-rpath,$ORIGIN"],
             )
         ],
         cmdclass={

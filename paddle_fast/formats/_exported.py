@@ -16,6 +16,8 @@ from paddle.base.proto import framework_pb2
 from ..base._config import Config, read_text
 from ..base._dtypes import STORED_DTYPES
 from ..base._slab import Slab
+from ..engine import _checksums, _library
+from ..engine._checksums import CHECKSUMS, ChecksumReader
 from ..text._json_tokenizer import DEFINITION, JsonTokenizer
 from ..text._languages import Multilingual
 from ..text._marian_tokenizer import MarianTokenizer
@@ -28,11 +30,13 @@ from ._checkpoint import ALL_LACKING, LACKING, Profile
 MANIFEST = "paddle_fast.json"
 GRAPH = "model"  # the stem of the graph's files
 WEIGHTS = f"{GRAPH}.pdiparams"
-FORMAT_VERSION = 1
+C_MODEL = "paddle_fast.model"  # what a C program reads in place of the manifest
+FORMAT_VERSION = 2
 
 # Before each tensor Paddle writes a version, a count of offset tables, another version, and
 # the size of the description that comes between this and the values.
 _HEADER = struct.Struct("<IQII")
+_LONGEST_DESCRIPTION = 256
 
 # These are the files of each kind of tokenizer. Format 1 lets a manifest leave out its file list.
 _TOKENIZER_FILES = {
@@ -43,21 +47,35 @@ _TOKENIZER_FILES = {
 
 
 def write_manifest(folder: Path, **entries: object) -> None:
-    """Must be called last, since the manifest lists the files that `folder` holds."""
-    values = {"format_version": FORMAT_VERSION, **entries}
-    values["files"] = sorted(path.name for path in folder.iterdir())
+    """Must be called last, since the manifest and the checksums list the files of `folder`."""
+    names = sorted(path.name for path in folder.iterdir())
+    values = {"format_version": FORMAT_VERSION, **entries, "files": [*names, CHECKSUMS]}
     text = json.dumps(values, indent=1, default=lambda array: array.tolist())
     (folder / MANIFEST).write_text(text + "\n")
+    data = [name for name in (MANIFEST, *names) if name not in _library.FILES]
+    _checksums.write(folder, data, FORMAT_VERSION)
 
 
 def _read_manifest(folder: Path) -> Config:
     manifest = Config(folder / MANIFEST)
-    if (version := manifest.size("format_version")) != FORMAT_VERSION:
+    if (version := manifest.size("format_version")) > FORMAT_VERSION:
         raise ValueError(
-            f"{folder} has format version {version}, but this paddle_fast reads version "
-            f"{FORMAT_VERSION}; upgrade paddle-fast"
+            f"{manifest.path} has format version {version}, but this paddle_fast reads versions up "
+            f"to {FORMAT_VERSION}; upgrade paddle-fast, unless the file is damaged"
         )
     return manifest
+
+
+def _check_small_files(folder: Path, manifest: Config) -> int | None:
+    """Returns the checksum that the weights must have. Format 1 has none."""
+    if manifest.size("format_version") == 1 and not (folder / CHECKSUMS).exists():
+        return None
+    due = _checksums.check_small_files(folder)
+    # A tokenizer would do without some of its files, and read text differently.
+    for name in set(manifest.get("files")) - {*_library.FILES, C_MODEL}:
+        if not name.startswith(f"{GRAPH}.") and not (folder / name).exists():
+            raise ValueError(f"{folder / name} is missing; copy the whole export")
+    return due
 
 
 def _holds_only_a_template(path: Path) -> bool:
@@ -118,13 +136,13 @@ def _read_profile(first_id: int | None = None, **fields: Any) -> Profile:
     return profile
 
 
-def _read_tensor_description(file: BinaryIO, damaged: str) -> bytes:
+def _read_tensor_description(file: BinaryIO | ChecksumReader, damaged: str) -> bytes:
     """Reads all that comes before a tensor's values, and returns its protobuf message."""
     header = file.read(_HEADER.size)
     if len(header) < _HEADER.size or any(_HEADER.unpack(header)[:3]):
         raise ValueError(damaged)
-    description = file.read(size := _HEADER.unpack(header)[3])
-    if len(description) < size:
+    size = _HEADER.unpack(header)[3]
+    if len(description := file.read(min(size, _LONGEST_DESCRIPTION))) < size:
         raise ValueError(damaged)
     return description
 
@@ -145,6 +163,7 @@ def require_whole_weights(folder: Path) -> None:
 class Exported:
     def __init__(self, folder: Path) -> None:
         manifest = _read_manifest(folder)
+        self._checksum = _check_small_files(folder, manifest)
         if layer := manifest.get("layer", None):
             raise ValueError(
                 f"{folder} is the traced graph of a {layer}, which only Paddle runs; open "
@@ -165,13 +184,20 @@ class Exported:
             raise ValueError(f"{manifest.path} is damaged: {error}") from None
 
     def weights(self, with_table: bool = False) -> Iterator[np.ndarray]:
-        """Yields the weights. The token table after them serves only the graph's stop strings."""
-        slab, damaged = Slab(), f"{self._path} is cut short, or belongs to another {MANIFEST}"
-        with self._path.open("rb") as file:
+        """Yields the weights, which are known to be whole only once all have been taken.
+
+        The token table after them serves only the graph's stop strings.
+        """
+        damaged = (
+            f"{self._path} is damaged, is cut short, or belongs to another {MANIFEST}; copy the "
+            "folder again, or export the checkpoint again"
+        )
+        with self._path.open("rb") as opened:
+            file, slab = ChecksumReader(opened, self._checksum is not None), Slab()
 
             def fill(array: np.ndarray) -> np.ndarray:
                 _read_tensor_description(file, damaged)
-                if file.readinto(array.view(np.uint8).data) != array.nbytes:
+                if file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
                     raise ValueError(damaged)
                 return array
 
@@ -179,5 +205,5 @@ class Exported:
                 yield fill(slab.take(shape, dtype))
             table = [fill(np.empty(size, np.uint8)) for size in self._table_bytes]
             yield from table if with_table else []
-            if file.read(1):
+            if file.read(1) or self._checksum not in (None, file.crc):
                 raise ValueError(damaged)

@@ -24,12 +24,13 @@ def _matrix_sizes(model: Loaded) -> tuple[int, int]:
     return sum(n for n, _ in sizes), sum(n * STORED_DTYPES[name].itemsize for n, name in sizes)
 
 
-def _wants_copy(model: Loaded) -> bool:
+def wants_copy(model: Loaded) -> bool:
     """Whether the matrices are large and have about 16 bits. With a copy of them, they still take
     less memory than in float32."""
     elements, size = _matrix_sizes(model)
     fits = 2 * size <= _core.limit("MEGABYTES") * 10**6
-    return size >= _FEWEST_BYTES and 2 * elements <= size <= 2.5 * elements and fits
+    has_16_bits = 2 * elements <= size <= 2.5 * elements
+    return size >= _FEWEST_BYTES and has_16_bits and fits and not model.facts.has_experts
 
 
 def _kind(model: Loaded) -> str:
@@ -62,7 +63,7 @@ def _require_match(model: Loaded, draft: Loaded) -> None:
 def with_drafts(model: Loaded, draft: Loaded | bool | None) -> Loaded:
     """`draft` is `load`'s argument: True and False decide about the copy, and None lets us."""
     able = is_cpu(model.place) and not (model.profile.split or model.facts.has_experts)
-    if draft is False or (draft is None and not (able and _wants_copy(model))):
+    if draft is False or (draft is None and not (able and wants_copy(model))):
         return model
     if not able:
         raise ValueError(

@@ -19,8 +19,9 @@ from ..base._tensors import dtype_name
 from ..base._tracing import untranslated
 from ..engine import _library
 from ..formats import _exported
-from ..formats._exported import GRAPH, MANIFEST, WEIGHTS, Exported
+from ..formats._exported import C_MODEL, GRAPH, MANIFEST, WEIGHTS, Exported
 from . import _graph, _languages, _options
+from ._c_model import text_for_c
 from ._loaded import Loaded
 from ._options import Keywords, Resolved
 
@@ -127,8 +128,11 @@ def export_model(model: Loaded, folder: str | os.PathLike[str], keywords: Keywor
     def write(staged: Path) -> dict[str, object]:
         search = (_SearchWithLayout if layout_inputs else _Search)(model, options)
         paddle.jit.save(search, str(staged / GRAPH), _input_spec(model, options, layout_inputs))
+        profile = _options.with_defaults(model.profile, keywords)
+        if not model.facts.memory_width:
+            (staged / C_MODEL).write_text(text_for_c(replace(model, profile=profile), table))
         return {
-            "profile": asdict(_options.with_defaults(model.profile, keywords)),
+            "profile": asdict(profile),
             "precision": model.precision,
             "tokenizer": model.tokenizer.save(staged) if model.tokenizer else None,
             "description": model.description,

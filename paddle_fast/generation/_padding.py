@@ -34,6 +34,11 @@ def _pads(profile: Profile, tokenizer: Tokenizer | None) -> _Pads:
     return _Pads(sure, {i for i in named if i != sure}, usual)
 
 
+def sure_pad(profile: Profile, tokenizer: Tokenizer | None) -> int | None:
+    """The id that is padding at either end of a row, if the model has one that is nothing else."""
+    return _pads(profile, tokenizer).sure
+
+
 def _run(row: np.ndarray, token: int | None) -> int:
     """How many times the row repeats the token at its start."""
     if not len(row) or row[0] != token:

@@ -9,7 +9,7 @@ import pytest
 from tests.support import ROOT
 
 PACKAGE = "base engine text weights formats families generation layers cli"
-CORE = "base kernels search model cache runtime api"
+CORE = "base kernels search model cache runtime export api"
 
 
 def imported(path):

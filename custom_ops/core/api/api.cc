@@ -1,9 +1,7 @@
-// The C interface: picks the back end, and keeps exceptions from crossing.
-#include <cfenv>
+// The functions of paddle_fast.h: picks the back end, and keeps exceptions from crossing.
 #include <cstdio>
-#include <new>
 
-#include "core/base/interrupt.h"
+#include "core/api/guard.h"
 #include "core/model/ranks.h"
 #include "core/runtime/session.h"
 
@@ -29,35 +27,8 @@ void set_message(pf_call* call, const char* text) {
 
 template <class Work>
 pf_status guarded(pf_call* call, Work work) {
-  const InterruptScope scope(nullptr);  // A signal handler may call from within a pass.
-  try {
-    work();
-    return PF_OK;
-  } catch (const Error& error) {
-    set_message(call, error.what());
-    return error.status;
-  } catch (const std::bad_alloc&) {
-    set_message(call, "out of host memory");
-    return PF_OUT_OF_MEMORY;
-  } catch (const std::exception& error) {
-    set_message(call, error.what());
-    return PF_FAILED;
-  }
+  return catching(work, [&](const char* text) { set_message(call, text); });
 }
-
-// Restores the default floating-point mode for a call. Paddle Inference flushes subnormals on the
-// calling thread, which would zero small float16 weights there but not on the workers.
-class DefaultArithmetic {
- public:
-  DefaultArithmetic() {
-    std::fegetenv(&callers_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~DefaultArithmetic() { std::fesetenv(&callers_); }
-
- private:
-  std::fenv_t callers_;
-};
 
 pf_status run(pf_call* call, void (*entry)(const Job&)) {
   const DefaultArithmetic arithmetic;

@@ -41,8 +41,10 @@ std::string_view Record::text(std::string_view key) {
   fail(PF_INVALID, kind_, " lacks the field '", key, "'");
 }
 
-int Record::parse_integer(std::string_view key, std::string_view digits, int low, int high) const {
-  int value = 0;
+template <class Integer>
+Integer Record::parse_integer(std::string_view key, std::string_view digits, Integer low,
+                              Integer high) const {
+  Integer value = 0;
   const char* last = digits.data() + digits.size();
   const auto parsed = std::from_chars(digits.data(), last, value);
   require(parsed.ec == std::errc() && parsed.ptr == last && value >= low && value <= high, kind_,
@@ -53,6 +55,10 @@ int Record::parse_integer(std::string_view key, std::string_view digits, int low
 int Record::integer(std::string_view key, int low, int high, std::optional<int> fallback) {
   if (fallback && !has(key)) return *fallback;
   return parse_integer(key, text(key), low, high);
+}
+
+uint64_t Record::unsigned_integer(std::string_view key, uint64_t high) {
+  return parse_integer<uint64_t>(key, text(key), 0, high);
 }
 
 float Record::real(std::string_view key, std::optional<float> fallback) {
@@ -105,10 +111,17 @@ const Tensor* Record::optional_tensor(std::string_view key, TensorList& list) {
   return has(key) ? &tensor(key, list) : nullptr;
 }
 
-void Record::require_all_read() const {
+std::vector<std::string_view> Record::unread_keys() const {
+  std::vector<std::string_view> keys;
   for (const Field& field : fields_) {
-    require(field.read, kind_, " has the unknown or unusable field '", field.key, "'");
+    if (!field.read) keys.push_back(field.key);
   }
+  return keys;
+}
+
+void Record::require_all_read() const {
+  for (std::string_view key : unread_keys())
+    fail(PF_INVALID, kind_, " has the unknown or unusable field '", key, "'");
 }
 
 std::vector<Record> parse_records(const char* text) {

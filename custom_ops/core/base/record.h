@@ -22,6 +22,8 @@ class Record {
   int size(std::string_view key) { return integer(key, 1, kMaxSize); }
   bool flag(std::string_view key) { return integer(key, 0, 1, 0); }
   float real(std::string_view key, std::optional<float> fallback = {});
+  uint64_t unsigned_integer(std::string_view key, uint64_t high);
+  std::string_view text(std::string_view key);
 
   // These read a comma-separated list, which is empty if the field is absent.
   std::vector<int32_t> integers(std::string_view key, int low, int high);
@@ -44,6 +46,7 @@ class Record {
   const Tensor& tensor(std::string_view key, TensorList& list);
   const Tensor* optional_tensor(std::string_view key, TensorList& list);
 
+  std::vector<std::string_view> unread_keys() const;
   // Fails on a field that no getter has read, since that setting would be silently ignored.
   void require_all_read() const;
 
@@ -53,8 +56,9 @@ class Record {
     bool read;
   };
 
-  std::string_view text(std::string_view key);
-  int parse_integer(std::string_view key, std::string_view digits, int low, int high) const;
+  template <class Integer>
+  Integer parse_integer(std::string_view key, std::string_view digits, Integer low,
+                        Integer high) const;
   float parse_real(std::string_view key, std::string_view text) const;
   int index_of(std::string_view key, const std::string_view* first, const std::string_view* last);
 

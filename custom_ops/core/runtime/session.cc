@@ -21,6 +21,22 @@ void append_record(const Output& output, std::vector<int32_t>& words) {
     std::memcpy(&words[first + 4 + length], output.log_probabilities.data(), 4 * length);
 }
 
+std::vector<Output> read_records(const std::vector<int32_t>& words) {
+  std::vector<Output> outputs;
+  for (const int32_t* at = words.data(); at != words.data() + words.size(); at += 4 + 2 * at[2]) {
+    const int32_t* ids = at + 4;
+    const size_t length = at[2];
+    Output& output = outputs.emplace_back(Output{at[0],
+                                                 static_cast<pf_finish_reason>(at[1]),
+                                                 0,
+                                                 {ids, ids + length},
+                                                 std::vector<float>(length)});
+    std::memcpy(&output.score, at + 3, 4);
+    if (length > 0) std::memcpy(output.log_probabilities.data(), ids + length, 4 * length);
+  }
+  return outputs;
+}
+
 }  // namespace
 
 void Session::require_own() const {
@@ -180,6 +196,12 @@ void Session::read(int64_t request, int32_t* words, int64_t count) {
   std::copy_n(box.words.begin(), count, words);
   box.words.erase(box.words.begin(), box.words.begin() + count);
   box.has_delivered = true;
+}
+
+std::vector<Output> Session::take(int64_t request) {
+  std::vector<int32_t> words(wait(request, 0, nullptr));
+  read(request, words.data(), words.size());
+  return read_records(words);
 }
 
 void Session::cancel(int64_t request, bool releases) {

@@ -20,6 +20,10 @@ class Session {
   void cancel(int64_t request, bool releases);
   std::string describe();
 
+  // Waits until the request has any results, and takes them.
+  std::vector<Output> take(int64_t request);
+  int vocabulary() const { return stacks_.back().vocabulary(); }
+
   // Another thread may have been in a method when this process was forked.
   bool is_parents() const;
 
