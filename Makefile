@@ -5,6 +5,7 @@ NATIVE := paddle_fast/engine/native
 CXX_SOURCES = $(shell find benchmarks custom_ops samples tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 LAYER_TESTS = tests/layers tests/weights/test_packed_copies.py tests/engine/test_empty_results.py \
 	tests/generation/test_export.py tests/generation/test_export_files.py \
+	tests/generation/test_export_damage.py \
 	--ignore tests/layers/fastertransformer/test_from_model.py --ignore tests/layers/test_whisper_decoder.py
 
 .PHONY: core demo test test-arm test-stress test-cuda-emulated test-gpu sanitize-gpu check-cuda lint format \

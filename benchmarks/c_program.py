@@ -12,11 +12,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import paddle
 
 import paddle_fast as pf
-from paddle_fast.base._slab import Slab
+from custom_ops import build
 from paddle_fast.engine import _checksums
 
 from .common import (
@@ -33,7 +32,7 @@ from .common import (
 from .launcher import COMMAND
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "cpp"
-LINES, STARTS, LOADS = 32, 5, 41
+LINES, STARTS, LOADS = 32, 5, 101
 
 
 def build_decode(export: Path, folder: Path) -> Path:
@@ -69,17 +68,24 @@ def run(command: Sequence[object], lines: Sequence[str]) -> tuple[float, float, 
     return figures
 
 
-def checking_in_c(folder: Path) -> list[float]:
-    """The seconds of loading without the checks, and with them. C cannot turn them off, so a bare
-    read of the weights stands in for the first, which can only make the checks look dearer."""
-    core, model = ctypes.CDLL(str(folder / "libpaddle_fast_core.so")), ctypes.c_void_p()
-    weights, turns = folder / "model.pdiparams", []
-    for _ in range(LOADS):
-        with weights.open("rb") as file:
-            bare = timed(file.readinto, Slab().take((weights.stat().st_size,), np.dtype(np.uint8)))
-        turns.append((bare, timed(core.pf_model_open, bytes(folder), None, ctypes.byref(model))))
+def checking_in_c(folder: Path, unchecked: Path) -> list[float]:
+    """The seconds of loading without the checks, in a library built as `unchecked`, and with."""
+    stand_in = Path(__file__).resolve().with_name("unchecked_weights.cc")
+    units = [
+        build.Unit(stand_in, unit.command) if unit.source.name == "stored_weights.cc" else unit
+        for unit in build.cpu_units(with_cuda=False)
+    ]
+    build.link(units, unchecked, ["-Wl,-Bsymbolic"])
+
+    def load(core: ctypes.CDLL) -> float:
+        model = ctypes.c_void_p()
+        seconds = timed(core.pf_model_open, bytes(folder), None, ctypes.byref(model))
         assert model
         core.pf_model_close(model)
+        return seconds
+
+    cores = [ctypes.CDLL(str(path)) for path in (unchecked, folder / build.LIBRARY)]
+    turns = [list(map(load, cores)) for _ in range(LOADS)]
     return [statistics.median(column) for column in zip(*turns, strict=True)]
 
 
@@ -110,7 +116,10 @@ def main() -> None:
             "paddle-fast translate": ([COMMAND, "translate", folder, "--threads", threads], texts),
         }
         turns = [[run(*program) for program in programs.values()] for _ in range(STARTS)]
-        loads = {"C": checking_in_c(folder), "Python": checking_in_python(folder, Path(name) / "1")}
+        loads = {
+            "C": checking_in_c(folder, Path(name) / "libunchecked.so"),
+            "Python": checking_in_python(folder, Path(name) / "1"),
+        }
 
     print(f"{TRANSLATOR} in int8, {len(texts)} lines; {processor()}, {threads} threads")
     rows = []

@@ -72,7 +72,7 @@ def _check_small_files(folder: Path, manifest: Config) -> int | None:
         return None
     due = _checksums.check_small_files(folder)
     # A tokenizer would do without some of its files, and read text differently.
-    for name in set(manifest.get("files")) - {*_library.FILES, C_MODEL}:
+    for name in set(map(str, written_files(folder))) - {*_library.FILES, C_MODEL}:
         if not name.startswith(f"{GRAPH}.") and not (folder / name).exists():
             raise ValueError(f"{folder / name} is missing; copy the whole export")
     return due

@@ -46,6 +46,6 @@ def one_core(core):
     if core.paths[0] is None:
         pytest.skip("collectives cannot reach into qemu")
     about = _core.describe()
-    if not core.is_cuda and not about["isas"].startswith(about["isa"]):
+    if not core.is_cuda and about["isas"].split(",")[0] != about["isa"]:
         pytest.skip("run on the best instruction set")
     return core

@@ -19,12 +19,14 @@ _WORDS = ["", "nan", "inf", "1e38", "-1e38", "1e-45", "0.5", "-0", "1,", ",", "=
 _DTYPES = [np.float32, np.float16, np.int32, np.int64, np.uint8]
 
 
-class Mutator:
-    def __init__(self, seed):
-        self.cases, self.random = corpus.cases(seed), random.Random(seed)
+class TextMutator:
+    """Damages records, with fields and values that it takes from these texts."""
+
+    def __init__(self, rng, texts):
+        self.random = rng
         self._fields, self._values = collections.defaultdict(list), collections.defaultdict(list)
-        self._lines = [line for c in self.cases for line in f"{c.model}\n{c.request}".split("\n")]
-        for kind, *fields in map(str.split, self._lines):
+        self._lines = [line for text in texts for line in text.split("\n")]
+        for kind, *fields in map(str.split, filter(None, self._lines)):
             self._fields[kind] += fields
             for key, _, value in (one.partition("=") for one in fields):
                 self._values[key].append(value)
@@ -39,7 +41,7 @@ class Mutator:
         near = int(old) + pick([-2, -1, 1, 2]) if re.fullmatch(r"-?\d+", old) else old
         return str(pick([near, pick(_EDGES), pick(_WORDS), pick(self._values[key] or [""])]))
 
-    def _text(self, text):
+    def damage(self, text):
         pick, lines = self.random.choice, text.split("\n")
         at, action = self.random.randrange(len(lines)), self.random.randrange(12)
         kind, *fields = lines[at].split(" ")
@@ -61,6 +63,12 @@ class Mutator:
             fields += [] if action == 5 else [change]
         lines[at] = " ".join([kind, *fields])
         return "\n".join(lines), f"line {at}: {change}"
+
+
+class Mutator:
+    def __init__(self, seed):
+        self.cases, self.random = corpus.cases(seed), random.Random(seed)
+        self._texts = TextMutator(self.random, [f"{c.model}\n{c.request}" for c in self.cases])
 
     def _tensor(self, array):
         pick, action, shape = self.random.choice, self.random.randrange(6), list(array.shape)
@@ -99,7 +107,7 @@ class Mutator:
             )
             value = getattr(case, part)
             if isinstance(value, str):
-                value, change = self._text(value)
+                value, change = self._texts.damage(value)
                 setattr(case, part, value)
             elif value:
                 at = self.random.randrange(len(value))

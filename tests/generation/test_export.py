@@ -13,7 +13,7 @@ import paddle_fast as pf
 from paddle_fast.cli._main import main
 from paddle_fast.engine import _library
 from paddle_fast.engine._compiler import find_compiler
-from tests.support import tiny
+from tests.support import DATA, tiny
 from tests.support.ft_reference import T5
 from tests.support.graphs import predictor_of, run_without_the_package
 from tests.support.ids import trimmed
@@ -61,7 +61,8 @@ def test_each_weight_is_stored_once(tiny_folder, tmp_path):
     main(["export", str(tiny_folder), str(tmp_path / "out"), "--precision", "float32"])
     state = paddle.load(str(tiny.CHECKPOINT), return_numpy=True)
     once = sum(value.nbytes for name, value in state.items() if not name.startswith("src_word"))
-    sizes = {p.name: p.stat().st_size for p in (tmp_path / "out").iterdir() if p.suffix != ".so"}
+    sizes = {p.name: p.stat().st_size for p in (tmp_path / "out").iterdir()}
+    sizes = {name: size for name, size in sizes.items() if name not in _library.FILES}
     assert once < sizes.pop("model.pdiparams") < 1.02 * once
     assert sum(sizes.values()) < 0.15 * once
 
@@ -109,7 +110,7 @@ def test_named_library_serves_without_compiler_or_cache(tiny_folder, tmp_path, m
     code += "pf.export(pf.load(out), out); print(pf.load(out).generate('w7').texts)"
     assert python(code, tmp_path / "out", cwd="/").stdout.endswith("[['w6']]\n")
     manifest = json.loads((tmp_path / "out" / "paddle_fast.json").read_text())
-    assert manifest["format_version"] == 1
+    assert manifest["format_version"] == 2
     assert manifest["paddle_build"].startswith(paddle.__version__)
 
 
@@ -132,16 +133,15 @@ def test_refused_export_writes_nothing(tiny_folder, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_damaged_or_newer_folder_is_named(tiny_folder, tmp_path):
-    out = tmp_path / "out"
-    pf.export(pf.load(tiny_folder), out)
-    with pytest.raises(ValueError, match="was exported as 'auto'"):
-        pf.load(out, "float16")
+def test_damaged_folder_without_checksums_or_a_newer_one_is_named(tmp_path):
+    out = shutil.copytree(DATA / "exported-format-1", tmp_path / "out")
+    with pytest.raises(ValueError, match="was exported as 'float16'"):
+        pf.load(out, "float32")
     for name, change, message in [
         ("model.pdiparams", lambda data: data[:-1], "is cut short"),
         ("model.pdiparams", lambda data: data + data, "belongs to another"),
         ("paddle_fast.json", lambda data: data.replace(b'"rule"', b'"rules"'), "is damaged"),
-        ("paddle_fast.json", lambda data: data.replace(b'version": 1', b'version": 2'), "upgrade"),
+        ("paddle_fast.json", lambda data: data.replace(b'version": 1', b'version": 3'), "upgrade"),
     ]:
         good = (out / name).read_bytes()
         (out / name).write_bytes(change(good))

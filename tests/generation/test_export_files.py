@@ -12,7 +12,7 @@ import pytest
 import paddle_fast as pf
 from paddle_fast.base import _replacing
 from paddle_fast.cli._main import main
-from tests.support import DATA, tiny
+from tests.support import DATA, c_api, tiny
 from tests.support.faults import OTHER_USER, access, contents, files_limited_to
 
 MANIFEST, LIBRARY = "paddle_fast.json", "paddle_fast_ops.so"
@@ -38,6 +38,14 @@ def export_again(out):
 def edit_manifest(folder, **entries):
     values = json.loads((folder / MANIFEST).read_text()) | entries
     (folder / MANIFEST).write_text(json.dumps({k: v for k, v in values.items() if v is not None}))
+    c_api.seal(folder, MANIFEST)
+
+
+def unlist(folder, **entries):
+    """Makes it a folder of format 1, whose manifest need not list its files."""
+    edit_manifest(folder, format_version=1, files=None, **entries)
+    for name in (c_api.CHECKSUMS, "paddle_fast.model"):
+        (folder / name).unlink()
 
 
 def cut(data):
@@ -89,6 +97,7 @@ def test_interrupt_while_moving_in_leaves_the_old_export(out, monkeypatch):
         replace(source, target)
 
     (out / "src_vocab.txt").write_bytes((out / "src_vocab.txt").read_bytes().rstrip())
+    c_api.seal(out, "src_vocab.txt")
     before = contents(out)
     monkeypatch.setattr(Path, "replace", replace)
     with pytest.raises(SystemExit, match="130"):
@@ -121,27 +130,27 @@ def test_unlisted_files_of_another_tokenizer_go(first, out, tiny_folder, setting
         (out / f"{side}_vocab.txt").unlink()
     (out / "tokenizer.json").write_text("{}")
     (out / "tokenizer_config.json").write_text(json.dumps(settings))
-    edit_manifest(out, files=None, tokenizer={"kind": "json"})
+    unlist(out, tokenizer={"kind": "json"})
     pf.export(pf.load(tiny_folder), out)
     assert {*contents(out)} == {*contents(first), *["tokenizer_config.json"] * stays}
 
 
 def test_users_file_with_one_of_our_names_is_not_overwritten(out, tiny_folder):
-    edit_manifest(out, files=None, tokenizer=None)
+    unlist(out, tokenizer=None)
     before = contents(out)
     with pytest.raises(FileExistsError, match=r"_vocab\.txt is in the way"):
         pf.export(pf.load(tiny_folder), out)
     assert contents(out) == before
 
 
-def test_manifest_names_only_files_in_its_folder(out, tmp_path):
+def test_manifest_names_only_files_in_its_folder(out, tiny_folder, tmp_path):
     (out / "sub").mkdir()
     kept = [tmp_path / "outside", out / "sub" / "inner"]
     for path in [*kept, out / "stale"]:
         path.touch()
     names = ["../outside", str(kept[0]), "sub/inner", "sub", "..", "", 3, "stale"]
     edit_manifest(out, files=[*names, *contents(out)])
-    export_again(out)
+    pf.export(pf.load(tiny_folder), out)
     assert all(path.exists() for path in kept)
     assert not (out / "stale").exists()
 

@@ -16,7 +16,8 @@ import pytest
 import paddle_fast as pf
 from paddle_fast.cli._main import _parser
 from paddle_fast.generation import _options
-from tests.support import DATA, ROOT, tiny
+from tests.support import DATA, ROOT, c_api, tiny
+from tests.support.c_api import FORMAT_2
 
 # `paddle-fast export` of the tiny model at float16, under Paddle 3.3, without the op library.
 FORMAT_1 = DATA / "exported-format-1"
@@ -95,15 +96,22 @@ def test_every_module_is_private():
     assert [name for name in names if not name.rpartition(".")[2].startswith("_")] == []
 
 
-def test_folder_of_format_1_opens():
-    result = pf.load(FORMAT_1).generate(tiny.LINES)
+@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2], ids=["1", "2"])
+def test_folder_of_each_format_opens(folder):
+    result = pf.load(folder).generate(tiny.LINES)
     assert result.sequences == tiny.BEST
     np.testing.assert_allclose(result.scores, np.array(tiny.SCORES)[:, :1], atol=0.02)
 
 
 @pytest.mark.skipif(paddle.__version__ < "3", reason="the graph is Paddle 3's")
-def test_graph_of_format_1_runs_on_these_ops():
+@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2], ids=["1", "2"])
+def test_graph_of_each_format_runs_on_these_ops(folder):
     sources = paddle.to_tensor(tiny.SOURCES)
-    ids, *_ = paddle.jit.load(str(FORMAT_1 / "model"))(sources, (sources != 0).astype("int64"))
+    ids, *_ = paddle.jit.load(str(folder / "model"))(sources, (sources != 0).astype("int64"))
     found = [tiny.until_eos(row[0]) for row in ids.numpy()]
     assert found == [row[0] for row in tiny.HYPOTHESES]
+
+
+def test_folder_of_format_2_opens_in_c():
+    with c_api.Model(FORMAT_2) as model:
+        assert [model.generate(row)[0] for row in tiny.ROWS] == tiny.BEST

@@ -5,6 +5,7 @@ import pytest
 from tests.support.core.sanitizers import run_tests
 
 HOSTILE = "tests/core/test_hostile_calls.py"
+FOLDER = "tests/core/test_exported_folder.py"
 
 
 def long(*arguments):
@@ -14,10 +15,10 @@ def long(*arguments):
 @pytest.mark.parametrize(
     ("kind", "arguments"),
     [
-        ("address", [HOSTILE, "-k", "fuzz"]),
-        ("thread", [HOSTILE, "-k", "callers"]),
+        ("address", [HOSTILE, FOLDER, "-k", "fuzz or exported"]),
+        ("thread", [HOSTILE, FOLDER, "-k", "callers"]),
         long("address", ["tests/core"]),
-        long("address", [HOSTILE, "-m", "stress"]),
+        long("address", [HOSTILE, FOLDER, "-m", "stress"]),
         long("thread", ["tests/core", "-k", "not fuzz"]),
         long("thread", [HOSTILE, "-k", "callers", "-m", "stress"]),
     ],

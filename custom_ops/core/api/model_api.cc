@@ -42,6 +42,10 @@ struct pf_request {
     model->session().cancel(number, false);
   }
 
+  void require_wanted() const {
+    if (is_cancelled) pf::fail(PF_INTERRUPTED, "the request was cancelled");
+  }
+
   // A stream's pieces are joined into its one hypothesis. No token follows a cancellation, not even
   // one that had been made already.
   void stream(const pf::Output& piece) {
@@ -52,14 +56,14 @@ struct pf_request {
       whole.log_probabilities.push_back(piece.log_probabilities[i]);
       if (on_token(context, piece.ids[i], piece.log_probabilities[i]) != 0) cancel();
     }
-    if (is_cancelled) pf::fail_interrupted();
+    require_wanted();
     whole.score = piece.score;
     whole.reason = piece.reason;
   }
 
   void wait() {
     while (unfinished > 0) {
-      if (on_token && is_cancelled) pf::fail_interrupted();
+      if (on_token) require_wanted();
       for (pf::Output& output : model->session().take(number)) {
         if (on_token) stream(output);
         unfinished -= output.reason != PF_UNFINISHED;

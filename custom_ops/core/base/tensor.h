@@ -37,6 +37,9 @@ int64_t product(Shape sizes);
 int checked_size(std::string_view what, Shape sizes);
 
 int64_t element_count(const Tensor& tensor);
+inline int64_t byte_count(const Tensor& tensor) {
+  return element_count(tensor) * element_size(tensor.dtype);
+}
 Tensor tensor_like(int dtype, Shape shape);
 bool has_shape(const Tensor& tensor, Shape shape);
 void require_shape(std::string_view name, const Tensor& tensor, Shape shape);

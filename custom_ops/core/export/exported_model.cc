@@ -3,6 +3,23 @@
 #include <algorithm>
 
 namespace pf {
+namespace {
+
+// It has no values yet.
+Tensor read_tensor_record(Record& record) {
+  Tensor tensor{};
+  tensor.dtype = record.choice<pf_dtype>(
+      "dtype", {"float32", "float16", "bfloat16", "int32", "int64", "uint8"});
+  const std::vector<int32_t> shape = record.integers("shape", 0, kMaxSize);
+  require(shape.size() <= PF_MAX_RANK, "a tensor has ", shape.size(), " axes");
+  record.require_all_read();
+  tensor.rank = shape.size();
+  std::copy(shape.begin(), shape.end(), tensor.shape);
+  element_count(tensor);  // It refuses a size that would overflow.
+  return tensor;
+}
+
+}  // namespace
 
 // The description comes last, from its `model` record on.
 void ExportedModel::read_records(const std::string& text) {

@@ -24,6 +24,7 @@ class InputFile {
   ~InputFile();
 
   int64_t size() const { return size_; }
+  int64_t left() const { return size_ - position_; }
   void read(void* into, int64_t bytes);
   std::string read_all();
   void require_size(const Checksum& due) const;

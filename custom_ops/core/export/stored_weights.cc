@@ -20,10 +20,10 @@ struct Header {
   char message[256];
 };
 
-constexpr int64_t kPiece = 1 << 21;
+constexpr int64_t kPiece = 1 << 20;
 
 // Reading from the page cache is only four times as slow as a checksum, so another thread takes
-// that, a few pieces behind. It first checks the other files.
+// that. It first checks the other files.
 class CheckedReader {
  public:
   CheckedReader(const Folder& folder, InputFile& file)
@@ -38,7 +38,10 @@ class CheckedReader {
       file_.read(piece, size);
       const std::lock_guard lock(mutex_);
       pieces_.emplace_back(piece, size);
-      if ((unannounced_ += size) >= kPiece) unannounced_ = 0, changed_.notify_one();
+      // Waking the other thread takes time, so that waits for as much as it can still catch up on.
+      unannounced_ += size;
+      if (unannounced_ >= std::max(kPiece, file_.left() / 4))
+        unannounced_ = 0, changed_.notify_one();
     }
   }
 
@@ -75,32 +78,15 @@ class CheckedReader {
   std::future<uint32_t> crc_;  // It comes last, so its thread has ended before the others go.
 };
 
-int64_t bytes_of(const Tensor& tensor) {
-  return element_count(tensor) * element_size(tensor.dtype);
-}
-
 }  // namespace
-
-Tensor read_tensor_record(Record& record) {
-  Tensor tensor{};
-  tensor.dtype = record.choice<pf_dtype>(
-      "dtype", {"float32", "float16", "bfloat16", "int32", "int64", "uint8"});
-  const std::vector<int32_t> shape = record.integers("shape", 0, kMaxSize);
-  require(shape.size() <= PF_MAX_RANK, "a tensor has ", shape.size(), " axes");
-  record.require_all_read();
-  tensor.rank = shape.size();
-  std::copy(shape.begin(), shape.end(), tensor.shape);
-  element_count(tensor);  // It refuses a size that would overflow.
-  return tensor;
-}
 
 StoredWeights::StoredWeights(const Folder& folder, std::vector<Tensor>& tensors) {
   const auto file = folder.open(kWeightsFile);
   int64_t values = 0;
   for (const Tensor& tensor : tensors) {
-    require(bytes_of(tensor) <= file->size() - values, folder.path_of(kModelFile),
+    require(byte_count(tensor) <= file->size() - values, folder.path_of(kModelFile),
             " lists more values than ", kWeightsFile, " has");
-    values += bytes_of(tensor);
+    values += byte_count(tensor);
   }
   const size_t size = values + kCacheLine * (tensors.size() + 1);
   void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -118,8 +104,8 @@ StoredWeights::StoredWeights(const Folder& folder, std::vector<Tensor>& tensors)
     reader.read(&header, offsetof(Header, message));
     if (header.message_size > sizeof header.message) file->fail_damaged("a tensor has no header");
     reader.read(header.message, header.message_size);
-    reader.read(tensors[i].data = next, bytes_of(tensors[i]));
-    next += round_up(bytes_of(tensors[i]), kCacheLine);
+    reader.read(tensors[i].data = next, byte_count(tensors[i]));
+    next += round_up(byte_count(tensors[i]), kCacheLine);
   }
   file->require_whole(folder.checksum(kWeightsFile), reader.finish());
 }

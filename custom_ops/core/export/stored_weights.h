@@ -1,13 +1,10 @@
 // The tensors of an export's model.pdiparams, in host memory.
 #pragma once
 
-#include "core/base/record.h"
+#include "core/base/tensor.h"
 #include "core/export/folder.h"
 
 namespace pf {
-
-// A `tensor` record's dtype and shape, without values.
-Tensor read_tensor_record(Record& record);
 
 class StoredWeights {
  public:

@@ -39,9 +39,7 @@ Session::Session(const pf_call& call, pf_release release)
   stacks_ = read_model(call, *weights_backend_);
   kind_of_sources(stacks_);
   shape_ = pool_shape(stacks_.back());
-  for (int i = 0; i < call.weight_count; ++i) {
-    weight_bytes_ += element_count(call.weights[i]) * element_size(call.weights[i].dtype);
-  }
+  for (int i = 0; i < call.weight_count; ++i) weight_bytes_ += byte_count(call.weights[i]);
   batch_.emplace(allocator_, stacks_, threads, call.device == PF_CPU ? kMostBeamsOnHost : INT_MAX);
   if (copies) batch_->drafter().use_copy();
   TensorList draft_weights("draft weight", call.inputs, call.input_count);
