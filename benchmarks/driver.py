@@ -18,10 +18,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from custom_ops import build, toolkit
-from paddle_fast.engine._core import Call
+from paddle_fast.engine._core import Call, CoreTensor
 from paddle_fast.engine._description import Record, serialise
 from paddle_fast.engine._records import number_inputs, record
-from paddle_fast.engine._session import CORE_DTYPES
+from paddle_fast.engine._session import CORE_DTYPES, core_tensor
 from paddle_fast.weights._formats import format_rule
 from paddle_fast.weights._packing import pack
 
@@ -33,17 +33,8 @@ Named = Mapping[str, Any]
 POISON = 0xFF
 
 
-class _Tensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("dtype", ctypes.c_int32),
-        ("rank", ctypes.c_int32),
-        ("shape", ctypes.c_int64 * 8),
-    )
-
-
 Allocate = ctypes.CFUNCTYPE(
-    ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32, ctypes.POINTER(_Tensor)
+    ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32, ctypes.POINTER(CoreTensor)
 )
 
 
@@ -57,8 +48,8 @@ class Buffer(abc.ABC):
         self.size = math.prod(self.shape) * self.dtype.itemsize
 
     @functools.cached_property
-    def tensor(self) -> _Tensor:
-        return _Tensor(self.pointer, CORE_DTYPES.index(self.dtype), len(self.shape), self.shape)
+    def tensor(self) -> CoreTensor:
+        return core_tensor(self.pointer, self.dtype, self.shape)
 
     @abc.abstractmethod
     def write(self, array: np.ndarray) -> None: ...
@@ -196,7 +187,7 @@ class Core:
 
 
 def call_of(core: Core, model: str, weights: list, request: str, inputs: list) -> Call:
-    lists = [(_Tensor * len(t))(*(b.tensor for b in t)) for t in (weights, inputs)]
+    lists = [(CoreTensor * len(t))(*(b.tensor for b in t)) for t in (weights, inputs)]
     pointers = [ctypes.cast(each, ctypes.c_void_p) for each in lists]  # The call keeps these alive.
     device = 0 if core.is_cuda else -1
     return Call(model.encode(), request.encode(), *pointers, len(weights), len(inputs), device)

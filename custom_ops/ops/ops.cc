@@ -1,31 +1,17 @@
 // The Paddle custom ops: each hands its tensors to one function of the core's C interface.
 // Exported graphs hold these names and signatures, so they never change; new inputs and options
 // arrive through the lists and the two texts.
-#include <dlfcn.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cmath>
-#include <iomanip>
-#include <locale>
-#include <sstream>
 #include <stdexcept>
 #include <string>
 #include <typeinfo>
 #include <vector>
 
 #include "call.h"
+#include "decoder_layer.h"
+#include "loading.h"
 #include "session.h"
 #include "signals.h"
-
-// Paddle may have loaded the core of an earlier export first, and that core lacks these functions.
-#pragma weak pf_folder_check
-#pragma weak pf_last_error
-
-// Paddle's libraries have it, but its wheels lack the header.
-namespace paddle {
-std::string get_version();
-}
 
 namespace {
 
@@ -164,75 +150,6 @@ Shapes cache_shapes(const Shape&, const Shapes& originals, int index) {
 
 Dtypes cache_dtypes(Dtype written, const Dtypes&) { return {written}; }
 
-// ---- fusion_decoder: PaddleNLP's view of that pass, for one pre-norm ReLU layer and one step
-
-Tensors decoder(const paddle::Tensor& input, const paddle::Tensor& memory,
-                const paddle::Tensor& memory_lengths, const Tensors& all_weights,
-                paddle::Tensor& keys, paddle::Tensor& values, paddle::Tensor& memory_cache,
-                int step, int heads, int head_size, int memory_width, bool joined) {
-  constexpr size_t kWeights = 26, kInnerWeight = 22;
-  if (all_weights.size() != kWeights || all_weights[kInnerWeight].shape().empty()) {
-    fail(PF_INVALID, "fusion_decoder takes the 26 weights of a decoder layer");
-  }
-  const Shape shape = input.shape();
-  if (shape.size() != 3 || shape[1] != 1) {
-    fail(PF_INVALID, "from_tensor must have the shape [batch, 1, d_model]");
-  }
-
-  std::ostringstream model;
-  model.imbue(std::locale::classic());
-  model << std::setprecision(9);
-  Tensors weights;
-  size_t next = 0;
-  const auto take = [&](const std::string& weight, const std::string& bias) {
-    model << " " << weight << "=" << weights.size() << " " << bias << "=" << weights.size() + 1;
-    weights.insert(weights.end(), {all_weights[next], all_weights[next + 1]});
-    next += 2;
-  };
-  const auto linear = [&](const std::string& name) { take(name, name + ".bias"); };
-  const auto sublayer = [&](const char* kind) {
-    model << "\n" << kind << " norm_before=layer norm_before.epsilon=1e-5";
-    take("norm_before.gain", "norm_before.bias");
-  };
-  const auto attention = [&](const char* kind, bool qkv) {
-    sublayer(kind);
-    model << " heads=" << heads << " head_size=" << head_size
-          << " scale=" << 1 / std::sqrt(std::max(head_size, 1));
-    if (qkv) {
-      linear("qkv");
-      next += 4;
-    } else {
-      for (const char* name : {"q", "k", "v"}) linear(name);
-    }
-    linear("out");
-  };
-  model << "model version=1\nstack width=" << shape[2] << " memory_width=" << memory_width;
-  attention("self_attention", joined);
-  attention("cross_attention", false);
-  sublayer("feed_forward");
-  model << " activation=relu inner=" << all_weights[kInnerWeight].shape().back();
-  linear("up");
-  linear("down");
-
-  const std::string layouts = keys.shape().size() == 5 ? "keys.layout=bhctx values.layout=bhtd"
-                                                       : "keys.layout=tbw values.layout=tbw";
-  const std::string request =
-      "forward hidden=0 memory=1 memory_lengths=2 step=" + std::to_string(step) +
-      "\ncache keys=3 values=4 " + layouts +
-      "\ncache keys=5 values=5 keys.layout=btw values.layout=btw values.plane=1";
-  return Call(weights, model.str(), request)
-      .run(pf_forward, {input, memory, memory_lengths, keys, values, memory_cache});
-}
-
-Shapes decoder_shapes(const Shape& input, const Shape&, const Shape&, const Shapes&, const Shape&,
-                      const Shape&, const Shape&) {
-  return {input};
-}
-
-Dtypes decoder_dtypes(Dtype input, Dtype, Dtype, const Dtypes&, Dtype, Dtype, Dtype) {
-  return {input};
-}
-
 // ---- fusion_fingerprint: notices that weights change. It is eager only, so no graph holds it.
 
 // The second output counts what holds each weight's memory: tensors, and the array that it was made
@@ -366,28 +283,6 @@ void define_ops() {
       .Inputs({paddle::Vec("Sources"), paddle::Grad("Out")})
       .Outputs({paddle::Grad(paddle::Vec("Sources"))})
       .SetKernelFn(PD_KERNEL(link_backward));
-}
-
-// Paddle keeps no binary interface between builds, so under another one none of it may be called.
-// PF_PADDLE_COMMIT is left undefined by a program that compiles this file into itself.
-bool built_for_this_paddle() {
-#ifdef PF_PADDLE_COMMIT
-#define PF_QUOTE(word) #word
-#define PF_TEXT_OF(macro) PF_QUOTE(macro)
-  return paddle::get_version().find(PF_TEXT_OF(PF_PADDLE_COMMIT)) != std::string::npos;
-#else
-  return true;
-#endif
-}
-
-// Paddle reads an export's weights without checking them. A program that lacks our Python package
-// loads this library first, from the same folder.
-void check_own_folder() {
-  Dl_info own;
-  if (!pf_folder_check || !dladdr(reinterpret_cast<void*>(check_own_folder), &own)) return;
-  const std::string path = own.dli_fname, folder = path.substr(0, path.rfind('/') + 1);
-  if (access((folder + "paddle_fast.checksums").c_str(), F_OK) != 0) return;
-  if (pf_folder_check(folder.c_str()) != PF_OK) throw std::runtime_error(pf_last_error());
 }
 
 const bool kDefined = built_for_this_paddle() && (define_ops(), true);

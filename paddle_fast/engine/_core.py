@@ -38,6 +38,17 @@ ERRORS: dict[int, type[Exception]] = {
 }
 
 
+class CoreTensor(ctypes.Structure):
+    """pf_tensor of paddle_fast.h."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("dtype", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("shape", ctypes.c_int64 * 8),
+    )
+
+
 class Call(ctypes.Structure):
     """pf_call of paddle_fast.h."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import struct
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,11 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..base._dtypes import DTYPES
-from ._core import Call
+from ._core import Call, CoreTensor
 
 # By pf_dtype.
 CORE_DTYPES = [*DTYPES.values(), np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.uint8)]
-_TENSOR = struct.Struct("Pii8q")  # pf_tensor
 _FINISH_REASONS = (None, "end", "stop", "length")  # by pf_finish_reason
 FOREVER = 2**31 - 1  # in milliseconds
 
@@ -29,9 +27,8 @@ class Hypothesis(NamedTuple):
     finish_reason: str | None  # None while its row is still running
 
 
-def _tensor(array: np.ndarray) -> bytes:
-    shape = array.shape + (0,) * (8 - array.ndim)
-    return _TENSOR.pack(array.ctypes.data, CORE_DTYPES.index(array.dtype), array.ndim, *shape)
+def core_tensor(address: int, dtype: np.dtype, shape: tuple[int, ...]) -> CoreTensor:
+    return CoreTensor(address, CORE_DTYPES.index(dtype), len(shape), shape)
 
 
 def _hypotheses(words: bytearray) -> list[tuple[int, Hypothesis]]:
@@ -105,7 +102,9 @@ class Request:
         self.session, self._number = session, c_int64()
         weakref.finalize(self, session.release, self._number).atexit = False
         arrays = [np.ascontiguousarray(array) for array in inputs]
-        tensors = ctypes.c_char_p(b"".join(map(_tensor, arrays)))
+        tensors = ctypes.c_char_p(
+            b"".join(core_tensor(a.ctypes.data, a.dtype, a.shape) for a in arrays)
+        )
         call = Call(
             request=text.encode(), inputs=ctypes.cast(tensors, c_void_p), input_count=len(arrays)
         )

@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import json
-import math
-import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
-import paddle
-from paddle.base.proto import framework_pb2
 
 from ..base._config import Config, read_text
 from ..base._dtypes import STORED_DTYPES
-from ..base._slab import Slab
 from ..engine import _checksums, _library
-from ..engine._checksums import CHECKSUMS, ChecksumReader
+from ..engine._checksums import CHECKSUMS
 from ..text._json_tokenizer import DEFINITION, JsonTokenizer
 from ..text._languages import Multilingual
 from ..text._marian_tokenizer import MarianTokenizer
@@ -25,6 +20,7 @@ from ..text._piece_classes import BY_KIND
 from ..text._tokenizer import Languages, Tokenizer
 from ..text._tokenizer_settings import TokenizerSettings
 from ..text._word_tokenizer import CODES, WordTokenizer, read_words
+from . import _pdiparams
 from ._checkpoint import ALL_LACKING, LACKING, Profile
 
 MANIFEST = "paddle_fast.json"
@@ -32,11 +28,6 @@ GRAPH = "model"  # the stem of the graph's files
 WEIGHTS = f"{GRAPH}.pdiparams"
 C_MODEL = "paddle_fast.model"  # what a C program reads in place of the manifest
 FORMAT_VERSION = 2
-
-# Before each tensor Paddle writes a version, a count of offset tables, another version, and
-# the size of the description that comes between this and the values.
-_HEADER = struct.Struct("<IQII")
-_LONGEST_DESCRIPTION = 256
 
 # These are the files of each kind of tokenizer. Format 1 lets a manifest leave out its file list.
 _TOKENIZER_FILES = {
@@ -51,7 +42,8 @@ def write_manifest(folder: Path, **entries: object) -> None:
     names = sorted(path.name for path in folder.iterdir())
     values = {"format_version": FORMAT_VERSION, **entries, "files": [*names, CHECKSUMS]}
     text = json.dumps(values, indent=1, default=lambda array: array.tolist())
-    (folder / MANIFEST).write_text(text + "\n")
+    # No text of ours ends with a newline. An editor may add one, but taking one away is a cut.
+    (folder / MANIFEST).write_text(text)
     data = [name for name in (MANIFEST, *names) if name not in _library.FILES]
     _checksums.write(folder, data, FORMAT_VERSION)
 
@@ -136,30 +128,6 @@ def _read_profile(first_id: int | None = None, **fields: Any) -> Profile:
     return profile
 
 
-def _read_tensor_description(file: BinaryIO | ChecksumReader, damaged: str) -> bytes:
-    """Reads all that comes before a tensor's values, and returns its protobuf message."""
-    header = file.read(_HEADER.size)
-    if len(header) < _HEADER.size or any(_HEADER.unpack(header)[:3]):
-        raise ValueError(damaged)
-    size = _HEADER.unpack(header)[3]
-    if len(description := file.read(min(size, _LONGEST_DESCRIPTION))) < size:
-        raise ValueError(damaged)
-    return description
-
-
-def require_whole_weights(folder: Path) -> None:
-    """Raises unless the file of any graph's weights ends where one of its tensors does."""
-    path, core = folder / WEIGHTS, paddle.base.core
-    damaged, size = f"{WEIGHTS} is cut short", path.stat().st_size
-    message = framework_pb2.VarType.TensorDesc  # type: ignore[attr-defined]
-    with path.open("rb") as file:
-        while True:
-            tensor = message.FromString(_read_tensor_description(file, damaged))
-            element = core.size_of_dtype(core.VarDesc.VarType(tensor.data_type))
-            if file.seek(math.prod(tensor.dims) * element, 1) == size:
-                return
-
-
 class Exported:
     def __init__(self, folder: Path) -> None:
         manifest = _read_manifest(folder)
@@ -188,22 +156,7 @@ class Exported:
 
         The token table after them serves only the graph's stop strings.
         """
-        damaged = (
-            f"{self._path} is damaged, is cut short, or belongs to another {MANIFEST}; copy the "
-            "folder again, or export the checkpoint again"
-        )
-        with self._path.open("rb") as opened:
-            file, slab = ChecksumReader(opened, self._checksum is not None), Slab()
-
-            def fill(array: np.ndarray) -> np.ndarray:
-                _read_tensor_description(file, damaged)
-                if file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
-                    raise ValueError(damaged)
-                return array
-
-            for dtype, shape in self._weights:
-                yield fill(slab.take(shape, dtype))
-            table = [fill(np.empty(size, np.uint8)) for size in self._table_bytes]
-            yield from table if with_table else []
-            if file.read(1) or self._checksum not in (None, file.crc):
-                raise ValueError(damaged)
+        table = [(np.dtype(np.uint8), (size,)) for size in self._table_bytes]
+        count = len(self._weights) + with_table * len(table)
+        arrays = _pdiparams.read(self._path, [*self._weights, *table], self._checksum)
+        return (array for number, array in enumerate(arrays) if number < count)

@@ -18,7 +18,7 @@ from ..base import _checks, _digests, _replacing
 from ..base._tensors import dtype_name
 from ..base._tracing import untranslated
 from ..engine import _library
-from ..formats import _exported
+from ..formats import _exported, _pdiparams
 from ..formats._exported import C_MODEL, GRAPH, MANIFEST, WEIGHTS, Exported
 from . import _graph, _languages, _options
 from ._c_model import text_for_c
@@ -166,7 +166,7 @@ def export_layer(
 
     def verify_weights(staged: Path) -> None:
         # Paddle's loader notices a missing tensor, but not one that is cut short.
-        _exported.require_whole_weights(staged)
+        _pdiparams.require_whole(staged / WEIGHTS)
         try:
             paddle.jit.load(str(staged / GRAPH))
         except RuntimeError as error:

@@ -19,7 +19,7 @@ from ..base._wrapping import before
 from ..engine import _library
 from ..engine._description import Record
 from ..weights._layer_weights import LayerWeights
-from ._describe import has_summary_hooks
+from ._plain import has_summary_hooks
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

@@ -14,15 +14,10 @@ from ..engine._core import OverLimitError
 from ..engine._description import Record
 from ..engine._interruption import from_handler
 from ..weights._layer_weights import LayerWeights
-from ._describe import (
-    describe_layer,
-    describe_stack,
-    has_active_dropout,
-    is_from_paddlenlp,
-    plain_copy,
-)
+from ._describe import describe_layer, describe_stack
 from ._fused_layer import FusedLayer
 from ._gradients import differentiable_pass, graph_has_gradients, needs_gradient
+from ._plain import has_active_dropout, is_from_paddlenlp, plain_copy
 from ._sot_fallback import PlainForward, stack_forward
 from ._stack_pass import Cache, StackInputs, as_caches, extend_caches, run_pass
 

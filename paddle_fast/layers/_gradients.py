@@ -16,7 +16,7 @@ from paddle import Tensor, nn
 from paddle.jit.dy2static.program_translator import StaticFunction
 
 from ..engine._calls import fusion_link
-from ._describe import plain_copy
+from ._plain import plain_copy
 from ._stack_pass import StackInputs, StaticCache, as_caches, extend_caches, run_pass
 
 

@@ -10,7 +10,8 @@ from paddle import Tensor, nn
 from ..base._devices import has_gpus, name_of, place_of
 from ..base._tensors import has_values, is_tensor
 from ..engine._description import Record
-from ._describe import describe_layers, describe_norm, describe_stack, require_plain
+from ._describe import describe_layers, describe_norm, describe_stack
+from ._plain import require_plain
 from ._probes import require_lookup
 from ._tables import Part, Tables
 

@@ -12,7 +12,7 @@ from ..base._devices import as_current, place_of
 from ..base._tensors import has_values, is_tensor, to_array, to_tensor
 from ..base._tracing import eagerly
 from ..engine._interruption import from_handler
-from ._describe import method_of, plain_copy
+from ._plain import method_of, plain_copy
 from ._tables import Part
 
 _FEW = 16  # So many ids are tried at every call.

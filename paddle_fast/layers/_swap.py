@@ -17,7 +17,6 @@ from ..engine._library import load_ops_preferring
 from ..families._registry import PADDLE_FAMILIES
 from ..weights._formats import PRECISIONS
 from ..weights._layer_weights import LayerWeights
-from ._describe import HookError, plain_class
 from ._fused_stacks import (
     FusedDecoder,
     FusedDecoderLayer,
@@ -25,6 +24,7 @@ from ._fused_stacks import (
     FusedEncoderLayer,
     FusedStack,
 )
+from ._plain import HookError, plain_class
 from .pretrained._generate import can_fuse_generate, fuse_generate, restore_generate
 
 _L = TypeVar("_L", bound=nn.Layer | Sequence[nn.Layer])

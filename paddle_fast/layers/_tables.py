@@ -12,7 +12,7 @@ from paddle import Tensor, nn
 from ..base._tensors import is_tensor
 from ..engine import _description
 from ..engine._description import Array, Linear, Matrix, Norm, Record
-from ._describe import require_plain
+from ._plain import require_plain
 
 
 class Part(NamedTuple):

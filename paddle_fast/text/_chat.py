@@ -101,7 +101,7 @@ class ChatTemplate:
             _CONTROLS: self.control_tokens,
             **self._special_tokens,
         }
-        (folder / SETTINGS).write_text(json.dumps(settings, indent=1) + "\n")
+        (folder / SETTINGS).write_text(json.dumps(settings, indent=1))
 
 
 def read_chat_template(settings: Config, special_tokens: Mapping[str, str]) -> ChatTemplate | None:

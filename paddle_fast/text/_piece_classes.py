@@ -6,22 +6,20 @@ from __future__ import annotations
 
 import base64
 import functools
-import io
-import itertools
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
 import tokenizers
 
 from . import _words
+from ._chinese_classes import UNIMO, PegasusChinese, UnifiedTransformer
 from ._json_tokenizer import compiled
 from ._languages import M2M100, MBART, MBART_50
-from ._piece_tokenizer import PieceTokenizer, piece_model
+from ._piece_tokenizer import ADDS_END, USUAL_TOKENS, PieceTokenizer, numbered, piece_model
 from ._subword_tokenizer import BYTE_OF
-from ._tokenizer import PromptLayout
 from ._tokenizer_classes import (
     END_OF_TEXT,
     FAIRSEQ_TOKENS,
@@ -34,24 +32,13 @@ from ._tokenizer_classes import (
     merges_of,
 )
 
-_USUAL = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
-_ENDED = {"add_eos_token": True}
 _BEGUN = {"add_bos_token": True, "add_eos_token": False}
-
-
-def _numbered(names: Iterable[str]) -> dict[str, int]:
-    return {name: i for i, name in enumerate(names)}
-
-
-def _lines(content: bytes) -> list[str]:
-    """Unlike str.splitlines, keeps the rare separators that a vocabulary may have as tokens."""
-    return [line.removesuffix("\n") for line in io.StringIO(content.decode(), newline=None)]
 
 
 class _SentencePiece(PieceTokenizer):
     def _load(self, *contents: bytes) -> dict[str, int]:
         self._model = piece_model(contents[-1])
-        return _numbered(self._model.id_to_piece(list(range(len(self._model)))))
+        return numbered(self._model.id_to_piece(list(range(len(self._model)))))
 
     def _pieces(self, text: str) -> Iterable[str]:
         return self._model.encode(text, out_type=str)
@@ -64,8 +51,8 @@ class _SentencePiece(PieceTokenizer):
 
 class _M2M100(_SentencePiece):
     kind, files = "m2m100", ("vocab.json", "sentencepiece.bpe.model")
-    tokens = _USUAL | {"bos_token": "<s>", "sep_token": "</s>"}
-    defaults = _ENDED | {"language_codes": "m2m100"}
+    tokens = USUAL_TOKENS | {"bos_token": "<s>", "sep_token": "</s>"}
+    defaults = ADDS_END | {"language_codes": "m2m100"}
     cleans, gap, trims = False, None, True
 
     def _load(self, *contents: bytes) -> dict[str, int]:
@@ -82,7 +69,7 @@ class _Ernie(_SentencePiece):
 
 
 class _T5(_SentencePiece):
-    kind, files, tokens, trims = "paddlenlp t5", ("spiece.model",), _USUAL, True
+    kind, files, tokens, trims = "paddlenlp t5", ("spiece.model",), USUAL_TOKENS, True
     defaults = {
         "do_lower_case": False,
         "remove_space": True,
@@ -92,7 +79,7 @@ class _T5(_SentencePiece):
 
     def _load(self, *contents: bytes) -> dict[str, int]:
         sentinels = (f"<extra_id_{i}>" for i in reversed(range(self._options["extra_ids"])))
-        return _numbered([*super()._load(*contents), *sentinels])
+        return numbered([*super()._load(*contents), *sentinels])
 
     def _pieces(self, text: str) -> Iterator[str]:
         text = " ".join(text.split()) if self._options["remove_space"] else text
@@ -113,12 +100,12 @@ class _T5(_SentencePiece):
 
 
 class _MBart(_SentencePiece):
-    kind, files, defaults, trims = "paddlenlp mbart", ("sentencepiece.bpe.model",), _ENDED, True
+    kind, files, defaults, trims = "paddlenlp mbart", ("sentencepiece.bpe.model",), ADDS_END, True
     tokens = {**FAIRSEQ_TOKENS, "mask_token": {"content": "<mask>", "lstrip": True}}
     codes = MBART
 
     def _load(self, *contents: bytes) -> dict[str, int]:
-        return _numbered(fairseq_order(list(super()._load(*contents)), self.codes))
+        return numbered(fairseq_order(list(super()._load(*contents)), self.codes))
 
 
 class _MBart50(_MBart):
@@ -136,7 +123,7 @@ class _Llama(_SentencePiece):
 
 class _Gemma(_SentencePiece):
     kind, files, defaults = "paddlenlp gemma", ("tokenizer.model",), _BEGUN
-    tokens = _USUAL | {"bos_token": "<bos>", "eos_token": "<eos>"}
+    tokens = USUAL_TOKENS | {"bos_token": "<bos>", "eos_token": "<eos>"}
     cleans, gap = False, ""
 
 
@@ -242,132 +229,6 @@ class _Llama3(_Qwen2):
         return self._vocabulary[self.tokens[role]]
 
 
-class _PegasusChinese(PieceTokenizer):
-    kind, files, trims = "paddlenlp pegasus", ("vocab.txt",), True
-    tokens = _USUAL | {"sep_token": "[SEP]", "cls_token": "[CLS]", "mask_token": "<mask_2>"}
-    defaults = _ENDED | {"do_lower_case": True, "mask_token_sent": "<mask_1>"}
-    fixed = {
-        "do_basic_tokenize": True,
-        "tokenize_chinese_chars": True,
-        "never_split": None,
-        "strip_accents": None,
-    }
-    unsettled = re.compile(r"(?:[ '][a-z]{0,2}|[\d.])+\Z")
-
-    # No space follows these: full-width punctuation, and ASCII's signs that join or open.
-    _CLOSE = re.compile(
-        "[-+/={(<[\xb7\u2013\u2014\u2018\u2019\u201b-\u201f\u2026\u2027\u3001-\u3003\u3008-\u3011"
-        "\u3014-\u301f\u3030\u303e\u303f\ufe4f\ufe51\ufe54\uff01-\uff0d\uff0f\uff1a-\uff20"
-        "\uff3b-\uff40\uff5b-\uff64]"
-    )
-
-    def _load(self, *contents: bytes) -> dict[str, int]:
-        # The vocabulary is BERT's, in which some tokens take other names.
-        roles = {"[PAD]": "pad_token", "[UNK]": "unk_token", "[unused1]": "eos_token"}
-        roles |= {"[unused2]": "mask_token_sent", "[unused3]": "mask_token"}
-        lines = _lines(contents[0])
-        self._words = _numbered(self._options[roles[w]] if w in roles else w for w in lines)
-        return self._words
-
-    def _pieces(self, text: str) -> Iterator[str]:
-        unknown, lower = self._options["unk_token"], self._options["do_lower_case"]
-        for word in _words.jieba_words(text, guess=False):
-            known = word in self._words
-            yield from [word] if known else _words.word_pieces(word, self._words, unknown, lower)
-
-    def _text(self, pieces: list[str]) -> str:
-        parts = []
-        for last, piece in itertools.pairwise(["", *pieces]):
-            joins = piece.startswith("##") or _words.is_chinese(piece)
-            joins = joins or _words.is_punctuation(piece) or _words.is_chinese(last[-1:])
-            spaced = (_words.is_punctuation(last) or not joins) and not self._CLOSE.match(last[-1:])
-            parts.append(" " * spaced + piece.removeprefix("##"))
-        return "".join(parts)
-
-    def _in_the_middle(self, ids: Sequence[int]) -> str:
-        """A Chinese word most often follows another, and then has no space before it."""
-        text = super()._in_the_middle(ids)
-        return text[1:] if text[:1] == " " and _words.is_chinese(text[1:2]) else text
-
-    def cleaned(self, text: str) -> str:
-        text = re.sub("' (re|m|s|t|ve|d|ll) ", r"'\1 ", text)
-        return super().cleaned(re.sub(r"(\d\.) (\d)", r"\1\2", text))
-
-
-class _Unified(PieceTokenizer):
-    """One stack reads [CLS] source [SEP], and writes its output after a second [CLS]."""
-
-    tokens = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
-    trims = True
-    output_end: str  # the setting that names an output's last token
-    restarts: bool  # whether the output's positions count from zero
-
-    def _ids(self, text: str, whole: bool = False) -> list[int]:
-        """gen_encode and dialogue_encode look for no added token."""
-        return self._encode([text], False, whole)
-
-    def _literal_ids(self, parts: Sequence[str], whole: bool) -> list[int]:
-        return self._encode(list(parts), True, whole)
-
-    def _around(self) -> Around:
-        return [], [self.output_end]
-
-    def encode(self, text: str, literal: bool = False) -> list[int]:
-        start = self._id_of("cls_token")
-        return [start, *self.encode_output(text, literal), self._id_of("sep_token"), start]
-
-    def encode_after(self, prompt: Sequence[int], text: str, literal: bool) -> list[int]:
-        return self.encode_output(text, literal)
-
-    def layout(self, ids: Sequence[int]) -> PromptLayout:
-        border = (self._id_of("sep_token"), self._id_of("cls_token"))
-        pairs = enumerate(itertools.pairwise(ids), 1)
-        source = next((i for i, pair in pairs if pair == border), len(ids))
-        output = len(ids) - source
-        positions = [*range(source), *range(output)] if self.restarts else list(range(len(ids)))
-        return PromptLayout([0] * source + [1] * output, positions, source)
-
-
-class _UNIMO(_Unified):
-    kind, files, defaults = "paddlenlp unimo", ("vocab.txt",), {"do_lower_case": True}
-    output_end, restarts = "mask_token", True
-
-    def _load(self, *contents: bytes) -> dict[str, int]:
-        self._words = {w: int(i) for w, i in (line.split("\t") for line in _lines(contents[0]))}
-        return self._words
-
-    def _pieces(self, text: str) -> Iterable[str]:
-        unknown, lower = self._options["unk_token"], self._options["do_lower_case"]
-        return _words.word_pieces(text, self._words, unknown, lower)
-
-    def _text(self, pieces: list[str]) -> str:
-        return " ".join(pieces).replace(" ##", "")
-
-
-class _UnifiedTransformer(_Unified):
-    kind, files = "paddlenlp unified transformer", ("vocab.txt", "spm.model")
-    tokens = _Unified.tokens | {"pad_token": "[UNK]"}
-    defaults = {"do_lower_case": False}
-    fixed = {"special_tokens_file": ""}  # save_pretrained leaves that file behind.
-    output_end, restarts = "sep_token", False
-
-    def _load(self, *contents: bytes) -> dict[str, int]:
-        self._model = piece_model(contents[1])
-        rows = enumerate(line.rstrip().split("\t") for line in _lines(contents[0]))
-        return {row[0].strip(): int(row[1]) if row[1:] else i for i, row in rows}
-
-    def _pieces(self, text: str) -> Iterator[str]:
-        text = _words.without_accents(" ".join(_words.jieba_words(text)))
-        plain = str.maketrans("\u201c\u201d\u2018\u2019\u2014", "\"\"''-")
-        for word in (text.lower() if self._options["do_lower_case"] else text).split():
-            word = _words.without_controls(word.translate(plain))
-            yield from self._model.encode(word, out_type=str)
-
-    def _text(self, pieces: list[str]) -> str:
-        text = re.sub(f"{SPACE}+", " ", "".join(pieces))
-        return re.sub("</s> ?", "\n", text.replace("<s>", ""))
-
-
 TRANSFORMERS: dict[str | None, type[PieceTokenizer]] = {
     "Ernie4_5Tokenizer": _Ernie,
     "M2M100Tokenizer": _M2M100,
@@ -381,10 +242,10 @@ PADDLENLP: dict[str, type[PieceTokenizer]] = {
     "LlamaTokenizer": _Llama,
     "MBart50Tokenizer": _MBart50,
     "MBartTokenizer": _MBart,
-    "PegasusChineseTokenizer": _PegasusChinese,
+    "PegasusChineseTokenizer": PegasusChinese,
     "Qwen2Tokenizer": _Qwen2,
     "T5Tokenizer": _T5,
-    "UnifiedTransformerTokenizer": _UnifiedTransformer,
-    "UNIMOTokenizer": _UNIMO,
+    "UnifiedTransformerTokenizer": UnifiedTransformer,
+    "UNIMOTokenizer": UNIMO,
 }
 BY_KIND = {kind.kind: kind for kind in [*TRANSFORMERS.values(), *PADDLENLP.values()]}

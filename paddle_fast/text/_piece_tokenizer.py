@@ -22,6 +22,13 @@ from ._tokenizer_settings import Added, TokenizerSettings
 if TYPE_CHECKING:
     from sentencepiece import SentencePieceProcessor
 
+USUAL_TOKENS = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
+ADDS_END = {"add_eos_token": True}
+
+
+def numbered(names: Iterable[str]) -> dict[str, int]:
+    return {name: i for i, name in enumerate(names)}
+
 
 def piece_model(content: bytes) -> SentencePieceProcessor:
     from sentencepiece import SentencePieceProcessor  # A tokenizer.json does without its 2 MB.

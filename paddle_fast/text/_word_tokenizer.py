@@ -64,7 +64,7 @@ class WordTokenizer(Tokenizer):
 
     def save(self, folder: Path) -> dict[str, object]:
         for side, words in [("src", self._source), ("trg", self._target)]:
-            (folder / f"{side}_vocab.txt").write_text("".join(f"{w}\n" for w in words), "utf-8")
+            (folder / f"{side}_vocab.txt").write_text("\n".join(words), "utf-8")
         if self.codes is not None:
             (folder / CODES).write_bytes(self.codes)
         ids = {"bos_id": self._bos_id, "eos_id": self._eos_id, "unk_id": self._unk_id}

@@ -119,6 +119,20 @@ def test_missing_file_is_named(path, folder, name, make, message):
         c_api.Model(folder, path=path)
 
 
+def test_text_files_may_have_windows_line_ends_but_the_weights_may_not(path, folder):
+    def convert(file):
+        file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
+
+    for file in folder.iterdir():
+        if file.name != WEIGHTS:
+            convert(file)
+    with c_api.Model(folder, path=path) as model:
+        assert model.generate(tiny.ROWS[1])[0] == tiny.BEST[1]
+    convert(folder / WEIGHTS)
+    with pytest.raises(ValueError, match=r"pdiparams is damaged.* line ends"):
+        c_api.Model(folder, path=path)
+
+
 def test_c_needs_three_files_and_refuses_a_later_format(path, folder):
     for file in folder.iterdir():
         if file.name not in (MODEL, WEIGHTS, CHECKSUMS):
@@ -151,6 +165,6 @@ def test_callers_share_an_exported_model(path):
             finally:
                 cancelling.result()
 
-    with c_api.Model(FORMAT_2, path=path) as model, ThreadPoolExecutor(2) as others:
-        with ThreadPoolExecutor(6) as pool:
-            assert list(pool.map(call, range(90))) == [True] * 90
+    pool, others = ThreadPoolExecutor(6), ThreadPoolExecutor(2)
+    with c_api.Model(FORMAT_2, path=path) as model, others, pool:
+        assert list(pool.map(call, range(90))) == [True] * 90

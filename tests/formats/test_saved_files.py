@@ -57,7 +57,9 @@ def test_file_that_is_not_utf8_is_named(clean, tmp_path):
         if path.name != "model.json":  # The graph, which `load` does not read.
             folder = shutil.copytree(clean, tmp_path / FOLDER, dirs_exist_ok=True)
             (folder / path.name).write_bytes(path.read_text("utf-8").encode("utf-16"))
-            with pytest.raises(ValueError, match=f"{path.name} is not UTF-8"):
+            with pytest.raises(
+                ValueError, match=f"{path.name} is (not UTF-8|damaged, or was changed)"
+            ):
                 pf.load(folder)
 
 

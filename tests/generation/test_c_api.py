@@ -26,6 +26,9 @@ OVERRIDES = [
     {"do_sample": True, "num_beams": 2},
     {"do_sample": False, "top_p": 0.5},
     {"do_sample": False, "seed": 5},
+    {"do_sample": False, "temperature": 1, "top_k": 0, "top_p": 1.0, "min_p": 0},
+    {"num_beams": 1, "length_penalty": 1},
+    {"num_beams": 2, "length_penalty": 0},
     {"max_new_tokens": 3, "no_repeat_ngram_size": 1},
     {"max_new_tokens": 25, "min_new_tokens": 23},
     {"max_new_tokens": 2, "min_new_tokens": 3},
@@ -81,8 +84,6 @@ def test_overrides_act_or_are_refused_as_in_python(name, tmp_path):
             samples = exported.get("do_sample") and options.get("num_beams", 1) == 1
             if options.get("do_sample", samples):
                 options = {"seed": 0, **options}
-            if options.get("max_new_tokens", 0) > 99 and name == "unimo":
-                continue
             due = outcome(lambda: in_python(row, options))  # noqa: B023
             found = outcome(lambda: model.generate(row, c_api.as_text(options)))  # noqa: B023
             assert found == due, (row, options)

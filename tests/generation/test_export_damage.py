@@ -51,11 +51,10 @@ def test_load_names_a_cut_or_altered_file(out):
         changes = [good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :] for at in places]
         if path.name == "paddle_fast.json":
             changes += [good.replace(b'version": 2', b'version": %d' % n) for n in (1, 3)]
-        for data in [*changes, good[:-1], b"", good + b"\n", good.replace(b"\n", b"\r\n")]:
+        for data in [*changes, good[:-1], b"", good + b"0"]:
             path.write_bytes(data)
-            if data != good:
-                with pytest.raises(ValueError, match=re.escape(str(path))):
-                    pf.load(out)
+            with pytest.raises(ValueError, match=re.escape(str(path))):
+                pf.load(out)
         path.write_bytes(good)
     assert pf.load(out).generate("a", max_new_tokens=2).sequences
 

@@ -96,8 +96,7 @@ def test_interrupt_while_moving_in_leaves_the_old_export(out, monkeypatch):
             raise KeyboardInterrupt
         replace(source, target)
 
-    (out / "src_vocab.txt").write_bytes((out / "src_vocab.txt").read_bytes().rstrip())
-    c_api.seal(out, "src_vocab.txt")
+    (out / "src_vocab.txt").write_bytes((out / "src_vocab.txt").read_bytes() + b"\n")
     before = contents(out)
     monkeypatch.setattr(Path, "replace", replace)
     with pytest.raises(SystemExit, match="130"):

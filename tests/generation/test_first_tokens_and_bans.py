@@ -77,7 +77,8 @@ def test_a_folders_values_apply_and_none_switches_them_off(tmp_path):
     profile = manifest["profile"]
     profile["first_id"] = profile["defaults"].pop("forced_bos_token_id")
     profile["lacking"] = {"min_p": 1.0}
-    (tmp_path / "out" / "paddle_fast.json").write_text(json.dumps(manifest))
+    (tmp_path / "out" / "paddle_fast.json").write_text(json.dumps(manifest | {"format_version": 1}))
+    (tmp_path / "out" / "paddle_fast.checksums").unlink()
     assert (
         pf.load(tmp_path / "out").generate(SOURCES[0], do_sample=True).sequences[0] == expected[0]
     )

@@ -24,12 +24,15 @@ tgt, memory, tgt_mask, memory_mask = paddle.rand([2, 1, 32]), paddle.rand([2, 5,
 
 
 def examples(page):
-    return re.findall(r"^```(python|sh)\n(.*?)^```$", page.read_text("utf-8"), re.M | re.S)
+    return re.findall(r"^```(python|sh|c)\n(.*?)^```$", page.read_text("utf-8"), re.M | re.S)
 
 
 def as_python(language, code):
     if language == "python":
         return code
+    if language == "c":
+        compile_and_run = "cc -xc - -Iexported -Lexported -lpaddle_fast_core -Wl,-rpath,exported"
+        code = f"{compile_and_run} <<'END'\n{code}END\n./a.out"
     assert not re.search("--nnodes|--master|--ips", code), "fence several machines' lines as text"
     # Continuous integration runs make, and test_install.py runs pip.
     script = re.sub(r"(?m)^(make|pip install) .*", "", code)

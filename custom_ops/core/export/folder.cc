@@ -29,6 +29,22 @@ bool is_absent(const std::string& path) {
   return access(path.c_str(), F_OK) != 0 && errno == ENOENT;
 }
 
+// Editors and Git change these without changing what their readers find in them.
+bool is_plain_text(std::string_view name) {
+  const auto ends = [&](std::string_view end) { return name.ends_with(end); };
+  return ends(".json") || ends("_vocab.txt") || name == kModelFile;
+}
+
+// Takes out a byte order mark, and the spaces and carriage returns at the ends of lines.
+std::string without_editing(std::string_view text) {
+  std::string plain;
+  for (char letter : text.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0)) {
+    if (letter == '\n') plain.erase(plain.find_last_not_of(" \r") + 1);
+    plain += letter;
+  }
+  return plain;
+}
+
 std::string last_line(std::string_view before) {
   char line[32];
   std::snprintf(line, sizeof line, "end crc32c=%010u\n", crc32c(0, before.data(), before.size()));
@@ -80,7 +96,8 @@ void InputFile::require_whole(const Checksum& due, uint32_t crc) const {
 
 void InputFile::fail_damaged(const std::string& sign) const {
   fail(PF_INVALID, path_, " is damaged, or was changed after the export: ", sign,
-       "; copy the folder again, without converting line ends, or export the checkpoint again");
+       "; copy the folder again, byte for byte and with its line ends, or export the checkpoint "
+       "again");
 }
 
 Folder::Folder(std::string path) : path_(std::move(path)) {
@@ -93,7 +110,7 @@ Folder::Folder(std::string path) : path_(std::move(path)) {
   }
   InputFile file(list);
   if (file.size() > kLongestList) file.fail_damaged("it is too long");
-  const std::string text = file.read_all();
+  const std::string text = without_editing(file.read_all());
   const std::string body = text.substr(0, text.rfind("end "));
   if (text != body + last_line(body)) file.fail_damaged("its last line is not its checksum");
   try {
@@ -128,14 +145,23 @@ std::unique_ptr<InputFile> Folder::open(std::string_view name) const {
   return file;
 }
 
+// Editing only adds bytes, so no cut or altered byte can pass for it.
 std::string Folder::read_text(std::string_view name) const {
-  const auto file = open(name);
-  std::string text = file->read_all();
-  file->require_whole(checksum(name), crc32c(0, text.data(), text.size()));
+  InputFile file(path_of(name));
+  const Checksum& due = checksum(name);
+  if (file.size() < due.bytes || file.size() / 3 > due.bytes) file.require_size(due);
+  std::string text = file.read_all();
+  if (file.size() > due.bytes) {
+    text = without_editing(text);
+    while (static_cast<int64_t>(text.size()) > due.bytes && text.back() == '\n') text.pop_back();
+    if (static_cast<int64_t>(text.size()) != due.bytes) file.require_size(due);
+  }
+  file.require_whole(due, crc32c(0, text.data(), text.size()));
   return text;
 }
 
 void Folder::check(std::string_view name) const {
+  if (is_plain_text(name)) return void(read_text(name));
   const auto file = open(name);
   std::string piece(std::min(file->size(), kPiece), '\0');
   uint32_t crc = 0;

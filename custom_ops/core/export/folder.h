@@ -48,6 +48,7 @@ class Folder {
   const Checksum& checksum(std::string_view name) const;
   // Opens a listed file, and checks its size.
   std::unique_ptr<InputFile> open(std::string_view name) const;
+  // The text as it was written, also if an editor or Git has given it other line ends.
   std::string read_text(std::string_view name) const;
   void check(std::string_view name) const;
   // No reader needs every file, so one that is absent is left to those that need it.

@@ -1,5 +1,6 @@
 #include "core/export/searches.h"
 
+#include <algorithm>
 #include <random>
 
 namespace pf {
@@ -91,20 +92,28 @@ ChosenSearch Searches::choose(const char* overrides, bool streams) const {
   fields["returned"] = std::to_string(std::min(returned, beams));
   override_lengths(options, fields);
 
-  // These have the request's names, and its reader checks their values.
-  const auto pass_on = [&](std::initializer_list<const char*> keys, bool acts, const char* need) {
-    for (const char* key : keys) {
-      if (!options->has(key)) continue;
-      options->real(key);
-      require(acts, key, "=", options->text(key), " would have no effect: it needs ", need);
-      fields[key] = options->text(key);
-    }
+  // These have the request's names, and its reader checks their values. One that the method does
+  // not read may have only a value at which it would do nothing.
+  const auto pass_on = [&](const char* key, const char* need = nullptr,
+                           std::initializer_list<float> neutral = {}) {
+    if (!options->has(key)) return;
+    const float value = options->real(key);
+    if (!need) fields[key] = options->text(key);
+    require(!need || std::count(neutral.begin(), neutral.end(), value), key, "=",
+            options->text(key), " would have no effect: it needs ", need);
   };
-  pass_on({"repetition_penalty", "presence_penalty", "no_repeat_ngram_size", "timeout_ms"}, true,
-          "");
-  pass_on({"temperature", "top_k", "top_p", "min_p"}, samples, "do_sample=1");
-  pass_on({"length_penalty"}, by_beam && !has_rule("v1"),
-          "num_beams above 1, and a beam search other than PaddleNLP's v1");
+  for (auto key : {"repetition_penalty", "presence_penalty", "no_repeat_ngram_size", "timeout_ms"})
+    pass_on(key);
+  const char* sampling = samples ? nullptr : "do_sample=1";
+  pass_on("temperature", sampling, {1});
+  pass_on("top_k", sampling, {0, 50});
+  pass_on("top_p", sampling, {1});
+  pass_on("min_p", sampling, {0});
+  if (by_beam && has_rule("v1")) {
+    pass_on("length_penalty", "a beam search other than this model's, PaddleNLP's v1", {0});
+  } else {
+    pass_on("length_penalty", by_beam ? nullptr : "num_beams above 1", {1});
+  }
 
   ChosenSearch chosen{.fields = "",
                       .draws = samples ? returned : 1,

@@ -10,7 +10,7 @@ from paddle import Tensor, nn
 
 from ...base import _checks
 from ...families import _transformer
-from .._describe import is_from_paddlenlp, require_plain
+from .._plain import is_from_paddlenlp, require_plain
 
 
 def position_encoding_init(n_position: int, d_pos_vec: int, dtype: str = "float32") -> np.ndarray:

@@ -14,8 +14,9 @@ from ...base._tensors import require_tensor
 from ...engine._calls import Decoded
 from ...engine._description import Record
 from ...engine._requests import Sources
-from .._describe import describe_stack, refuse_hooks, require_plain
+from .._describe import describe_stack
 from .._fused_layer import FusedLayer
+from .._plain import refuse_hooks, require_plain
 from .._tables import Part, Tables
 from ._checkpoints import Path, StateDict, TakesCheckpoints
 from ._embeddings import (

@@ -26,7 +26,7 @@ from ...generation._prepare import prepare
 from ...generation._results import Generation, collect
 from ...weights._structure import Structure
 from ...weights._writes import WriteTracker, packing
-from .._describe import has_active_dropout
+from .._plain import has_active_dropout
 from ._arguments import Call, read_call
 from ._prompts import padding_ids, read_inputs, refuse_ngrams_of_padding
 
