@@ -5,6 +5,7 @@
 // Each line of standard input is a row of ids, and each line of output the ids of that row's best
 // hypothesis. A blank line stays blank. So does one that fails, whose error goes to standard error,
 // and the exit status is then 1. With --stream, ids are written as they are made.
+#include <algorithm>
 #include <charconv>
 #include <condition_variable>
 #include <cstdio>
@@ -128,7 +129,12 @@ int main(int count, char** arguments) {
   std::thread reader([&] {
     for (std::string text; std::getline(std::cin, text);) {
       if (text.rfind("\xEF\xBB\xBF", 0) == 0) text.erase(0, 3);  // A byte order mark.
-      lines.push(submit(model, text, options, streams));
+      // A carriage return ends a line too, with or without a line feed after it.
+      for (size_t start = 0; start == 0 || start < text.size();) {
+        const size_t end = std::min(text.find('\r', start), text.size());
+        lines.push(submit(model, text.substr(start, end - start), options, streams));
+        start = end + 1;
+      }
     }
     Line end;
     end.is_end = true;

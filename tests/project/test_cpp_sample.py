@@ -58,7 +58,7 @@ def test_ids_are_generates_and_paddlenlps(decode, case, tmp_path):
 
 def test_bad_lines_are_named_and_the_others_keep_their_places(decode):
     row, best = lines(tiny.ROWS[:1]).strip(), lines(tiny.BEST[0])
-    text = f"\ufeff{row}\r\n\n5 x\n5 60\n5 99999999999\n\t{row}"
+    text = f"\ufeff{row}\r\n\n5 x\n5 60\n5 99999999999\r\t{row}"
     done = run(decode, FORMAT_2, text=text, check=False)
     assert (done.returncode, done.stdout) == (1, f"{best}\n\n\n\n{best}")
     assert [line.split(":")[1] for line in done.stderr.splitlines()] == [
