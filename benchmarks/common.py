@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 TRANSLATOR, LANGUAGE_MODEL = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 T5_PREFIX = "translate English to German: "
 CHAT = "<|im_start|>user\nExplain this: {}<|im_end|>\n<|im_start|>assistant\n"
 # The benchmarks' trained models fit bfloat16, which "auto" then takes.

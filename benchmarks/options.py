@@ -18,6 +18,7 @@ from . import large_model
 from .common import (
     CHAT,
     LANGUAGE_MODEL,
+    LARGER_MODEL,
     T5_PREFIX,
     TRANSLATOR,
     parser_with_threads,
@@ -98,9 +99,18 @@ def draft_cases(lines: list[str], threads: int) -> Iterator[Case]:
 
     sentences = [T5_PREFIX + line for line in lines[::12]]
     questions = [CHAT.format(line) for line in lines[::24]]
-    for name, inputs in [(TRANSLATOR, sentences), (LANGUAGE_MODEL, questions)]:
-        job = partial(run, pf.load(name, device="cpu", threads=threads), inputs)
-        yield f"Drafts: {name.partition('/')[2]}", partial(job, False), partial(job, True)
+    cases: list[tuple[str, str, str | bool | None, list[str]]] = [
+        (TRANSLATOR, "auto", None, sentences),
+        (TRANSLATOR, "float32", True, sentences),
+        (LANGUAGE_MODEL, "auto", None, questions),
+        (LARGER_MODEL, "auto", None, questions[:4]),
+        (LARGER_MODEL, "auto", LANGUAGE_MODEL, questions[:4]),
+    ]
+    for name, precision, draft, inputs in cases:
+        job = partial(run, pf.load(name, precision, "cpu", threads, draft=draft), inputs)
+        job(True)  # The copy is made once, in the first calls.
+        label = f"Drafts: {name.partition('/')[2]} in {precision}, draft={draft}"
+        yield label, partial(job, False), partial(job, True)
 
 
 def refill_cases(lines: list[str], threads: int) -> Iterator[Case]:

@@ -91,7 +91,7 @@ PF_API pf_status pf_session_read(pf_session* session, pf_call* call, int64_t req
 PF_API void pf_session_cancel(pf_session* session, int64_t request);
 PF_API void pf_session_release(pf_session* session, int64_t request);
 
-/* Writes "key=value ..." about what the session holds and has done into `message`. */
+/* Writes "key=value ..." about what the session holds and has done into `message`, for tests. */
 PF_API pf_status pf_session_describe(pf_session* session, pf_call* call);
 
 /* Outputs: each target token's log-probability, float32 [B, K, T], and the cross-attention

@@ -204,7 +204,7 @@ def with_cache_precision(description: str, precision: str) -> str:
     """The description of the same model, whose own caches have that precision."""
     first, _, rest = description.partition("\n")
     ((kind, fields),) = read_records(first)
-    stated = None if precision == "float32" else precision  # So older releases open an export.
+    stated = None if precision == "float32" else precision  # The default is left out.
     return f"{record(kind, {**fields, 'cache_precision': stated})}\n{rest}"
 
 

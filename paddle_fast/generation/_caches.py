@@ -22,9 +22,10 @@ class Caches:
 
     def __init__(self, model: Loaded, batch: int, capacity: int, dtype: str | None = None) -> None:
         self._facts, self._device = model.facts, name_of(model.place)
-        self.batch, self.dtype = batch, dtype or model.facts.cache_precision
+        self.batch, self.capacity = batch, capacity
+        self.dtype = dtype or model.facts.cache_precision
         self.used = 0  # The owner sets this: only so many slots survive pickling.
-        self._allocate(capacity)
+        self._allocate()
         self.planes = [
             (Plane(index, "bhtd", 0), Plane(index, "bhtd", 1)) for index in range(len(self.tensors))
         ]
@@ -34,21 +35,21 @@ class Caches:
 
     def __setstate__(self, state: tuple[dict[str, Any], list[np.ndarray]]) -> None:
         vars(self).update(state[0])
-        self._allocate(self.capacity, state[1])
+        self._allocate(state[1])
 
     def _contents(self) -> list[np.ndarray]:
         return [array[..., : self.used, :] for array in self._arrays or map(to_array, self.tensors)]
 
-    def _allocate(self, capacity: int, contents: Sequence[np.ndarray] = ()) -> None:
+    def _allocate(self, contents: Sequence[np.ndarray] = ()) -> None:
         place = find_place(self._device)
-        arrays = self._zeros(capacity, place)
+        arrays = self._zeros(place)
         for array, kept in zip(arrays, contents, strict=False):
             array[..., : self.used, :] = kept
         self.tensors = [to_tensor(array, place) for array in arrays]
         self._arrays = arrays if is_cpu(place) else []  # CPU tensors share the arrays' memory.
-        self.capacity = capacity
 
-    def _zeros(self, capacity: int, place: Place) -> list[np.ndarray]:
+    def _zeros(self, place: Place) -> list[np.ndarray]:
+        capacity = self.capacity
         slab, shapes = Slab(huge_pages=False), self._facts.cache_shapes(self.batch, capacity)
         if is_cpu(place):
             size = sum(map(math.prod, shapes)) * DTYPES[self.dtype].itemsize

@@ -1,4 +1,4 @@
-"""The rows of a translation are independent: their options, their scoring, and refilling them."""
+"""The rows of a translation are independent: in their options, and in their scoring."""
 
 import numpy as np
 import pytest

@@ -112,9 +112,9 @@ class OwnModel(nn.Layer):
         return [ids for ids, _ in found], [score for _, score in found]
 
 
-def memory_of(lengths, seed=1):
+def memory_of(lengths):
     """The padding is NaN, so that a search which reads it fails."""
-    values = 2 * np.random.default_rng(seed).normal(size=(len(lengths), max(lengths), WIDTH))
+    values = 2 * np.random.default_rng(1).normal(size=(len(lengths), max(lengths), WIDTH))
     values[np.arange(max(lengths)) >= np.array(lengths)[:, None]] = np.nan
     return paddle.to_tensor(values, "float32")
 
