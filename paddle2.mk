@@ -21,8 +21,8 @@ test-paddle2: .venv-paddle2/.installed $(if $(CUDA_MAJOR),build/cublas)
 	.venv-paddle2/bin/python -c 'import zlib, paddlenlp'
 	.venv-paddle2/bin/pytest -q --disable-warnings $(PADDLE2_TESTS) $(ARGS)
 
-test-paddle2-quick: PADDLE2_TESTS = tests/generation/test_export.py tests/layers/test_swap.py \
-	tests/layers/test_faster_generator_graphs.py \
+test-paddle2-quick: PADDLE2_TESTS = $(addprefix tests/generation/test_, export.py export_damage.py) \
+	tests/layers/test_swap.py tests/layers/test_faster_generator_graphs.py \
 	$(addprefix tests/engine/test_, gpu_build.py nvidia_wheels.py empty_results.py) \
 	$(addprefix tests/layers/paddlenlp/test_, decoder_layers.py against_paddlenlp.py)
 test-paddle2-quick: test-paddle2

@@ -14,11 +14,11 @@ from pathlib import Path
 
 from paddle_fast.engine import _core, _library
 
-from .common import parser_with_threads, print_table, processor
+from .common import LANGUAGE_MODEL, LARGER_MODEL, parser_with_threads, print_table, processor
 from .decoders import Contender, llama_cpp, open_vino, ours, text_ids
 from .engines import Worker
 
-MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
+MODELS = {"135M": LANGUAGE_MODEL, "360M": LARGER_MODEL}
 PHASES = {
     "decode": "Decode",
     "prompt": "Prompt of 512",

@@ -48,13 +48,14 @@ PF_API pf_status pf_model_open(const char* folder, const char* options, pf_model
 /* The model's memory is freed once its requests have been freed too. Null is ignored. */
 PF_API void pf_model_close(pf_model* model);
 
-/* Gets each new token, on the thread that waits. A result other than 0 cancels the request. */
+/* Gets each new token, on the thread that waits. A result other than 0 cancels the request. It
+ * must not throw, and must not wait for that request or free it. */
 typedef int (*pf_token_callback)(void* context, int32_t id, float log_probability);
 
 /* Checks and copies one source or prompt. `options` is null for the export's, or overrides them as
  * in "num_beams=4 max_new_tokens=20". The request runs while any thread waits for any request of
  * the model. `on_token` may be null; with one, the request follows a single hypothesis, and starts
- * when it is waited for. After a failure, `*request` is null. */
+ * when it is waited for, so the wait may give PF_BUSY too. After a failure, `*request` is null. */
 PF_API pf_status pf_model_submit(pf_model* model, const int32_t* ids, int64_t length,
                                  const char* options, pf_token_callback on_token, void* context,
                                  pf_request** request);

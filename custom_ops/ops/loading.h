@@ -4,6 +4,8 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <fstream>
+#include <sstream>
 #include <stdexcept>
 #include <string>
 
@@ -38,7 +40,13 @@ void check_own_folder() {
   Dl_info own;
   if (!pf_folder_check || !dladdr(reinterpret_cast<void*>(check_own_folder), &own)) return;
   const std::string path = own.dli_fname, folder = path.substr(0, path.rfind('/') + 1);
-  if (access((folder + "paddle_fast.checksums").c_str(), F_OK) != 0) return;
+  const auto has = [&](const char* name) { return access((folder + name).c_str(), F_OK) == 0; };
+  // The manifest of a format that has checksums lists their file, which may have been lost.
+  std::ostringstream manifest;
+  manifest << std::ifstream(folder + "paddle_fast.json").rdbuf();
+  const char* checksums = "paddle_fast.checksums";
+  const bool has_checksums = has(checksums) || manifest.str().find(checksums) != std::string::npos;
+  if (!has_checksums || !has("model.pdiparams")) return;
   if (pf_folder_check(folder.c_str()) != PF_OK) throw std::runtime_error(pf_last_error());
 }
 

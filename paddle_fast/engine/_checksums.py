@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
@@ -12,7 +13,7 @@ from typing import BinaryIO
 from . import _core
 from ._records import record
 
-CHECKSUMS = "paddle_fast.checksums"
+MANIFEST, CHECKSUMS = "paddle_fast.json", "paddle_fast.checksums"
 
 # A piece of this size is still in the processor's cache when its checksum is taken.
 _PIECE = 1 << 18
@@ -61,6 +62,21 @@ def write(folder: Path, names: Iterable[str], version: int) -> None:
     body = "".join(f"{line}\n" for line in lines).encode()
     own = _library().pf_checksum(0, body, len(body))
     (folder / CHECKSUMS).write_bytes(body + b"end crc32c=%010d\n" % own)
+
+
+def are_due(folder: Path) -> bool:
+    """Whether the folder has checksums, or a manifest which shows that they have been lost."""
+    manifest = folder / MANIFEST
+    is_listed = manifest.is_file() and CHECKSUMS.encode() in manifest.read_bytes()
+    return is_listed or (folder / CHECKSUMS).exists()
+
+
+def listed_files(folder: Path, version: int) -> list[str]:
+    """The files that have checksums of this format version. It checks nothing."""
+    path = folder / CHECKSUMS
+    text = path.read_text(errors="replace") if path.is_file() else ""
+    names = re.findall(r"^file name=(\S+)", text, re.M)
+    return [CHECKSUMS, *names] if re.search(rf"checksums version={version}\b", text) else []
 
 
 def _raise_for(status: int) -> None:

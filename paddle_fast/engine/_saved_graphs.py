@@ -38,7 +38,7 @@ def _prepare_for_file(path: str | os.PathLike[str], *_: object, **__: object) ->
     if not os.path.isfile(path):  # Paddle reports a missing file.
         return
     graph = Path(path)
-    if graph.stem == "model" and graph.with_name(_checksums.CHECKSUMS).exists():
+    if graph.stem == "model" and _checksums.are_due(graph.parent):
         _checksums.check(graph.parent)
     _prepare_for(graph.read_bytes())
 

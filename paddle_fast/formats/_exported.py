@@ -12,7 +12,7 @@ import numpy as np
 from ..base._config import Config, read_text
 from ..base._dtypes import STORED_DTYPES
 from ..engine import _checksums, _library
-from ..engine._checksums import CHECKSUMS
+from ..engine._checksums import CHECKSUMS, MANIFEST
 from ..text._json_tokenizer import DEFINITION, JsonTokenizer
 from ..text._languages import Multilingual
 from ..text._marian_tokenizer import MarianTokenizer
@@ -23,7 +23,6 @@ from ..text._word_tokenizer import CODES, WordTokenizer, read_words
 from . import _pdiparams
 from ._checkpoint import ALL_LACKING, LACKING, Profile
 
-MANIFEST = "paddle_fast.json"
 GRAPH = "model"  # the stem of the graph's files
 WEIGHTS = f"{GRAPH}.pdiparams"
 C_MODEL = "paddle_fast.model"  # what a C program reads in place of the manifest
@@ -64,7 +63,7 @@ def _check_small_files(folder: Path, manifest: Config) -> int | None:
         return None
     due = _checksums.check_small_files(folder)
     # A tokenizer would do without some of its files, and read text differently.
-    for name in set(map(str, written_files(folder))) - {*_library.FILES, C_MODEL}:
+    for name in set(map(str, _manifests_files(folder, manifest))) - {*_library.FILES, C_MODEL}:
         if not name.startswith(f"{GRAPH}.") and not (folder / name).exists():
             raise ValueError(f"{folder / name} is missing; copy the whole export")
     return due
@@ -90,13 +89,25 @@ def _implied_files(folder: Path, manifest: Config) -> list[str]:
     return [*names, f"{GRAPH}.json"]
 
 
-def written_files(folder: Path) -> list[str]:
-    """Returns the names of the files that the export in `folder` wrote."""
-    manifest = _read_manifest(folder)
+def _manifests_files(folder: Path, manifest: Config) -> list[str]:
     names = manifest.get("files", None) or _implied_files(folder, manifest)
     if not isinstance(names, list):
         raise ValueError(f"{manifest.name('files')} is {names!r}; it must be a list of names")
     return [MANIFEST, *names]
+
+
+def written_files(folder: Path) -> list[str]:
+    """Returns the names of the files that an export has written in `folder`, if there is one.
+
+    Either list of them will do, so that a new export can replace a damaged one.
+    """
+    summed = _checksums.listed_files(folder, FORMAT_VERSION)
+    try:
+        return [*summed, *_manifests_files(folder, _read_manifest(folder))]
+    except (FileNotFoundError, ValueError):
+        if not summed and (folder / MANIFEST).exists():
+            raise
+        return summed
 
 
 def _read_tokenizer(folder: Path, kind: str, **settings: Any) -> Tokenizer:

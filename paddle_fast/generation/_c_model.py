@@ -18,6 +18,8 @@ from ._drafts import wants_copy
 from ._loaded import Loaded
 from ._padding import sure_pad
 
+_LARGEST_SIZE = 1 << 28  # that the core takes
+
 
 def _searches(profile: Profile) -> Iterator[str]:
     single = _options.with_one_hypothesis(profile, {}, "")
@@ -50,6 +52,8 @@ def text_for_c(model: Loaded, table: Sequence[Tensor]) -> str:
         for name in ("do_sample", "num_beams", "num_return_sequences")
     }
     defaults["max_positions"] = profile.max_positions if profile.decoder_only else None
+    if length := _options.long_default(profile):
+        defaults["long_limit"] = min(length, _LARGEST_SIZE)
     tensors = (
         record("tensor", {"dtype": dtype_name(tensor), "shape": tensor.shape})
         for tensor in (*model.weights, *table)

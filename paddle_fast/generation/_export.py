@@ -88,8 +88,8 @@ def _replace_folder(
     """
     folder = Path(given).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
-    is_export = (folder / MANIFEST).exists()
-    ours = [*_exported.written_files(folder), *_library.FILES] if is_export else []
+    written = _exported.written_files(folder)
+    ours = [*written, *_library.FILES] if written else []
     if not ours and any(not path.name.startswith(".") for path in folder.iterdir()):
         raise FileExistsError(f"{folder} holds other files; export to a new or empty folder")
     _replacing.remove_abandoned(folder)

@@ -56,7 +56,8 @@ def lacks_target(model: Loaded, languages: Languages, keywords: Keywords) -> boo
         return False
     if languages.starts_output:
         return model.profile.start_id not in languages.ids.values()
-    is_forced = _FORCED in keywords or model.profile.defaults.get(_FORCED) is not None
+    # An export's defaults may hold None, which its options chose.
+    is_forced = _FORCED in keywords or _FORCED in model.profile.defaults
     return not is_forced and keywords.get("prefix_ids") is None
 
 

@@ -180,8 +180,7 @@ def _early_stopping(value: object) -> bool | Literal["never"]:
     return "never" if value == "never" else bool(value)
 
 
-def _length_limit(profile: Profile, values: _Values) -> tuple[PerRow[int], int | None]:
-    """Chooses max_new_tokens and max_positions, from which the core decides each row's limit."""
+def _asked_length(profile: Profile, values: _Values) -> tuple[PerRow[int], int | None]:
     most = values.per_row("max_new_tokens", partial(_checks.integer, low=1))
     positions = profile.max_positions
     if "max_new_tokens" not in values.given:
@@ -189,9 +188,21 @@ def _length_limit(profile: Profile, values: _Values) -> tuple[PerRow[int], int |
             most, positions = (profile.max_length,), min(profile.max_length, positions or 2**31)
         # A default is cut to fit, where the same value from the caller would be refused.
         most = tuple(min(limit, positions or limit) for limit in most)
-        if max(most, default=0) > OPTIONS["max_new_tokens"]:
-            most = tuple(min(limit, _core.limit("OUTPUT")) for limit in most)
     return most, positions if profile.decoder_only else None
+
+
+def long_default(profile: Profile) -> int | None:
+    """The default max_new_tokens, if it is one that each call cuts to the output limit."""
+    (most,), _ = _asked_length(profile, _Values(profile, {}, None))
+    return most if most > OPTIONS["max_new_tokens"] else None
+
+
+def _length_limit(profile: Profile, values: _Values) -> tuple[PerRow[int], int | None]:
+    """Chooses max_new_tokens and max_positions, from which the core decides each row's limit."""
+    most, positions = _asked_length(profile, values)
+    if "max_new_tokens" not in values.given and max(most, default=0) > OPTIONS["max_new_tokens"]:
+        most = tuple(min(limit, _core.limit("OUTPUT")) for limit in most)
+    return most, positions
 
 
 def _method(profile: Profile, values: _Values) -> tuple[Method, int]:

@@ -82,10 +82,14 @@ Line submit(pf_model* model, const std::string& text, const std::string& options
   }
   if (ids.empty()) return line;
   pf_request* request;
-  if (pf_model_submit(model, ids.data(), ids.size(), options.c_str(),
-                      streams ? write_token : nullptr, nullptr, &request) != PF_OK) {
-    line.error = pf_last_error();
+  pf_status status;
+  // Under a low PADDLE_FAST_MAX_REQUESTS, the lines before this one must finish first.
+  while ((status = pf_model_submit(model, ids.data(), ids.size(), options.c_str(),
+                                   streams ? write_token : nullptr, nullptr, &request)) ==
+         PF_BUSY) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
+  if (status != PF_OK) line.error = pf_last_error();
   line.request.reset(request);
   return line;
 }

@@ -168,8 +168,24 @@ def test_callback_cancels_and_timeout_ends(model):
             with pytest.raises(InterruptedError, match="cancelled"):
                 request.wait()
     assert tokens == tiny.GREEDY[row][:2]
-    with pytest.raises(TimeoutError):
-        model.generate(tiny.ROWS[row], "timeout_ms=0")
+    for on_token in (None, take_two):
+        with c_api.Request(model, tiny.ROWS[row], "timeout_ms=0", on_token) as request:
+            for _ in range(2):
+                with pytest.raises(TimeoutError):
+                    request.wait()
+                request.cancel()
+
+
+def test_output_limit_is_that_of_the_call_and_not_of_the_export(tmp_path, monkeypatch):
+    decoders.save("llama", tmp_path / "model", max_position_embeddings=400)
+    lengths = {"max_new_tokens": 300, "min_new_tokens": 300}
+    decoders.edit_config(tmp_path / "model", file="generation_config.json", **lengths)
+    monkeypatch.setenv("PADDLE_FAST_MAX_OUTPUT", "280")
+    pf.export(pf.load(tmp_path / "model"), tmp_path / "out")
+    with c_api.Model(tmp_path / "out") as model:
+        for limit, length in [(260, 260), (1000, 300)]:
+            monkeypatch.setenv("PADDLE_FAST_MAX_OUTPUT", str(limit))
+            assert len(model.generate([5, 6])[0][0]) == length
 
 
 def test_requests_outlive_their_model_and_keep_their_results():

@@ -10,7 +10,7 @@ import pytest
 
 import paddle_fast as pf
 from paddle_fast.engine import _library
-from tests.support import DATA, byte_llama, c_api, tiny
+from tests.support import DATA, c_api, tiny
 from tests.support.graphs import predictor_for
 from tests.support.processes import python
 
@@ -20,7 +20,8 @@ WEIGHTS = "model.pdiparams"
 @pytest.fixture(scope="module")
 def first(tmp_path_factory):
     folder = tmp_path_factory.mktemp("first")
-    pf.export(pf.load(byte_llama.save(folder / "model")), folder / "out", stop_strings="ab")
+    (tiny.write_folder(folder / "model") / "bpe.codes").write_text("#version: 0.2\nw 7</w>\n")
+    pf.export(pf.load(folder / "model"), folder / "out", stop_strings="ab")
     return folder / "out"
 
 
@@ -38,7 +39,7 @@ def overwrite_some_weights(folder):
 def test_checksums_are_those_of_every_data_file(out):
     written = (out / c_api.CHECKSUMS).read_bytes()
     data = {path.name for path in out.iterdir()} - {*_library.FILES, c_api.CHECKSUMS}
-    assert {WEIGHTS, "tokenizer.json", "tokenizer_config.json", "paddle_fast.json"} < data
+    assert {WEIGHTS, "bpe.codes", "src_vocab.txt", "paddle_fast.json"} < data
     c_api.seal(out, *data)
     assert (out / c_api.CHECKSUMS).read_bytes() == written
 
@@ -56,7 +57,7 @@ def test_load_names_a_cut_or_altered_file(out):
             with pytest.raises(ValueError, match=re.escape(str(path))):
                 pf.load(out)
         path.write_bytes(good)
-    assert pf.load(out).generate("a", max_new_tokens=2).sequences
+    assert pf.load(out).generate(tiny.LINES).sequences == tiny.BEST
 
 
 def test_load_needs_the_tokenizers_files_and_the_checksums_but_not_the_graph(out):
@@ -64,7 +65,7 @@ def test_load_needs_the_tokenizers_files_and_the_checksums_but_not_the_graph(out
         if path.name in (*_library.FILES, "paddle_fast.model", "model.json", "model.pdmodel"):
             path.unlink()
     pf.load(out)
-    for name in ("tokenizer_config.json", c_api.CHECKSUMS, WEIGHTS):
+    for name in ("bpe.codes", c_api.CHECKSUMS, WEIGHTS):
         data = (out / name).read_bytes()
         (out / name).unlink()
         with pytest.raises(ValueError, match=f"{name} (is missing|cannot be read)"):
@@ -72,29 +73,57 @@ def test_load_needs_the_tokenizers_files_and_the_checksums_but_not_the_graph(out
         (out / name).write_bytes(data)
 
 
-def test_paddles_loaders_name_damaged_weights(out):
-    overwrite_some_weights(out)
-    for load in (
-        lambda: paddle.jit.load(str(out / "model")),
-        lambda: predictor_for(out / "model", True),
-    ):
-        with pytest.raises(ValueError, match=f"{WEIGHTS} is damaged"):
-            load()
+def lose_the_checksums(folder):
+    (folder / c_api.CHECKSUMS).unlink()
 
 
-def test_op_library_names_them_without_the_package(out):
-    overwrite_some_weights(out)
+FAULTS = [
+    (overwrite_some_weights, f"{WEIGHTS} is damaged"),
+    (lose_the_checksums, f"{c_api.CHECKSUMS} is missing"),
+]
+
+
+@pytest.mark.parametrize(("damage", "message"), FAULTS)
+def test_paddles_loaders_name_the_file(out, damage, message):
+    damage(out)
+    with pytest.raises(ValueError, match=message):
+        paddle.jit.load(str(out / "model"))
+    with pytest.raises(ValueError, match=message):
+        predictor_for(out / "model", True)
+
+
+def load_op_library(folder):
     code = "import sys; from paddle.utils.cpp_extension import load_op_meta_info_and_register_op\n"
     code += "load_op_meta_info_and_register_op(sys.argv[1])"
-    done = python(code, out / _library.OP_LIBRARY, cwd="/", check=False)
-    assert done.returncode == 1
-    assert f"RuntimeError: {out / WEIGHTS} is damaged" in done.stderr
+    return python(code, folder / _library.OP_LIBRARY, cwd="/", check=False)
 
 
-def test_export_replaces_a_damaged_one(out, tiny_folder):
-    overwrite_some_weights(out)
+@pytest.mark.parametrize(("damage", "message"), FAULTS)
+def test_op_library_names_it_without_the_package(out, damage, message):
+    damage(out)
+    done = load_op_library(out)
+    assert (done.returncode, f"RuntimeError: {out}/{message}" in done.stderr) == (1, True)
+
+
+def test_op_library_needs_no_weights(out):
+    (out / WEIGHTS).unlink()
+    assert load_op_library(out).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        (WEIGHTS, lambda data: data[:99]),
+        (c_api.CHECKSUMS, lambda data: data[:9]),
+        ("paddle_fast.json", lambda data: data[:99]),
+        ("paddle_fast.json", lambda data: data.replace(b"fast.model", b"fast.mode1")),
+    ],
+)
+def test_export_replaces_a_damaged_one(out, tiny_folder, name, change):
+    (out / name).write_bytes(change((out / name).read_bytes()))
     pf.export(pf.load(tiny_folder), out)
     assert pf.load(out).generate(tiny.ROWS).sequences == tiny.BEST
+    assert not (out / "bpe.codes").exists()
 
 
 def test_exporting_again_upgrades_format_1(tmp_path):

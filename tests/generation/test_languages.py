@@ -87,6 +87,14 @@ def test_the_tokenizers_languages_are_the_defaults(tmp_path, kind):
     assert pf.load(tmp_path).generate(TEXTS[1]).sequences == [expected]
 
 
+def test_export_that_forces_no_language_forces_none_when_loaded(tmp_path):
+    theirs, _ = saved(tmp_path, "NllbTokenizer")
+    edit_config(tmp_path, file="tokenizer_config.json", tgt_lang="deu_Latn")
+    pf.export(pf.load(tmp_path), tmp_path / "out", forced_bos_token_id=None)
+    expected, _ = expected_outputs(theirs, [5, 9, 7, 2], forced_bos_token_id=None)
+    assert pf.load(tmp_path / "out").generate([5, 9, 7, 2]).sequences == [expected]
+
+
 def test_what_is_refused(tmp_path, capsys):
     saved(tmp_path, "NllbTokenizer")
     ours = pf.load(tmp_path)

@@ -40,7 +40,8 @@ def test_paddlenlp_transformer(decode, tiny_folder, tmp_path):
     printed = run("env", "-i", decode, tmp_path / "out", text=lines(rows)).stdout
     assert printed == lines(best for (best,) in tiny.BEST * 5)
     for words in (["--stream"], ["num_beams=1", "threads=1"]):
-        printed = run("env", "-i", decode, tmp_path / "out", *words, text=lines(tiny.ROWS)).stdout
+        command = ["env", "-i", "PADDLE_FAST_MAX_REQUESTS=2", decode, tmp_path / "out", *words]
+        printed = run(*command, text=lines(tiny.ROWS)).stdout
         assert printed == lines(tiny.GREEDY)
 
 

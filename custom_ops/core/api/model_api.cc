@@ -34,6 +34,7 @@ struct pf_request {
   int64_t number = 0;
   int unfinished = 0;  // The hypotheses that are still to come.
   std::atomic<bool> is_cancelled{false};
+  std::exception_ptr failure{};
   std::vector<pf::Output> outputs{};
   std::vector<pf_hypothesis> views{};
 
@@ -61,7 +62,7 @@ struct pf_request {
     whole.reason = piece.reason;
   }
 
-  void wait() {
+  void collect() {
     while (unfinished > 0) {
       if (on_token) require_wanted();
       for (pf::Output& output : model->session().take(number)) {
@@ -69,6 +70,18 @@ struct pf_request {
         unfinished -= output.reason != PF_UNFINISHED;
         if (!on_token) outputs.push_back(std::move(output));
       }
+    }
+  }
+
+  // The first failure is final, since results may have been taken and not kept.
+  void wait() {
+    if (failure) std::rethrow_exception(failure);
+    try {
+      collect();
+    } catch (...) {
+      failure = std::current_exception();
+      cancel();
+      throw;
     }
     if (!views.empty()) return;
     std::stable_sort(outputs.begin(), outputs.end(),

@@ -96,7 +96,7 @@ void InputFile::require_whole(const Checksum& due, uint32_t crc) const {
 
 void InputFile::fail_damaged(const std::string& sign) const {
   fail(PF_INVALID, path_, " is damaged, or was changed after the export: ", sign,
-       "; copy the folder again, byte for byte and with its line ends, or export the checkpoint "
+       "; copy the folder again, byte for byte and with its line ends, or export the model "
        "again");
 }
 
@@ -110,7 +110,8 @@ Folder::Folder(std::string path) : path_(std::move(path)) {
   }
   InputFile file(list);
   if (file.size() > kLongestList) file.fail_damaged("it is too long");
-  const std::string text = without_editing(file.read_all());
+  std::string text = without_editing(file.read_all());
+  while (text.ends_with("\n\n")) text.pop_back();
   const std::string body = text.substr(0, text.rfind("end "));
   if (text != body + last_line(body)) file.fail_damaged("its last line is not its checksum");
   try {

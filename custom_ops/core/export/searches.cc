@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <random>
 
+#include "core/base/limit.h"
+
 namespace pf {
 namespace {
 
@@ -33,6 +35,7 @@ void Searches::add(Record& record) {
     beams_ = record.size("num_beams");
     returned_ = record.size("num_return_sequences");
     positions_ = record.integer("max_positions", 1, kMaxSize, 0);
+    long_limit_ = record.integer("long_limit", 1, kMaxSize, 0);
     return record.require_all_read();
   }
   require(record.kind() == "search", "the record '", record.kind(), "' is unknown");
@@ -57,6 +60,8 @@ void Searches::override_lengths(Options& options, Fields& fields) const {
     fields.erase("max_positions");
     if (positions_)
       fields.insert({{"max_positions", std::to_string(positions_)}, {"whole_limit", "1"}});
+  } else if (long_limit_) {
+    fields["max_new_tokens"] = std::to_string(std::min(long_limit_, Limit::output().value()));
   }
   if (!options->has("min_new_tokens")) return;
   const int least = options->integer("min_new_tokens", 0, kMaxSize);

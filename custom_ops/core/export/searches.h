@@ -45,7 +45,8 @@ class Searches {
   std::map<Method, Fields> by_method_;
   bool samples_ = false;
   int beams_ = 1, returned_ = 1;
-  int positions_ = 0;  // Of a decoder-only model, if they have a limit.
+  int positions_ = 0;   // Of a decoder-only model, if they have a limit.
+  int long_limit_ = 0;  // A default max_new_tokens that is cut to the output limit of each call.
 };
 
 }  // namespace pf
