@@ -41,7 +41,7 @@ def write_manifest(folder: Path, **entries: object) -> None:
     names = sorted(path.name for path in folder.iterdir())
     values = {"format_version": FORMAT_VERSION, **entries, "files": [*names, CHECKSUMS]}
     text = json.dumps(values, indent=1, default=lambda array: array.tolist())
-    # No text of ours ends with a newline. An editor may add one, but taking one away is a cut.
+    # It has no final newline: an editor may add one, but taking one away would count as a cut.
     (folder / MANIFEST).write_text(text)
     data = [name for name in (MANIFEST, *names) if name not in _library.FILES]
     _checksums.write(folder, data, FORMAT_VERSION)
