@@ -62,7 +62,9 @@ def main() -> None:
     models = [t5_small(), pf.accelerate(t5_small()), pf.accelerate(t5_small(), "float32")]
 
     def job(model: Any, search: dict[str, Any]) -> Callable[[], list[list[int]]]:
-        return lambda: [model.generate(s, max_length=128, **search)[0][0].tolist() for s in sources]
+        return lambda: [
+            model.generate(s, max_new_tokens=128, **search)[0][0].tolist() for s in sources
+        ]
 
     ceilings, rows = Ceilings(download(common.TRANSLATOR), arguments.threads), []
     for name, search in SEARCHES.items():
