@@ -21,7 +21,7 @@ _PIECE = 1 << 18
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(_core.library_path()))
+    library = _core.opened()
     library.pf_checksum.argtypes = ctypes.c_uint32, ctypes.c_void_p, ctypes.c_int64
     library.pf_checksum.restype = ctypes.c_uint32
     library.pf_last_error.restype = ctypes.c_char_p

@@ -109,7 +109,7 @@ def library_path() -> Path:
 
 
 @functools.cache
-def _opened() -> ctypes.CDLL:
+def opened() -> ctypes.CDLL:
     return ctypes.CDLL(str(library_path()))
 
 
@@ -118,7 +118,7 @@ def describe() -> dict[str, str]:
     (0 or 1), and each limit under the name of its environment variable.
     """
     call = Call()
-    call.run(_opened(), "pf_describe")
+    call.run(opened(), "pf_describe")
     return dict(field.split("=") for field in call.message.decode().split())
 
 

@@ -1,7 +1,6 @@
 // The functions of paddle_fast_model.h, and those with which Python checks an export.
 #include <algorithm>
 #include <cstdio>
-#include <cstring>
 
 #include "core/api/guard.h"
 #include "core/base/checksum.h"

@@ -1,7 +1,6 @@
 // The text format of descriptions and requests: one record per line, "kind key=value key=value".
 #pragma once
 
-#include <initializer_list>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -30,9 +29,9 @@ class Record {
   std::vector<float> reals(std::string_view key);
 
   // `names` are in the order of the enumerators.
-  template <class Enum>
-  Enum choice(std::string_view key, std::initializer_list<std::string_view> names) {
-    return static_cast<Enum>(index_of(key, names.begin(), names.end()));
+  template <class Enum, int kCount>
+  Enum choice(std::string_view key, const std::string_view (&names)[kCount]) {
+    return static_cast<Enum>(index_of(key, names, names + kCount));
   }
 
   // The row of `table` whose `name` the field gives.
@@ -40,7 +39,7 @@ class Record {
   const Row& row_of(std::string_view key, const Row (&table)[kRows]) {
     std::string_view names[kRows];
     for (int i = 0; i < kRows; ++i) names[i] = table[i].name;
-    return table[index_of(key, names, names + kRows)];
+    return table[choice<int>(key, names)];
   }
 
   const Tensor& tensor(std::string_view key, TensorList& list);

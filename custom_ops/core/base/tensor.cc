@@ -16,8 +16,8 @@ std::string shape_text(const int64_t* first, const int64_t* last) {
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, const pf_tensor& tensor) {
-  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "int32", "int64", "uint8"};
-  return out << kNames[tensor.dtype] << " " << shape_text(tensor.shape, tensor.shape + tensor.rank);
+  return out << pf::kDtypeNames[tensor.dtype] << " "
+             << shape_text(tensor.shape, tensor.shape + tensor.rank);
 }
 
 namespace pf {

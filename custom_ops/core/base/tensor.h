@@ -23,6 +23,10 @@ constexpr int64_t kAny = -1;
 // two fits int64.
 constexpr int kMaxSize = 1 << 28;
 
+// In the order of pf_dtype.
+constexpr std::string_view kDtypeNames[] = {"float32", "float16", "bfloat16",
+                                            "int32",   "int64",   "uint8"};
+
 constexpr int element_size(int dtype) {
   constexpr int kSizes[] = {4, 2, 2, 4, 8, 1};
   return kSizes[dtype];

@@ -28,8 +28,7 @@ PlaneView view_plane(Record& record, TensorList& inputs, const std::string& key,
   const int index = record.integer(key + ".plane", 0, kMaxSize, 0);
   require(index < element_count(leading), name, " is ", whole,
           "; its leading axes must hold at least ", index + 1, " caches");
-  void* data =
-      static_cast<char*>(whole.data) + index * element_count(one) * element_size(one.dtype);
+  void* data = static_cast<char*>(whole.data) + index * byte_count(one);
 
   const int64_t width = int64_t{heads} * d;
   Plane plane{.data = data, .chunk = d};

@@ -8,8 +8,7 @@ namespace {
 // It has no values yet.
 Tensor read_tensor_record(Record& record) {
   Tensor tensor{};
-  tensor.dtype = record.choice<pf_dtype>(
-      "dtype", {"float32", "float16", "bfloat16", "int32", "int64", "uint8"});
+  tensor.dtype = record.choice<pf_dtype>("dtype", kDtypeNames);
   const std::vector<int32_t> shape = record.integers("shape", 0, kMaxSize);
   require(shape.size() <= PF_MAX_RANK, "a tensor has ", shape.size(), " axes");
   record.require_all_read();
